@@ -1,0 +1,1 @@
+//! Benchmarks that set Tautline beside other libraries.

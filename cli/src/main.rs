@@ -1,0 +1,3 @@
+//! The tautline command: query providers, check specs and links, and measure speed.
+
+fn main() {}

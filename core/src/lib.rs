@@ -1,0 +1,1 @@
+//! Low-latency tagged messaging and remote memory access over generated providers.

@@ -1,0 +1,1 @@
+//! The kit for writing a Tautline provider: the transport trait, registers, rings and shared memory.

@@ -1,0 +1,1 @@
+//! Procedural macros that turn Tautline specs into typed accessors and tables.

@@ -1,0 +1,1 @@
+//! Tautline's built-in providers, one Cargo feature each.

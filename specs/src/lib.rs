@@ -1,0 +1,1 @@
+//! Tautline's provider descriptors, with their schema and validator.

@@ -1,0 +1,1 @@
+//! Tests of Tautline that span crates or processes.
