@@ -1,3 +1,42 @@
 //! The tautline command: query providers, check specs and links, and measure speed.
 
-fn main() {}
+mod exit;
+mod logging;
+mod manual;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::output::Output;
+
+/// Query providers, check specs and links, and measure speed.
+#[derive(Parser)]
+#[command(name = "tautline", version, after_long_help = manual::REFERENCE)]
+struct Cli {
+    /// Print results as JSON
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a shell's completion script
+    Completions(manual::CompletionsArgs),
+    /// Print the man page, or write one for each command
+    Man(manual::ManArgs),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    logging::init();
+    let out = Output { json: cli.json };
+    exit::status(match cli.command {
+        Command::Completions(args) => manual::completions(&args, Cli::command(), out),
+        Command::Man(args) => manual::man(&args, Cli::command(), out),
+    })
+}

@@ -1,0 +1,35 @@
+//! Turns a command's result into a message and an exit status.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use crate::output::ClosedPipe;
+
+const FAILURE: u8 = 1;
+const USAGE: u8 = 2;
+
+/// Bad usage or a bad spec: exit status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+/// Reports an error on standard error. Its type, or that of any of its causes, sets the status.
+pub fn status(result: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = result else {
+        return ExitCode::SUCCESS;
+    };
+    if caused_by::<ClosedPipe>(&error) {
+        return ExitCode::SUCCESS;
+    }
+    // With standard error gone too, the status is all that is left to report with.
+    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    ExitCode::from(if caused_by::<Usage>(&error) {
+        USAGE
+    } else {
+        FAILURE
+    })
+}
+
+fn caused_by<E: std::error::Error + 'static>(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| cause.is::<E>())
+}
