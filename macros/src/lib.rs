@@ -1,1 +1,51 @@
 //! Procedural macros that turn Tautline specs into typed accessors and tables.
+//!
+//! Use them through `tautline-hw`. They emit constants, layouts and calls into that crate, whose
+//! path each takes as its first token so that a renamed dependency still works.
+
+#![forbid(unsafe_code)]
+
+mod caps;
+mod entry;
+mod field;
+mod input;
+mod names;
+mod ring;
+mod spec;
+
+use proc_macro::TokenStream;
+use proc_macro2::{Span, TokenTree};
+use quote::quote;
+use syn::parse_macro_input;
+
+/// Generates one provider's items. See `tautline_hw::provider!`.
+#[proc_macro]
+pub fn provider(input: TokenStream) -> TokenStream {
+    let input = parse_macro_input!(input as input::Input);
+    let items = input.load().map(|spec| spec::items(&input.hw, &spec));
+    let items = items.unwrap_or_else(syn::Error::into_compile_error);
+    let dependency = input.dependency();
+    quote!(#dependency #items).into()
+}
+
+/// Expands to a slice of every built-in spec, highest priority first.
+#[proc_macro]
+pub fn builtin_specs(input: TokenStream) -> TokenStream {
+    let hw = parse_macro_input!(input as TokenTree);
+    match tautline_specs::builtins() {
+        Ok(specs) => {
+            let specs = specs.iter().map(|spec| spec::constant(&hw, spec));
+            quote!(&[#(#specs),*]).into()
+        }
+        Err(errors) => {
+            let errors = input::compile_errors(Span::call_site(), &errors).into_compile_error();
+            quote!({ #errors &[] }).into()
+        }
+    }
+}
+
+/// Generates the constants of `Caps`, and the module `native` of marker traits.
+#[proc_macro]
+pub fn capabilities(input: TokenStream) -> TokenStream {
+    caps::items(&parse_macro_input!(input as TokenTree)).into()
+}

@@ -1,1 +1,39 @@
 //! Tautline's provider descriptors, with their schema and validator.
+//!
+//! [`check`] turns TOML into [`Spec`]s, or into every error it can find. The macros and
+//! `tautline spec check` both call it, so they accept the same files and print the same causes.
+//!
+//! ```
+//! let bad = tautline_specs::Source::new("acme.toml", "format = 1\nprority = 7");
+//! let errors = tautline_specs::check([bad]).unwrap_err();
+//! assert!(errors.to_string().contains("acme.toml:2:1: unknown key `prority`"));
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod builtin;
+mod caps;
+mod check;
+mod diagnostic;
+mod entry;
+mod enums;
+mod field;
+mod inherit;
+mod names;
+mod reader;
+mod ring;
+mod source;
+mod spec;
+mod tree;
+
+pub use builtin::{builtin, builtin_source, builtins};
+pub use caps::{CAPABILITIES, Capability};
+pub use check::check;
+pub use diagnostic::{Diagnostic, Errors};
+pub use entry::Entry;
+pub use enums::Enum;
+pub use field::{Endian, Field, FieldKind};
+pub use names::Name;
+pub use ring::{Ownership, Ring};
+pub use source::{Location, Source};
+pub use spec::{Link, Spec, Status};

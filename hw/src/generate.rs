@@ -1,0 +1,23 @@
+//! The macro that turns a spec into code.
+
+/// Generates a provider's constants and typed accessors from its spec.
+///
+/// Write `provider!(builtin = "shm")` for a spec that ships with Tautline, or
+/// `provider!(path = "acme.toml")` for a file, relative to the package's `Cargo.toml`. Give the
+/// call a module of its own. `docs/spec-format.md` describes the schema and every generated item.
+///
+/// A faulty spec fails to compile, with the file, line and cause of each fault.
+#[macro_export]
+macro_rules! provider {
+    ($($arguments:tt)*) => {
+        $crate::__private::provider!($crate $($arguments)*);
+    };
+}
+
+/// What generated code needs, so that its crate depends on nothing but this one.
+pub mod __private {
+    pub use tautline_macros::provider;
+    pub use zerocopy;
+
+    pub use crate::entry::assert_layout;
+}

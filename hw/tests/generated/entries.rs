@@ -1,0 +1,64 @@
+use tautline_hw::{Caps, Stamped, Status};
+use zerocopy::IntoBytes;
+
+mod sample {
+    tautline_hw::provider!(path = "tests/generated/sample.toml");
+}
+use sample::{Lane, Marker, SPEC, Slot};
+
+#[test]
+fn the_spec_becomes_constants() {
+    assert_eq!(
+        (SPEC.name, SPEC.status, SPEC.wire_id),
+        ("sample", Status::Beta, 200)
+    );
+    assert_eq!(SPEC.caps, Caps::MSG | Caps::LOCAL_COMM);
+    assert_eq!(
+        SPEC.offered().to_string(),
+        "msg,tagged,directed_recv,rma,atomic,local_comm"
+    );
+    assert_eq!(
+        const { SPEC.limit("max_frame") },
+        Some(sample::limits::MAX_FRAME)
+    );
+    assert_eq!(SPEC.limit("max"), None);
+}
+
+#[test]
+fn fields_land_where_the_spec_says() {
+    let slot = Slot::new()
+        .with_stamp(0x0102)
+        .with_flag(true)
+        .with_marker(Marker::WAKE)
+        .with_type(0x0a0b0c)
+        .with_nid(0xdef)
+        .with_word(0x1122334455667788)
+        .with_payload([9; 48]);
+    let head = [
+        2, 1, 3, 0xa, 0xb, 0xc, 0xf0, 0xde, 0x88, 0x77, 0x66, 0x55, 0x44, 0x33, 0x22, 0x11,
+    ];
+    assert_eq!(slot.as_bytes(), [&head[..], &[9; 48]].concat());
+    assert_eq!(
+        (slot.stamp(), slot.flag(), slot.marker()),
+        (0x0102, true, Marker::WAKE)
+    );
+    assert_eq!(
+        (slot.r#type(), slot.nid(), slot.payload()),
+        (0x0a0b0c, 0xdef, &[9; 48])
+    );
+}
+
+#[test]
+fn an_oversized_value_spares_the_neighbours() {
+    let slot = Slot::new().with_marker(Marker(0xff)).with_type(u32::MAX);
+    assert_eq!(slot.as_bytes()[..8], [0, 0, 0xfe, 0xff, 0xff, 0xff, 0, 0]);
+    assert_eq!(Slot::MARKER.max(), 127);
+}
+
+#[test]
+fn a_sequence_skips_the_value_of_fresh_memory() {
+    let stamps = [0, 65534, 65535].map(|index| Lane::stamp(Slot::new(), index, 64).stamp());
+    assert_eq!(stamps, [1, 65535, 1]);
+    assert!(!Lane::is_ready(&Slot::new(), 65535, 64));
+    assert!(Lane::is_ready(&Slot::new().with_stamp(3), 2, 64));
+}

@@ -1,0 +1,3 @@
+//! The code that `provider!` generates, run on plain memory.
+
+mod entries;

@@ -1,0 +1,92 @@
+//! A whole provider: its `SPEC`, its limits and its layouts.
+
+use proc_macro2::{TokenStream, TokenTree};
+use quote::quote;
+use tautline_specs::{Link, Spec, Status};
+
+use crate::names::{const_name, doc, number, type_name};
+use crate::{caps, entry, field, ring};
+
+/// An expression of type `tautline_hw::Spec`.
+pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
+    let Spec {
+        summary,
+        priority,
+        wire_id,
+        tested_on,
+        ..
+    } = spec;
+    let name = &*spec.name;
+    let status = match spec.status {
+        Status::Stable => quote!(Stable),
+        Status::Beta => quote!(Beta),
+    };
+    let caps = caps::set(hw, &spec.caps);
+    let Link { reliable, ordered } = spec.link;
+    let limits = spec.limits.iter().map(|(name, value)| {
+        let (name, value) = (&**name, number(*value));
+        quote!((#name, #value))
+    });
+    quote! {
+        #hw::Spec {
+            name: #name,
+            summary: #summary,
+            status: #hw::Status::#status,
+            priority: #priority,
+            wire_id: #wire_id,
+            tested_on: #tested_on,
+            caps: #caps,
+            link: #hw::Link { reliable: #reliable, ordered: #ordered },
+            limits: &[#(#limits),*],
+        }
+    }
+}
+
+pub fn items(hw: &TokenTree, spec: &Spec) -> TokenStream {
+    let constant = constant(hw, spec);
+    let provider_doc = doc(
+        Some(&spec.summary),
+        &format!("The provider `{}`, as a type.", spec.name),
+    );
+    let markers = spec.caps.iter().map(|cap| type_name(cap.name));
+    let limits = spec.limits.iter().map(|(name, value)| {
+        let doc = doc(None, &format!("The limit `{name}`."));
+        let (name, value) = (const_name(name), number(*value));
+        quote!(#doc pub const #name: usize = #value;)
+    });
+    let enums = spec
+        .enums
+        .iter()
+        .map(|values| field::enum_type(spec, values));
+    let entries = spec.entries.iter().map(|layout| entry::items(hw, layout));
+    let rings = spec.rings.iter().map(|layout| ring::items(hw, layout));
+    quote! {
+        /// What the spec says of this provider.
+        #[allow(dead_code)]
+        pub const SPEC: #hw::Spec = #constant;
+
+        #provider_doc
+        #[allow(dead_code)]
+        #[derive(Clone, Copy, Debug)]
+        pub struct Provider;
+
+        impl #hw::Described for Provider {
+            const SPEC: &'static #hw::Spec = &SPEC;
+        }
+        #(impl #hw::native::#markers for Provider {})*
+
+        /// The spec's limits.
+        #[allow(dead_code)]
+        pub mod limits {
+            #(#limits)*
+        }
+
+        // zerocopy's derives take their crate's path as a string, which cannot hold `$crate`.
+        #[allow(unused_imports)]
+        use #hw::__private::zerocopy as __zerocopy;
+
+        #(#enums)*
+        #(#entries)*
+        #(#rings)*
+    }
+}

@@ -1,0 +1,34 @@
+//! The specs that ship with Tautline.
+
+use crate::{Errors, Source, Spec, check, diagnostic::unknown};
+
+/// Name and text of each file.
+const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/builtin.rs"));
+
+pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+    FILES.iter().map(|(name, _)| *name)
+}
+
+fn source((name, text): &(&str, &str)) -> Source {
+    Source::new(format!("specs/{name}.toml"), *text)
+}
+
+/// The text of the built-in spec `name`, or a message that says which names exist.
+pub fn builtin_source(name: &str) -> Result<Source, String> {
+    let file = FILES.iter().find(|(known, _)| *known == name);
+    file.map(source)
+        .ok_or_else(|| unknown("built-in spec", name, names()))
+}
+
+/// Every built-in spec in selection order: highest priority first.
+pub fn builtins() -> Result<Vec<Spec>, Errors> {
+    let mut specs = check(FILES.iter().map(source))?;
+    specs.sort_by_key(|spec| std::cmp::Reverse(spec.priority));
+    Ok(specs)
+}
+
+/// The built-in spec `name`, or a message that says why there is none.
+pub fn builtin(name: &str) -> Result<Spec, String> {
+    let mut specs = check([builtin_source(name)?]).map_err(|errors| errors.to_string())?;
+    Ok(specs.remove(0))
+}
