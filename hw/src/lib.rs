@@ -4,7 +4,9 @@ mod caps;
 mod device;
 mod entry;
 mod generate;
+mod profile;
 mod ring;
+mod selection;
 mod spec;
 
 pub use caps::{Caps, UnknownCapability, native};
@@ -12,5 +14,7 @@ pub use device::Device;
 pub use entry::{Endian, Entry, Field};
 #[doc(hidden)]
 pub use generate::__private;
+pub use profile::Profile;
 pub use ring::{RingLayout, Stamped, Stamping};
+pub use selection::{Fabric, Selection, Variable};
 pub use spec::{Described, Link, PROVIDERS, Spec, Status};

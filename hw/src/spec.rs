@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::Caps;
+use crate::{Caps, Selection};
 
 /// Every built-in spec in selection order, whether or not its provider is compiled in.
 pub const PROVIDERS: &[Spec] = tautline_macros::builtin_specs!(crate);
@@ -26,6 +26,8 @@ pub struct Spec {
     pub caps: Caps,
     /// What its link promises.
     pub link: Link,
+    /// Which devices it serves, and what it needs of the host.
+    pub select: Selection,
     /// Each limit's name and value.
     pub limits: &'static [(&'static str, usize)],
 }

@@ -11,6 +11,7 @@ mod field;
 mod input;
 mod names;
 mod ring;
+mod selection;
 mod spec;
 
 use proc_macro::TokenStream;
@@ -42,6 +43,17 @@ pub fn builtin_specs(input: TokenStream) -> TokenStream {
             quote!({ #errors &[] }).into()
         }
     }
+}
+
+/// Generates the constants of `Profile`.
+#[proc_macro]
+pub fn builtin_profiles(input: TokenStream) -> TokenStream {
+    let hw = parse_macro_input!(input as TokenTree);
+    match tautline_specs::profiles() {
+        Ok(profiles) => selection::profiles(&hw, &profiles),
+        Err(errors) => input::compile_errors(Span::call_site(), &errors).into_compile_error(),
+    }
+    .into()
 }
 
 /// Generates the constants of `Caps`, and the module `native` of marker traits.

@@ -5,7 +5,7 @@ use quote::quote;
 use tautline_specs::{Link, Spec, Status};
 
 use crate::names::{const_name, doc, number, type_name};
-use crate::{caps, entry, field, ring};
+use crate::{caps, entry, field, ring, selection};
 
 /// An expression of type `tautline_hw::Spec`.
 pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
@@ -23,6 +23,7 @@ pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
     };
     let caps = caps::set(hw, &spec.caps);
     let Link { reliable, ordered } = spec.link;
+    let select = selection::constant(hw, &spec.select);
     let limits = spec.limits.iter().map(|(name, value)| {
         let (name, value) = (&**name, number(*value));
         quote!((#name, #value))
@@ -37,6 +38,7 @@ pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
             tested_on: #tested_on,
             caps: #caps,
             link: #hw::Link { reliable: #reliable, ordered: #ordered },
+            select: #select,
             limits: &[#(#limits),*],
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::names::Scope;
 use crate::reader::{Table, Value};
-use crate::{Capability, Entry, Enum, Name, Ring, caps};
+use crate::{Capability, Entry, Enum, Name, Ring, Selection, caps};
 
 /// The version of the schema that this crate reads.
 const FORMAT: u64 = 1;
@@ -28,6 +28,8 @@ pub struct Spec {
     pub caps: Vec<Capability>,
     /// What the link promises.
     pub link: Link,
+    /// Which devices it serves, and what it needs of the host.
+    pub select: Selection,
     /// Named sizes and counts.
     pub limits: Vec<(Name, u64)>,
     /// Named values for fields.
@@ -88,6 +90,9 @@ impl Spec {
         let tested_on = table.required("tested_on").and_then(Value::prose);
         let caps = table.required("caps").and_then(caps::read_list);
         let link = table.required("link").and_then(|v| v.table(Link::read));
+        let select = table
+            .optional("select")
+            .and_then(|v| v.table(Selection::read));
         let limits = table.section("limits", |name, v| {
             Some((name.clone(), v.integer(0..=u64::MAX)?))
         });
@@ -110,6 +115,7 @@ impl Spec {
             tested_on: tested_on?,
             caps: caps?,
             link: link?,
+            select: select.unwrap_or_default(),
             limits: limits.into_valid(),
             enums: enums.into_valid(),
             entries: entries.into_valid(),

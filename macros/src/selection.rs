@@ -1,0 +1,75 @@
+//! The constants that selection reads: a spec's `[select]` table, and the profiles.
+
+use proc_macro2::{TokenStream, TokenTree};
+use quote::quote;
+use tautline_specs::{Profile, Selection, Variable};
+
+use crate::caps;
+use crate::names::{const_name, number, type_name};
+
+/// An expression of type `tautline_hw::Selection`.
+pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
+    let [fabrics, fabrics_if_named] = [&select.fabrics, &select.fabrics_if_named].map(|names| {
+        let variants = names.iter().map(|name| type_name(name));
+        quote!(&[#(#hw::Fabric::#variants),*])
+    });
+    let (feature, library) = (optional(&select.feature), optional(&select.library));
+    let (hardware, fallback) = (&select.hardware, select.fallback);
+    let variables = select
+        .variables
+        .iter()
+        .map(|Variable { name, value, why }| {
+            let value = optional(value);
+            quote!(#hw::Variable { name: #name, value: #value, why: #why })
+        });
+    quote! {
+        #hw::Selection {
+            fabrics: #fabrics,
+            fabrics_if_named: #fabrics_if_named,
+            hardware: &[#(#hardware),*],
+            feature: #feature,
+            library: #library,
+            fallback: #fallback,
+            variables: &[#(#variables),*],
+        }
+    }
+}
+
+fn optional(text: &Option<String>) -> TokenStream {
+    match text {
+        Some(text) => quote!(::core::option::Option::Some(#text)),
+        None => quote!(::core::option::Option::None),
+    }
+}
+
+/// A constant of `Profile` for each, and `Profile::ALL`.
+pub fn profiles(hw: &TokenTree, profiles: &[Profile]) -> TokenStream {
+    let names: Vec<_> = profiles
+        .iter()
+        .map(|p| const_name(&p.name.replace('-', "_")))
+        .collect();
+    let constants = profiles.iter().zip(&names).map(|(profile, constant)| {
+        let (name, summary) = (&*profile.name, &profile.summary);
+        let [required, preferred] =
+            [&profile.required, &profile.preferred].map(|c| caps::set(hw, c));
+        let limits = profile.limits.iter().map(|(name, _)| &**name);
+        let values = profile.limits.iter().map(|(_, value)| number(*value));
+        quote! {
+            #[doc = #summary]
+            pub const #constant: Self = Self {
+                name: #name,
+                summary: #summary,
+                required: #required,
+                preferred: #preferred,
+                limits: &[#((#limits, #values)),*],
+            };
+        }
+    });
+    quote! {
+        impl #hw::Profile {
+            #(#constants)*
+            /// Every built-in profile.
+            pub const ALL: &[Self] = &[#(Self::#names),*];
+        }
+    }
+}
