@@ -1,1 +1,3 @@
 //! Low-latency tagged messaging and remote memory access over generated providers.
+
+pub mod select;

@@ -1,0 +1,86 @@
+//! Names as people type them.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use tautline_hw::{Profile, Spec};
+
+use super::list::ProviderList;
+
+/// A flag, variable or setting that cannot be understood.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InputError(String);
+
+impl InputError {
+    pub(super) fn new(message: String) -> Self {
+        Self(message)
+    }
+}
+
+/// Finds a built-in profile by its name, in any letter case.
+pub fn parse_profile(name: &str) -> Result<Profile, InputError> {
+    let name = name.trim().to_lowercase().replace('_', "-");
+    let found = Profile::ALL.iter().find(|profile| profile.name == name);
+    found.copied().ok_or_else(|| {
+        let known: Vec<_> = Profile::ALL.iter().map(|profile| profile.name).collect();
+        InputError(unknown("profile", &name, &known))
+    })
+}
+
+/// Finds the providers of a list such as `tcp,udp` or `^shm` in `specs`.
+pub fn parse_providers(list: &str, specs: &[Spec]) -> Result<Vec<Spec>, InputError> {
+    let Some(list) = ProviderList::parse(list, "the list", false) else {
+        return Ok(specs.to_vec());
+    };
+    let admission = list.resolve(specs).map_err(InputError)?;
+    let mut admitted = admission.order(specs, true);
+    admitted.retain(|spec| admission.admits(spec.name));
+    Ok(admitted)
+}
+
+/// Says that `typed` is no known name, and suggests the nearest.
+pub(super) fn unknown(kind: &str, typed: &str, known: &[&str]) -> String {
+    let normal = &typed.to_lowercase();
+    // Edit distance is quadratic, and no long text is near a name.
+    let candidates = if normal.len() <= 64 { known } else { &[] };
+    let nearest = (candidates.iter())
+        .map(|name| {
+            let shortened = normal.len() > 2 && name.starts_with(normal.as_str());
+            let edits = strsim::damerau_levenshtein(normal, name);
+            (if shortened { edits.min(2) } else { edits }, name)
+        })
+        .filter(|&(edits, _)| edits <= 2 && edits < normal.len())
+        .min_by_key(|&(edits, _)| edits);
+    let typed: String = typed
+        .chars()
+        .take(64)
+        .flat_map(char::escape_debug)
+        .collect();
+    match nearest {
+        Some((_, name)) => format!("unknown {kind} `{typed}`; did you mean `{name}`?"),
+        None => format!("unknown {kind} `{typed}`; choose from {}", known.join(", ")),
+    }
+}
+
+/// What `-d` names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct DeviceName {
+    pub text: String,
+    /// The addresses that it covers, if it is an address or a subnet.
+    pub subnet: Option<IpNet>,
+    pub source: &'static str,
+}
+
+impl DeviceName {
+    /// Blank text names nothing.
+    pub fn parse(text: &str, source: &'static str) -> Option<Self> {
+        let text = text.trim();
+        let address = text.trim_matches(['[', ']']).parse::<IpAddr>();
+        (!text.is_empty()).then(|| Self {
+            text: text.to_owned(),
+            subnet: address.map(IpNet::from).or_else(|_| text.parse()).ok(),
+            source,
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! What a host has: its ports, where the caller runs, and its environment.
+
+mod cray;
+mod netdev;
+mod numa;
+mod port;
+mod rdma;
+mod sysfs;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use tautline_hw::Fabric;
+
+use self::numa::Numa;
+pub use self::port::{Backing, Details, Port};
+use self::sysfs::Dir;
+pub use self::sysfs::Hardware;
+use super::{InputError, environment};
+
+/// Everything that selection knows of a host. Taking it loads no library and opens no device.
+#[derive(Clone)]
+pub struct Inventory {
+    ports: Vec<Port>,
+    memory: Port,
+    numa: Numa,
+    variables: BTreeMap<String, String>,
+    live: bool,
+}
+
+impl Inventory {
+    /// This host, as the calling thread sees it. Without a readable `/sys` it still has memory
+    /// and the network interfaces.
+    pub fn host() -> Self {
+        Self::live(&Dir("/sys".into()))
+    }
+
+    /// Another host, from a copy of its `/sys` in `root/sys`. Every interface is taken to have
+    /// an address.
+    pub fn from_sysroot(root: impl AsRef<Path>) -> Result<Self, InputError> {
+        let sys = Dir(root.as_ref().join("sys"));
+        if let Err(error) = sys.0.read_dir() {
+            return Err(InputError::new(format!(
+                "cannot read {}: {error}; a sysroot is a directory with a copy of a host's sys in it",
+                sys.0.display()
+            )));
+        }
+        Ok(Self::new(&sys, netdev::read(&sys), false))
+    }
+
+    fn live(sys: &Dir) -> Self {
+        let mut netdevs = netdev::read_live(sys, netdev::configured_here());
+        let default_route = netdev::default_route();
+        for port in &mut netdevs {
+            port.default_route = default_route.as_ref() == Some(&port.name);
+        }
+        Self::new(sys, netdevs, true)
+    }
+
+    fn new(sys: &Dir, netdevs: Vec<Port>, live: bool) -> Self {
+        let mut ports = [cray::read(sys), rdma::read(sys), netdevs].concat();
+        ports.sort_by(|a, b| (a.fabric, a.name_order()).cmp(&(b.fabric, b.name_order())));
+        Self {
+            ports,
+            memory: Port::new(&tautline_hw::Device::memory().name, Fabric::Memory),
+            numa: Numa::read(sys),
+            variables: environment::variables(),
+            live,
+        }
+    }
+
+    /// Judges for a caller on this NUMA node, not on those of the CPUs that it may run on.
+    pub fn on_numa_node(mut self, node: u32) -> Self {
+        self.numa.place_caller(&[node]);
+        self
+    }
+
+    /// Judges what providers need of the environment by these variables, not by the process's.
+    pub fn with_variables<'a>(mut self, set: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        self.variables = environment::non_empty(set);
+        self
+    }
+
+    /// Every port and network interface, usable or not, by fabric and name.
+    pub fn ports(&self) -> &[Port] {
+        &self.ports
+    }
+
+    /// The network interfaces on a port, usable ones first.
+    pub fn netdevs_of(&self, port: &Port) -> Vec<&Port> {
+        let interface = |name: &String| {
+            let mut ports = self.ports.iter();
+            ports.find(|other| other.fabric.is_netdev() && other.name == *name)
+        };
+        let mut netdevs: Vec<_> = port.netdevs.iter().filter_map(interface).collect();
+        netdevs.sort_by_key(|netdev| netdev.fault.is_some());
+        netdevs
+    }
+
+    pub(super) fn memory(&self) -> &Port {
+        &self.memory
+    }
+
+    pub(super) fn distance(&self, port: &Port) -> u32 {
+        self.numa.distance(port.hardware.numa_node)
+    }
+
+    pub(super) fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str)
+    }
+
+    pub(super) fn knows_addresses(&self) -> bool {
+        self.live
+    }
+}
+
+impl fmt::Debug for Inventory {
+    // The variables may hold secrets.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inventory")
+            .field("ports", &self.ports)
+            .field("numa", &self.numa)
+            .finish_non_exhaustive()
+    }
+}

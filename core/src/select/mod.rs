@@ -1,0 +1,29 @@
+//! Chooses providers and devices, and says why.
+//!
+//! [`select`] is a pure function of a table of specs, a [`Request`] and a host's [`Inventory`].
+//! Opening an endpoint and `tautline info` both go through it.
+
+#![forbid(unsafe_code)]
+
+mod device;
+mod diagnosis;
+mod environment;
+mod field;
+mod input;
+mod inventory;
+mod judge;
+mod list;
+mod policy;
+mod report;
+mod request;
+
+pub use tautline_hw::{
+    Caps, Device, Fabric, PROVIDERS, Profile, Selection, Spec, Status, Variable,
+};
+
+pub use self::environment::log_level;
+pub use self::input::{InputError, parse_profile, parse_providers};
+pub use self::inventory::{Backing, Details, Hardware, Inventory, Port};
+pub use self::policy::{select, settle};
+pub use self::report::{Candidate, Choice, NoProvider, Report, Verdict};
+pub use self::request::Request;

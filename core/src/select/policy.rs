@@ -1,0 +1,100 @@
+//! The policy: judge each provider, rank those that could serve, and explain.
+
+use tautline_hw::{Caps, Spec};
+
+use super::device::Scope;
+use super::field::{Field, Roles};
+use super::inventory::Inventory;
+use super::judge::{Judge, Probes};
+use super::list::Admission;
+use super::report::{Choice, NoProvider, Report};
+use super::request::Request;
+
+/// Chooses among `specs`, of which this program can open those that `compiled` accepts.
+///
+/// The result depends on the arguments alone: nothing is read, loaded, opened or logged.
+pub fn select(
+    specs: &[Spec],
+    compiled: &dyn Fn(&Spec) -> bool,
+    request: &Request,
+    inventory: &Inventory,
+) -> Report {
+    decide(specs, compiled, request, inventory, &Probes::new())
+}
+
+/// Selects, opens the winners, and selects again while one fails or offers less than its spec.
+///
+/// `try_open` returns the capabilities that it found, or the cause and remedy of a failure. It is
+/// called at most once a provider, and only for one that is about to win. A provider that opened
+/// can still lose, so keep only those that the report names.
+pub fn settle(
+    specs: &[Spec],
+    compiled: &dyn Fn(&Spec) -> bool,
+    request: &Request,
+    inventory: &Inventory,
+    try_open: &mut dyn FnMut(&Choice) -> Result<Caps, String>,
+) -> Result<Report, NoProvider> {
+    let mut probes = Probes::new();
+    loop {
+        let report = decide(specs, compiled, request, inventory, &probes);
+        // The other two roles depend on who has the remote one.
+        let winners = [report.remote(), report.local(), report.fallback()];
+        let unopened = |choice: &&Choice| !probes.contains_key(choice.spec.name);
+        let Some(choice) = winners.into_iter().flatten().find(unopened) else {
+            return report.conclude();
+        };
+        probes.insert(choice.spec.name, try_open(choice));
+    }
+}
+
+fn decide(
+    specs: &[Spec],
+    compiled: &dyn Fn(&Spec) -> bool,
+    request: &Request,
+    inventory: &Inventory,
+    probes: &Probes,
+) -> Report {
+    let list = request.providers.as_ref();
+    let (admission, list_mistake) = match list.map(|list| list.resolve(specs)).transpose() {
+        Ok(admission) => (admission.unwrap_or_default(), None),
+        Err(mistake) => (Admission::of_none(), Some(mistake)),
+    };
+    let scope = Scope::new(inventory, request);
+    let judge = Judge {
+        request,
+        inventory,
+        scope: &scope,
+        admission: &admission,
+        compiled,
+        probes,
+    };
+    let as_listed = list.is_some_and(|list| !list.filter);
+    let specs = admission.order(specs, as_listed).into_iter();
+    let field = Field {
+        judged: specs.map(|spec| judge.judge(spec)).collect(),
+        request,
+        pinned: !admission.named.is_empty(),
+        as_listed: as_listed && !admission.named.is_empty(),
+    };
+
+    let mut roles = field.roles();
+    let mistake = list_mistake.or_else(|| scope.mistake());
+    let failure = mistake.or_else(|| field.failure(roles, scope.names_a_nic()));
+    let mut warnings = [&request.warnings[..], &admission.warnings].concat();
+    match failure {
+        Some(_) => roles = Roles::default(),
+        None => warnings.extend(field.warnings(roles)),
+    }
+    Report {
+        local: field.choice(roles.local),
+        remote: field.choice(roles.remote),
+        fallback: field.choice(roles.fallback),
+        dropped: field.dropped(roles),
+        candidates: field
+            .all()
+            .map(|index| field.candidate(index, roles))
+            .collect(),
+        warnings,
+        failure,
+    }
+}

@@ -1,0 +1,229 @@
+//! What selection decided, and why.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+
+use tautline_hw::{Caps, Device, Spec};
+
+/// A provider and the device to open it on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Choice {
+    /// The provider.
+    pub spec: Spec,
+    /// Its device.
+    pub device: Device,
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.spec.name, self.device)
+    }
+}
+
+/// What became of a provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// It serves peers on this host, on others, or both.
+    Selected,
+    /// It serves the peers that lack the selected provider.
+    Fallback,
+    /// It could serve, but is not used.
+    Usable,
+    /// The provider list rules it out.
+    Excluded,
+    /// It lacks a required capability or limit.
+    Lacking,
+    /// The host has no device for it.
+    NoDevice,
+    /// This program has no driver for it.
+    NotBuilt,
+    /// Its device is there, and cannot carry traffic.
+    Unusable,
+    /// It could serve, but is beta, and neither named nor allowed.
+    Beta,
+    /// Opening it failed.
+    Failed,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Selected => "selected",
+            Self::Fallback => "fallback",
+            Self::Usable => "usable",
+            Self::Excluded => "excluded",
+            Self::Lacking => "lacking",
+            Self::NoDevice => "no-device",
+            Self::NotBuilt => "not-built",
+            Self::Unusable => "unusable",
+            Self::Beta => "beta",
+            Self::Failed => "failed",
+        })
+    }
+}
+
+/// One provider, as selection judged it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The provider.
+    pub spec: Spec,
+    /// The best device for it, if one was looked for and found.
+    pub device: Option<Device>,
+    /// What it offers on that device.
+    pub caps: Caps,
+    /// What became of it.
+    pub verdict: Verdict,
+    /// Why.
+    pub reason: String,
+}
+
+/// The outcome of selection. `Display` prints the whole explanation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Report {
+    pub(super) local: Option<Choice>,
+    pub(super) remote: Option<Choice>,
+    pub(super) fallback: Option<Choice>,
+    pub(super) dropped: Caps,
+    pub(super) candidates: Vec<Candidate>,
+    pub(super) warnings: Vec<String>,
+    pub(super) failure: Option<String>,
+}
+
+impl Report {
+    /// What serves peers on this host. Without shared memory it is the network provider.
+    pub fn local(&self) -> Option<&Choice> {
+        self.local.as_ref()
+    }
+
+    /// What serves peers on other hosts.
+    pub fn remote(&self) -> Option<&Choice> {
+        self.remote.as_ref()
+    }
+
+    /// What serves peers that lack the remote provider. It is never that provider itself.
+    pub fn fallback(&self) -> Option<&Choice> {
+        self.fallback.as_ref()
+    }
+
+    /// The preferred capabilities that the local or the remote provider lacks.
+    pub fn dropped(&self) -> Caps {
+        self.dropped
+    }
+
+    /// Every provider of the table, in order of preference.
+    pub fn candidates(&self) -> &[Candidate] {
+        &self.candidates
+    }
+
+    /// What the user should hear of even though selection succeeded, such as a slower path.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Why the request cannot be met. Nothing is chosen then.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
+    }
+
+    /// Logs the verdicts and warnings, and makes an error of a failure. A process hears each
+    /// warning once, however many endpoints it opens.
+    pub fn conclude(self) -> Result<Self, NoProvider> {
+        static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        for warning in &self.warnings {
+            let mut given = GIVEN.lock().unwrap_or_else(PoisonError::into_inner);
+            if given.insert(warning.clone()) {
+                tracing::warn!("{warning}");
+            }
+        }
+        let considered = self.candidates.iter();
+        for c in considered.filter(|c| c.verdict != Verdict::Excluded) {
+            tracing::debug!("{}: {}: {}", c.spec.name, c.verdict, c.reason);
+        }
+        for (role, choice) in self.roles() {
+            if let Some(choice) = choice {
+                tracing::info!("{role}: {choice}");
+            }
+        }
+        match self.failure {
+            Some(_) => Err(NoProvider(Box::new(self))),
+            None => Ok(self),
+        }
+    }
+
+    /// The candidates as a table, one line each.
+    pub fn candidate_table(&self) -> String {
+        let header = ["PROVIDER", "DEVICE", "VERDICT", "REASON"].map(String::from);
+        let row = |c: &Candidate| {
+            let device = c.device.as_ref().map_or("-".into(), Device::to_string);
+            [
+                c.spec.name.into(),
+                device,
+                c.verdict.to_string(),
+                c.reason.clone(),
+            ]
+        };
+        let rows: Vec<_> = [header]
+            .into_iter()
+            .chain(self.candidates.iter().map(row))
+            .collect();
+        let [a, b, c] = [0, 1, 2].map(|i| rows.iter().map(|row| row[i].len()).max().unwrap_or(0));
+        let line = |[provider, device, verdict, reason]: &[String; 4]| {
+            format!("{provider:a$}  {device:b$}  {verdict:c$}  {reason}")
+        };
+        rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    }
+
+    fn roles(&self) -> [(&'static str, Option<&Choice>); 3] {
+        [
+            ("local", self.local()),
+            ("remote", self.remote()),
+            ("fallback", self.fallback()),
+        ]
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(failure) = &self.failure {
+            write!(f, "{failure}")?;
+            return match self.candidates[..] {
+                [] => Ok(()),
+                _ => write!(f, "\n\n{}", self.candidate_table()),
+            };
+        }
+        for (role, choice) in self.roles() {
+            let label = format!("{role}:");
+            match choice {
+                Some(choice) => writeln!(f, "{label:10}{choice}")?,
+                None if role == "fallback" => {}
+                None => writeln!(f, "{label:10}none")?,
+            }
+        }
+        if !self.dropped.is_empty() {
+            writeln!(f, "dropped:  {} (preferred, not available)", self.dropped)?;
+        }
+        write!(f, "\n{}", self.candidate_table())
+    }
+}
+
+/// No provider meets the request. `Display` prints the cause and every candidate's verdict.
+#[derive(Clone, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct NoProvider(Box<Report>);
+
+impl NoProvider {
+    /// The cause, and every candidate's verdict.
+    pub fn report(&self) -> &Report {
+        &self.0
+    }
+}
+
+// Returning an error from `main`, or unwrapping it, prints `Debug`.
+impl fmt::Debug for NoProvider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
