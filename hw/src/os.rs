@@ -1,0 +1,67 @@
+//! The few kernel services that the engine and several providers share.
+
+mod door;
+mod poller;
+mod socket;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+pub use door::{Door, Verdict};
+pub use poller::{Interest, Poller};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use rustix::time::{ClockId, clock_gettime};
+pub use socket::Socket;
+
+/// Monotonic time that advances with the kernel's tick, and costs a few nanoseconds to read.
+#[inline]
+pub fn coarse_now() -> Duration {
+    let time = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Whether reading a descriptor would give something now, if only an error.
+pub fn is_readable(fd: impl AsFd) -> bool {
+    let mut watched = [PollFd::new(&fd, PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+}
+
+/// Whether an error means that descriptors, memory or ports ran out.
+pub fn is_limit(error: &io::Error) -> bool {
+    remedy(error).is_some()
+}
+
+/// Says what was being done and what went wrong, and names the limit if one was reached.
+#[cold]
+pub fn explain(doing: &str, error: &io::Error) -> String {
+    match remedy(error) {
+        Some(remedy) => format!("{doing}: {error}; {remedy}"),
+        None => format!("{doing}: {error}"),
+    }
+}
+
+fn remedy(error: &io::Error) -> Option<String> {
+    let limit = |resource| {
+        let current = getrlimit(resource).current;
+        current.map_or("unlimited".into(), |value| value.to_string())
+    };
+    Some(match Errno::from_io_error(error)? {
+        Errno::MFILE | Errno::TOOMANYREFS => format!(
+            "the limit on open files is {}; raise it with `ulimit -n`",
+            limit(Resource::Nofile)
+        ),
+        Errno::NFILE => "the host is out of open files; raise the sysctl fs.file-max".into(),
+        Errno::NOMEM | Errno::NOBUFS => format!(
+            "memory or address space (limit: {}) ran out; see `ulimit -v` and the container's limit",
+            limit(Resource::As)
+        ),
+        Errno::FBIG => format!(
+            "the limit on file size is {} bytes; raise it with `ulimit -f`",
+            limit(Resource::Fsize)
+        ),
+        _ => return None,
+    })
+}

@@ -1,0 +1,100 @@
+//! A connection-oriented socket that never blocks, raises no signal and does not cross `exec`.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// A socket whose peer sees it close on drop, even if a forked child holds a copy.
+#[derive(Debug)]
+pub struct Socket(OwnedFd);
+
+impl Socket {
+    /// A new socket.
+    ///
+    /// # Errors
+    ///
+    /// If descriptors have run out or the family is not supported.
+    pub fn new(family: AddressFamily, kind: SocketType) -> Result<Self> {
+        net::socket_with(family, kind, FLAGS, None).map(Self)
+    }
+
+    pub(super) fn accept(&self) -> Result<Self> {
+        net::accept_with(self, FLAGS).map(Self)
+    }
+
+    /// Sends what fits, which may be nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the connection is broken.
+    #[inline]
+    pub fn send(&self, bytes: &[u8]) -> Result<usize> {
+        match net::send(self, bytes, SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            result => result,
+        }
+    }
+
+    /// Receives what has arrived, which may be nothing. `into` must not be empty.
+    ///
+    /// # Errors
+    ///
+    /// If the connection is broken. An orderly end is [`Errno::PIPE`].
+    #[inline]
+    pub fn receive(&self, into: &mut [u8]) -> Result<usize> {
+        Self::received(net::recv(self, into, RecvFlags::empty()).map(|(len, _)| len))
+    }
+
+    /// Reads the result of any receiving call as [`Socket::receive`] does.
+    ///
+    /// # Errors
+    ///
+    /// As [`Socket::receive`].
+    #[inline]
+    pub fn received(result: Result<usize>) -> Result<usize> {
+        match result {
+            Ok(0) => Err(Errno::PIPE),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            result => result,
+        }
+    }
+
+    /// Adds what has arrived to `heard`, up to `len` bytes in all, and says whether it is full.
+    ///
+    /// # Errors
+    ///
+    /// As [`Socket::receive`].
+    pub fn gather(&self, heard: &mut Vec<u8>, len: usize) -> Result<bool> {
+        let had = heard.len();
+        if had < len {
+            heard.resize(len, 0);
+            let result = self.receive(&mut heard[had..]);
+            heard.truncate(had + result.unwrap_or(0));
+            result?;
+        }
+        Ok(heard.len() >= len)
+    }
+}
+
+impl From<OwnedFd> for Socket {
+    /// The descriptor must be non-blocking already.
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = net::shutdown(&*self, Shutdown::Both);
+    }
+}

@@ -1,0 +1,12 @@
+//! Memory that another process or a device may change at any moment.
+//!
+//! No reference to such memory exists except to atomics. Bytes go in and out through [`Payload`]
+//! and [`Landing`], whose copies are assembly and so behave as relaxed atomic accesses: a race
+//! gives mixed bytes, never undefined behaviour.
+
+mod copy;
+mod mapping;
+mod view;
+
+pub use mapping::{Atomics, Mapped, Mapping};
+pub use view::{Landing, Payload};

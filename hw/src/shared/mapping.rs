@@ -1,0 +1,124 @@
+//! Owned memory mappings.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::os::fd::AsFd;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+use super::Landing;
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Readable and writable pages, unmapped on drop.
+#[derive(Debug)]
+pub struct Mapping {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the pages belong to no thread, and every access to them tolerates races.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed pages of this process alone.
+    ///
+    /// # Errors
+    ///
+    /// If `len` is zero or more than the process may map.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an address that nothing uses.
+        let start = unsafe { mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Ok(Self {
+            start: start.cast(),
+            len,
+        })
+    }
+
+    /// Part of a memory file that is sealed against shrinking.
+    ///
+    /// # Errors
+    ///
+    /// If the file lacks that seal or is too short, since touching the pages could then raise
+    /// `SIGBUS`, or if the kernel refuses the mapping.
+    pub fn sealed(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        let sealed = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        let size = fstat(&file)?.st_size as u64;
+        if !sealed || offset.checked_add(len as u64).is_none_or(|end| end > size) {
+            let why = "the memory file is too short or not sealed against shrinking";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+        // SAFETY: the kernel picks an address that nothing uses.
+        let start = unsafe { mmap(null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
+        Ok(Self {
+            start: start.cast(),
+            len,
+        })
+    }
+
+    /// The mapped bytes.
+    #[inline(always)]
+    pub fn view(&self) -> Landing<'_> {
+        // SAFETY: the pages stay mapped while `self` is borrowed, and no slice of them exists.
+        unsafe { Landing::from_raw(self.start, self.len) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and every view of it has ended with its borrow.
+        let _ = unsafe { munmap(self.start.cast(), self.len) };
+    }
+}
+
+/// A type that another process may overwrite.
+///
+/// # Safety
+///
+/// Every byte of it must belong to an atomic integer or be padding, and its alignment must not
+/// exceed 4096.
+pub unsafe trait Atomics: Sync {}
+
+// SAFETY: it is one.
+unsafe impl Atomics for AtomicU64 {}
+// SAFETY: an array has no bytes but its elements'.
+unsafe impl<T: Atomics, const N: usize> Atomics for [T; N] {}
+// SAFETY: as above.
+unsafe impl<T: Atomics> Atomics for [T] {}
+
+/// A structure of atomics at the start of a memory file.
+#[derive(Debug)]
+pub struct Mapped<T> {
+    mapping: Mapping,
+    holds: PhantomData<T>,
+}
+
+impl<T: Atomics> Mapped<T> {
+    /// Maps the structure.
+    ///
+    /// # Errors
+    ///
+    /// As [`Mapping::sealed`].
+    pub fn new(file: impl AsFd) -> io::Result<Self> {
+        Ok(Self {
+            mapping: Mapping::sealed(file, 0, size_of::<T>())?,
+            holds: PhantomData,
+        })
+    }
+}
+
+impl<T: Atomics> Deref for Mapped<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned and as long as `T`, whose atomics hold any bits.
+        unsafe { &*self.mapping.start.cast() }
+    }
+}

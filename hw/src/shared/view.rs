@@ -1,0 +1,244 @@
+//! Views of bytes that never become slices.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Atomics;
+use super::copy::copy;
+use crate::{Atomic, Width};
+
+/// Bytes that can be read but may be changing. Copy first, then check, then use.
+#[derive(Clone, Copy, Debug)]
+pub struct Payload<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// Bytes that can be written, and that others may be reading or writing.
+#[derive(Clone, Copy, Debug)]
+pub struct Landing<'a> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+macro_rules! slicing {
+    ($view:ident, $pointer:ty) => {
+        impl $view<'_> {
+            /// No bytes.
+            pub const EMPTY: Self = Self {
+                start: std::ptr::dangling_mut(),
+                len: 0,
+                borrow: PhantomData,
+            };
+
+            /// A view of raw memory.
+            ///
+            /// # Safety
+            ///
+            /// The memory must stay valid for this kind of access while the view is used, and
+            /// nothing may be written through a view while a reference to those bytes is in use.
+            #[inline(always)]
+            pub unsafe fn from_raw(start: $pointer, len: usize) -> Self {
+                Self {
+                    start,
+                    len,
+                    borrow: PhantomData,
+                }
+            }
+
+            /// The first byte's address.
+            #[inline(always)]
+            pub fn as_ptr(self) -> $pointer {
+                self.start
+            }
+
+            /// The number of bytes.
+            #[inline(always)]
+            pub fn len(self) -> usize {
+                self.len
+            }
+
+            /// Whether there are no bytes.
+            #[inline(always)]
+            pub fn is_empty(self) -> bool {
+                self.len == 0
+            }
+
+            /// The first `len` bytes, or all if there are fewer.
+            #[inline(always)]
+            #[must_use]
+            pub fn take(self, len: usize) -> Self {
+                Self {
+                    len: self.len.min(len),
+                    ..self
+                }
+            }
+
+            /// What follows the first `len` bytes, which may be nothing.
+            #[inline(always)]
+            #[must_use]
+            pub fn skip(self, len: usize) -> Self {
+                let len = self.len.min(len);
+                Self {
+                    start: self.start.wrapping_add(len),
+                    len: self.len - len,
+                    ..self
+                }
+            }
+
+            /// Exactly `len` bytes from `offset`, if they are all inside.
+            #[inline(always)]
+            pub fn range(self, offset: usize, len: usize) -> Option<Self> {
+                (offset <= self.len && len <= self.len - offset).then(|| Self {
+                    start: self.start.wrapping_add(offset),
+                    len,
+                    ..self
+                })
+            }
+        }
+    };
+}
+
+slicing!(Payload, *const u8);
+slicing!(Landing, *mut u8);
+
+impl<'a> Payload<'a> {
+    /// Copies a value off the front, and returns it with the rest.
+    #[inline(always)]
+    pub fn read<T: FromBytes + IntoBytes>(self) -> Option<(T, Payload<'a>)> {
+        let mut value = T::new_zeroed();
+        Landing::from(value.as_mut_bytes()).copy_from(self.range(0, size_of::<T>())?);
+        Some((value, self.skip(size_of::<T>())))
+    }
+
+    /// Copies the bytes onto the end of a vector.
+    #[inline]
+    pub fn append_to(self, to: &mut Vec<u8>) {
+        to.reserve(self.len);
+        // SAFETY: the view is readable, and the copy initialises the room that was just reserved.
+        unsafe {
+            copy(to.as_mut_ptr().add(to.len()), self.start, self.len);
+            to.set_len(to.len() + self.len);
+        }
+    }
+}
+
+macro_rules! apply_atomic {
+    ($cell:expr, $operation:expr) => {
+        match $operation {
+            Atomic::Load => $cell.load(SeqCst),
+            Atomic::Swap(value) => $cell.swap(value, SeqCst),
+            Atomic::Add(value) => $cell.fetch_add(value, SeqCst),
+            Atomic::And(value) => $cell.fetch_and(value, SeqCst),
+            Atomic::Or(value) => $cell.fetch_or(value, SeqCst),
+            Atomic::Xor(value) => $cell.fetch_xor(value, SeqCst),
+            Atomic::Min(value) => $cell.fetch_min(value, SeqCst),
+            Atomic::Max(value) => $cell.fetch_max(value, SeqCst),
+            Atomic::CompareSwap { expected, new } => $cell
+                .compare_exchange(expected, new, SeqCst, SeqCst)
+                .unwrap_or_else(|found| found),
+        }
+    };
+}
+
+impl<'a> Landing<'a> {
+    /// The bytes of a value made of atomics.
+    #[inline(always)]
+    pub fn of<T: Atomics + ?Sized>(value: &'a T) -> Self {
+        // SAFETY: atomics may be written through a shared reference, and hold any bits.
+        unsafe { Self::from_raw(std::ptr::from_ref(value) as *mut u8, size_of_val(value)) }
+    }
+
+    /// The same bytes, for reading.
+    #[inline(always)]
+    pub fn payload(self) -> Payload<'a> {
+        // SAFETY: what can be written can be read, for as long.
+        unsafe { Payload::from_raw(self.start, self.len) }
+    }
+
+    /// Copies as much of `from` as fits, and returns how much that was.
+    #[inline(always)]
+    pub fn copy_from(self, from: Payload<'_>) -> usize {
+        let len = self.len.min(from.len);
+        // SAFETY: both views are valid for at least `len` bytes.
+        unsafe { copy(self.start, from.start, len) };
+        len
+    }
+
+    /// Applies an atomic operation to the first bytes. `None` if they are too few or misaligned.
+    pub fn atomic(self, operation: Atomic<u64>, width: Width) -> Option<u64> {
+        let size = width as usize;
+        if self.len < size || !self.start.addr().is_multiple_of(size) {
+            return None;
+        }
+        Some(match width {
+            Width::Four => {
+                // SAFETY: in bounds and aligned, as checked; views make no plain accesses.
+                let cell = unsafe { AtomicU32::from_ptr(self.start.cast()) };
+                apply_atomic!(cell, operation.map(|operand| operand as u32)).into()
+            }
+            Width::Eight => {
+                // SAFETY: as above.
+                let cell = unsafe { AtomicU64::from_ptr(self.start.cast()) };
+                apply_atomic!(cell, operation)
+            }
+        })
+    }
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: the borrow keeps the bytes readable.
+        unsafe { Self::from_raw(bytes.as_ptr(), bytes.len()) }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Landing<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the exclusive borrow keeps the bytes writable and keeps other references away.
+        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_every_small_length_and_nothing_more() {
+        let source: Vec<u8> = (1..=80).collect();
+        for len in 0..70 {
+            let mut target = [0; 80];
+            let landing = Landing::from(&mut target[3..]);
+            assert_eq!(landing.copy_from(source[5..5 + len].into()), len);
+            assert_eq!(target[3..3 + len], source[5..5 + len]);
+            assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
+        }
+    }
+
+    #[test]
+    fn ranges_stay_inside() {
+        let view = Payload::from(&[0; 10][..]);
+        assert_eq!(view.range(4, 6).map(Payload::len), Some(6));
+        assert!(view.range(4, 7).is_none());
+        assert!(view.range(usize::MAX, 2).is_none());
+        assert!(view.skip(11).is_empty());
+        assert!(view.read::<[u8; 11]>().is_none());
+    }
+
+    #[test]
+    fn atomics_need_alignment_and_keep_to_their_width() {
+        let cells = [AtomicU64::new(u32::MAX.into()), AtomicU64::new(0)];
+        let view = Landing::of(&cells);
+        assert_eq!(view.skip(4).atomic(Atomic::Load, Width::Eight), None);
+        let before = view.atomic(Atomic::Add(1), Width::Four);
+        assert_eq!(before, Some(u32::MAX.into()));
+        assert_eq!(cells[0].load(SeqCst), 0);
+    }
+}

@@ -1,0 +1,54 @@
+//! Opening a provider.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::Transport;
+use crate::{Caps, Device, Identity, Spec};
+
+/// What a provider is opened with.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The spec that selection chose. It matters to a module that serves several.
+    pub spec: &'static Spec,
+    /// The device that selection chose.
+    pub device: Device,
+    /// Who this endpoint is.
+    pub identity: Identity,
+    /// False if the endpoint only ever spins, so that peers need not wake it.
+    pub sleeps: bool,
+    /// The ports that sockets may listen on, or `None` for any.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// How long a peer may stay silent before it counts as unreachable.
+    pub silence: Duration,
+}
+
+/// Why a provider did not open: the cause, and the remedy where there is one.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct OpenError(pub String);
+
+impl OpenError {
+    /// Describes a failed system call, naming the limit if one was reached.
+    pub fn os(doing: &str, error: impl Into<std::io::Error>) -> Self {
+        Self(crate::os::explain(doing, &error.into()))
+    }
+}
+
+/// A transport that an endpoint can open.
+pub trait Driver: Transport + Sized {
+    /// Attaches to the device.
+    ///
+    /// # Errors
+    ///
+    /// When the device, a library, a privilege or a resource is missing.
+    fn open(setup: &Setup) -> Result<Self, OpenError>;
+
+    /// This link's entry in the endpoint's address; see [`crate::Address::MAX_LOCATOR`].
+    fn locator(&self) -> Vec<u8>;
+
+    /// The capabilities that the spec claims but this device or library turns out to lack.
+    fn lacks(&self) -> Option<Caps> {
+        None
+    }
+}
