@@ -1,0 +1,144 @@
+//! The exchange of hellos and memory files over an abstract Unix socket.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
+};
+use rustix::process::{Pid, geteuid};
+use tautline_hw::os::Socket;
+use zerocopy::IntoBytes;
+
+use super::spec::Hello;
+
+const FILE_SPACE: usize = rustix::cmsg_space!(ScmRights(1));
+
+/// A hello that we still owe.
+#[derive(Debug)]
+pub(super) struct Greeting {
+    /// The id of the endpoint to dial, if there is no socket yet.
+    pub id: u64,
+    pub hello: Hello,
+}
+
+/// A peer's hello, with what came along.
+#[derive(Debug)]
+pub(super) struct Introduction {
+    pub hello: Hello,
+    pub file: OwnedFd,
+    /// `None` if the peer is hidden in another PID namespace.
+    pub pid: Option<Pid>,
+}
+
+pub(super) enum Heard {
+    Nothing,
+    Hello(Introduction),
+    Refusal,
+    /// There is no descriptor free for the file. The hello stays in the socket.
+    Short(Errno),
+    Closed,
+    Garbage,
+}
+
+/// Tells users apart in addresses, so that two of them pick another provider. The socket's
+/// credentials are the real check.
+pub(super) fn user_mark() -> [u8; 2] {
+    let user = geteuid().as_raw();
+    ((user ^ (user >> 16)) as u16).to_le_bytes()
+}
+
+fn name(id: u64) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(format!("tautline-{id:016x}").as_bytes())
+}
+
+pub(super) fn bind(id: u64) -> io::Result<Socket> {
+    let socket = Socket::new(AddressFamily::UNIX, SocketType::SEQPACKET)?;
+    net::bind(&socket, &name(id)?)?;
+    Ok(socket)
+}
+
+/// Gives `ACCESS` if the listener belongs to another user.
+pub(super) fn dial(id: u64) -> Result<Socket, Errno> {
+    let socket = Socket::new(AddressFamily::UNIX, SocketType::SEQPACKET)?;
+    net::connect(&socket, &name(id)?)?;
+    process_of_same_user(&socket)?;
+    Ok(socket)
+}
+
+/// rustix cannot express the process id 0 that stands for a peer in another PID namespace.
+pub(super) fn process_of_same_user(socket: &Socket) -> Result<Option<Pid>, Errno> {
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: !0,
+        gid: !0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: the kernel writes at most `len` bytes to `peer`.
+    let failed =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
+    if failed != 0 || peer.uid != geteuid().as_raw() {
+        return Err(Errno::ACCESS);
+    }
+    Ok(Pid::from_raw(peer.pid))
+}
+
+pub(super) fn say(socket: &Socket, hello: &Hello, file: BorrowedFd<'_>) -> Result<(), Errno> {
+    let mut space = [MaybeUninit::uninit(); FILE_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let files = [file];
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    let bytes = [IoSlice::new(hello.as_bytes())];
+    net::sendmsg(socket, &bytes, &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+pub(super) fn refuse(socket: &Socket) {
+    let _ = socket.send(Hello::new().with_refused(true).as_bytes());
+}
+
+pub(super) fn hear(socket: &Socket, own_secret: u64) -> Heard {
+    let Ok(pid) = process_of_same_user(socket) else {
+        return Heard::Garbage;
+    };
+    let mut hello = Hello::new();
+    let mut space = [MaybeUninit::uninit(); FILE_SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    // Peeking leaves the file in the socket if it cannot be given a descriptor.
+    let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+    let mut peek = || {
+        let mut into = [IoSliceMut::new(hello.as_mut_bytes())];
+        net::recvmsg(socket, &mut into, &mut control, flags)
+    };
+    // A peer that closed with our wake-ups unread shows a reset first, and its hello after that.
+    let peeked = peek().or_else(|errno| {
+        if errno == Errno::CONNRESET {
+            peek()
+        } else {
+            Err(errno)
+        }
+    });
+    let message = match peeked {
+        Err(Errno::AGAIN | Errno::INTR) => return Heard::Nothing,
+        Ok(message) if message.bytes > 0 => message,
+        _ => return Heard::Closed,
+    };
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    let whole = message.bytes == Hello::SIZE;
+    match file {
+        _ if whole && hello.refused() => Heard::Refusal,
+        _ if !whole || hello.secret() != own_secret => Heard::Garbage,
+        None if message.flags.contains(ReturnFlags::CTRUNC) => Heard::Short(Errno::MFILE),
+        None => Heard::Garbage,
+        Some(file) => {
+            let _ = socket.receive(&mut [0]);
+            Heard::Hello(Introduction { hello, file, pid })
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! Everything about one peer: both directions, and the signals between them.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use tautline_hw::os::Socket;
+use tautline_hw::shared::Mapped;
+use tautline_hw::{Arm, Loss, LossKind, OneSided, PeerId, Remote, Sink, Started, lane};
+
+use super::connections::Arrival;
+use super::handshake::{self, Greeting, Heard, Introduction};
+use super::inbound::{Inbound, Interruption};
+use super::outbound::{Outbound, Stock};
+use super::reach::Reach;
+use super::segment::{Segment, Span};
+use super::spec::limits::MAX_PEERS;
+
+/// How soon to look again when no peer's wake-up can announce what we wait for.
+const RETRY: Duration = Duration::from_millis(1);
+/// Wake-ups read in one go, so that a peer cannot keep us reading them.
+const MAX_WAKE_UPS: usize = 512;
+
+/// The peer's half, known once its hello has come.
+#[derive(Debug)]
+pub(super) struct Far {
+    segment: Mapped<Segment>,
+    inbound: Inbound,
+    /// Our place in its tables.
+    seat: usize,
+    sleeps: bool,
+    reach: Reach,
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub outbound: Outbound,
+    pub far: Option<Far>,
+    /// Its place in our tables.
+    pub seat: usize,
+    unflushed: bool,
+    consumed_at_review: u64,
+    /// The first carries our signals. There are two if both sides connected at once.
+    pub sockets: Vec<Socket>,
+    /// Reports the peer's exit even if a child of it holds the sockets open.
+    pub process: Option<OwnedFd>,
+    pub greeting: Option<Greeting>,
+    /// A new connection from the same peer, which waits for this one to end.
+    pub successor: Option<Arrival>,
+    pub ending: Option<Loss>,
+    own_secret: u64,
+}
+
+impl Link {
+    pub fn new(own: &Segment, seat: usize, greeting: Greeting, own_secret: u64) -> Self {
+        lane::report_consumed(own.consumed(seat), 0);
+        own.set_cold(seat, true);
+        Self {
+            outbound: Outbound::new(own, seat),
+            far: None,
+            seat,
+            unflushed: false,
+            consumed_at_review: 0,
+            sockets: Vec::new(),
+            process: None,
+            greeting: Some(greeting),
+            successor: None,
+            ending: None,
+            own_secret,
+        }
+    }
+
+    #[cold]
+    pub fn end(&mut self, loss: Loss) {
+        self.ending.get_or_insert(loss);
+    }
+
+    /// Maps the peer's segment.
+    pub fn meet(&mut self, Introduction { hello, file, pid }: Introduction) {
+        let seat = usize::from(hello.seat());
+        let Some(span) = Span::of_lane(seat).filter(|_| seat < MAX_PEERS) else {
+            return self.end(Loss::misbehaved("a hello with an impossible seat"));
+        };
+        match Mapped::new(&file) {
+            Ok(segment) => {
+                self.far = Some(Far {
+                    segment,
+                    inbound: Inbound::new(span),
+                    seat,
+                    sleeps: hello.sleeps(),
+                    reach: Reach::new(file, pid),
+                });
+            }
+            Err(error) => self.end(Loss::os("mapping its memory", error)),
+        }
+    }
+
+    /// Reads the answer to our hello, wake-ups, and the end of the connection.
+    pub fn read_sockets(&mut self) {
+        if self.far.is_none() && self.ending.is_none() {
+            let Some(socket) = self.sockets.first() else {
+                return;
+            };
+            match handshake::hear(socket, self.own_secret) {
+                Heard::Nothing => return,
+                Heard::Hello(introduction) => self.meet(introduction),
+                Heard::Refusal => {
+                    let why = format!("it serves as many peers as it can (shm: {MAX_PEERS})");
+                    self.end(Loss::new(LossKind::Refused, why));
+                }
+                Heard::Short(errno) => self.end(Loss::os("receiving its memory file", errno)),
+                Heard::Closed => self.end(Loss::exited()),
+                Heard::Garbage => self.end(Loss::misbehaved("a bad hello")),
+            }
+        }
+        if self
+            .sockets
+            .iter()
+            .any(|socket| drain_wake_ups(socket).is_err())
+        {
+            self.end(Loss::exited());
+        }
+    }
+
+    #[inline(always)]
+    pub fn sent(&mut self, peer: PeerId, more: bool, unflushed: &mut Vec<PeerId>) {
+        if !more {
+            self.notify();
+        } else if !self.unflushed {
+            self.unflushed = true;
+            unflushed.push(peer);
+        }
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        self.unflushed = false;
+        self.notify();
+    }
+
+    /// Makes sure that the peer will notice what has been published.
+    #[inline(always)]
+    fn notify(&mut self) {
+        let Some(far) = &self.far else {
+            return self.notify_stranger();
+        };
+        if far.segment.is_cold(far.seat) {
+            far.segment.ring(far.seat);
+        }
+        if far.sleeps && lane::must_wake(&*far.segment.asleep) {
+            self.wake();
+        }
+    }
+
+    /// Until its hello comes, we cannot see whether the peer sleeps.
+    #[cold]
+    fn notify_stranger(&mut self) {
+        if self.greeting.is_none() {
+            self.wake();
+            self.read_sockets();
+        }
+    }
+
+    #[cold]
+    fn wake(&self) {
+        if let (Some(socket), None) = (self.sockets.first(), &self.greeting) {
+            // A full socket holds a wake-up already, and a broken one is noticed by reading it.
+            let _ = socket.send(&[0]);
+        }
+    }
+
+    #[inline(always)]
+    pub fn drain(&mut self, peer: PeerId, own: &Segment, sink: &mut impl Sink) -> bool {
+        let Some(far) = &mut self.far else {
+            return false;
+        };
+        let Some(entry) = far.inbound.peek(&far.segment) else {
+            return false;
+        };
+        let progress = own.consumed(self.seat);
+        if let Err(why) = far
+            .inbound
+            .deliver(entry, peer, &far.segment, progress, sink)
+        {
+            self.interrupted(why);
+        }
+        true
+    }
+
+    #[cold]
+    fn interrupted(&mut self, why: Interruption) {
+        match why {
+            Interruption::WakeAsked => self.wake(),
+            Interruption::Garbage => {
+                self.far = None;
+                self.ending = Some(Loss::misbehaved("garbage in its ring"));
+            }
+        }
+    }
+
+    pub fn has_arrivals(&self) -> bool {
+        let far = self.far.as_ref();
+        far.is_some_and(|far| far.inbound.peek(&far.segment).is_some())
+    }
+
+    pub fn read_since_last_asked(&mut self) -> bool {
+        let consumed = self.far.as_ref().map_or(0, |far| far.inbound.consumed());
+        std::mem::replace(&mut self.consumed_at_review, consumed) != consumed
+    }
+
+    fn consumed_by_peer(&self) -> Option<u64> {
+        let far = self.far.as_ref()?;
+        Some(lane::consumed(far.segment.consumed(far.seat)))
+    }
+
+    pub fn reclaim(&mut self, stock: &mut Stock) {
+        if let Some(consumed) = self.consumed_by_peer()
+            && !self.outbound.reclaim(consumed, stock)
+        {
+            self.end(Loss::misbehaved("an impossible count of slots read"));
+        }
+    }
+
+    pub fn make_room(&mut self, len: usize, own: &Segment, stock: &mut Stock) {
+        self.reclaim(stock);
+        self.outbound.provide(len, own, stock);
+    }
+
+    pub fn give_up_idle_lane(&mut self, own: &Segment, stock: &mut Stock) {
+        self.reclaim(stock);
+        if self.outbound.leave_idle_lane(own) {
+            self.notify();
+        }
+    }
+
+    /// Follows the announcement of sleep.
+    pub fn arm(&mut self, own: &Segment, stock: &Stock) -> Arm {
+        if self.ending.is_some() || self.has_arrivals() {
+            return Arm::Ready;
+        }
+        if self.greeting.is_some() {
+            return Arm::Sleep(Some(RETRY));
+        }
+        // Whoever still wants room is refused again before the next sleep.
+        if !std::mem::take(&mut self.outbound.blocked) {
+            return Arm::Sleep(None);
+        }
+        if self
+            .consumed_by_peer()
+            .is_some_and(|count| self.outbound.is_news(count))
+        {
+            return Arm::Ready;
+        }
+        if self.outbound.awaits_reader() && self.outbound.ask_for_wake(own) {
+            self.notify();
+        }
+        // Blocks that other peers hold come back unannounced.
+        let unannounced = stock.is_low() || !self.outbound.awaits_reader();
+        Arm::Sleep(unannounced.then_some(RETRY))
+    }
+
+    pub fn may_read_directly(&self) -> bool {
+        self.far
+            .as_ref()
+            .is_none_or(|far| far.reach.may_read_directly())
+    }
+
+    #[inline]
+    pub fn one_sided(&mut self, remote: Remote, offset: u64, operation: OneSided<'_>) -> Started {
+        match &mut self.far {
+            Some(far) => far.reach.perform(&far.segment, remote, offset, operation),
+            None => Started::Refused,
+        }
+    }
+}
+
+/// Fails once the peer has closed the socket.
+pub(super) fn drain_wake_ups(socket: &Socket) -> Result<(), Errno> {
+    for _ in 0..MAX_WAKE_UPS {
+        if socket.receive(&mut [0])? == 0 {
+            break;
+        }
+    }
+    Ok(())
+}

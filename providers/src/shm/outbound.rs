@@ -1,0 +1,243 @@
+//! Writing frames for one peer, and the lanes and blocks that all peers draw on.
+
+use std::collections::VecDeque;
+
+use tautline_hw::shared::Landing;
+use tautline_hw::{Frame, lane};
+
+use super::segment::{HEAD_WORDS, Segment, Span};
+use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
+use super::spec::{Lane, Marker, Slot};
+
+/// Slots kept back from frames, for one marker of each kind.
+const MARKER_SLOTS: u64 = 2;
+/// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
+const PAYLOAD_ALIGN: usize = 128;
+
+/// The wide lanes and blocks that nobody holds.
+#[derive(Debug)]
+pub(super) struct Stock {
+    lanes: Vec<usize>,
+    blocks: Vec<usize>,
+    lane_wanted: bool,
+}
+
+impl Stock {
+    pub fn new() -> Self {
+        Self {
+            lanes: (MAX_PEERS..MAX_PEERS + WIDE_LANES).rev().collect(),
+            blocks: (0..BLOCKS).rev().collect(),
+            lane_wanted: false,
+        }
+    }
+
+    pub fn is_low(&self) -> bool {
+        self.blocks.len() < 8 * BLOCKS_PER_PEER
+    }
+
+    pub fn take_want_of_lanes(&mut self) -> bool {
+        std::mem::take(&mut self.lane_wanted)
+    }
+
+    /// A peer's share shrinks with the stock, so that peers who stop reading cannot drain it.
+    fn take_block(&mut self, held: usize) -> Option<usize> {
+        let share = (self.blocks.len() / 8).clamp(1, BLOCKS_PER_PEER);
+        (held < share).then(|| self.blocks.pop())?
+    }
+}
+
+/// Something that the reader may need until it has consumed `until` slots.
+#[derive(Clone, Copy, Debug)]
+struct Held {
+    number: usize,
+    until: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Outbound {
+    span: Span,
+    /// Slots written in this lane, and how far that may go before looking at the reader again.
+    index: u64,
+    limit: u64,
+    /// The unused part of the newest block, as offsets into the pool.
+    cursor: usize,
+    end: usize,
+    /// Whether the last frame offered found no room.
+    pub blocked: bool,
+    seat: usize,
+    lane: usize,
+    /// Slots written in earlier lanes.
+    base: u64,
+    consumed: u64,
+    /// Oldest first. The newest is needed until everything has been consumed.
+    blocks: VecDeque<Held>,
+    left_lane: Option<Held>,
+    wake_asked_at: u64,
+    written_at_review: u64,
+}
+
+impl Outbound {
+    pub fn new(segment: &Segment, seat: usize) -> Self {
+        let span = own_lane(seat);
+        segment.clear(span);
+        Self {
+            span,
+            index: 0,
+            limit: u64::from(span.slots) - MARKER_SLOTS,
+            cursor: 0,
+            end: 0,
+            blocked: false,
+            seat,
+            lane: seat,
+            base: 0,
+            consumed: 0,
+            blocks: VecDeque::with_capacity(BLOCKS_PER_PEER),
+            left_lane: None,
+            wake_asked_at: 0,
+            written_at_review: 0,
+        }
+    }
+
+    /// Publishes a frame if the room already secured is enough.
+    #[inline(always)]
+    pub fn push(&mut self, segment: &Segment, frame: Frame<'_>) -> bool {
+        if self.index >= self.limit {
+            return false;
+        }
+        let len = frame.payload_len();
+        let mut entry = Slot::new()
+            .with_kind(frame.kind)
+            .with_length(len as u16)
+            .with_word(frame.word);
+        if len <= Slot::PAYLOAD.size {
+            let slot = Landing::of(segment.slot(self.span, self.index));
+            frame.copy_to(slot.skip(Slot::PAYLOAD.offset));
+        } else if len <= self.end - self.cursor {
+            frame.copy_to(Landing::of(&segment.pool).skip(self.cursor));
+            entry = entry.with_place(self.cursor as u32);
+            self.cursor += len.next_multiple_of(PAYLOAD_ALIGN);
+        } else {
+            return false;
+        }
+        self.publish(segment, entry);
+        true
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, segment: &Segment, entry: Slot) {
+        let head = &segment.slot(self.span, self.index)[..HEAD_WORDS];
+        lane::publish::<Lane, _>(head, entry, self.index, self.span.slots);
+        self.index += 1;
+    }
+
+    fn written(&self) -> u64 {
+        self.base + self.index
+    }
+
+    /// Whether the reader's count, if believed, frees anything.
+    pub fn is_news(&self, consumed: u64) -> bool {
+        consumed != self.consumed
+    }
+
+    /// Takes back what the reader has finished with. False if its count is impossible.
+    pub fn reclaim(&mut self, consumed: u64, stock: &mut Stock) -> bool {
+        if !(self.consumed..=self.written()).contains(&consumed) {
+            return false;
+        }
+        self.consumed = consumed;
+        self.limit = consumed.saturating_sub(self.base) + u64::from(self.span.slots) - MARKER_SLOTS;
+        let idle = consumed == self.written();
+        while let Some(block) = self
+            .blocks
+            .pop_front_if(|held| idle || held.until <= consumed)
+        {
+            stock.blocks.push(block.number);
+        }
+        if self.blocks.is_empty() {
+            (self.cursor, self.end) = (0, 0);
+        }
+        if let Some(lane) = self.left_lane.take_if(|held| held.until <= consumed) {
+            stock.lanes.push(lane.number);
+        }
+        true
+    }
+
+    /// Secures what a payload of `len` bytes needs, as far as the stock allows.
+    pub fn provide(&mut self, len: usize, segment: &Segment, stock: &mut Stock) {
+        let outgrown = self.index >= u64::from(self.span.slots) - MARKER_SLOTS;
+        if self.lane == self.seat && outgrown {
+            match stock.lanes.pop() {
+                Some(wide) => self.move_to(wide, segment),
+                None => stock.lane_wanted = true,
+            }
+        }
+        if len <= Slot::PAYLOAD.size.max(self.end - self.cursor) {
+            return;
+        }
+        let written = self.written();
+        if let Some(newest) = self.blocks.back_mut() {
+            newest.until = newest.until.min(written);
+        }
+        (self.cursor, self.end) = (0, 0);
+        if let Some(number) = stock.take_block(self.blocks.len()) {
+            let until = u64::MAX;
+            self.blocks.push_back(Held { number, until });
+            (self.cursor, self.end) = (number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE);
+        }
+    }
+
+    fn move_to(&mut self, lane: usize, segment: &Segment) {
+        let span = own_lane(lane);
+        segment.clear(span);
+        let marker = Slot::new().with_marker(Marker::MOVE_ON);
+        self.publish(segment, marker.with_word(lane as u64));
+        (self.base, self.index) = (self.written(), 0);
+        (self.lane, self.span) = (lane, span);
+        self.limit = u64::from(span.slots) - MARKER_SLOTS;
+    }
+
+    /// Goes back to the narrow lane if nothing was written since the last call. True if it did.
+    pub fn leave_idle_lane(&mut self, segment: &Segment) -> bool {
+        let written = self.written();
+        let idle = std::mem::replace(&mut self.written_at_review, written) == written;
+        let leaves = idle && self.lane != self.seat && self.consumed == written;
+        if leaves {
+            let (number, until) = (self.lane, written + 1);
+            self.left_lane = Some(Held { number, until });
+            self.move_to(self.seat, segment);
+        }
+        leaves
+    }
+
+    /// Whether the reader has yet to consume something, and so could make room by doing that.
+    pub fn awaits_reader(&self) -> bool {
+        self.consumed < self.written()
+    }
+
+    /// Asks the reader for a wake-up when it gets this far. True if that wrote a slot.
+    pub fn ask_for_wake(&mut self, segment: &Segment) -> bool {
+        let asks = self.wake_asked_at <= self.consumed && self.index <= self.limit;
+        if asks {
+            self.publish(segment, Slot::new().with_marker(Marker::WAKE_ME));
+            self.wake_asked_at = self.written();
+        }
+        asks
+    }
+
+    /// Returns everything, once the reader has stopped for good.
+    pub fn return_to(&mut self, stock: &mut Stock) {
+        stock
+            .blocks
+            .extend(self.blocks.drain(..).map(|held| held.number));
+        stock
+            .lanes
+            .extend(self.left_lane.take().map(|held| held.number));
+        stock
+            .lanes
+            .extend((self.lane != self.seat).then_some(self.lane));
+    }
+}
+
+fn own_lane(number: usize) -> Span {
+    Span::of_lane(number).expect("seats and the stock hold only lanes that exist")
+}

@@ -1,0 +1,135 @@
+//! The layout of an endpoint's memory file. Its size is fixed, and pages appear as they are used.
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use tautline_hw::shared::Atomics;
+
+use super::spec::limits::{
+    BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_PEERS, NARROW_SLOTS, WIDE_LANES, WIDE_SLOTS,
+};
+use super::spec::{Grant, Slot};
+
+const WORD: usize = size_of::<u64>();
+const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
+const SLOT_TOTAL: usize = NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS;
+
+/// The words of a slot that come before its payload.
+pub(super) const HEAD_WORDS: usize = Slot::PAYLOAD.offset / WORD;
+pub(super) const BELL_BITS: usize = u64::BITS as usize;
+
+/// A word with two cache lines to itself, since processors fetch lines in pairs.
+#[derive(Debug)]
+#[repr(C, align(128))]
+pub(super) struct Apart(AtomicU64);
+
+impl Deref for Apart {
+    type Target = AtomicU64;
+
+    #[inline(always)]
+    fn deref(&self) -> &AtomicU64 {
+        &self.0
+    }
+}
+
+/// Peers write only `asleep` and `bell`, and the worst that garbage there costs is a wake-up.
+#[derive(Debug)]
+#[repr(C, align(4096))]
+pub(super) struct Segment {
+    slots: [[AtomicU64; Slot::SIZE / WORD]; SLOT_TOTAL],
+    pub pool: [AtomicU64; BLOCKS * BLOCK_SIZE / WORD],
+    pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
+    pub asleep: Apart,
+    /// One bit for each class of seats whose cold lane has news.
+    pub bell: Apart,
+    cold: [AtomicU64; MAX_PEERS],
+    consumed: [Apart; MAX_PEERS],
+}
+
+// SAFETY: every field is made of atomics.
+unsafe impl Atomics for Segment {}
+
+impl Segment {
+    #[inline(always)]
+    pub fn slot(&self, lane: Span, index: u64) -> &[AtomicU64; Slot::SIZE / WORD] {
+        &self.slots[(lane.first + (index as u32 & (lane.slots - 1))) as usize]
+    }
+
+    /// How many slots the owner has read from the peer in this seat.
+    #[inline(always)]
+    pub fn consumed(&self, seat: usize) -> &AtomicU64 {
+        &self.consumed[seat % MAX_PEERS]
+    }
+
+    #[inline(always)]
+    pub fn is_cold(&self, seat: usize) -> bool {
+        self.cold[seat % MAX_PEERS].load(Relaxed) != 0
+    }
+
+    pub fn set_cold(&self, seat: usize, cold: bool) {
+        // Writers read this line on every send, so leave it alone if nothing changes.
+        if self.is_cold(seat) != cold {
+            self.cold[seat % MAX_PEERS].store(cold.into(), Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn ring(&self, seat: usize) {
+        self.bell.fetch_or(1 << (seat % BELL_BITS), Release);
+    }
+
+    /// Readies a lane for its first lap. Publishing the way into it orders these stores.
+    pub fn clear(&self, lane: Span) {
+        for index in 0..lane.slots {
+            self.slot(lane, index.into())[0].store(0, Relaxed);
+        }
+    }
+}
+
+/// Where a lane lies among the slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Span {
+    first: u32,
+    pub slots: u32,
+}
+
+impl Span {
+    /// Lanes are numbered as seats are, and the wide ones follow.
+    pub fn of_lane(number: usize) -> Option<Self> {
+        let (first, slots) = match number.checked_sub(MAX_PEERS) {
+            None => (number * NARROW_SLOTS, NARROW_SLOTS),
+            Some(wide) if wide < WIDE_LANES => (NARROW_TOTAL + wide * WIDE_SLOTS, WIDE_SLOTS),
+            Some(_) => return None,
+        };
+        const { assert!(NARROW_SLOTS.is_power_of_two() && WIDE_SLOTS.is_power_of_two()) };
+        Some(Self {
+            first: first as u32,
+            slots: slots as u32,
+        })
+    }
+}
+
+/// The file has no name, so it needs no room in `/dev/shm` and ends with its last user.
+pub(super) fn create_file() -> io::Result<OwnedFd> {
+    let file = memfd_create(c"tautline", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    grow(&file, size_of::<Segment>() as u64)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+pub(super) fn grow(file: impl AsFd, len: u64) -> io::Result<()> {
+    // Going past this limit would raise SIGXFSZ.
+    if getrlimit(Resource::Fsize)
+        .current
+        .is_some_and(|limit| len > limit)
+    {
+        return Err(Errno::FBIG.into());
+    }
+    Ok(ftruncate(file, len)?)
+}
