@@ -1,1 +1,16 @@
 //! Tautline's built-in providers, one Cargo feature each.
+//!
+//! A provider is one spec and one module. It moves bytes, and cannot see the engine.
+
+#[cfg(feature = "shm")]
+pub mod shm;
+#[cfg(feature = "tcp")]
+pub mod tcp;
+
+/// The names of the providers in this build.
+pub const COMPILED: &[&str] = &[
+    #[cfg(feature = "shm")]
+    shm::spec::SPEC.name,
+    #[cfg(feature = "tcp")]
+    tcp::spec::SPEC.name,
+];

@@ -1,0 +1,248 @@
+//! Kernel TCP sockets.
+//!
+//! A pair of endpoints shares one connection, made when either first needs it. The caller sends
+//! right after its hello, without waiting for an answer.
+
+mod connection;
+mod connections;
+mod reader;
+mod sockets;
+mod writer;
+
+/// What `specs/tcp.toml` generates.
+pub mod spec {
+    tautline_hw::provider!(builtin = "tcp");
+}
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use tautline_hw::os::{Door, Interest, Poller};
+use tautline_hw::{
+    Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OpenError, PeerId, PeerMap,
+    Route, Setup, Sink, Spec, Transport,
+};
+
+use self::connection::{Connection, Watch};
+use self::connections::Arrival;
+use self::spec::limits;
+
+/// The door's token among the peers' numbers.
+const DOOR: u64 = u64::MAX;
+/// With several peers, every so many polls ask the kernel who has data. The others go straight to
+/// the peer that spoke last, which saves a system call when it is the one.
+const ASK_EVERY: u32 = 4;
+
+/// The `tcp` provider.
+#[derive(Debug)]
+pub struct Tcp {
+    connections: PeerMap<Connection>,
+    recent: PeerId,
+    polls: u32,
+    /// Peers with frames that were sent with `more`.
+    unflushed: Vec<PeerId>,
+    /// Peers that are gone, which is yet to be reported.
+    ended: Vec<PeerId>,
+    arrivals: Vec<Arrival>,
+    scratch: Box<[u8]>,
+    watch: Watch,
+    door: Door,
+    listening: SocketAddr,
+    setup: Setup,
+}
+
+impl Described for Tcp {
+    const SPEC: &'static Spec = &spec::SPEC;
+}
+
+impl Driver for Tcp {
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let (door, listening) = sockets::listen(setup)?;
+        let watch = || -> io::Result<Watch> {
+            let readable = Poller::new()?;
+            readable.add(&door, DOOR, Interest::Read)?;
+            Ok(Watch::new(readable, Poller::new()?))
+        };
+        Ok(Self {
+            connections: PeerMap::default(),
+            recent: PeerId(0),
+            polls: 0,
+            unflushed: Vec::new(),
+            ended: Vec::new(),
+            arrivals: Vec::new(),
+            scratch: vec![0; limits::READ_SIZE].into(),
+            watch: watch().map_err(|error| OpenError::os("creating a poll set", error))?,
+            door,
+            listening,
+            setup: setup.clone(),
+        })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        tautline_hw::ip::to_locator(self.listening)
+    }
+}
+
+impl Tcp {
+    #[inline]
+    fn read(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
+        let Some(connection) = self.connections.get_mut(peer) else {
+            return false;
+        };
+        let moved = connection.read(peer, &mut self.scratch, &mut self.watch, sink);
+        if moved {
+            self.recent = peer;
+        }
+        if connection.ending.is_some() && !self.ended.contains(&peer) {
+            self.ended.push(peer);
+        }
+        moved
+    }
+
+    fn read_ready(&mut self, sink: &mut impl Sink) -> bool {
+        let mut moved = false;
+        for token in self.watch.readable.wait(Duration::ZERO) {
+            match token {
+                DOOR => self.answer_door(sink),
+                peer => moved |= self.read(PeerId(peer as u32), sink),
+            }
+        }
+        moved
+    }
+
+    #[cold]
+    fn write_ready(&mut self) -> bool {
+        let ready = self.watch.writable.wait(Duration::ZERO);
+        let moved = ready.len() > 0;
+        for peer in ready.map(|token| PeerId(token as u32)) {
+            if let Some(connection) = self.connections.get_mut(peer) {
+                connection.resume(peer, &self.setup, &mut self.watch);
+            }
+        }
+        moved
+    }
+}
+
+// SAFETY: the kernel copies payloads during the calls that lend them, and no memory is exposed.
+unsafe impl Transport for Tcp {
+    fn reaches(&self, address: &Address) -> bool {
+        address.locator(spec::SPEC.wire_id).is_some()
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
+        self.dial(peer, address, own)
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.ended.retain(|other| *other != peer);
+        if let Some(mut connection) = self.connections.remove(peer) {
+            connection.unwatch(&mut self.watch);
+            self.arrivals.extend(connection.successor.take());
+        }
+    }
+
+    fn route(&self, peer: PeerId) -> Route {
+        let local = self
+            .connections
+            .get(peer)
+            .is_some_and(|connection| connection.is_local);
+        Route {
+            spec: &spec::SPEC,
+            device: tautline_hw::ip::carrier(&self.setup.device, local),
+            mode: "",
+            max_frame: limits::MAX_FRAME,
+            max_stream_frame: limits::MAX_STREAM_FRAME,
+            max_eager: limits::MAX_EAGER,
+            max_copy: 0,
+        }
+    }
+
+    #[inline]
+    fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
+        let connection = self.connections.get_mut(to).ok_or(Busy)?;
+        if connection.send(to, frame, more, &mut self.watch)? {
+            self.unflushed.push(to);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        while let Some(peer) = self.unflushed.pop() {
+            if let Some(connection) = self.connections.get_mut(peer) {
+                connection.flush(peer, &mut self.watch);
+            }
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        let sole = self.connections.len() == 1 && self.connections.get(self.recent).is_some();
+        let mut moved = if sole || !self.polls.is_multiple_of(ASK_EVERY) {
+            self.read(self.recent, sink)
+        } else {
+            self.read_ready(sink)
+        };
+        if self.watch.has_stalled() {
+            moved |= self.write_ready();
+        }
+        if !self.ended.is_empty() {
+            self.report_ended(sink);
+        }
+        moved
+    }
+
+    fn tick(&mut self, _now: Duration, sink: &mut impl Sink) {
+        self.read_ready(sink);
+        if self.watch.has_stalled() {
+            self.write_ready();
+        }
+        if self.door.retry_after().is_some() || !self.arrivals.is_empty() {
+            self.answer_door(sink);
+        }
+        for (peer, connection) in self.connections.iter_mut() {
+            connection.finish_moving(&mut self.watch);
+            if connection.ending.is_some() && !self.ended.contains(&peer) {
+                self.ended.push(peer);
+            }
+        }
+        self.report_ended(sink);
+    }
+
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.watch.readable.as_fd(), self.watch.writable.as_fd()]
+    }
+
+    fn arm(&mut self) -> Arm {
+        let mut connections = self.connections.iter_mut();
+        if !self.arrivals.is_empty() || connections.any(|(_, other)| other.ending.is_some()) {
+            return Arm::Ready;
+        }
+        Arm::Sleep(self.door.retry_after())
+    }
+
+    #[inline]
+    fn has_backlog(&self, peer: PeerId) -> bool {
+        self.watch.has_stalled()
+            && self
+                .connections
+                .get(peer)
+                .is_some_and(Connection::is_stalled)
+    }
+
+    fn is_settled(&mut self, peer: PeerId) -> bool {
+        self.connections
+            .get(peer)
+            .is_none_or(Connection::is_settled)
+    }
+
+    fn counters(&self) -> LinkCounters {
+        LinkCounters {
+            rejected: self.door.rejected(),
+            ..LinkCounters::default()
+        }
+    }
+}

@@ -1,0 +1,340 @@
+//! The socket, or for a while the two sockets, that join us to one peer.
+
+use std::net::SocketAddr;
+
+use rustix::io::Errno;
+use tautline_hw::os::{Interest, Poller, Socket};
+use tautline_hw::shared::Payload;
+use tautline_hw::{Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
+use zerocopy::IntoBytes;
+
+use super::connections::Arrival;
+use super::reader::{Fault, Reader};
+use super::sockets;
+use super::spec::{Hello, Marker};
+use super::writer::{self, Writer};
+
+/// A listener drops a caller that is slow with its hello, so a busy caller must be able to redial.
+const DIALS: u32 = 3;
+
+/// Who has data, and who has room again.
+#[derive(Debug)]
+pub(super) struct Watch {
+    pub readable: Poller,
+    /// Holds only the stalled sockets.
+    pub writable: Poller,
+    stalled: usize,
+}
+
+impl Watch {
+    pub fn new(readable: Poller, writable: Poller) -> Self {
+        Self {
+            readable,
+            writable,
+            stalled: 0,
+        }
+    }
+
+    #[inline]
+    pub fn has_stalled(&self) -> bool {
+        self.stalled > 0
+    }
+}
+
+/// When both sides dial at once, the connection from the lower id is kept. The other one carries
+/// the higher id's frames until it can be closed with none in flight.
+#[derive(Debug)]
+enum Spare {
+    Reading(Socket),
+    Writing(Socket),
+}
+
+#[derive(Debug)]
+struct Dialling {
+    to: SocketAddr,
+    hello: Hello,
+    dials: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct Connection {
+    socket: Option<Socket>,
+    spare: Option<Spare>,
+    reader: Reader,
+    writer: Writer,
+    /// Until the hello is out.
+    dialling: Option<Dialling>,
+    /// The socket is in `Watch::writable`, and takes no frames.
+    stalled: bool,
+    /// The peer has dialled us, so any further call from it starts a new conversation.
+    answered: bool,
+    pub is_local: bool,
+    pub successor: Option<Arrival>,
+    pub ending: Option<Loss>,
+}
+
+impl Connection {
+    pub fn new(is_local: bool) -> Self {
+        Self {
+            socket: None,
+            spare: None,
+            reader: Reader::default(),
+            writer: Writer::default(),
+            dialling: None,
+            stalled: false,
+            answered: false,
+            is_local,
+            successor: None,
+            ending: None,
+        }
+    }
+
+    fn reading(&self) -> Option<&Socket> {
+        match &self.spare {
+            Some(Spare::Reading(spare)) => Some(spare),
+            _ => self.socket.as_ref().filter(|_| self.dialling.is_none()),
+        }
+    }
+
+    fn writing(&self) -> Option<&Socket> {
+        writing(&self.spare, &self.socket)
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stalled
+    }
+
+    pub fn is_settled(&self) -> bool {
+        let acknowledged = || self.writing().is_none_or(writer::is_acknowledged);
+        self.writer.is_empty() && (self.dialling.is_some() || acknowledged())
+    }
+
+    #[cold]
+    fn fail(&mut self, errno: Errno) {
+        self.ending.get_or_insert_with(|| match errno {
+            Errno::PIPE | Errno::CONNRESET | Errno::CONNREFUSED => Loss::exited(),
+            Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => Loss::new(
+                LossKind::Unreachable,
+                format!("{errno}; check the route, the firewall and TAUTLINE_DEVICE on both hosts"),
+            ),
+            _ => Loss::os("using its socket", errno),
+        });
+    }
+
+    fn set_stalled(&mut self, stalled: bool, peer: PeerId, watch: &mut Watch) {
+        let Some(socket) = self.writing().filter(|_| stalled != self.stalled) else {
+            return;
+        };
+        if !stalled {
+            watch.writable.remove(socket);
+            watch.stalled -= 1;
+        } else if let Err(error) = watch.writable.add(socket, peer.0.into(), Interest::Write) {
+            self.ending = Some(Loss::os("watching its socket", error));
+            return;
+        } else {
+            watch.stalled += 1;
+        }
+        self.stalled = stalled;
+    }
+
+    fn watch_reading(&mut self, peer: PeerId, watch: &Watch) {
+        if let Some(socket) = self.reading()
+            && let Err(error) = watch.readable.add(socket, peer.0.into(), Interest::Read)
+        {
+            self.ending = Some(Loss::os("watching its socket", error));
+        }
+    }
+
+    pub fn unwatch(&mut self, watch: &mut Watch) {
+        self.set_stalled(false, PeerId(0), watch);
+        if let Some(socket) = self.reading() {
+            watch.readable.remove(socket);
+        }
+    }
+
+    pub fn dial(
+        &mut self,
+        peer: PeerId,
+        to: SocketAddr,
+        hello: Hello,
+        setup: &Setup,
+        watch: &mut Watch,
+    ) {
+        let dials = DIALS;
+        self.dialling = Some(Dialling { to, hello, dials });
+        self.resume(peer, setup, watch);
+    }
+
+    /// Goes on with what stalled.
+    pub fn resume(&mut self, peer: PeerId, setup: &Setup, watch: &mut Watch) {
+        if self.dialling.is_none() {
+            return self.write(peer, Payload::EMPTY, watch);
+        }
+        self.set_stalled(false, peer, watch);
+        match self.greet(setup) {
+            Ok(true) => {
+                self.dialling = None;
+                self.watch_reading(peer, watch);
+            }
+            Ok(false) => self.set_stalled(true, peer, watch),
+            Err(errno) => self.fail(errno),
+        }
+    }
+
+    /// Whether the hello went out. It always fits a new socket whole.
+    fn greet(&mut self, setup: &Setup) -> Result<bool, Errno> {
+        let Some(dialling) = &mut self.dialling else {
+            return Ok(true);
+        };
+        loop {
+            let socket = match self.socket.take() {
+                Some(socket) => socket,
+                None => sockets::dial(dialling.to, setup)?,
+            };
+            let said = socket
+                .receive(&mut [0])
+                .and_then(|_| socket.send(dialling.hello.as_bytes()));
+            match said {
+                Ok(len) => {
+                    self.socket = Some(socket);
+                    return Ok(len > 0);
+                }
+                Err(Errno::PIPE | Errno::CONNRESET) if dialling.dials > 1 => dialling.dials -= 1,
+                Err(errno) => return Err(errno),
+            }
+        }
+    }
+
+    /// Whether a call from the peer belongs to this conversation.
+    pub fn expects_call(&self) -> bool {
+        !self.answered && !self.reader.welcomed
+    }
+
+    /// Takes a connection that the peer made. `ours_wins` settles a tie.
+    pub fn answer(&mut self, peer: PeerId, theirs: Socket, ours_wins: bool, watch: &mut Watch) {
+        self.unwatch(watch);
+        self.answered = true;
+        // Whatever went wrong with our own call, this one may still hold frames.
+        self.ending = None;
+        let greeted = self.dialling.take().is_none();
+        match self.socket.take().filter(|_| greeted) {
+            None => {
+                self.socket = Some(theirs);
+                self.writer.mark(Marker::WELCOME);
+            }
+            Some(ours) if ours_wins => {
+                (self.socket, self.spare) = (Some(ours), Some(Spare::Reading(theirs)));
+                self.writer.mark(Marker::MOVE_OVER);
+            }
+            Some(ours) => (self.socket, self.spare) = (Some(theirs), Some(Spare::Writing(ours))),
+        }
+        self.watch_reading(peer, watch);
+        self.flush(peer, watch);
+    }
+
+    /// Closes the spare connection once the peer knows of it and holds all its bytes.
+    pub fn finish_moving(&mut self, watch: &mut Watch) {
+        let moving = matches!(self.spare, Some(Spare::Writing(_))) && self.reader.asked_to_move;
+        if moving && self.is_settled() {
+            self.set_stalled(false, PeerId(0), watch);
+            self.spare = None;
+        }
+    }
+
+    /// True if the frame begins a batch, which `flush` must follow.
+    #[inline]
+    pub fn send(
+        &mut self,
+        peer: PeerId,
+        frame: Frame<'_>,
+        more: bool,
+        watch: &mut Watch,
+    ) -> Result<bool, Busy> {
+        if self.stalled || self.ending.is_some() {
+            return Err(Busy);
+        }
+        let first = self.writer.is_empty();
+        let body = self.writer.queue(frame);
+        if more && body.is_empty() && !self.writer.is_batch_full() {
+            return Ok(first);
+        }
+        self.write(peer, body, watch);
+        Ok(false)
+    }
+
+    #[inline]
+    pub fn flush(&mut self, peer: PeerId, watch: &mut Watch) {
+        if !self.stalled && !self.writer.is_empty() {
+            self.write(peer, Payload::EMPTY, watch);
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, peer: PeerId, body: Payload<'_>, watch: &mut Watch) {
+        let Some(socket) = writing(&self.spare, &self.socket) else {
+            return;
+        };
+        match self.writer.write(socket, body) {
+            Ok(()) if self.stalled != self.writer.is_empty() => {}
+            Ok(()) => self.set_stalled(!self.stalled, peer, watch),
+            Err(errno) => self.fail(errno),
+        }
+    }
+
+    #[inline]
+    pub fn read(
+        &mut self,
+        peer: PeerId,
+        scratch: &mut [u8],
+        watch: &mut Watch,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let socket = match (&self.spare, &self.socket, &self.dialling) {
+            (Some(Spare::Reading(socket)), ..) | (_, Some(socket), None) => socket,
+            _ => return false,
+        };
+        match self.reader.read(socket, peer, scratch, sink) {
+            Ok(moved) => moved,
+            Err(fault) => self.stop_reading(fault, peer, watch),
+        }
+    }
+
+    /// True if there is another socket to go on with.
+    #[cold]
+    fn stop_reading(&mut self, fault: Fault, peer: PeerId, watch: &mut Watch) -> bool {
+        let loss = match fault {
+            Fault::Socket(Errno::PIPE) if self.reader.is_between_frames() => {
+                let Some(Spare::Reading(spare)) = &self.spare else {
+                    self.fail(Errno::PIPE);
+                    return false;
+                };
+                watch.readable.remove(spare);
+                self.spare = None;
+                self.watch_reading(peer, watch);
+                return true;
+            }
+            Fault::Socket(errno) => {
+                self.fail(errno);
+                return false;
+            }
+            Fault::Refused => Loss::new(
+                LossKind::Refused,
+                "the address is stale, or the endpoint serves as many peers as it can; \
+                 get its address again",
+            ),
+            Fault::Garbage => Loss::misbehaved("garbage on its socket"),
+        };
+        self.unwatch(watch);
+        (self.socket, self.spare, self.answered) = (None, None, true);
+        self.ending = Some(loss);
+        false
+    }
+}
+
+#[inline]
+fn writing<'a>(spare: &'a Option<Spare>, socket: &'a Option<Socket>) -> Option<&'a Socket> {
+    match spare {
+        Some(Spare::Writing(spare)) => Some(spare),
+        _ => socket.as_ref(),
+    }
+}

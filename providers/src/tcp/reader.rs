@@ -1,0 +1,123 @@
+//! Turning the kernel's bytes into frames.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::io::Errno;
+use tautline_hw::os::Socket;
+use tautline_hw::shared::Landing;
+use tautline_hw::{Frame, PeerId, Sink};
+use zerocopy::FromBytes;
+
+use super::spec::limits::{MAX_COPIED_BODY, MAX_FRAME, MAX_STREAM_FRAME};
+use super::spec::{Header, Marker};
+use super::writer::outcome;
+
+/// Why reading cannot go on.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    Socket(Errno),
+    Refused,
+    Garbage,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Reader {
+    /// The start of a frame whose end has yet to come.
+    partial: Vec<u8>,
+    /// Bytes of the current stream frame that have yet to come.
+    stream_left: usize,
+    /// The peer took our connection as the only one between us.
+    pub welcomed: bool,
+    pub asked_to_move: bool,
+}
+
+impl Reader {
+    /// Reads once, and says whether anything came.
+    #[inline]
+    pub fn read(
+        &mut self,
+        socket: &Socket,
+        from: PeerId,
+        scratch: &mut [u8],
+        sink: &mut impl Sink,
+    ) -> Result<bool, Fault> {
+        if self.stream_left > MAX_COPIED_BODY
+            && let Some(landing) = sink.landing(from).map(|all| all.take(self.stream_left))
+            && landing.len() > MAX_COPIED_BODY
+        {
+            // Taking no more than the next header keeps the next frame's bytes direct as well.
+            let after = if landing.len() == self.stream_left {
+                Header::SIZE
+            } else {
+                0
+            };
+            let room = landing.len();
+            let len = receive_both(socket, landing, (&mut scratch[..after]).into());
+            let len = Socket::received(len).map_err(Fault::Socket)?;
+            self.stream_left -= len.min(room);
+            sink.landed(from, len.min(room));
+            self.parse(&scratch[..len.saturating_sub(room)], from, sink)?;
+            return Ok(len > 0);
+        }
+        let kept = self.partial.len();
+        let len = socket
+            .receive(&mut scratch[kept..])
+            .map_err(Fault::Socket)?;
+        if len > 0 {
+            scratch[..kept].copy_from_slice(&self.partial);
+            self.parse(&scratch[..kept + len], from, sink)?;
+        }
+        Ok(len > 0)
+    }
+
+    #[inline]
+    fn parse(&mut self, mut bytes: &[u8], from: PeerId, sink: &mut impl Sink) -> Result<(), Fault> {
+        while !bytes.is_empty() {
+            if self.stream_left > 0 {
+                let (piece, rest) = bytes.split_at(self.stream_left.min(bytes.len()));
+                sink.frame(from, Frame::STREAM, 0, piece.into());
+                self.stream_left -= piece.len();
+                bytes = rest;
+                continue;
+            }
+            let Ok((header, mut rest)) = Header::read_from_prefix(bytes) else {
+                break;
+            };
+            let len = header.length() as usize;
+            match header.marker() {
+                Marker::FRAME if header.kind() == Frame::STREAM && len <= MAX_STREAM_FRAME => {
+                    self.stream_left = len;
+                }
+                Marker::FRAME if len <= MAX_FRAME => {
+                    let Some(payload) = rest.split_off(..len) else {
+                        break;
+                    };
+                    sink.frame(from, header.kind(), header.word(), payload.into());
+                }
+                Marker::WELCOME => self.welcomed = true,
+                Marker::MOVE_OVER => self.asked_to_move = true,
+                Marker::REFUSED => return Err(Fault::Refused),
+                _ => return Err(Fault::Garbage),
+            }
+            bytes = rest;
+        }
+        self.partial.clear();
+        self.partial.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Whether the bytes so far end with a whole frame.
+    pub fn is_between_frames(&self) -> bool {
+        self.partial.is_empty() && self.stream_left == 0
+    }
+}
+
+/// Others may be reading the first landing, so it cannot be lent as a slice.
+fn receive_both(socket: &Socket, first: Landing<'_>, second: Landing<'_>) -> Result<usize, Errno> {
+    let pieces = [first, second].map(|piece| libc::iovec {
+        iov_base: piece.as_ptr().cast(),
+        iov_len: piece.len(),
+    });
+    // SAFETY: the kernel writes only to the two live landings.
+    outcome(unsafe { libc::readv(socket.as_fd().as_raw_fd(), pieces.as_ptr(), 2) })
+}

@@ -1,0 +1,106 @@
+//! Turning frames into bytes for the kernel.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::io::Errno;
+use tautline_hw::Frame;
+use tautline_hw::os::Socket;
+use tautline_hw::shared::Payload;
+use zerocopy::IntoBytes;
+
+use super::spec::limits::{BATCH_SIZE, MAX_COPIED_BODY};
+use super::spec::{Header, Marker};
+
+/// Bytes that the kernel has yet to take: a batch, and at most the rest of one frame.
+#[derive(Debug, Default)]
+pub(super) struct Writer {
+    bytes: Vec<u8>,
+    sent: usize,
+}
+
+impl Writer {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    #[inline]
+    pub fn is_batch_full(&self) -> bool {
+        self.bytes.len() >= BATCH_SIZE
+    }
+
+    pub fn mark(&mut self, marker: Marker) {
+        self.bytes
+            .extend(Header::new().with_marker(marker).as_bytes());
+    }
+
+    /// Queues a frame. Returns its body instead if that is too long to be worth copying.
+    #[inline]
+    pub fn queue<'a>(&mut self, frame: Frame<'a>) -> Payload<'a> {
+        let header = Header::new()
+            .with_marker(Marker::FRAME)
+            .with_kind(frame.kind)
+            .with_length(frame.payload_len() as u32)
+            .with_word(frame.word);
+        self.bytes.extend_from_slice(header.as_bytes());
+        self.bytes.extend_from_slice(frame.head);
+        if frame.body.len() > MAX_COPIED_BODY {
+            return frame.body;
+        }
+        frame.body.append_to(&mut self.bytes);
+        Payload::EMPTY
+    }
+
+    /// Offers the queue and then `body` to the kernel, and keeps what it does not take. That copy
+    /// happens only when the receiver is the slower side, so it costs no bandwidth.
+    #[inline]
+    pub fn write(&mut self, socket: &Socket, body: Payload<'_>) -> Result<(), Errno> {
+        let queued = &self.bytes[self.sent..];
+        let taken = if body.is_empty() {
+            socket.send(queued)?
+        } else {
+            send_both(socket, queued.into(), body)?
+        };
+        let from_body = taken.saturating_sub(queued.len());
+        self.sent += taken - from_body;
+        if self.sent == self.bytes.len() {
+            self.bytes.clear();
+            self.sent = 0;
+        }
+        body.skip(from_body).append_to(&mut self.bytes);
+        Ok(())
+    }
+}
+
+/// The body may be changing, so it cannot be lent as a slice.
+fn send_both(socket: &Socket, first: Payload<'_>, second: Payload<'_>) -> Result<usize, Errno> {
+    let mut pieces = [first, second].map(|piece| libc::iovec {
+        iov_base: piece.as_ptr().cast_mut().cast(),
+        iov_len: piece.len(),
+    });
+    // SAFETY: zeroes make an empty header, and the kernel only reads the two live payloads.
+    let sent = unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (pieces.as_mut_ptr(), 2);
+        libc::sendmsg(socket.as_fd().as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+    };
+    match outcome(sent) {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        result => result,
+    }
+}
+
+/// Reads the result of a C call that returns a count.
+pub(super) fn outcome(count: isize) -> Result<usize, Errno> {
+    let last = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+    usize::try_from(count).map_err(|_| last())
+}
+
+/// Whether the peer's kernel has acknowledged every byte.
+pub(super) fn is_acknowledged(socket: &Socket) -> bool {
+    let mut queued: libc::c_int = 0;
+    // SAFETY: this request writes one integer.
+    let failed = unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut queued) };
+    failed == 0 && queued == 0
+}
