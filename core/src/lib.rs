@@ -1,3 +1,4 @@
 //! Low-latency tagged messaging and remote memory access over generated providers.
 
+pub mod launch;
 pub mod select;
