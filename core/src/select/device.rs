@@ -103,7 +103,10 @@ impl<'a> Scope<'a> {
         other: Option<&Port>,
     ) -> String {
         let kinds: Vec<_> = fabrics.iter().map(Fabric::to_string).collect();
-        let kinds = kinds.join(" or ");
+        let kinds = match &kinds[..] {
+            [most @ .., last] if !most.is_empty() => format!("{} or {last}", most.join(", ")),
+            _ => kinds.concat(),
+        };
         if let Some(port) = other {
             let id = port.hardware.pci_id.as_deref().unwrap_or("no PCI id");
             format!("does not support {} ({id})", port.name)

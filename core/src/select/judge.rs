@@ -61,8 +61,8 @@ impl Judge<'_> {
         let Candidate {
             verdict, device, ..
         } = &judged.candidate;
-        let of_interest =
-            *verdict != Verdict::Excluded && (device.is_some() || self.is_named(&spec));
+        let in_play = device.is_some() && *verdict != Verdict::NotBuilt;
+        let of_interest = in_play || (self.is_named(&spec) && *verdict != Verdict::Excluded);
         if of_interest {
             let variables = spec.select.variables.iter();
             judged.notes.extend(variables.filter_map(|v| self.unmet(v)));
@@ -86,7 +86,10 @@ impl Judge<'_> {
 
         let found = match self.scope.find(&spec.select, self.is_named(spec)) {
             Ok(found) => found,
-            Err(_) if !built && self.is_named(spec) => return Err(not_built(spec)),
+            Err(absence) if !built && self.is_named(spec) => {
+                judged.notes.push(absence);
+                return Err(not_built(spec));
+            }
             Err(absence) => return Err((Verdict::NoDevice, absence)),
         };
         let port = found.port;

@@ -2,6 +2,15 @@
 //!
 //! [`select`] is a pure function of a table of specs, a [`Request`] and a host's [`Inventory`].
 //! Opening an endpoint and `tautline info` both go through it.
+//!
+//! ```
+//! use tautline::select::{self, Inventory, PROVIDERS, Request};
+//!
+//! let request = Request::from_env()?;
+//! let report = select::select(PROVIDERS, &select::is_compiled, &request, &Inventory::host());
+//! println!("{report}");
+//! # Ok::<(), select::InputError>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -14,6 +23,7 @@ mod inventory;
 mod judge;
 mod list;
 mod policy;
+mod profile;
 mod report;
 mod request;
 
@@ -25,5 +35,6 @@ pub use self::environment::log_level;
 pub use self::input::{InputError, parse_profile, parse_providers};
 pub use self::inventory::{Backing, Details, Hardware, Inventory, Port};
 pub use self::policy::{select, settle};
+pub use self::profile::{build_meets, is_compiled};
 pub use self::report::{Candidate, Choice, NoProvider, Report, Verdict};
 pub use self::request::Request;

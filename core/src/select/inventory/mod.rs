@@ -124,3 +124,32 @@ impl fmt::Debug for Inventory {
             .finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::select::{PROVIDERS, Request, select};
+
+    #[test]
+    fn a_host_without_sys_still_gets_shm_and_tcp() {
+        let inventory = Inventory::live(&Dir("/nonexistent".into()));
+        let report = select(PROVIDERS, &|_| true, &Request::new(), &inventory);
+        assert_eq!(report.local().unwrap().spec.name, "shm");
+        assert_eq!(report.remote().unwrap().spec.name, "tcp");
+        assert!(!report.remote().unwrap().device.addresses.is_empty());
+    }
+
+    #[test]
+    fn interfaces_of_another_network_namespace_are_not_used() {
+        let sys = tempfile::tempdir().unwrap();
+        for name in ["lo", "elsewhere0"] {
+            let dir = sys.path().join("class/net").join(name);
+            std::fs::create_dir_all(dir.join("device")).unwrap();
+            std::fs::write(dir.join("ifindex"), "999999").unwrap();
+        }
+        let inventory = Inventory::live(&Dir(sys.path().into()));
+        assert!(inventory.ports_named("elsewhere0").is_err());
+        let loopback = inventory.ports_named("lo").unwrap()[0];
+        assert_eq!((&loopback.dir, &loopback.fault), (&None, &None));
+    }
+}

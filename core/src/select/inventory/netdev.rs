@@ -1,8 +1,10 @@
 //! Network interfaces: what sysfs says of them, and on a live host what the kernel does.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::net::UnixDatagram;
 
+use rustix::net::netdevice::name_to_index;
 use tautline_hw::Fabric;
 
 use super::port::{Backing, Details, Port};
@@ -10,8 +12,6 @@ use super::sysfs::{Dir, Hardware};
 
 const ARPHRD_ETHER: u32 = 1;
 const ARPHRD_LOOPBACK: u32 = 772;
-/// A VLAN on a bridge on a bond on a NIC.
-const MAX_STACKING: u32 = 3;
 
 /// An interface that has addresses, in this process's network namespace.
 #[derive(Default)]
@@ -23,31 +23,46 @@ pub(super) struct Configured {
 
 /// Reads every interface of a sysroot, assuming that it has an address.
 pub(super) fn read(sys: &Dir) -> Vec<Port> {
-    let interfaces = sys.join("class/net");
+    let class = sys.join("class/net");
+    let nics = nics_under(&class);
     let with_address = |(name, dir): (String, Dir)| {
-        let mut port = from_sysfs(&name, dir.clone(), true);
+        let mut port = from_sysfs(&name, dir.clone(), nics.get(&name));
         if let Some(master) = dir.link_name("master") {
             port.fault.get_or_insert(format!("is part of {master}"));
         }
         port
     };
-    interfaces.children().map(with_address).collect()
+    class.children().map(with_address).collect()
 }
 
-/// Reads a live host's interfaces. `configured` has the last word, since `/sys` may be missing or
+/// Reads a live host's interfaces. The kernel has the last word, since `/sys` may be missing or
 /// show another network namespace.
 pub(super) fn read_live(sys: &Dir, mut configured: BTreeMap<String, Configured>) -> Vec<Port> {
+    let class = sys.join("class/net");
+    let nics = nics_under(&class);
+    let socket = UnixDatagram::unbound();
+    let is_here = |name: &str| {
+        socket
+            .as_ref()
+            .is_ok_and(|s| name_to_index(s, name).is_ok())
+    };
     let mut ports = Vec::new();
-    for (name, dir) in sys.join("class/net").children() {
-        let Some(interface) = configured.get(&name) else {
-            let mut port = from_sysfs(&name, dir, false);
-            port.fault.get_or_insert("has no IP address".into());
-            ports.push(port);
-            continue;
-        };
-        if dir.number("ifindex") == interface.index {
-            ports.push(configure(from_sysfs(&name, dir, true), interface));
-            configured.remove(&name);
+    for name in class.names() {
+        let dir = class.join(&name);
+        match configured.get(&name) {
+            Some(interface) if dir.number("ifindex") == interface.index => {
+                ports.push(configure(
+                    from_sysfs(&name, dir, nics.get(&name)),
+                    interface,
+                ));
+                configured.remove(&name);
+            }
+            None if is_here(&name) => {
+                let mut port = from_sysfs(&name, dir, nics.get(&name));
+                port.fault.get_or_insert("has no IP address".into());
+                ports.push(port);
+            }
+            _ => {}
         }
     }
     for (name, interface) in &configured {
@@ -82,7 +97,7 @@ fn set_link(port: &mut Port, up: bool) {
     port.fault = (!up).then(|| "is down".into());
 }
 
-fn from_sysfs(name: &str, dir: Dir, has_address: bool) -> Port {
+fn from_sysfs(name: &str, dir: Dir, nic: Option<&Dir>) -> Port {
     let fabric = match dir.number("type") {
         Some(ARPHRD_LOOPBACK) => Fabric::Loopback,
         None if name == "lo" => Fabric::Loopback,
@@ -98,14 +113,12 @@ fn from_sysfs(name: &str, dir: Dir, has_address: bool) -> Port {
         Some(_) => false,
     };
     set_link(&mut port, up);
-    // A container host has hundreds of veths without an address, so those are not looked under.
-    let depth = if has_address { MAX_STACKING } else { 0 };
     if fabric == Fabric::Loopback {
         port.backing = Backing::Loopback;
-    } else if let Some(nic) = nic_under(&dir, depth) {
-        port.hardware = Hardware::read(&nic);
+    } else if let Some(nic) = nic {
+        port.hardware = Hardware::read(nic);
         port.rate_mbps = dir.number("speed").filter(|&mbps| mbps > 0);
-    } else if has_address && dir.has("bridge") {
+    } else if dir.has("bridge") {
         port.backing = Backing::Bridge;
     } else {
         port.backing = Backing::Software;
@@ -114,15 +127,25 @@ fn from_sysfs(name: &str, dir: Dir, has_address: bool) -> Port {
     port
 }
 
-/// This interface if it is a NIC's, else the first such one that it is stacked on.
-fn nic_under(dir: &Dir, depth: u32) -> Option<Dir> {
-    if dir.has("device") {
-        return Some(dir.clone());
+/// For each NIC's interface, and each bond, VLAN or bridge above one, the NIC's directory.
+/// It walks upwards, because a bridge may have hundreds of veths below it.
+fn nics_under(class: &Dir) -> BTreeMap<String, Dir> {
+    let mut nics = BTreeMap::new();
+    let names = class.names().into_iter();
+    for name in names.filter(|name| class.join(name).has("device")) {
+        let nic = class.join(&name);
+        let mut pending = vec![name];
+        while let Some(name) = pending.pop() {
+            let dir = class.join(&name);
+            if let Entry::Vacant(entry) = nics.entry(name) {
+                entry.insert(nic.clone());
+                let links = dir.names();
+                let uppers = links.iter().filter_map(|link| link.strip_prefix("upper_"));
+                pending.extend(uppers.map(String::from).chain(dir.link_name("master")));
+            }
+        }
     }
-    let depth = depth.checked_sub(1)?;
-    let names = dir.names();
-    let mut lower = names.iter().filter(|name| name.starts_with("lower_"));
-    lower.find_map(|name| nic_under(&dir.join(name), depth))
+    nics
 }
 
 pub(super) fn configured_here() -> BTreeMap<String, Configured> {

@@ -1,0 +1,58 @@
+//! What this build can offer, known at compile time.
+
+use tautline_hw::{PROVIDERS, Profile, Spec};
+use tautline_providers::COMPILED;
+
+/// Whether this build has the driver of a built-in spec.
+pub const fn is_compiled(spec: &Spec) -> bool {
+    let mut names = COMPILED;
+    while let [name, rest @ ..] = names {
+        if name.eq_ignore_ascii_case(spec.name) {
+            return true;
+        }
+        names = rest;
+    }
+    false
+}
+
+/// Whether some provider in this build meets the profile. See [`assert_profile!`](crate::assert_profile).
+pub const fn build_meets(profile: &Profile) -> bool {
+    let mut specs = PROVIDERS;
+    while let [spec, rest @ ..] = specs {
+        if is_compiled(spec) && profile.is_met_by(spec) {
+            return true;
+        }
+        specs = rest;
+    }
+    false
+}
+
+/// Stops the build unless some enabled provider meets a [`Profile`].
+///
+/// ```
+/// use tautline::select::Profile;
+///
+/// tautline::assert_profile!(Profile::RPC);
+/// ```
+///
+/// No provider has `hmem`, so this does not compile:
+///
+/// ```compile_fail,E0080
+/// use tautline::select::{Caps, Profile};
+///
+/// tautline::assert_profile!(Profile { required: Caps::HMEM, ..Profile::RPC });
+/// ```
+#[macro_export]
+macro_rules! assert_profile {
+    ($profile:expr $(,)?) => {
+        const _: () = ::core::assert!(
+            $crate::select::build_meets(&$profile),
+            "{}",
+            ::core::concat!(
+                "no enabled provider meets ",
+                ::core::stringify!($profile),
+                "; `tautline providers --profile NAME` lists those that do, with their features"
+            )
+        );
+    };
+}
