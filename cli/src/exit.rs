@@ -3,15 +3,24 @@
 use std::io::Write;
 use std::process::ExitCode;
 
+use tautline::select::{InputError, NoProvider};
+
 use crate::output::ClosedPipe;
 
 const FAILURE: u8 = 1;
 const USAGE: u8 = 2;
+/// `ENODATA`, as `fi_info` exits with.
+const NO_MATCH: u8 = 61;
 
 /// Bad usage or a bad spec: exit status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Usage(pub String);
+
+/// No provider matches, and the command has printed the details: exit status 61.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoMatch(pub String);
 
 /// Reports an error on standard error. Its type, or that of any of its causes, sets the status.
 pub fn status(result: anyhow::Result<()>) -> ExitCode {
@@ -23,11 +32,15 @@ pub fn status(result: anyhow::Result<()>) -> ExitCode {
     }
     // With standard error gone too, the status is all that is left to report with.
     let _ = writeln!(std::io::stderr(), "error: {error:#}");
-    ExitCode::from(if caused_by::<Usage>(&error) {
-        USAGE
-    } else {
-        FAILURE
-    })
+    ExitCode::from(
+        if caused_by::<Usage>(&error) || caused_by::<InputError>(&error) {
+            USAGE
+        } else if caused_by::<NoMatch>(&error) || caused_by::<NoProvider>(&error) {
+            NO_MATCH
+        } else {
+            FAILURE
+        },
+    )
 }
 
 fn caused_by<E: std::error::Error + 'static>(error: &anyhow::Error) -> bool {

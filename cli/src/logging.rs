@@ -4,14 +4,15 @@ use tracing::level_filters::LevelFilter;
 
 /// Starts logging at the level in `TAUTLINE_LOG`, else `FI_LOG_LEVEL`, else `warn`.
 pub fn init() {
-    let level = std::env::var("TAUTLINE_LOG")
-        .ok()
-        .and_then(|level| level.parse().ok());
+    let level = tautline::select::log_level();
     tracing_subscriber::fmt()
-        .with_max_level(level.unwrap_or(LevelFilter::WARN))
+        .with_max_level(level.clone().unwrap_or(LevelFilter::WARN))
         .with_writer(std::io::stderr)
         .log_internal_errors(false)
         .with_target(false)
         .without_time()
         .init();
+    if let Err(mistake) = level {
+        tracing::warn!("{mistake}");
+    }
 }

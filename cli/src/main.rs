@@ -1,9 +1,13 @@
 //! The tautline command: query providers, check specs and links, and measure speed.
 
+mod devices;
 mod exit;
+mod info;
 mod logging;
 mod manual;
 mod output;
+mod providers;
+mod selection;
 
 use std::process::ExitCode;
 
@@ -25,6 +29,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show which providers and devices would be used, and why
+    Info(info::InfoArgs),
+    /// List, filter and compare providers
+    Providers(providers::ProvidersArgs),
+    /// Show each network device's state, addresses and counters
+    Devices(devices::DevicesArgs),
     /// Print a shell's completion script
     Completions(manual::CompletionsArgs),
     /// Print the man page, or write one for each command
@@ -36,6 +46,9 @@ fn main() -> ExitCode {
     logging::init();
     let out = Output { json: cli.json };
     exit::status(match cli.command {
+        Command::Info(args) => info::run(&args, out),
+        Command::Providers(args) => providers::run(&args, out),
+        Command::Devices(args) => devices::run(&args, out),
         Command::Completions(args) => manual::completions(&args, Cli::command(), out),
         Command::Man(args) => manual::man(&args, Cli::command(), out),
     })

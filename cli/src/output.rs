@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
+use comfy_table::{Table, presets};
 use serde::Serialize;
 
 /// The reader of standard output has left, as `head` does. The command stops quietly.
@@ -35,4 +36,19 @@ impl Output {
             self.line(text)
         }
     }
+}
+
+/// Lines up rows in columns, without borders.
+pub fn columns<Row: IntoIterator<Item: Into<String>>>(
+    rows: impl IntoIterator<Item = Row>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    for row in rows {
+        table.add_row(row.into_iter().map(Into::into).collect::<Vec<String>>());
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
 }

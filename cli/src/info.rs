@@ -1,0 +1,74 @@
+//! `tautline info`: what selection decides, and why.
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Value, json};
+use tautline::select::{self, Candidate, Choice, PROVIDERS, Report};
+
+use crate::exit::NoMatch;
+use crate::output::Output;
+use crate::selection::{HostArgs, SelectionArgs};
+
+#[derive(Args)]
+pub struct InfoArgs {
+    #[command(flatten)]
+    host: HostArgs,
+
+    /// Judge for a process on this NUMA node
+    #[arg(long, value_name = "NODE")]
+    numa_node: Option<u32>,
+
+    #[command(flatten)]
+    selection: SelectionArgs,
+}
+
+pub fn run(args: &InfoArgs, out: Output) -> Result<()> {
+    let request = args.selection.request()?;
+    let mut inventory = args.host.inventory()?;
+    if let Some(node) = args.numa_node {
+        inventory = inventory.on_numa_node(node);
+    }
+    let compiled = |spec: &_| args.host.sysroot.is_some() || select::is_compiled(spec);
+    match select::select(PROVIDERS, &compiled, &request, &inventory).conclude() {
+        Ok(report) => out.result(&to_json(&report), &report),
+        Err(error) => {
+            let report = error.report();
+            out.result(&to_json(report), report.candidate_table())?;
+            Err(NoMatch(report.failure().unwrap_or_default().into()).into())
+        }
+    }
+}
+
+fn to_json(report: &Report) -> Value {
+    let choice = |Choice { spec, device }: &Choice| {
+        json!({
+            "provider": spec.name,
+            "device": device.name,
+            "port": device.port,
+            "netdev": device.netdev,
+            "addresses": device.addresses,
+            "numa_node": device.numa_node,
+            "tested_on": spec.tested_on,
+        })
+    };
+    let candidate = |candidate: &Candidate| {
+        let device = candidate.device.as_ref();
+        json!({
+            "provider": candidate.spec.name,
+            "device": device.map(|device| &device.name),
+            "port": device.and_then(|device| device.port),
+            "caps": candidate.caps.names().collect::<Vec<_>>(),
+            "verdict": candidate.verdict.to_string(),
+            "reason": candidate.reason,
+        })
+    };
+    json!({
+        "local": report.local().map(choice),
+        "remote": report.remote().map(choice),
+        "fallback": report.fallback().map(choice),
+        "dropped": report.dropped().names().collect::<Vec<_>>(),
+        "candidates": report.candidates().iter().map(candidate).collect::<Vec<_>>(),
+        "warnings": report.warnings(),
+        "error": report.failure(),
+    })
+}
