@@ -1,5 +1,6 @@
 //! The kit for writing a Tautline provider: the transport trait, registers, rings and shared memory.
 
+pub mod datagram;
 pub mod ip;
 pub mod lane;
 pub mod os;

@@ -19,7 +19,18 @@ pub use socket::Socket;
 /// Monotonic time that advances with the kernel's tick, and costs a few nanoseconds to read.
 #[inline]
 pub fn coarse_now() -> Duration {
-    let time = clock_gettime(ClockId::MonotonicCoarse);
+    read_clock(ClockId::MonotonicCoarse)
+}
+
+/// Monotonic time to the nanosecond, which costs a few tens of them to read.
+#[inline]
+pub fn fine_now() -> Duration {
+    read_clock(ClockId::Monotonic)
+}
+
+#[inline]
+fn read_clock(clock: ClockId) -> Duration {
+    let time = clock_gettime(clock);
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 

@@ -76,6 +76,8 @@ pub struct Link {
     pub reliable: bool,
     /// Those from one sender arrive in the order sent.
     pub ordered: bool,
+    /// The link itself drops any that were damaged on the way.
+    pub checked: bool,
 }
 
 /// A type that stands for a spec: the `Provider` that [`provider!`](crate::provider) generates.

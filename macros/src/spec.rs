@@ -22,7 +22,11 @@ pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
         Status::Beta => quote!(Beta),
     };
     let caps = caps::set(hw, &spec.caps);
-    let Link { reliable, ordered } = spec.link;
+    let Link {
+        reliable,
+        ordered,
+        checked,
+    } = spec.link;
     let select = selection::constant(hw, &spec.select);
     let limits = spec.limits.iter().map(|(name, value)| {
         let (name, value) = (&**name, number(*value));
@@ -37,7 +41,7 @@ pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
             wire_id: #wire_id,
             tested_on: #tested_on,
             caps: #caps,
-            link: #hw::Link { reliable: #reliable, ordered: #ordered },
+            link: #hw::Link { reliable: #reliable, ordered: #ordered, checked: #checked },
             select: #select,
             limits: &[#(#limits),*],
         }

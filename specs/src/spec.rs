@@ -61,6 +61,8 @@ pub struct Link {
     pub reliable: bool,
     /// Those from one sender arrive in the order sent.
     pub ordered: bool,
+    /// The link itself drops any that were damaged on the way. By default, a reliable one does.
+    pub checked: bool,
 }
 
 impl Spec {
@@ -133,9 +135,11 @@ impl Link {
     fn read(table: &mut Table) -> Option<Self> {
         let reliable = table.required("reliable").and_then(Value::boolean);
         let ordered = table.required("ordered").and_then(Value::boolean);
+        let checked = table.optional("checked").map_or(reliable, Value::boolean);
         Some(Self {
             reliable: reliable?,
             ordered: ordered?,
+            checked: checked?,
         })
     }
 }
