@@ -126,3 +126,40 @@ fn hardware(value: Value) -> Option<String> {
         _ => Some(text),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Source, check};
+
+    #[test]
+    fn each_mistake_in_the_table_is_reported_with_its_line() {
+        let spec = r#"format = 1
+            name = "acme"
+            inherits = "tcp"
+            summary = "A test"
+            status = "beta"
+            priority = 1
+            wire_id = 128
+            tested_on = "nothing"
+            [select]
+            fabrics = []
+            fabrics_if_named = ["omnipath"]
+            hardware = ["15b3:1b"]
+            variables = [{ name = "A=1", why = "a test" }, { name = "B" }]"#;
+        let errors = check([Source::new("acme.toml", spec)])
+            .unwrap_err()
+            .to_string();
+        let expected = [
+            (10, "`fabrics` is empty"),
+            (11, "omni_path"),
+            (12, "four hex digits"),
+            (13, "only letters"),
+            (13, "missing key `why`"),
+        ];
+        assert_eq!(errors.lines().count(), expected.len(), "{errors}");
+        for (error, (line, cause)) in errors.lines().zip(expected) {
+            assert!(error.starts_with(&format!("acme.toml:{line}:")), "{error}");
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

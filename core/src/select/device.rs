@@ -65,7 +65,11 @@ impl<'a> Scope<'a> {
         let best = ports.iter().copied().min_by_key(|&port| {
             let rate = port.rate_mbps.unwrap_or(fastest);
             (
-                (port.fault.is_some(), port.backing),
+                (
+                    port.fault.is_some(),
+                    port.backing,
+                    self.is_unrouted_roce(port),
+                ),
                 rate.saturating_mul(MUCH_SLOWER) <= fastest,
                 fabrics.iter().position(|&fabric| fabric == port.fabric),
                 self.inventory.distance(port),
@@ -84,6 +88,17 @@ impl<'a> Scope<'a> {
             port,
             faulty: real.copied().filter(|_| stand_in),
         })
+    }
+
+    /// Without an IP address a RoCE port has only its link-local GID, and reaches one switch.
+    fn is_unrouted_roce(&self, port: &Port) -> bool {
+        let has_fault = |netdev: &&Port| netdev.fault.is_some();
+        port.fabric == Fabric::Roce
+            && self
+                .inventory
+                .netdevs_of(port)
+                .first()
+                .is_some_and(has_fault)
     }
 
     fn on(&self, fabrics: &[Fabric]) -> Vec<&'a Port> {
@@ -112,6 +127,8 @@ impl<'a> Scope<'a> {
             format!("does not support {} ({id})", port.name)
         } else if let Some(port) = self.on(select.fabrics_if_named).first() {
             format!("serves {} ({}) only when named", port.name, port.fabric)
+        } else if self.named.as_ref().is_some_and(Vec::is_empty) {
+            "the named device does not exist".into()
         } else if let Some(name) = &self.request.device {
             format!("{} is not on {kinds}", name.text)
         } else if self.request.loopback_only && fabrics.contains(&Fabric::Ethernet) {

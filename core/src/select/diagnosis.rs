@@ -114,11 +114,11 @@ impl Field<'_> {
                 causes
             }
             None if self.wants_only_this_host() => Vec::new(),
-            None => self.causes(self.networks().filter(|&i| {
-                let Candidate { spec, verdict, .. } = self.at(i);
-                self.pinned
-                    || (*verdict != Verdict::NotBuilt
-                        && (spec.select.fallback || self.judged[i].blocked))
+            None => self.causes(self.networks().filter(|&i| match self.at(i).verdict {
+                _ if self.pinned => true,
+                Verdict::NotBuilt => false,
+                Verdict::Beta => true,
+                _ => self.at(i).spec.select.fallback || self.judged[i].blocked,
             })),
         };
         warn(slower("other hosts", self.choice(roles.remote)), causes);

@@ -133,8 +133,9 @@ impl Report {
     pub fn conclude(self) -> Result<Self, NoProvider> {
         static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         for warning in &self.warnings {
-            let mut given = GIVEN.lock().unwrap_or_else(PoisonError::into_inner);
-            if given.insert(warning.clone()) {
+            let is_new =
+                (GIVEN.lock().unwrap_or_else(PoisonError::into_inner)).insert(warning.clone());
+            if is_new {
                 tracing::warn!("{warning}");
             }
         }

@@ -283,6 +283,7 @@ fn rule6_losing_the_network_altogether_is_not_silent() {
     let report = judge(&Host::ethernet(), any().require(Caps::KERNEL_BYPASS));
     assert_eq!(roles(&report), ["shm", "none", "none"]);
     assert_warns_once(&report, "other hosts cannot be reached");
+    assert_warns_once(&report, "--allow-beta");
     assert_eq!(judge(&Host::ethernet(), list("shm")).warnings(), [""; 0]);
 }
 
@@ -310,6 +311,16 @@ fn rule7_real_comes_before_virtual_and_loopback_last() {
         host.set(&format!("class/net/{name}/operstate"), "down");
     }
     assert_fails(&judge(&host, request), "is down");
+}
+
+#[test]
+fn rule7_a_roce_port_with_a_working_interface_comes_first() {
+    let host = Host::with("mlx5_0", ROCE);
+    host.rdma("mlx5_1", ROCE);
+    host.netdev_on("class/infiniband/mlx5_0/device", "ens1");
+    host.netdev_on("class/infiniband/mlx5_1/device", "ens2");
+    host.set("class/net/ens1/operstate", "down");
+    assert_eq!(remote(&judge(&host, any())), "verbs on mlx5_1 port 1");
 }
 
 #[test]
