@@ -26,7 +26,10 @@ mod stream;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, fmt, process, thread};
+use std::{env, fmt, io, process, thread};
+
+use rustix::fs::{FileType, fstat};
+use rustix::io::ioctl_fionread;
 
 use deadline::Deadline;
 use environment::Launcher;
@@ -39,6 +42,8 @@ pub const MAX_RANKS: usize = 1 << 20;
 
 /// How long a step may block, unless `TAUTLINE_LAUNCH_TIMEOUT` or the caller says otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+
+const IN_STEP: &str = "every rank must make the same calls in the same order";
 
 /// Why a job could not be joined, or could not go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -63,8 +68,7 @@ impl Error {
     fn reading_from(self, rank: usize) -> Self {
         match self {
             Self::Failed(cause) => Self::Failed(format!(
-                "found nothing from rank {rank} ({cause}): \
-                 every rank must make the same calls in the same order"
+                "found nothing from rank {rank} ({cause}): {IN_STEP}"
             )),
             other => other,
         }
@@ -78,9 +82,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 trait Backend: Send {
     fn all_gather(&mut self, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>>;
 
-    fn barrier(&mut self, deadline: Deadline) -> Result<()> {
-        self.all_gather(&[], deadline).map(drop)
-    }
+    fn barrier(&mut self, deadline: Deadline) -> Result<()>;
 
     /// Tells the launcher that this rank ended well.
     fn finalize(&mut self, _deadline: Deadline) -> Result<()> {
@@ -99,6 +101,10 @@ struct Alone;
 impl Backend for Alone {
     fn all_gather(&mut self, mine: &[u8], _: Deadline) -> Result<Vec<Vec<u8>>> {
         Ok(vec![mine.to_vec()])
+    }
+
+    fn barrier(&mut self, _: Deadline) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -149,6 +155,8 @@ impl Job {
     /// `TAUTLINE_RENDEZVOUS=HOST:PORT` asks for a [rendezvous](Job::rendezvous), with
     /// `TAUTLINE_RANK`, `TAUTLINE_SIZE` and optionally `TAUTLINE_RENDEZVOUS_TOKEN`. Otherwise the
     /// launcher's PMI or PMIx is used, which a process can join only once.
+    ///
+    /// Call it before starting threads: under PMIx it loads `libpmix`, which calls `setenv`.
     pub fn from_env() -> Result<Option<Self>> {
         let Some((launcher, timeout)) = environment::read(|name| env::var_os(name))? else {
             return Ok(None);
@@ -266,6 +274,7 @@ impl Drop for Job {
         }
         let deadline = Deadline::after(self.timeout.min(Duration::from_secs(10)));
         let outcome = if self.aborting || thread::panicking() {
+            let_launcher_read_stderr();
             self.backend.abort(deadline)
         } else if self.failure.is_none() {
             self.backend.finalize(deadline)
@@ -285,6 +294,18 @@ impl fmt::Debug for Job {
             .field("rank", &self.rank())
             .field("size", &self.size())
             .finish_non_exhaustive()
+    }
+}
+
+/// MPICH discards unread output on an abort, and with it the message that says why.
+fn let_launcher_read_stderr() {
+    let deadline = Deadline::after(Duration::from_secs(1));
+    let is_pipe = fstat(io::stderr()).is_ok_and(|s| FileType::from_raw_mode(s.st_mode).is_fifo());
+    while is_pipe
+        && ioctl_fionread(io::stderr()).is_ok_and(|unread| unread > 0)
+        && !deadline.passed()
+    {
+        thread::sleep(Duration::from_millis(1));
     }
 }
 

@@ -2,10 +2,11 @@
 //!
 //! Types and numbers follow `pmix_common.h`, whose ABI the PMIx standard fixes.
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::{self, MaybeUninit};
 use std::path::PathBuf;
-use std::{ptr, slice};
+use std::{fs, ptr, slice};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
@@ -139,7 +140,8 @@ impl Pmix {
     pub fn join(libraries: Vec<PathBuf>, deadline: Deadline) -> Result<(Self, Place)> {
         let pmix = deadline.run("the launcher's PMIx", move || {
             block_sigpipe();
-            Self::init(Api::load(&libraries)?)
+            let api = Api::load(&libraries)?;
+            closing_on_exec(|| Self::init(api))
         })??;
         Ok((pmix, Place::new(pmix.me.rank as usize, pmix.size as usize)?))
     }
@@ -281,6 +283,26 @@ fn block_sigpipe() {
         libc::sigaddset(signals.as_mut_ptr(), libc::SIGPIPE);
         libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), ptr::null_mut());
     }
+}
+
+/// Keeps what `open` opens from programs that we run: libpmix leaves its socket inheritable.
+fn closing_on_exec<T>(open: impl FnOnce() -> T) -> T {
+    let before = inheritable_descriptors();
+    let opened = open();
+    for descriptor in inheritable_descriptors().difference(&before) {
+        // SAFETY: the call takes no pointer, and leaves the descriptor open.
+        unsafe { libc::fcntl(*descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+    opened
+}
+
+fn inheritable_descriptors() -> BTreeSet<c_int> {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten();
+    entries
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        // SAFETY: the call takes no pointer, and changes nothing.
+        .filter(|descriptor| unsafe { libc::fcntl(*descriptor, libc::F_GETFD) } == 0)
+        .collect()
 }
 
 #[cfg(test)]

@@ -27,7 +27,7 @@ struct Claim {
 }
 
 const HELLO: u8 = 1;
-const WELCOME: u8 = 2;
+const READY: u8 = 2;
 const DATA: u8 = 3;
 const GIVE_UP: u8 = 4;
 const TIMED_OUT: u8 = 5;
@@ -37,8 +37,8 @@ const FAILED: u8 = 6;
 pub(super) enum Frame {
     /// A member asks to join.
     Hello { place: Place, token: Vec<u8> },
-    /// Every rank has joined.
-    Welcome,
+    /// From a member: it has reached a barrier. From the hub: all have, or all have joined.
+    Ready,
     /// One rank's part of a gather. The hub answers with every rank's, in order.
     Data(Vec<u8>),
     /// A member's deadline has passed, and it asks who is missing.
@@ -59,7 +59,7 @@ impl Frame {
                 };
                 (HELLO, &[claim.as_bytes(), token].concat()[..])
             }
-            Self::Welcome => (WELCOME, &[][..]),
+            Self::Ready => (READY, &[][..]),
             Self::Data(bytes) => (DATA, &bytes[..]),
             Self::GiveUp => (GIVE_UP, &[][..]),
             Self::TimedOut(text) => (TIMED_OUT, text.as_bytes()),
@@ -98,7 +98,7 @@ impl Frame {
                     token: token.to_vec(),
                 }
             }
-            WELCOME => Self::Welcome,
+            READY => Self::Ready,
             DATA => Self::Data(body.to_vec()),
             GIVE_UP => Self::GiveUp,
             TIMED_OUT => Self::TimedOut(text()),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::mem;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
@@ -9,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::frame::Frame;
 use crate::launch::deadline::Deadline;
 use crate::launch::stream::{self, Stream};
-use crate::launch::{Backend, Error, Result};
+use crate::launch::{Backend, Error, IN_STEP, Result};
 
 pub(super) struct Hub {
     /// Every rank but 0.
@@ -28,9 +29,16 @@ impl Hub {
         })
     }
 
-    fn collect(&mut self, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
-        let mut parts = vec![None; self.members.len() + 1];
-        parts[0] = Some(mine.to_vec());
+    /// Each rank's frame, all of the same kind as `mine`. A failure is passed on to every rank.
+    fn collect(&mut self, mine: Frame, deadline: Deadline) -> Result<Vec<Frame>> {
+        self.hear_all(mine, deadline)
+            .inspect_err(|error| report(self.members.values(), error))
+    }
+
+    fn hear_all(&mut self, mine: Frame, deadline: Deadline) -> Result<Vec<Frame>> {
+        let kind = mem::discriminant(&mine);
+        let mut parts = vec![Some(mine)];
+        parts.resize_with(self.members.len() + 1, || None);
         loop {
             let mut impatient = None;
             for (&rank, member) in &mut self.members {
@@ -39,12 +47,18 @@ impl Hub {
                     .map_err(|error| left(rank, &error))?
                 {
                     match frame {
-                        Frame::Data(bytes) if parts[rank].is_none() => parts[rank] = Some(bytes),
                         Frame::GiveUp => {
                             impatient = Some(rank);
                             break;
                         }
-                        _ => return Err(Error::Failed(format!("rank {rank} spoke out of turn"))),
+                        _ if mem::discriminant(&frame) == kind && parts[rank].is_none() => {
+                            parts[rank] = Some(frame)
+                        }
+                        _ => {
+                            return Err(Error::Failed(format!(
+                                "rank {rank} is out of step with rank 0: {IN_STEP}"
+                            )));
+                        }
                     }
                 }
             }
@@ -73,15 +87,19 @@ impl Hub {
 
 impl Backend for Hub {
     fn all_gather(&mut self, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
-        let all = self
-            .collect(mine, deadline)
-            .inspect_err(|error| report(self.members.values(), error))?;
-        let frames = all
-            .iter()
-            .flat_map(|part| Frame::Data(part.clone()).encode());
-        self.broadcast(&frames.collect::<Vec<_>>(), deadline)
-            .inspect_err(|_| self.members.clear())?;
-        Ok(all)
+        let frames = self.collect(Frame::Data(mine.to_vec()), deadline)?;
+        let answer: Vec<_> = frames.iter().flat_map(Frame::encode).collect();
+        self.broadcast(&answer, deadline)?;
+        let parts = frames.into_iter().filter_map(|frame| match frame {
+            Frame::Data(bytes) => Some(bytes),
+            _ => None,
+        });
+        Ok(parts.collect())
+    }
+
+    fn barrier(&mut self, deadline: Deadline) -> Result<()> {
+        self.collect(Frame::Ready, deadline)?;
+        self.broadcast(&Frame::Ready.encode(), deadline)
     }
 }
 

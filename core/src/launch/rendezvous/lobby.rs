@@ -58,7 +58,7 @@ pub(super) fn admit_all(
             .map(|(rank, caller)| (rank, caller.stream))
             .collect(),
     };
-    hub.broadcast(&Frame::Welcome.encode(), deadline)?;
+    hub.broadcast(&Frame::Ready.encode(), deadline)?;
     Ok(hub)
 }
 

@@ -36,7 +36,7 @@ impl Member {
                         size: place.size,
                     };
                     match member.exchange(&hello, deadline) {
-                        Ok(Frame::Welcome) => return Ok(member),
+                        Ok(Frame::Ready) => return Ok(member),
                         // A hub that is crowded by strangers hangs up on some callers unheard.
                         Err(error) if hung_up(&error) => error.to_string(),
                         other => return Err(member.explain(other, deadline)),
@@ -95,6 +95,13 @@ impl Backend for Member {
                 return Ok(all);
             }
             answer = self.hub.receive(Frame::parse, deadline);
+        }
+    }
+
+    fn barrier(&mut self, deadline: Deadline) -> Result<()> {
+        match self.exchange(&Frame::Ready, deadline) {
+            Ok(Frame::Ready) => Ok(()),
+            other => Err(self.explain(other, deadline)),
         }
     }
 }

@@ -166,6 +166,14 @@ fn a_rank_that_misses_a_barrier_is_named_to_all() {
 }
 
 #[test]
+fn a_barrier_does_not_pass_for_a_gather() {
+    let [mut hub, mut member] = form();
+    let member = thread::spawn(move || member.barrier());
+    assert_fails(hub.all_gather(b""), "rank 1 is out of step");
+    assert_fails(member.join().unwrap(), "rank 1 is out of step");
+}
+
+#[test]
 fn a_rank_that_leaves_is_named_to_all() {
     let [mut hub, mut stayer, leaver] = form();
     leaver.abort();
