@@ -17,7 +17,7 @@ macro_rules! provider {
 /// What generated code needs, so that its crate depends on nothing but this one.
 pub mod __private {
     pub use tautline_macros::provider;
-    pub use zerocopy;
+    pub use {memoffset, volatile_register, zerocopy};
 
     pub use crate::entry::assert_layout;
 }

@@ -7,18 +7,21 @@ pub mod os;
 pub mod shared;
 
 mod address;
+mod barrier;
 mod caps;
 mod device;
 mod entry;
 mod generate;
 mod peer_map;
 mod profile;
-mod ring;
+pub mod register;
+pub mod ring;
 mod selection;
 mod spec;
 mod transport;
 
 pub use address::{Address, AddressError, Identity, random};
+pub use barrier::Barrier;
 pub use caps::{Caps, UnknownCapability, native};
 pub use device::Device;
 pub use entry::{Endian, Entry, Field};
@@ -26,7 +29,8 @@ pub use entry::{Endian, Entry, Field};
 pub use generate::__private;
 pub use peer_map::PeerMap;
 pub use profile::Profile;
-pub use ring::{RingLayout, Stamped, Stamping};
+pub use register::Registers;
+pub use ring::{RingLayout, Stamped};
 pub use selection::{Fabric, Selection, Variable};
 pub use spec::{Described, Link, PROVIDERS, Spec, Status};
 pub use transport::{

@@ -8,14 +8,19 @@ use syn::parse::{Parse, ParseStream};
 use syn::{Error, Ident, LitStr, Token};
 use tautline_specs::{Errors, Source, Spec};
 
-const USAGE: &str = r#"expected `builtin = "NAME"` or `path = "FILE.toml"`"#;
+const USAGE: &str = r#"expected `builtin = "NAME"`, `path = "FILE.toml"` or `text = "TOML"`"#;
 
 pub struct Input {
     /// The path of `tautline-hw`.
     pub hw: TokenTree,
+    origin: Origin,
     argument: LitStr,
-    /// The file, unless the spec is built in.
-    file: Option<PathBuf>,
+}
+
+enum Origin {
+    Builtin,
+    File(PathBuf),
+    Text,
 }
 
 impl Parse for Input {
@@ -24,36 +29,44 @@ impl Parse for Input {
         let key: Ident = input
             .parse()
             .map_err(|error| Error::new(error.span(), USAGE))?;
-        if key != "builtin" && key != "path" {
-            return Err(Error::new(key.span(), USAGE));
-        }
         input.parse::<Token![=]>()?;
         let argument: LitStr = input.parse()?;
         input.parse::<Option<Token![,]>>()?;
         let package = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default());
-        let file = (key == "path").then(|| package.join(argument.value()));
-        Ok(Self { hw, argument, file })
+        let origin = match &*key.to_string() {
+            "builtin" => Origin::Builtin,
+            "path" => Origin::File(package.join(argument.value())),
+            "text" => Origin::Text,
+            _ => return Err(Error::new(key.span(), USAGE)),
+        };
+        Ok(Self {
+            hw,
+            origin,
+            argument,
+        })
     }
 }
 
 impl Input {
     pub fn load(&self) -> syn::Result<Spec> {
-        let (name, span) = (self.argument.value(), self.argument.span());
-        let source = match &self.file {
-            Some(file) => Source::read(file, &name).map_err(|cause| {
-                format!("cannot read {name} (relative to the package's Cargo.toml): {cause}")
+        let (argument, span) = (self.argument.value(), self.argument.span());
+        let source = match &self.origin {
+            Origin::Builtin => tautline_specs::builtin_source(&argument),
+            Origin::File(file) => Source::read(file, &argument).map_err(|cause| {
+                format!("cannot read {argument} (relative to the package's Cargo.toml): {cause}")
             }),
-            None => tautline_specs::builtin_source(&name),
+            Origin::Text => Ok(Source::new("<text>", argument)),
         };
         let source = source.map_err(|message| Error::new(span, message))?;
-        let mut specs =
-            tautline_specs::check([source]).map_err(|errors| compile_errors(span, &errors))?;
-        Ok(specs.remove(0))
+        tautline_specs::check_one(source).map_err(|errors| compile_errors(&errors))
     }
 
     /// Makes Cargo rebuild the caller when the file changes.
     pub fn dependency(&self) -> Option<TokenStream> {
-        let file = self.file.as_ref().filter(|file| file.is_file())?.to_str()?;
+        let Origin::File(file) = &self.origin else {
+            return None;
+        };
+        let file = file.to_str().filter(|_| file.is_file())?;
         Some(quote!(
             const _: &[u8] = ::core::include_bytes!(#file);
         ))
@@ -61,9 +74,11 @@ impl Input {
 }
 
 /// One compiler error for each of a spec's. rustc can only underline the macro call, so the text gives the place.
-pub fn compile_errors(span: Span, errors: &Errors) -> Error {
+pub fn compile_errors(errors: &Errors) -> Error {
     let lines = errors.to_string();
-    let mut errors = lines.lines().map(|line| Error::new(span, line));
+    let mut errors = lines
+        .lines()
+        .map(|line| Error::new(Span::call_site(), line));
     let mut all = errors.next().expect("a failed check has an error");
     all.extend(errors);
     all

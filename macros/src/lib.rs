@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod block;
 mod caps;
 mod entry;
 mod field;
@@ -15,7 +16,7 @@ mod selection;
 mod spec;
 
 use proc_macro::TokenStream;
-use proc_macro2::{Span, TokenTree};
+use proc_macro2::TokenTree;
 use quote::quote;
 use syn::parse_macro_input;
 
@@ -39,7 +40,7 @@ pub fn builtin_specs(input: TokenStream) -> TokenStream {
             quote!(&[#(#specs),*]).into()
         }
         Err(errors) => {
-            let errors = input::compile_errors(Span::call_site(), &errors).into_compile_error();
+            let errors = input::compile_errors(&errors).into_compile_error();
             quote!({ #errors &[] }).into()
         }
     }
@@ -51,7 +52,7 @@ pub fn builtin_profiles(input: TokenStream) -> TokenStream {
     let hw = parse_macro_input!(input as TokenTree);
     match tautline_specs::profiles() {
         Ok(profiles) => selection::profiles(&hw, &profiles),
-        Err(errors) => input::compile_errors(Span::call_site(), &errors).into_compile_error(),
+        Err(errors) => input::compile_errors(&errors).into_compile_error(),
     }
     .into()
 }

@@ -5,7 +5,7 @@ use quote::quote;
 use tautline_specs::{Link, Spec, Status};
 
 use crate::names::{const_name, doc, number, type_name};
-use crate::{caps, entry, field, ring, selection};
+use crate::{block, caps, entry, field, ring, selection};
 
 /// An expression of type `tautline_hw::Spec`.
 pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
@@ -65,6 +65,7 @@ pub fn items(hw: &TokenTree, spec: &Spec) -> TokenStream {
         .iter()
         .map(|values| field::enum_type(spec, values));
     let entries = spec.entries.iter().map(|layout| entry::items(hw, layout));
+    let blocks = spec.blocks.iter().map(|layout| block::items(hw, layout));
     let rings = spec.rings.iter().map(|layout| ring::items(hw, layout));
     quote! {
         /// What the spec says of this provider.
@@ -93,6 +94,7 @@ pub fn items(hw: &TokenTree, spec: &Spec) -> TokenStream {
 
         #(#enums)*
         #(#entries)*
+        #(#blocks)*
         #(#rings)*
     }
 }

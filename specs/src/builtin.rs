@@ -26,9 +26,3 @@ pub fn builtins() -> Result<Vec<Spec>, Errors> {
     specs.sort_by_key(|spec| std::cmp::Reverse(spec.priority));
     Ok(specs)
 }
-
-/// The built-in spec `name`, or a message that says why there is none.
-pub fn builtin(name: &str) -> Result<Spec, String> {
-    let mut specs = check([builtin_source(name)?]).map_err(|errors| errors.to_string())?;
-    Ok(specs.remove(0))
-}

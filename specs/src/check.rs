@@ -21,6 +21,11 @@ pub fn check(sources: impl IntoIterator<Item = Source>) -> Result<Vec<Spec>, Err
     errors.finish().map(|()| specs)
 }
 
+/// Checks one spec.
+pub fn check_one(source: Source) -> Result<Spec, Errors> {
+    check([source]).map(|mut specs| specs.remove(0))
+}
+
 /// Works on the trees, so that a clash is reported even between specs with other faults.
 fn check_distinct(roots: &[Node], errors: &Sink) {
     for key in ["name", "priority"] {

@@ -98,6 +98,9 @@ impl Position {
         let [offset, size, bits, bytes, bit, width, endian] =
             ["offset", "size", "bits", "bytes", "bit", "width", "endian"]
                 .map(|key| table.optional(key));
+        if let (Some(_), Some(endian)) = (bytes, endian) {
+            endian.error("a byte array has no byte order");
+        }
         let endian = endian.map_or(Some(default), Endian::read);
         let max = Entry::MAX_SIZE as u64;
         match (offset, size, bits, bytes, bit, width) {
@@ -237,6 +240,22 @@ impl Field {
             kind,
             view,
         })
+    }
+
+    /// An integer that fills a word of `size` bytes.
+    pub(crate) fn whole(name: Name, size: usize, endian: Endian) -> Self {
+        let (width, kind) = (size as u32 * 8, FieldKind::Integer);
+        Self {
+            name,
+            doc: None,
+            offset: 0,
+            size,
+            shift: 0,
+            width,
+            endian,
+            kind,
+            view: None,
+        }
     }
 
     /// The field of `fields` that `reference` names, which must hold a number.

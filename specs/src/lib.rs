@@ -11,15 +11,18 @@
 
 #![forbid(unsafe_code)]
 
+mod block;
 mod builtin;
 mod caps;
 mod check;
 mod diagnostic;
+mod doorbell;
 mod entry;
 mod enums;
 mod field;
 mod inherit;
 mod names;
+mod ownership;
 mod profile;
 mod reader;
 mod ring;
@@ -28,16 +31,20 @@ mod source;
 mod spec;
 mod tree;
 
-pub use builtin::{builtin, builtin_source, builtins};
+pub use block::{Access, Barrier, Block, Register};
+pub use builtin::{builtin_source, builtins};
 pub use caps::{CAPABILITIES, Capability};
-pub use check::check;
+pub use check::{check, check_one};
 pub use diagnostic::{Diagnostic, Errors};
+pub use doorbell::Doorbell;
 pub use entry::Entry;
 pub use enums::Enum;
 pub use field::{Endian, Field, FieldKind};
 pub use names::Name;
+pub use ownership::Ownership;
 pub use profile::{Profile, profiles};
-pub use ring::{Ownership, Ring};
+pub use reader::word;
+pub use ring::{Direction, Ring};
 pub use selection::{Selection, Variable};
 pub use source::{Location, Source};
 pub use spec::{Link, Spec, Status};

@@ -9,6 +9,12 @@ use crate::diagnostic::{Sink, quoted};
 use crate::tree::{Data, Node};
 use crate::{Location, Name};
 
+/// How a spec spells `value`, given its type's `WORDS`.
+pub fn word<T: PartialEq>(words: &[(&'static str, T)], value: T) -> &'static str {
+    let found = words.iter().find(|(_, known)| *known == value);
+    found.expect("`WORDS` lists every value").0
+}
+
 /// A value not yet given a type.
 #[derive(Clone, Copy)]
 pub(crate) struct Value<'a> {
@@ -112,6 +118,12 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Reads every item of a list, even after one has failed.
+    pub fn each<T>(self, read: impl FnMut(Value<'a>) -> Option<T>) -> Option<Vec<T>> {
+        let items: Vec<_> = self.list()?.map(read).collect();
+        items.into_iter().collect()
+    }
+
     fn items(self) -> Option<&'a [(Name, Node)]> {
         match &self.node.data {
             Data::Table(items) => Some(items),
@@ -203,6 +215,10 @@ impl<T> Section<T> {
 
     pub fn names(&self) -> impl Iterator<Item = &Name> {
         self.0.iter().map(|(name, _)| name)
+    }
+
+    pub fn valid(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().filter_map(|(_, item)| item.as_ref())
     }
 
     pub fn into_valid(self) -> Vec<T> {

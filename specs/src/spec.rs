@@ -2,7 +2,7 @@
 
 use crate::names::Scope;
 use crate::reader::{Table, Value};
-use crate::{Capability, Entry, Enum, Name, Ring, Selection, caps};
+use crate::{Block, Capability, Entry, Enum, Field, Name, Ring, Selection, caps};
 
 /// The version of the schema that this crate reads.
 const FORMAT: u64 = 1;
@@ -36,6 +36,8 @@ pub struct Spec {
     pub enums: Vec<Enum>,
     /// Layouts in memory or on the wire.
     pub entries: Vec<Entry>,
+    /// Groups of registers.
+    pub blocks: Vec<Block>,
     /// Queues of entries.
     pub rings: Vec<Ring>,
 }
@@ -100,11 +102,22 @@ impl Spec {
         });
         let enums = table.section("enums", Enum::read);
         let entries = table.section("entries", |name, v| Entry::read(name, v, &enums));
-        let rings = table.section("rings", |name, v| Ring::read(name, v, &entries));
+        let blocks = table.section("blocks", |name, v| Block::read(name, v, &enums));
+        let rings = table.section("rings", |name, v| Ring::read(name, v, &entries, &blocks));
 
         let mut types = Scope::new(&["provider"], table.value.errors);
-        for name in enums.names().chain(entries.names()).chain(rings.names()) {
+        for name in enums
+            .names()
+            .chain(entries.names())
+            .chain(blocks.names())
+            .chain(rings.names())
+        {
             types.claim_type(name);
+        }
+        for block in blocks.valid() {
+            for register in &block.registers {
+                types.claim_type(&block.type_of(register));
+            }
         }
 
         Some(Self {
@@ -121,13 +134,16 @@ impl Spec {
             limits: limits.into_valid(),
             enums: enums.into_valid(),
             entries: entries.into_valid(),
+            blocks: blocks.into_valid(),
             rings: rings.into_valid(),
         })
     }
 
     /// Every field in the spec.
-    pub fn fields(&self) -> impl Iterator<Item = &crate::Field> {
-        self.entries.iter().flat_map(|entry| &entry.fields)
+    pub fn fields(&self) -> impl Iterator<Item = &Field> {
+        let registers = self.blocks.iter().flat_map(|block| &block.registers);
+        let in_entries = self.entries.iter().flat_map(|entry| &entry.fields);
+        in_entries.chain(registers.flat_map(|register| &register.fields))
     }
 }
 

@@ -1,68 +1,90 @@
 //! What a spec says of a ring.
 
-use zerocopy::IntoBytes;
-
+use super::Stamp;
+use crate::register::Writable;
 use crate::{Entry, Field};
 
 /// A ring in a spec's `[rings]`.
 pub trait RingLayout {
-    /// What a slot holds.
+    /// What a slot holds. If entries vary in length, what each starts with.
     type Entry: Entry;
+    /// How the consumer learns that a slot is filled.
+    const OWNERSHIP: Ownership;
+    /// How entries lie in the ring's memory.
+    const SHAPE: Shape;
 }
 
-/// The values that a [`Stamped`] ring's stamp takes.
+/// How a ring's consumer learns that a slot is filled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stamping {
-    /// One bit that flips on each lap.
-    Lap {
-        /// Its value on the first lap.
-        first: bool,
-    },
-    /// A count of entries that starts again after `last`.
-    Sequence {
-        /// Its value in the first entry.
-        first: u64,
-        /// Its largest value.
-        last: u64,
-    },
+pub enum Ownership {
+    /// By an owner bit, a phase or a sequence number in the entry.
+    Stamp(Stamp),
+    /// This field is not zero. The consumer zeroes the slots that it has read.
+    Nonzero(Field),
+    /// Each end publishes a free-running 32-bit count in shared memory.
+    Index,
+    /// The driver tells the device, and learns elsewhere which slots are free.
+    Driver,
 }
 
-impl Stamping {
-    /// The stamp of entry number `index` in a ring of `entries` slots.
-    #[inline(always)]
-    pub const fn at(self, index: u64, entries: u32) -> u64 {
-        match self {
-            Self::Lap { first } if entries.is_power_of_two() => {
-                ((index & entries as u64 != 0) ^ first) as u64
-            }
-            Self::Lap { first } => ((index / entries as u64) & 1) ^ first as u64,
-            Self::Sequence { first, last } => match (last - first).checked_add(1) {
-                Some(period) => first + index % period,
-                None => index,
-            },
-        }
-    }
+/// How entries lie in a ring's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// If entries vary in length: the length of a slot, of which each takes as many as it needs.
+    pub variable_slot: Option<usize>,
+    /// Whether the entry lies at the end of a slot that is longer than it.
+    pub entry_at_end: bool,
+    /// Whether the memory must be written in whole slots, in ascending order, and never read.
+    pub write_only: bool,
+    /// How many slots at the start are no part of the queue.
+    pub reserved: u32,
+    /// How many slots the producer must leave empty.
+    pub spare: u32,
 }
 
-/// A ring whose entries say themselves that they are ready: by owner bit, phase or sequence.
-///
-/// `index` counts entries from 0 and never wraps; `entries` is the number of slots.
-pub trait Stamped: RingLayout {
-    /// The field that the producer writes last and the consumer reads first.
-    const STAMP: Field;
-    /// The values that it takes.
-    const STAMPING: Stamping;
+/// A ring that the driver may fill.
+#[diagnostic::on_unimplemented(
+    message = "ring `{Self}` cannot be written",
+    label = "its spec says `direction = \"from_device\"`"
+)]
+pub trait ToDevice: RingLayout {}
 
-    /// Marks `entry` as the ready entry number `index`.
-    #[inline(always)]
-    fn stamp(mut entry: Self::Entry, index: u64, entries: u32) -> Self::Entry {
-        Self::STAMP.set(entry.as_mut_bytes(), Self::STAMPING.at(index, entries));
-        entry
-    }
+/// A ring that the driver may read.
+#[diagnostic::on_unimplemented(
+    message = "ring `{Self}` cannot be read",
+    label = "its spec says `direction = \"to_device\"`"
+)]
+pub trait FromDevice: RingLayout {}
 
-    /// Whether `entry` is entry number `index`, rather than what its slot held before.
-    #[inline(always)]
-    fn is_ready(entry: &Self::Entry, index: u64, entries: u32) -> bool {
-        Self::STAMP.get(entry.as_bytes()) == Self::STAMPING.at(index, entries)
-    }
+/// A ring whose ends share two indices.
+#[diagnostic::on_unimplemented(
+    message = "ring `{Self}` is not owned by `index`",
+    note = "use `Producer` or `Consumer`"
+)]
+pub trait Indexed: RingLayout {}
+
+/// A ring whose ends share no indices.
+#[diagnostic::on_unimplemented(
+    message = "ring `{Self}` is owned by `index`",
+    note = "use `IndexProducer` or `IndexConsumer`"
+)]
+pub trait Unindexed: RingLayout {}
+
+/// A ring whose entries vary in length.
+#[diagnostic::on_unimplemented(
+    message = "the entries of ring `{Self}` do not vary in length",
+    label = "its spec has no `variable`"
+)]
+pub trait Variable: RingLayout {}
+
+/// A ring with a register that tells the device how far the driver has come.
+#[diagnostic::on_unimplemented(message = "ring `{Self}` has no `doorbell` in its spec")]
+pub trait Doorbell: RingLayout {
+    /// The register.
+    type Register: Writable;
+    /// The field that takes the value.
+    const FIELD: Field;
+    /// If present, the value is the next slot's offset in units of this many bytes. Otherwise it is
+    /// the count of slots used so far, cut to the field's width.
+    const OFFSET_UNIT: Option<usize>;
 }

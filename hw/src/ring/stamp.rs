@@ -1,0 +1,108 @@
+//! Entries that say themselves that they are ready: by owner bit, phase or sequence.
+
+use zerocopy::IntoBytes;
+
+use super::{Ownership, RingLayout};
+use crate::Field;
+
+/// The values that a stamp takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stamping {
+    /// One bit that flips on each lap.
+    Lap {
+        /// Its value on the first lap.
+        first: bool,
+    },
+    /// A count of entries that starts again after `last`.
+    Sequence {
+        /// Its value in the first entry.
+        first: u64,
+        /// Its largest value.
+        last: u64,
+    },
+}
+
+impl Stamping {
+    /// The stamp of entry number `index` in a ring of `entries` slots.
+    #[inline(always)]
+    pub const fn at(self, index: u64, entries: u32) -> u64 {
+        match self {
+            Self::Lap { first } if entries.is_power_of_two() => {
+                ((index & entries as u64 != 0) ^ first) as u64
+            }
+            Self::Lap { first } => ((index / entries as u64) & 1) ^ first as u64,
+            Self::Sequence { first, last } => match (last - first).checked_add(1) {
+                Some(period) => first + index % period,
+                None => index,
+            },
+        }
+    }
+
+    /// The stamp that follows `stamp`, which is cheaper to find than by [`at`](Self::at).
+    #[inline(always)]
+    pub(super) const fn next(self, stamp: u64, new_lap: bool) -> u64 {
+        match self {
+            Self::Lap { .. } => stamp ^ new_lap as u64,
+            Self::Sequence { first, last } if stamp == last => first,
+            Self::Sequence { .. } => stamp + 1,
+        }
+    }
+}
+
+/// The field that the producer writes last and the consumer reads first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// Where it lies.
+    pub field: Field,
+    /// The values that it takes.
+    pub values: Stamping,
+    /// A field in the same 8 bytes, and its value in a slot that was never filled.
+    pub invalid: Option<(Field, u64)>,
+}
+
+impl Stamp {
+    /// Whether `entry` is valid and carries the stamp `expected`.
+    #[inline(always)]
+    pub(super) fn matches(self, entry: &[u8], expected: u64) -> bool {
+        let valid = match self.invalid {
+            Some((field, value)) => field.get(entry) != value,
+            None => true,
+        };
+        valid && self.field.get(entry) == expected
+    }
+}
+
+/// A ring owned by owner bit, phase or sequence.
+///
+/// `index` counts entries from 0 and never wraps; `entries` is the number of slots.
+#[diagnostic::on_unimplemented(
+    message = "ring `{Self}` is not owned by `owner_bit`, `phase` or `sequence`"
+)]
+pub trait Stamped: RingLayout {
+    /// The field that the producer writes last and the consumer reads first.
+    const STAMP: Field = stamp_of::<Self>().field;
+
+    /// Marks `entry` as the ready entry number `index`.
+    #[inline(always)]
+    fn stamp(mut entry: Self::Entry, index: u64, entries: u32) -> Self::Entry {
+        let stamp = const { stamp_of::<Self>() };
+        stamp
+            .field
+            .set(entry.as_mut_bytes(), stamp.values.at(index, entries));
+        entry
+    }
+
+    /// Whether `entry` is entry number `index`, rather than what its slot held before.
+    #[inline(always)]
+    fn is_ready(entry: &Self::Entry, index: u64, entries: u32) -> bool {
+        let stamp = const { stamp_of::<Self>() };
+        stamp.matches(entry.as_bytes(), stamp.values.at(index, entries))
+    }
+}
+
+const fn stamp_of<R: RingLayout + ?Sized>() -> Stamp {
+    match R::OWNERSHIP {
+        Ownership::Stamp(stamp) => stamp,
+        _ => panic!("only a ring with a stamp may implement `Stamped`"),
+    }
+}
