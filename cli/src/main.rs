@@ -8,6 +8,7 @@ mod manual;
 mod output;
 mod providers;
 mod selection;
+mod spec;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,9 @@ enum Command {
     Providers(providers::ProvidersArgs),
     /// Show each network device's state, addresses and counters
     Devices(devices::DevicesArgs),
+    /// Check provider specs, and show their layouts
+    #[command(subcommand)]
+    Spec(spec::Command),
     /// Print a shell's completion script
     Completions(manual::CompletionsArgs),
     /// Print the man page, or write one for each command
@@ -49,6 +53,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args, out),
         Command::Providers(args) => providers::run(&args, out),
         Command::Devices(args) => devices::run(&args, out),
+        Command::Spec(command) => spec::run(&command, out),
         Command::Completions(args) => manual::completions(&args, Cli::command(), out),
         Command::Man(args) => manual::man(&args, Cli::command(), out),
     })
