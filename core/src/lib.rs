@@ -2,3 +2,7 @@
 
 pub mod launch;
 pub mod select;
+
+mod reliable;
+
+pub use reliable::Reliable;

@@ -3,6 +3,7 @@
 mod door;
 mod poller;
 mod socket;
+mod thread;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -15,6 +16,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 pub use socket::Socket;
+pub use thread::spawn_deaf;
 
 /// Monotonic time that advances with the kernel's tick, and costs a few nanoseconds to read.
 #[inline]

@@ -1,0 +1,357 @@
+//! What to make of each packet that comes in.
+
+use tautline_hw::datagram::{Arrivals, Datagram, Header, MIN_BODY};
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{Address, Loss, LossKind, PeerId, Sink, Started};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::connection::{RESERVE, send_greeting, sum};
+use super::pool::MAX_BODY;
+use super::receiver::Held;
+use super::switchboard::Switchboard;
+use super::wire::{self, Context, Greeting, Head, Purpose, Reason};
+use super::{ACK_DELAY, Nanos, WINDOW};
+
+/// Past this weight of undelivered packets in all, a lossy link keeps only each peer's reserve.
+const INCOMING_BUDGET: usize = 8 << 20;
+
+/// Takes frames as they arrive, if it is there.
+pub trait Audience {
+    const IS_PRESENT: bool;
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>);
+    fn finished(&mut self, token: u64, outcome: Started);
+}
+
+impl<S: Sink> Audience for &mut S {
+    const IS_PRESENT: bool = true;
+
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        Sink::frame(*self, from, kind, word, payload);
+    }
+
+    #[inline(always)]
+    fn finished(&mut self, token: u64, outcome: Started) {
+        Sink::finished(*self, token, outcome);
+    }
+}
+
+/// Stands for an engine that is not polling. What arrives is kept for it.
+pub struct Away;
+
+impl Audience for Away {
+    const IS_PRESENT: bool = false;
+    fn frame(&mut self, _: PeerId, _: u8, _: u64, _: Payload<'_>) {}
+    fn finished(&mut self, _: u64, _: Started) {}
+}
+
+/// Work that needs the link, which is lent out while packets arrive.
+pub enum Errand<P> {
+    Answer {
+        caller: Address,
+        nonce: u64,
+        slot: u32,
+    },
+    Deny {
+        origin: Option<P>,
+        nonce: u64,
+        greeting: Greeting,
+        /// The nonce that this end no longer has, or 0 in answer to a hello.
+        denied: u64,
+        reason: Reason,
+    },
+}
+
+/// A switchboard that is taking packets.
+pub struct Intake<'a, D: Datagram, A> {
+    board: &'a mut Switchboard<D>,
+    audience: A,
+    now: Nanos,
+}
+
+impl<D: Datagram> Switchboard<D> {
+    #[inline(always)]
+    pub fn intake<A: Audience>(&mut self, audience: A, now: Nanos) -> Intake<'_, D, A> {
+        Intake {
+            board: self,
+            audience,
+            now,
+        }
+    }
+
+    #[inline(always)]
+    fn touch(&mut self, slot: usize) {
+        if !std::mem::replace(&mut self.connections[slot].is_touched, true) {
+            self.touched.push(slot as u32);
+        }
+    }
+
+    #[cold]
+    pub(super) fn run_errands(&mut self, link: &mut D, now: Nanos) {
+        let mut errands = std::mem::take(&mut self.errands);
+        for errand in errands.drain(..) {
+            match errand {
+                Errand::Answer {
+                    caller,
+                    nonce,
+                    slot,
+                } => self.answer(link, &caller, (nonce, slot), now),
+                Errand::Deny {
+                    origin,
+                    nonce,
+                    greeting,
+                    denied,
+                    reason,
+                } => {
+                    let known = self.by_id.get(&greeting.from.get());
+                    let known = known.map(|&slot| &self.connections[slot as usize].path);
+                    if let Some(path) = origin.as_ref().or(known) {
+                        let reply = Greeting {
+                            proof: nonce.into(),
+                            ..Greeting::default()
+                        };
+                        let ends = (denied, greeting.slot.get() % wire::SLOTS as u32);
+                        let what = (Purpose::Reset, reason);
+                        let _ = send_greeting(link, path, what, ends, reply.as_bytes());
+                    }
+                }
+            }
+        }
+        self.errands = errands;
+    }
+
+    fn answer(&mut self, link: &mut D, caller: &Address, (nonce, at): (u64, u32), now: Nanos) {
+        let is_new = !self.by_id.contains_key(&caller.identity().id);
+        if is_new && !self.upkeep.admit_caller() {
+            return;
+        }
+        match self.find_or_add(link, caller) {
+            Ok(slot) => {
+                let connection = &mut self.connections[slot];
+                if !connection.is_open {
+                    connection.pair(nonce, at);
+                }
+                // On an open connection this finds out whether the caller has given that one up.
+                connection.owes_probe = true;
+                self.serve(link, slot, now);
+            }
+            Err(loss) if loss.kind == LossKind::Limit => self.starved = Some(loss.detail),
+            Err(_) => self.rejected += 1,
+        }
+    }
+}
+
+fn loss_for(reason: u8) -> Loss {
+    if reason == Reason::Refused as u8 {
+        let why = "it takes no more peers, or the address is not its own; get the address again";
+        Loss::new(LossKind::Refused, why)
+    } else {
+        Loss::exited()
+    }
+}
+
+impl<D: Datagram, A: Audience> Intake<'_, D, A> {
+    /// Takes a packet of a connection. `None` rejects it.
+    #[inline(always)]
+    fn numbered(
+        &mut self,
+        head: Head,
+        purpose: Purpose,
+        body: Payload<'_>,
+        sum: u32,
+    ) -> Option<()> {
+        let (board, now) = (&mut *self.board, self.now);
+        let connection = board.connections.get_mut(head.slot())?;
+        let context = Context {
+            key: connection.far.inbound_key,
+            seq: head.seq(connection.receiver.next_seq()),
+            ack: head.ack(connection.sender.next_seq()),
+            sum,
+        };
+        let ending = connection.ending.as_ref();
+        let is_reported_lost = ending.is_some_and(|ending| ending.loss.is_none());
+        if !head.is_genuine(context) || connection.far.nonce == 0 || is_reported_lost {
+            return None;
+        }
+        if !connection.is_open {
+            connection.open();
+        }
+        connection.was_heard = true;
+        let pool = &mut board.common.pool;
+        if matches!(purpose, Purpose::Ack | Purpose::Close) {
+            let mut bits = [0; MIN_BODY];
+            let len = Landing::from(&mut bits[..]).copy_from(body);
+            let sender = &mut connection.sender;
+            sender.acknowledge(context.ack, &bits[..len], now, D::LINK, pool);
+            if purpose == Purpose::Close {
+                connection.end(loss_for(head.kind()), now);
+            }
+            board.touch(head.slot());
+            return Some(());
+        }
+        let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
+        sender.acknowledge(context.ack, &[], now, D::LINK, pool);
+        let is_next = context.seq == receiver.next_seq() && !receiver.is_ready();
+        let taker = connection.peer.filter(|_| A::IS_PRESENT && is_next);
+        // A gap means a loss only where packets can be lost.
+        let is_routine = D::LINK.reliable || (taker.is_some() && receiver.holds_nothing());
+        let can_wait = purpose == Purpose::Data && is_routine;
+        let ack_at = if can_wait { now + ACK_DELAY } else { now };
+        receiver.ack_at = receiver.ack_at.min(ack_at);
+        let mut verdict = Some(());
+        if let Some(peer) = taker {
+            receiver.pass();
+            self.audience.frame(peer, head.kind(), head.word(), body);
+        } else if receiver.has_seen(context.seq) {
+            // A needless repeat is the sender's caution, and no replay.
+            verdict = (purpose == Purpose::Repeat).then_some(());
+        } else if !receiver.is_in_window(context.seq, body.len()) {
+            connection.end(Loss::misbehaved("more than its window allows"), now);
+        } else if D::LINK.reliable || pool.incoming < INCOMING_BUDGET || receiver.weight() < RESERVE
+        {
+            let mut held = Held {
+                kind: head.kind(),
+                word: head.word(),
+                body: pool.take(body.len()),
+            };
+            body.append_to(&mut held.body);
+            receiver.hold(context.seq, held, pool);
+        }
+        board.touch(head.slot());
+        verdict
+    }
+
+    /// Takes a hello, a probe or a reset. `None` rejects it.
+    #[cold]
+    fn greeting(
+        &mut self,
+        head: Head,
+        purpose: Purpose,
+        body: Payload<'_>,
+        origin: impl FnOnce() -> Option<D::Path>,
+    ) -> Option<()> {
+        let mut bytes = [0; MIN_BODY];
+        let len = Landing::from(&mut bytes[..]).copy_from(body);
+        let context = Context {
+            sum: sum::<D>(&bytes[..len]),
+            seq: head.seq(0),
+            ack: head.ack(0),
+            key: 0,
+        };
+        head.is_genuine(context).then_some(())?;
+        let (greeting, rest) = Greeting::read_from_prefix(&bytes[..len]).ok()?;
+        let (board, nonce) = (&mut *self.board, head.word());
+        let connection = board.connections.get_mut(head.slot());
+        let proven = connection.filter(|connection| connection.nonce == greeting.proof.get());
+        let (denied, reason) = match (purpose, proven) {
+            (Purpose::Hello, _) if greeting.to != board.identity.id => (0, Reason::Gone),
+            (Purpose::Hello, _) if greeting.proof != board.identity.secret => (0, Reason::Refused),
+            (Purpose::Hello, _) => {
+                board.errands.push(Errand::Answer {
+                    caller: Address::from_bytes(rest).ok()?,
+                    nonce,
+                    slot: greeting.slot.get(),
+                });
+                return Some(());
+            }
+            (Purpose::Probe, Some(connection))
+                if nonce != 0 && (!connection.is_open || connection.far.nonce == nonce) =>
+            {
+                if !connection.is_open {
+                    connection.pair(nonce, greeting.slot.get());
+                    connection.open();
+                }
+                connection.was_heard = true;
+                connection.receiver.ack_at = self.now;
+                board.touch(head.slot());
+                return Some(());
+            }
+            (Purpose::Probe, _) => (greeting.proof.get(), Reason::Gone),
+            (_, proven) => {
+                let connection = proven?;
+                let far_nonce = connection.far.nonce * u64::from(connection.is_open);
+                (far_nonce == nonce).then_some(())?;
+                connection.end(loss_for(head.kind()), self.now);
+                board.touch(head.slot());
+                return Some(());
+            }
+        };
+        if board.upkeep.admit_denial() {
+            board.errands.push(Errand::Deny {
+                origin: origin(),
+                nonce,
+                greeting,
+                denied,
+                reason,
+            });
+        }
+        None
+    }
+}
+
+impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
+    #[inline(always)]
+    fn packet(
+        &mut self,
+        header: &Header,
+        body: Payload<'_>,
+        origin: impl FnOnce() -> Option<D::Path>,
+    ) {
+        let head = Head::of(header);
+        let purpose = head.purpose().filter(|_| body.len() <= MAX_BODY);
+        let verdict = match purpose {
+            None => None,
+            Some(purpose @ (Purpose::Hello | Purpose::Probe | Purpose::Reset)) => {
+                self.greeting(head, purpose, body, origin)
+            }
+            Some(purpose) if D::LINK.checked => self.numbered(head, purpose, body, 0),
+            Some(purpose) => {
+                // The checksum must be of the very bytes that are used.
+                let mut copy = self.board.common.pool.take(body.len());
+                body.append_to(&mut copy);
+                let verdict = self.numbered(head, purpose, copy[..].into(), sum::<D>(&copy));
+                self.board.common.pool.give(copy);
+                verdict
+            }
+        };
+        // The spare copies of a close find their connection gone.
+        if verdict.is_none() && purpose != Some(Purpose::Close) {
+            self.rejected();
+        }
+    }
+
+    #[cold]
+    fn bounced(&mut self, path: &D::Path, header: Option<&Header>, loss: Loss) {
+        let quote = header.map(Head::of);
+        for (slot, connection) in &mut self.board.connections {
+            let next = connection.sender.next_seq();
+            let is_its_packet = |head: Head| match head.purpose() {
+                Some(Purpose::Hello | Purpose::Probe) => head.word() == connection.nonce,
+                Some(Purpose::Reset) | None => false,
+                Some(_) => {
+                    head.slot() == connection.far.slot as usize
+                        && next.wrapping_sub(head.seq(next)) <= WINDOW as u64
+                }
+            };
+            if connection.path == *path && quote.is_none_or(is_its_packet) {
+                connection.end(loss.clone(), self.now);
+                connection.is_touched = true;
+                self.board.touched.push(slot as u32);
+            }
+        }
+    }
+
+    fn rejected(&mut self) {
+        self.board.rejected += 1;
+    }
+
+    #[inline]
+    fn finished(&mut self, token: u64, outcome: Started) {
+        if A::IS_PRESENT {
+            self.board.end_operation(token);
+            self.audience.finished(token, outcome);
+        } else {
+            self.board.finished.push((token, outcome));
+        }
+    }
+}

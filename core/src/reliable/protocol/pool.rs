@@ -1,0 +1,59 @@
+//! Packet buffers, used again so that steady traffic allocates nothing.
+
+/// The capacity of a buffer for a short packet.
+const SMALL: usize = 64;
+/// What it takes to keep track of a packet.
+const OVERHEAD: usize = 64;
+/// Spare buffers past this weight are freed.
+const MAX_SPARE: usize = 4 << 20;
+/// Sizes double from [`SMALL`] to 64 KiB.
+const SIZES: usize = 11;
+/// The longest body of a packet.
+pub const MAX_BODY: usize = SMALL << (SIZES - 1);
+
+/// The memory that a packet of `len` bytes takes.
+#[inline(always)]
+pub fn weight(len: usize) -> usize {
+    capacity(len) + OVERHEAD
+}
+
+#[inline(always)]
+fn capacity(len: usize) -> usize {
+    len.next_power_of_two().max(SMALL)
+}
+
+#[inline(always)]
+fn shelf(capacity: usize) -> usize {
+    (capacity / SMALL).ilog2() as usize
+}
+
+#[derive(Debug, Default)]
+pub struct Pool {
+    shelves: [Vec<Vec<u8>>; SIZES],
+    spare: usize,
+    /// The weight of all packets that wait for an acknowledgement.
+    pub outgoing: usize,
+    /// The weight of all packets that wait to be delivered.
+    pub incoming: usize,
+}
+
+impl Pool {
+    /// An empty buffer with room for `len` bytes, which is at most [`MAX_BODY`].
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Vec<u8> {
+        let Some(buffer) = self.shelves[shelf(capacity(len))].pop() else {
+            return Vec::with_capacity(capacity(len));
+        };
+        self.spare -= buffer.capacity() + OVERHEAD;
+        buffer
+    }
+
+    #[inline]
+    pub fn give(&mut self, mut buffer: Vec<u8>) {
+        if buffer.capacity() >= SMALL && self.spare < MAX_SPARE {
+            buffer.clear();
+            self.spare += buffer.capacity() + OVERHEAD;
+            self.shelves[shelf(buffer.capacity())].push(buffer);
+        }
+    }
+}

@@ -1,0 +1,363 @@
+//! The sending half of a connection: what is unacknowledged, what is lost, and what may go next.
+
+use std::collections::VecDeque;
+
+use tautline_hw::{Busy, Link};
+
+use super::congestion::{RoundTrip, Window};
+use super::pool::{Pool, weight};
+use super::wire::{Purpose, mix};
+use super::{NEVER, Nanos, WINDOW, WINDOW_BYTES};
+
+/// A packet is lost once this many later ones have arrived. It grows on a path that reorders.
+const FIRST_TOLERANCE: u8 = 3;
+const MAX_TOLERANCE: u8 = 96;
+/// An acknowledgement is asked for at least this often, in packets.
+const MAX_UNASKED: u32 = 64;
+
+/// A frame, or a piece of one, on its way.
+#[derive(Debug)]
+pub struct Packet {
+    pub kind: u8,
+    pub word: u64,
+    /// Empty once it cannot be needed again.
+    pub body: Vec<u8>,
+    pub sum: u32,
+    weight: u32,
+    fate: Fate,
+    repeated: bool,
+    sent_at: Nanos,
+    /// Its last transmission's place among all of the sender's.
+    stamp: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fate {
+    Unsent,
+    InFlight,
+    Lost,
+    Arrived,
+}
+
+impl Packet {
+    /// `len` is the length of the body, also if none is kept.
+    #[inline(always)]
+    pub fn new(kind: u8, word: u64, len: usize, body: Vec<u8>, sum: u32) -> Self {
+        Self {
+            kind,
+            word,
+            body,
+            sum,
+            weight: weight(len) as u32,
+            fate: Fate::Unsent,
+            repeated: false,
+            sent_at: 0,
+            stamp: 0,
+        }
+    }
+}
+
+/// What one acknowledgement said that was new.
+#[derive(Default)]
+struct News {
+    count: u32,
+    /// The stamp and the time of the latest transmission among them.
+    latest: (u64, Nanos),
+    latest_was_repeated: bool,
+    any_repeated: bool,
+}
+
+#[derive(Debug)]
+pub struct Sender {
+    /// Every packet that the peer has not delivered, in order.
+    queue: VecDeque<Packet>,
+    /// The sequence number of the first.
+    base: u64,
+    /// How many have been transmitted.
+    sent: usize,
+    weight: usize,
+    in_flight: u32,
+    lost: u32,
+    /// Packets in flight since the last that asked for an acknowledgement.
+    unasked: u32,
+    /// The stamp of the last transmission.
+    stamp: u64,
+    /// The highest stamp that is known to have arrived.
+    confirmed: u64,
+    /// When the timeout began: at the last transmission or the last news.
+    waiting_since: Nanos,
+    /// When a packet that a later one overtook becomes overdue.
+    overdue_at: Nanos,
+    misses: u8,
+    tolerance: u8,
+    trip: RoundTrip,
+    window: Window,
+}
+
+impl Sender {
+    pub fn new(first_seq: u64, max_body: usize, link: Link) -> Self {
+        // Half of the peer's window stays free, so that sending goes on while a loss is repaired.
+        let max = ((WINDOW_BYTES / weight(max_body)).min(WINDOW) / 2) as u32;
+        Self {
+            queue: VecDeque::new(),
+            base: first_seq,
+            sent: 0,
+            weight: 0,
+            in_flight: 0,
+            lost: 0,
+            unasked: 0,
+            stamp: 0,
+            confirmed: 0,
+            waiting_since: 0,
+            overdue_at: NEVER,
+            misses: 0,
+            tolerance: FIRST_TOLERANCE,
+            trip: RoundTrip::UNKNOWN,
+            window: if link.reliable {
+                Window::fixed(max)
+            } else {
+                Window::new(max)
+            },
+        }
+    }
+
+    /// The sequence number of the next packet to be transmitted for the first time.
+    #[inline(always)]
+    pub fn next_seq(&self) -> u64 {
+        self.base + self.sent as u64
+    }
+
+    #[inline(always)]
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    /// Whether `count` more packets of `weight` in all fit the peer's window.
+    #[inline(always)]
+    pub fn has_room(&self, count: usize, weight: usize) -> bool {
+        self.queue.len() + count <= WINDOW && self.weight + weight <= WINDOW_BYTES
+    }
+
+    #[inline(always)]
+    pub fn has_unsent(&self) -> bool {
+        self.sent < self.queue.len()
+    }
+
+    /// Whether the peer has every packet, delivered or not.
+    pub fn is_settled(&self) -> bool {
+        !self.has_unsent() && self.in_flight == 0 && self.lost == 0
+    }
+
+    #[inline(always)]
+    pub fn is_window_open(&self) -> bool {
+        self.in_flight < self.window.size()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, packet: Packet, pool: &mut Pool) {
+        self.weight += packet.weight as usize;
+        pool.outgoing += packet.weight as usize;
+        self.queue.push_back(packet);
+    }
+
+    /// The purpose of the next new packet. Four acknowledgements a window keep it moving.
+    #[inline(always)]
+    pub fn next_purpose(&self) -> Purpose {
+        let every = (self.window.size() / 4).min(MAX_UNASKED);
+        if self.unasked + 1 >= every {
+            Purpose::Urgent
+        } else {
+            Purpose::Data
+        }
+    }
+
+    /// Notes that the first unsent packet has been transmitted.
+    #[inline(always)]
+    pub fn mark_sent(&mut self, now: Nanos) {
+        self.unasked = match self.next_purpose() {
+            Purpose::Data => self.unasked + 1,
+            _ => 0,
+        };
+        self.in_flight += 1;
+        self.sent += 1;
+        self.launch(self.sent - 1, now);
+    }
+
+    #[inline(always)]
+    fn launch(&mut self, at: usize, now: Nanos) {
+        self.stamp += 1;
+        self.waiting_since = now;
+        let packet = &mut self.queue[at];
+        packet.repeated = packet.fate != Fate::Unsent;
+        (packet.fate, packet.stamp, packet.sent_at) = (Fate::InFlight, self.stamp, now);
+    }
+
+    /// Transmits what the window allows, lost packets first.
+    #[inline(always)]
+    pub fn transmit(
+        &mut self,
+        now: Nanos,
+        mut emit: impl FnMut(Purpose, u64, &Packet) -> Result<(), Busy>,
+    ) -> Result<(), Busy> {
+        let mut at = 0;
+        while self.lost > 0 && self.is_window_open() {
+            if self.queue[at].fate == Fate::Lost {
+                emit(Purpose::Repeat, self.base + at as u64, &self.queue[at])?;
+                self.lost -= 1;
+                self.in_flight += 1;
+                self.launch(at, now);
+            }
+            at += 1;
+        }
+        while self.has_unsent() && self.is_window_open() {
+            emit(self.next_purpose(), self.next_seq(), &self.queue[self.sent])?;
+            self.mark_sent(now);
+        }
+        Ok(())
+    }
+
+    /// Takes in that the peer has delivered everything before `ack`, and holds the packets from
+    /// there on whose bits are set in `held`.
+    #[inline(always)]
+    pub fn acknowledge(&mut self, ack: u64, held: &[u8], now: Nanos, link: Link, pool: &mut Pool) {
+        if ack > self.next_seq() || (ack <= self.base && held.is_empty()) {
+            return;
+        }
+        let was_in_flight = self.in_flight;
+        let mut news = News::default();
+        while self.base < ack {
+            self.note_arrival(0, now, &mut news, pool);
+            let weight = self.queue.pop_front().map_or(0, |gone| gone.weight);
+            self.weight -= weight as usize;
+            pool.outgoing -= weight as usize;
+            self.base += 1;
+            self.sent -= 1;
+        }
+        if !held.is_empty() {
+            self.note_held((self.base - ack) as usize, held, now, &mut news, pool);
+        }
+        self.unasked = self.unasked.min(self.in_flight);
+        if link.reliable || news.count == 0 {
+            return;
+        }
+        self.waiting_since = now;
+        self.confirmed = self.confirmed.max(news.latest.0);
+        // The answer to a repeated packet may be to either copy, so it times nothing (Karn).
+        if !news.latest_was_repeated {
+            self.trip.record(now.saturating_sub(news.latest.1));
+            self.misses = 0;
+        }
+        self.window.arrived(news.count, was_in_flight);
+        if !held.is_empty() || news.any_repeated || self.overdue_at != NEVER {
+            self.find_losses(now);
+        }
+    }
+
+    #[cold]
+    fn note_held(
+        &mut self,
+        skip: usize,
+        held: &[u8],
+        now: Nanos,
+        news: &mut News,
+        pool: &mut Pool,
+    ) {
+        for (at, bit) in (0..self.sent).zip(skip..8 * held.len()) {
+            if held[bit / 8] >> (bit % 8) & 1 == 1 {
+                self.note_arrival(at, now, news, pool);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn note_arrival(&mut self, at: usize, now: Nanos, news: &mut News, pool: &mut Pool) {
+        let packet = &mut self.queue[at];
+        let fate = std::mem::replace(&mut packet.fate, Fate::Arrived);
+        match fate {
+            Fate::InFlight => self.in_flight -= 1,
+            Fate::Lost => self.lost -= 1,
+            Fate::Unsent | Fate::Arrived => return,
+        }
+        pool.give(std::mem::take(&mut packet.body));
+        news.count += 1;
+        news.any_repeated |= packet.repeated;
+        let first_copy_arrived =
+            packet.repeated && self.trip.is_too_soon(now.saturating_sub(packet.sent_at));
+        if fate == Fate::Lost || first_copy_arrived {
+            self.tolerance = (self.tolerance + 1).min(MAX_TOLERANCE);
+        }
+        if first_copy_arrived {
+            news.latest_was_repeated = true;
+        } else if packet.stamp > news.latest.0 {
+            news.latest = (packet.stamp, packet.sent_at);
+            news.latest_was_repeated = packet.repeated;
+        }
+    }
+
+    /// Gives up on the packets that later ones have overtaken by far enough, or for long enough.
+    #[cold]
+    fn find_losses(&mut self, now: Nanos) {
+        self.overdue_at = NEVER;
+        let patience = self.trip.overdue();
+        for packet in self.queue.range_mut(..self.sent) {
+            if packet.fate != Fate::InFlight || packet.stamp >= self.confirmed {
+                continue;
+            }
+            let overdue_at = packet.sent_at + patience;
+            if packet.stamp + u64::from(self.tolerance) <= self.confirmed || overdue_at <= now {
+                packet.fate = Fate::Lost;
+                self.in_flight -= 1;
+                self.lost += 1;
+                self.window.lost(packet.stamp, self.stamp);
+            } else {
+                self.overdue_at = self.overdue_at.min(overdue_at);
+            }
+        }
+    }
+
+    /// When [`Sender::expire`] next has something to do.
+    #[inline(always)]
+    pub fn deadline(&self) -> Nanos {
+        if self.sent == 0 {
+            return NEVER;
+        }
+        let timeout = self
+            .trip
+            .backed_off(self.misses, mix(self.base, self.stamp));
+        self.overdue_at.min(self.waiting_since + timeout)
+    }
+
+    /// Acts on a deadline that has passed. Says whether to ask the peer for an acknowledgement.
+    ///
+    /// Silence is more often a busy peer than a loss. So a timeout repeats only the latest packet
+    /// and leaves the window alone, and the answer shows what else is missing.
+    #[cold]
+    pub fn expire(
+        &mut self,
+        now: Nanos,
+        emit: impl FnOnce(Purpose, u64, &Packet) -> Result<(), Busy>,
+    ) -> Result<bool, Busy> {
+        if self.overdue_at <= now {
+            self.find_losses(now);
+            return Ok(false);
+        }
+        let sent = self.queue.range(..self.sent).enumerate();
+        let in_flight = sent.filter(|(_, packet)| packet.fate == Fate::InFlight);
+        let latest = in_flight.max_by_key(|(_, packet)| packet.stamp);
+        let latest = latest.map(|(at, _)| at);
+        if let Some(at) = latest {
+            emit(Purpose::Repeat, self.base + at as u64, &self.queue[at])?;
+            self.launch(at, now);
+        }
+        self.waiting_since = now;
+        self.misses = self.misses.saturating_add(1);
+        Ok(latest.is_none())
+    }
+
+    /// Frees the queue's memory if it is empty.
+    pub fn shrink(&mut self) {
+        if self.queue.is_empty() {
+            self.queue = VecDeque::new();
+        }
+    }
+}
