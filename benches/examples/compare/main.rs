@@ -1,0 +1,97 @@
+//! Measures Tautline, UCX and libfabric in turns. See `docs/comparison.md`.
+
+mod contender;
+mod placement;
+mod report;
+mod test;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+
+use contender::Contenders;
+use report::Row;
+use test::Tests;
+
+/// Measure Tautline, UCX and libfabric in turns, and print each one's median.
+#[derive(Parser)]
+struct Options {
+    /// What to measure, as PROVIDER[:lat|rate|bw[:SIZE][:batch|:alloc]]
+    ///
+    /// A provider alone stands for its tests that have a goal. A test without a size is swept over
+    /// the powers of two from 8 B to 4 MiB. Examples: shm, tcp:lat, shm:bw:64K:alloc, udp:rate:8
+    #[arg(default_values = ["shm", "tcp"], value_name = "TEST")]
+    tests: Vec<Tests>,
+    /// The binary to measure, instead of a fresh release build
+    #[arg(long, value_name = "PATH")]
+    tautline: Option<PathBuf>,
+    /// Measure only UCX and libfabric
+    #[arg(long, conflicts_with = "tautline")]
+    peers_only: bool,
+    /// The libfabric provider to measure, instead of the counterpart of ours
+    #[arg(long, value_name = "PROVIDER")]
+    libfabric: Option<String>,
+    /// The two CPUs to run on, which must be idle
+    #[arg(long, default_value = "0,1", value_name = "A,B", value_parser = two_cpus)]
+    cpus: [usize; 2],
+    /// Run only while a cache line crosses between the CPUs within this time
+    #[arg(long, value_name = "NS")]
+    within: Option<f64>,
+    /// How many runs of each library make a median
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    /// How long a run measures
+    #[arg(long, default_value_t = 0.45, value_parser = run_length)]
+    seconds: f64,
+    /// Print a line of JSON for each test, instead of a Markdown table
+    #[arg(long)]
+    json: bool,
+}
+
+fn two_cpus(text: &str) -> Result<[usize; 2]> {
+    let (a, b) = text.split_once(',').context("expected two CPUs, as A,B")?;
+    let cpus = [a.trim().parse()?, b.trim().parse()?];
+    ensure!(cpus[0] != cpus[1], "polling peers need a CPU each");
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    for cpu in cpus {
+        let usable = cpu < rustix::thread::CpuSet::MAX_CPU && allowed.is_set(cpu);
+        ensure!(usable, "this process may not run on CPU {cpu}");
+    }
+    Ok(cpus)
+}
+
+fn run_length(text: &str) -> Result<f64> {
+    match text.parse()? {
+        seconds @ 0.01..=60.0 => Ok(seconds),
+        _ => bail!("expected 0.01 to 60 seconds"),
+    }
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let contenders = Contenders::prepare(&options)?;
+    let mut out = io::stdout();
+    if !options.json {
+        writeln!(out, "{}", report::HEADING)?;
+    }
+    for test in options.tests.iter().flat_map(|tests| &tests.0) {
+        let entrants = contenders.of(test);
+        let steady = placement::sample_in_turns(
+            entrants.len(),
+            options.runs.into(),
+            options.within.unwrap_or(f64::INFINITY),
+            || placement::cache_line_ns(options.cpus),
+            |index| entrants[index].run(),
+        )
+        .with_context(|| format!("cannot measure {test}"))?;
+        let row = Row::new(test, &entrants, &steady);
+        if options.json {
+            writeln!(out, "{}", row.json())?;
+        } else {
+            writeln!(out, "{}", row.markdown())?;
+        }
+    }
+    Ok(())
+}
