@@ -49,20 +49,26 @@ impl Field {
     /// Reads the field from its entry's `bytes`.
     #[inline(always)]
     pub const fn get(self, bytes: &[u8]) -> u64 {
-        (self.word(bytes) >> self.shift) & self.max()
+        (self.reorder(load(bytes, self.offset, self.size)) >> self.shift) & self.max()
     }
 
     /// Sets the field to the low bits of `value`, and leaves its neighbours alone.
     #[inline(always)]
     pub const fn set(self, bytes: &mut [u8], value: u64) {
-        let mask = self.max() << self.shift;
-        let word = (self.word(bytes) & !mask) | ((value << self.shift) & mask);
-        let word = match self.endian {
-            Endian::Little => word,
-            Endian::Big => word.swap_bytes() >> (64 - 8 * self.size),
+        // Changing a whole aligned word lets the compiler build the entry in registers. Byte stores
+        // followed by a copy in words would stall on store forwarding.
+        let skew = self.offset % 8;
+        let (offset, size, lift) = if skew + self.size <= 8 && self.offset - skew + 8 <= bytes.len()
+        {
+            (self.offset - skew, 8, 8 * skew)
+        } else {
+            (self.offset, self.size, 0)
         };
-        let target = bytes.split_at_mut(self.offset).1.split_at_mut(self.size).0;
-        target.copy_from_slice(word.to_le_bytes().split_at(self.size).0);
+        let mask = self.reorder(self.max() << self.shift) << lift;
+        let bits = self.reorder((value & self.max()) << self.shift) << lift;
+        let word = (load(bytes, offset, size) & !mask) | bits;
+        let target = bytes.split_at_mut(offset).1.split_at_mut(size).0;
+        target.copy_from_slice(word.to_le_bytes().split_at(size).0);
     }
 
     /// Borrows the `N` bytes at the field's offset.
@@ -85,17 +91,23 @@ impl Field {
             .expect("the field lies in its entry")
     }
 
+    /// Converts between the field's word and its bytes as a little-endian number.
     #[inline(always)]
-    const fn word(self, bytes: &[u8]) -> u64 {
-        let mut word = [0; 8];
-        let source = bytes.split_at(self.offset).1.split_at(self.size).0;
-        word.split_at_mut(self.size).0.copy_from_slice(source);
-        let word = u64::from_le_bytes(word);
+    const fn reorder(self, word: u64) -> u64 {
         match self.endian {
             Endian::Little => word,
             Endian::Big => word.swap_bytes() >> (64 - 8 * self.size),
         }
     }
+}
+
+/// The `size` bytes at `offset`, as a little-endian number.
+#[inline(always)]
+const fn load(bytes: &[u8], offset: usize, size: usize) -> u64 {
+    let mut word = [0; 8];
+    let source = bytes.split_at(offset).1.split_at(size).0;
+    word.split_at_mut(size).0.copy_from_slice(source);
+    u64::from_le_bytes(word)
 }
 
 /// Fails compilation unless `E` is laid out as its constants say.

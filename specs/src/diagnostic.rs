@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, fmt};
 
-use crate::Location;
+use crate::{Location, Name};
 
 /// One thing wrong with a spec.
 #[derive(Clone, Debug)]
@@ -80,6 +80,11 @@ impl Sink {
 
     fn push(&self, at: &Location, message: String, other: Option<Location>) {
         let errors = &mut *self.0.borrow_mut();
+        if errors.truncated {
+            return;
+        }
+        // A faulty name may hold anything, and a message is one line that is safe to print.
+        let message = message.replace(char::is_control, "\u{fffd}");
         // A parent's mistake is found again in each spec that inherits it.
         let repeated = errors.diagnostics.iter().any(|seen| {
             seen.at.span == at.span
@@ -114,7 +119,7 @@ impl Sink {
 
 /// Text from a spec as a message shows it: in backticks, escaped and short.
 pub(crate) fn quoted(text: &str) -> String {
-    let shown = &text[..text.floor_char_boundary(64)];
+    let shown = &text[..text.floor_char_boundary(Name::MAX_LEN)];
     let cut = if shown.len() < text.len() { "..." } else { "" };
     format!("`{}{cut}`", shown.escape_debug())
 }
@@ -125,8 +130,13 @@ pub(crate) fn unknown<'a>(
     name: &str,
     known: impl IntoIterator<Item = &'a str>,
 ) -> String {
-    let known: Vec<_> = known.into_iter().collect();
-    let typed = name[..name.floor_char_boundary(64)].trim().to_lowercase();
+    let known: Vec<_> = known
+        .into_iter()
+        .filter(|known| known.len() <= Name::MAX_LEN)
+        .collect();
+    let typed = name[..name.floor_char_boundary(Name::MAX_LEN)]
+        .trim()
+        .to_lowercase();
     let nearest = known
         .iter()
         .map(|known| (strsim::osa_distance(&typed, known), known))

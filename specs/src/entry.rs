@@ -19,7 +19,7 @@ pub struct Entry {
 
 impl Entry {
     /// The largest entry, in bytes.
-    pub const MAX_SIZE: usize = 65536;
+    pub const MAX_SIZE: usize = 4096;
 
     pub(crate) fn read(name: &Name, value: Value, enums: &Section<Enum>) -> Option<Self> {
         value.table(|table| {

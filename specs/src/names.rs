@@ -5,8 +5,6 @@ use std::{collections::HashMap, fmt, ops::Deref};
 use crate::Location;
 use crate::diagnostic::{Sink, quoted};
 
-const MAX_LEN: usize = 64;
-
 /// A name, and where the spec gives it.
 #[derive(Clone, Debug)]
 pub struct Name {
@@ -16,6 +14,8 @@ pub struct Name {
 }
 
 impl Name {
+    pub(crate) const MAX_LEN: usize = 64;
+
     pub(crate) fn new(text: &str, at: Location) -> Self {
         Self {
             text: text.to_owned(),
@@ -31,8 +31,8 @@ impl Name {
                     .bytes()
                     .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit())
         };
-        let cause = if self.len() > MAX_LEN {
-            format!("it is longer than {MAX_LEN} characters")
+        let cause = if self.len() > Self::MAX_LEN {
+            format!("it is longer than {} characters", Self::MAX_LEN)
         } else if !self.starts_with(|c: char| c.is_ascii_lowercase())
             || !self.split(separator).all(is_word)
         {

@@ -76,6 +76,17 @@ impl Location {
         }
     }
 
+    /// The line on which it starts, and the part of that line that it covers.
+    pub fn line(&self) -> (&str, Range<usize>) {
+        let text = &self.source.text;
+        let start = text[..self.span.start]
+            .rfind('\n')
+            .map_or(0, |newline| newline + 1);
+        let line = text[start..].lines().next().unwrap_or_default();
+        let within = |offset: usize| line.len().min(offset - start);
+        (line, within(self.span.start)..within(self.span.end))
+    }
+
     /// Line and column of the first character, both counted from 1.
     pub fn line_and_column(&self) -> (usize, usize) {
         let before = &self.source.text[..self.span.start];

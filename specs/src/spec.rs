@@ -105,7 +105,7 @@ impl Spec {
         let blocks = table.section("blocks", |name, v| Block::read(name, v, &enums));
         let rings = table.section("rings", |name, v| Ring::read(name, v, &entries, &blocks));
 
-        let mut types = Scope::new(&["provider"], table.value.errors);
+        let mut types = Scope::new(&["provider", "spec"], table.value.errors);
         for name in enums
             .names()
             .chain(entries.names())

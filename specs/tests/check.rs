@@ -445,6 +445,19 @@ fn oversized_input_is_refused() {
 }
 
 #[test]
+fn a_message_is_one_printable_line_whatever_a_name_holds() {
+    let errors = parse(&format!(r#"{HEAD}limits."a\n\u001b" = -1"#)).unwrap_err();
+    assert_eq!(errors.diagnostics.len(), 2);
+    assert!(
+        errors
+            .diagnostics
+            .iter()
+            .all(|error| !error.message.contains(char::is_control)),
+        "{errors}"
+    );
+}
+
+#[test]
 fn no_damage_to_a_real_spec_causes_a_panic() {
     let source = builtin_source("mlx5-direct").unwrap();
     let words: Vec<_> = source.text().split_inclusive([' ', ',', '\n']).collect();

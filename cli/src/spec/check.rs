@@ -4,13 +4,15 @@ use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use annotate_snippets::{AnnotationKind, Element, Level, Origin, Renderer, Snippet};
 use anyhow::Result;
 use serde_json::{Value, json};
 use tautline_specs::{Diagnostic, Errors, Location, Source};
 
 use crate::exit::Usage;
 use crate::output::Output;
+
+const LONGEST_LINE: usize = 400;
 
 pub fn run(files: &[PathBuf], out: Output) -> Result<()> {
     let (mut sources, mut problems, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
@@ -71,9 +73,9 @@ pub fn report(errors: &Errors, others: usize) -> Usage {
     for error in &errors.diagnostics {
         let mut group = Level::ERROR
             .primary_title(&error.message)
-            .element(snippet(&error.at, None));
+            .element(excerpt(&error.at, None));
         if let Some(other) = &error.other {
-            group = group.element(snippet(other, Some("the other is here")));
+            group = group.element(excerpt(other, Some("the other is here")));
         }
         note(&format!("{}\n", Renderer::plain().render(&[group])));
     }
@@ -84,15 +86,18 @@ pub fn report(errors: &Errors, others: usize) -> Usage {
     })
 }
 
-fn snippet<'a>(
-    at: &'a Location,
-    context: Option<&'a str>,
-) -> Snippet<'a, annotate_snippets::Annotation<'a>> {
+/// Points at the text, unless there is none or its line is too long to be of help.
+fn excerpt<'a>(at: &'a Location, context: Option<&'a str>) -> Element<'a> {
+    let (path, (text, span), (line, column)) = (at.source.path(), at.line(), at.line_and_column());
+    if at.span == (0..0) || text.len() > LONGEST_LINE {
+        return Origin::path(path).line(line).char_column(column).into();
+    }
     let kind = context.map_or(AnnotationKind::Primary, |_| AnnotationKind::Context);
-    let annotation = kind.span(at.span.clone()).label(context);
-    Snippet::source(at.source.text())
-        .path(at.source.path())
-        .annotation(annotation)
+    Snippet::source(text)
+        .path(path)
+        .line_start(line)
+        .annotation(kind.span(span).label(context))
+        .into()
 }
 
 fn describe(error: &Diagnostic) -> Value {

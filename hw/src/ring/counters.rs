@@ -102,8 +102,9 @@ impl<C: Counter> End<C> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use loom::cell::UnsafeCell;
-    use loom::sync::Arc;
     use loom::sync::atomic::AtomicU32;
     use loom::thread;
 
@@ -123,44 +124,48 @@ mod tests {
         }
     }
 
-    /// Uses one slot more than a lap, calling `access` with each slot and its number.
-    fn run(
-        mut end: End<Arc<AtomicU32>>,
-        ring: &[UnsafeCell<u32>],
-        access: fn(&UnsafeCell<u32>, u32),
-    ) {
-        for number in 1..=SLOTS + 1 {
-            let slot = &ring[(end.index() % SLOTS) as usize];
-            while !end.claim() {
-                if end.refresh().unwrap() == 0 {
-                    thread::yield_now();
-                }
+    type Shared = Arc<AtomicU32>;
+    type Ring = [UnsafeCell<u32>; SLOTS as usize];
+
+    /// Tries to use one slot more than a lap, without waiting. Each slot carries its index.
+    fn run(end: &mut End<Shared>, ring: &Ring, access: fn(&UnsafeCell<u32>, u32)) {
+        for _ in 0..=SLOTS {
+            let index = end.index();
+            if end.claim() || (end.refresh().unwrap() > 0 && end.claim()) {
+                access(&ring[(index % SLOTS) as usize], index);
+                end.publish();
             }
-            access(slot, number);
-            end.publish();
         }
+    }
+
+    fn write(slot: &UnsafeCell<u32>, index: u32) {
+        // SAFETY: loom fails the test if an access races.
+        slot.with_mut(|slot| unsafe { *slot = index });
+    }
+
+    fn read(slot: &UnsafeCell<u32>, index: u32) {
+        // SAFETY: as above.
+        let found = slot.with(|slot| unsafe { *slot });
+        assert_eq!(found, index);
     }
 
     #[test]
     fn loom_finds_no_race_loss_or_reordering() {
         loom::model(|| {
             let [head, tail] = [START; 2].map(|index| Arc::new(AtomicU32::new(index)));
-            let ring = Arc::new([0; SLOTS as usize].map(UnsafeCell::new));
-            let producer = End::producer(head.clone(), tail.clone(), SLOTS);
-            let consumer = End::consumer(head, tail, SLOTS);
+            let ring = Arc::new([7; SLOTS as usize].map(UnsafeCell::new));
+            let mut producer = End::producer(head.clone(), tail.clone(), SLOTS);
+            let mut consumer = End::consumer(head, tail, SLOTS);
             let shared = ring.clone();
             let writer = thread::spawn(move || {
-                run(producer, &*shared, |slot, number| {
-                    // SAFETY: loom fails the test if an access races.
-                    slot.with_mut(|slot| unsafe { *slot = number });
-                });
+                run(&mut producer, &shared, write);
+                producer.index()
             });
-            run(consumer, &*ring, |slot, number| {
-                // SAFETY: as above.
-                let found = slot.with(|slot| unsafe { *slot });
-                assert_eq!(found, number);
-            });
-            writer.join().unwrap();
+            run(&mut consumer, &ring, read);
+            let produced = writer.join().unwrap();
+            run(&mut consumer, &ring, read);
+            assert_eq!(consumer.index(), produced);
+            assert!(produced.wrapping_sub(START) >= SLOTS);
         });
     }
 }

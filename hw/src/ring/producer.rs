@@ -2,7 +2,7 @@
 
 use zerocopy::IntoBytes;
 
-use super::slots::{Slots, word_of};
+use super::slots::{Slots, total_len, word_of};
 use super::{
     BadIndex, BadMemory, Doorbell, Memory, Ownership, PushError, ToDevice, Unindexed, Variable,
 };
@@ -144,10 +144,7 @@ impl<R: ToDevice + Unindexed> Producer<R> {
 
     #[inline(always)]
     fn push_bytes<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<(), PushError> {
-        let len = parts
-            .iter()
-            .fold(0usize, |len, part| len.saturating_add(part.len()));
-        let needed = len.div_ceil(self.slots.stride());
+        let needed = total_len(parts).div_ceil(self.slots.stride());
         if needed > self.free() as usize {
             let ever_fits = needed <= self.capacity() as usize;
             return Err(if ever_fits {

@@ -1,6 +1,6 @@
 //! A ring's memory, and one end's place in it. Every access to a ring is in this file.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, num::NonZeroU32};
 
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -75,7 +75,7 @@ pub(super) struct Slots<R> {
     end: usize,
     stride: usize,
     /// The slots that are not reserved.
-    usable: u32,
+    usable: NonZeroU32,
     /// The cursor, in bytes.
     offset: usize,
     /// The slots that the cursor has passed.
@@ -102,7 +102,7 @@ impl<R: RingLayout> Slots<R> {
             start: memory.start,
             end: memory.slots as usize * memory.stride,
             stride: memory.stride,
-            usable,
+            usable: NonZeroU32::new(usable).expect("`check` leaves a slot"),
             offset: R::SHAPE.reserved as usize * memory.stride,
             count: 0,
             stamp: match R::OWNERSHIP {
@@ -120,7 +120,7 @@ impl<R: RingLayout> Slots<R> {
 
     #[inline(always)]
     pub fn usable(&self) -> u32 {
-        self.usable
+        self.usable.get()
     }
 
     #[inline(always)]
@@ -158,7 +158,7 @@ impl<R: RingLayout> Slots<R> {
     #[inline(always)]
     pub fn advance(&mut self, slots: u32) {
         self.count += u64::from(slots);
-        self.offset += slots.min(self.usable) as usize * self.stride();
+        self.offset += slots.min(self.usable()) as usize * self.stride();
         let new_lap = self.offset >= self.end;
         if new_lap {
             self.offset -= self.end - self.first();
@@ -257,36 +257,49 @@ impl<R: RingLayout> Slots<R> {
     /// Copies `parts` end to end from the cursor, wrapping at the ring's end.
     #[inline(always)]
     pub fn copy<const N: usize>(&mut self, parts: [&[u8]; N]) {
+        let len = total_len(parts);
+        // One slot never wraps. Where the first test is constant, the parts can stay in registers.
+        if len > self.stride() && len > self.end - self.offset {
+            return self.copy_across_end(&parts);
+        }
         let mut at = self.offset;
         for part in parts {
-            if part.len() <= self.end - at {
-                // SAFETY: the range ends inside the ring, to which no reference such as `part` exists.
-                unsafe {
-                    self.start
-                        .add(at)
-                        .copy_from_nonoverlapping(part.as_ptr(), part.len())
-                };
-                at += part.len();
-            } else {
-                at = self.copy_across_end(at, part);
-            }
+            // SAFETY: all the parts end inside the ring, to which no reference such as `part` exists.
+            unsafe {
+                self.start
+                    .add(at)
+                    .copy_from_nonoverlapping(part.as_ptr(), part.len())
+            };
+            at += part.len();
         }
     }
 
     #[cold]
-    fn copy_across_end(&mut self, at: usize, part: &[u8]) -> usize {
-        let (head, tail) = part.split_at(self.end - at);
-        assert!(tail.len() <= self.end - self.first());
-        // SAFETY: as in `copy`: `head` ends with the ring, and `tail` was just checked.
-        unsafe {
-            self.start
-                .add(at)
-                .copy_from_nonoverlapping(head.as_ptr(), head.len());
-            self.start
-                .add(self.first())
-                .copy_from_nonoverlapping(tail.as_ptr(), tail.len());
+    fn copy_across_end(&mut self, parts: &[&[u8]]) {
+        let mut at = self.offset;
+        for mut rest in parts.iter().copied() {
+            while !rest.is_empty() {
+                let piece;
+                (piece, rest) = rest.split_at(rest.len().min(self.end - at));
+                // SAFETY: as in `copy`, for this piece.
+                unsafe {
+                    self.start
+                        .add(at)
+                        .copy_from_nonoverlapping(piece.as_ptr(), piece.len())
+                };
+                at = self.wrapped(at + piece.len());
+            }
         }
-        self.first() + tail.len()
+    }
+
+    /// `offset`, or the first slot's if that is the ring's end.
+    #[inline(always)]
+    fn wrapped(&self, offset: usize) -> usize {
+        if offset == self.end {
+            self.first()
+        } else {
+            offset
+        }
     }
 
     /// Writes `parts` end to end from the cursor as write-combining memory needs it: in ascending
@@ -311,11 +324,7 @@ impl<R: RingLayout> Slots<R> {
                     .cast::<u64>()
                     .write_volatile(u64::from_ne_bytes(word))
             };
-            at = if at + WORD == self.end {
-                self.first()
-            } else {
-                at + WORD
-            };
+            at = self.wrapped(at + WORD);
             written += WORD;
             written.is_multiple_of(self.stride())
         };
@@ -337,7 +346,9 @@ impl<R: RingLayout> Slots<R> {
                 slot_done = store(*word);
             }
             held = rest.len();
-            carry[..held].copy_from_slice(rest);
+            if held > 0 {
+                carry[..held].copy_from_slice(rest);
+            }
         }
         if held > 0 {
             slot_done = store(carry);
@@ -346,6 +357,14 @@ impl<R: RingLayout> Slots<R> {
             slot_done = store([0; WORD]);
         }
     }
+}
+
+/// The length of `parts` end to end.
+#[inline(always)]
+pub(super) fn total_len<const N: usize>(parts: [&[u8]; N]) -> usize {
+    parts
+        .iter()
+        .fold(0, |len, part| len.saturating_add(part.len()))
 }
 
 /// The index of the word that holds `field`.

@@ -1,4 +1,4 @@
-use tautline_hw::{Caps, Stamped, Status};
+use tautline_hw::{Caps, Endian, Field, Stamped, Status};
 use zerocopy::IntoBytes;
 
 mod sample {
@@ -61,4 +61,54 @@ fn a_sequence_skips_the_value_of_fresh_memory() {
     assert_eq!(stamps, [1, 65535, 1]);
     assert!(!Lane::is_ready(&Slot::new(), 65535, 64));
     assert!(Lane::is_ready(&Slot::new().with_stamp(3), 2, 64));
+}
+
+#[test]
+fn any_field_agrees_with_setting_one_bit_at_a_time() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20_000 {
+        let mut bytes: Vec<_> = (0..random.usize(8..=20)).map(|_| random.u8(..)).collect();
+        let (size, value) = (random.usize(1..=8), random.u64(..));
+        let (offset, shift) = (
+            random.usize(..=bytes.len() - size),
+            random.u32(..size as u32 * 8),
+        );
+        let width = random.u32(1..=size as u32 * 8 - shift);
+        let endian = random.choice([Endian::Little, Endian::Big]).unwrap();
+        let field = Field {
+            name: "any",
+            offset,
+            size,
+            shift,
+            width,
+            endian,
+        };
+
+        let mut expected = bytes.clone();
+        for bit in 0..width {
+            let (significance, place) = ((shift + bit) as usize / 8, (shift + bit) % 8);
+            let byte = match endian {
+                Endian::Little => &mut expected[offset + significance],
+                Endian::Big => &mut expected[offset + size - 1 - significance],
+            };
+            *byte = *byte & !(1 << place) | ((value >> bit & 1) as u8) << place;
+        }
+        field.set(&mut bytes, value);
+        assert_eq!(bytes, expected, "{field:?}");
+        assert_eq!(field.get(&bytes), value & field.max(), "{field:?}");
+    }
+}
+
+#[test]
+fn capabilities_parse_as_people_type_them() {
+    assert_eq!(
+        " FI_MSG|Wait_FD, rma  atomic,".parse(),
+        Ok(Caps::MSG | Caps::WAIT_FD | Caps::RMA | Caps::ATOMIC)
+    );
+    assert_eq!("".parse(), Ok(Caps::NONE));
+    let message = "msg,rdma".parse::<Caps>().unwrap_err().to_string();
+    assert!(
+        message.contains(r#""rdma"; expected one of: msg, tagged,"#),
+        "{message}"
+    );
 }
