@@ -118,3 +118,13 @@ fn show_finds_built_in_specs_by_name() {
         "{stderr}"
     );
 }
+
+#[test]
+fn the_manuals_example_is_sound() {
+    let manual = include_str!("../../docs/spec-format.md");
+    let example = manual
+        .split("```")
+        .find_map(|block| block.strip_prefix("toml"))
+        .unwrap();
+    tautline_specs::check_one(tautline_specs::Source::new("example", example)).unwrap();
+}

@@ -102,7 +102,7 @@ impl<C: Counter> End<C> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
+    use std::rc::Rc;
 
     use loom::cell::UnsafeCell;
     use loom::sync::atomic::AtomicU32;
@@ -114,7 +114,7 @@ mod tests {
     /// Both indices wrap during the run.
     const START: u32 = u32::MAX - 1;
 
-    impl Counter for Arc<AtomicU32> {
+    impl Counter for Rc<AtomicU32> {
         fn load(&self, order: Ordering) -> u32 {
             AtomicU32::load(self, order)
         }
@@ -124,7 +124,7 @@ mod tests {
         }
     }
 
-    type Shared = Arc<AtomicU32>;
+    type Shared = Rc<AtomicU32>;
     type Ring = [UnsafeCell<u32>; SLOTS as usize];
 
     /// Tries to use one slot more than a lap, without waiting. Each slot carries its index.
@@ -152,8 +152,8 @@ mod tests {
     #[test]
     fn loom_finds_no_race_loss_or_reordering() {
         loom::model(|| {
-            let [head, tail] = [START; 2].map(|index| Arc::new(AtomicU32::new(index)));
-            let ring = Arc::new([7; SLOTS as usize].map(UnsafeCell::new));
+            let [head, tail] = [START; 2].map(|index| Rc::new(AtomicU32::new(index)));
+            let ring = Rc::new([7; SLOTS as usize].map(UnsafeCell::new));
             let mut producer = End::producer(head.clone(), tail.clone(), SLOTS);
             let mut consumer = End::consumer(head, tail, SLOTS);
             let shared = ring.clone();
