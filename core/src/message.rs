@@ -1,0 +1,195 @@
+//! How messages are labelled, picked out and described.
+
+use tautline_hw::PeerId;
+
+/// Another endpoint, as one endpoint knows it. It means nothing to any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Peer {
+    pub(crate) number: u32,
+    pub(crate) generation: u32,
+}
+
+impl Peer {
+    pub(crate) const ANY: Peer = Peer {
+        number: u32::MAX,
+        generation: 0,
+    };
+
+    #[inline(always)]
+    pub(crate) fn id(self) -> PeerId {
+        PeerId(self.number)
+    }
+
+    /// A small number for indexing a table. One that has long been gone may be given out again.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.number as usize
+    }
+}
+
+/// Messages of one class never match receives of another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Class {
+    Untagged,
+    Tagged,
+    Notice,
+}
+
+/// When a send counts as complete.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Level {
+    /// Its buffer may be used again.
+    #[default]
+    Local,
+    /// The peer's endpoint has the message, so this process may exit.
+    Delivered,
+    /// A receive of the peer has taken the message.
+    Matched,
+}
+
+/// What a send puts on its message. A plain `u64` converts to a tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    pub(crate) tag: u64,
+    pub(crate) data: u64,
+    pub(crate) class: Class,
+    pub(crate) has_data: bool,
+    pub(crate) level: Level,
+}
+
+impl Label {
+    /// A message with no tag, which only [`Filter::UNTAGGED`] matches.
+    pub const UNTAGGED: Label = Label::new(Class::Untagged, 0);
+
+    #[inline(always)]
+    pub(crate) const fn new(class: Class, tag: u64) -> Self {
+        Self {
+            tag,
+            data: 0,
+            class,
+            has_data: false,
+            level: Level::Local,
+        }
+    }
+
+    /// A tagged message.
+    #[inline(always)]
+    pub const fn tag(tag: u64) -> Self {
+        Self::new(Class::Tagged, tag)
+    }
+
+    /// A tag from a separate space, which only [`Filter::notice`] matches. It keeps notifications
+    /// and a library's own traffic away from a program's wildcard receives.
+    #[inline(always)]
+    pub const fn notice(tag: u64) -> Self {
+        Self::new(Class::Notice, tag)
+    }
+
+    /// Adds 64 bits of immediate data, which the receiver finds in [`Message::data`].
+    #[inline(always)]
+    #[must_use]
+    pub const fn with_data(mut self, data: u64) -> Self {
+        (self.data, self.has_data) = (data, true);
+        self
+    }
+
+    /// Sets when the send completes.
+    #[inline(always)]
+    #[must_use]
+    pub const fn until(mut self, level: Level) -> Self {
+        self.level = level;
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn describe(self, peer: Peer, len: usize) -> Message {
+        Message {
+            peer,
+            tag: self.tag,
+            len,
+            data: self.has_data.then_some(self.data),
+        }
+    }
+}
+
+impl From<u64> for Label {
+    #[inline(always)]
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// Which messages a receive takes. A plain `u64` converts to that tag from any source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter {
+    pub(crate) tag: u64,
+    pub(crate) ignore: u64,
+    pub(crate) source: Peer,
+    pub(crate) class: Class,
+}
+
+impl Filter {
+    /// Untagged messages.
+    pub const UNTAGGED: Filter = Filter::new(Class::Untagged, 0);
+    /// Tagged messages with any tag.
+    pub const ANY_TAG: Filter = Filter::tag(0).ignoring(u64::MAX);
+
+    #[inline(always)]
+    const fn new(class: Class, tag: u64) -> Self {
+        Self {
+            tag,
+            ignore: 0,
+            source: Peer::ANY,
+            class,
+        }
+    }
+
+    /// Messages with this tag.
+    #[inline(always)]
+    pub const fn tag(tag: u64) -> Self {
+        Self::new(Class::Tagged, tag)
+    }
+
+    /// Messages labelled with [`Label::notice`] and this tag.
+    #[inline(always)]
+    pub const fn notice(tag: u64) -> Self {
+        Self::new(Class::Notice, tag)
+    }
+
+    /// Leaves the bits that are set in `mask` out of the comparison.
+    #[inline(always)]
+    #[must_use]
+    pub const fn ignoring(mut self, mask: u64) -> Self {
+        self.ignore = mask;
+        self
+    }
+
+    /// Takes only one peer's messages. The receive fails if that peer goes.
+    #[inline(always)]
+    #[must_use]
+    pub const fn from_peer(mut self, peer: Peer) -> Self {
+        self.source = peer;
+        self
+    }
+}
+
+impl From<u64> for Filter {
+    #[inline(always)]
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// A message, without its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// The other side: the source of a received message, the destination of a sent one.
+    pub peer: Peer,
+    /// Its tag, or 0 if it has none.
+    pub tag: u64,
+    /// Its whole length in bytes.
+    pub len: usize,
+    /// Its immediate data.
+    pub data: Option<u64>,
+}
