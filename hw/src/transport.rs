@@ -118,6 +118,8 @@ pub struct LinkCounters {
     pub retransmits: u64,
     /// Connections and packets refused as stray, corrupt, replayed or lacking the secret.
     pub rejected: u64,
+    /// Times that a slower way was taken than the one preferred.
+    pub fallbacks: u64,
 }
 
 /// Where a transport reports what has happened. A sink never calls back into the transport.
@@ -175,7 +177,8 @@ pub unsafe trait Transport: Send {
     /// memory of an operation with that peer, and none of those operations is reported later.
     fn disconnect(&mut self, peer: PeerId);
 
-    /// Describes the way to a connected peer. The sizes must not change while it is connected.
+    /// Describes the way to a peer, also one whose `connect` failed. The sizes must not change
+    /// while it is connected.
     fn route(&self, peer: PeerId) -> Route;
 
     /// Copies a frame into the link. With `more`, it may wait there for [`flush`](Self::flush).

@@ -345,6 +345,7 @@ impl<D: Datagram> Switchboard<D> {
 
     pub fn counters(&self) -> LinkCounters {
         LinkCounters {
+            fallbacks: 0,
             retransmits: self.common.retransmits,
             rejected: self.rejected,
         }

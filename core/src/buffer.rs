@@ -1,0 +1,53 @@
+//! Buffers that an endpoint owns while an operation is in flight.
+
+use crate::SharedBuffer;
+
+/// Memory handed to a posted operation, which its completion hands back.
+///
+/// The set is closed: each kind keeps its bytes on the heap, where moving it does not move them,
+/// and leaking it frees nothing. An operation uses a vector's length and never changes it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub enum Buffer {
+    /// No bytes. Operations on borrowed memory hand this back.
+    #[default]
+    Empty,
+    /// Ordinary memory.
+    Vec(Vec<u8>),
+    /// Several pieces, taken as one run of bytes.
+    Pieces(Vec<Vec<u8>>),
+    /// Library memory.
+    Shared(SharedBuffer),
+}
+
+impl Buffer {
+    /// The bytes as one vector. It copies only if the buffer was not one already.
+    pub fn into_vec(self) -> Vec<u8> {
+        match self {
+            Buffer::Empty => Vec::new(),
+            Buffer::Vec(bytes) => bytes,
+            Buffer::Pieces(pieces) => pieces.concat(),
+            Buffer::Shared(shared) => shared.to_vec(),
+        }
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    #[inline]
+    fn from(bytes: Vec<u8>) -> Self {
+        Buffer::Vec(bytes)
+    }
+}
+
+impl From<Vec<Vec<u8>>> for Buffer {
+    fn from(pieces: Vec<Vec<u8>>) -> Self {
+        Buffer::Pieces(pieces)
+    }
+}
+
+impl From<SharedBuffer> for Buffer {
+    #[inline]
+    fn from(shared: SharedBuffer) -> Self {
+        Buffer::Shared(shared)
+    }
+}

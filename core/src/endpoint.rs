@@ -1,0 +1,296 @@
+//! The endpoint: its life, its peers and its figures.
+
+mod borrowed;
+mod completions;
+mod messages;
+mod posting;
+mod raw;
+mod scope;
+mod server;
+mod waiting;
+mod windows;
+
+use std::mem::ManuallyDrop;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use tautline_hw::shared::Mapping;
+use tautline_hw::{Address, Caps, Transport};
+
+pub use self::completions::{Completion, Event, Ticket};
+pub use self::messages::Claim;
+pub use self::raw::RawBytes;
+pub use self::scope::{Scope, Scoped};
+use self::server::Server;
+use self::waiting::Waiter;
+pub use self::windows::{Key, Target};
+use crate::engine::{Engine, OWN, OWN_ROUTE, OpId};
+use crate::select::Report;
+use crate::{Auto, Config, Error, Peer, Result, Stall};
+
+/// How long a drop waits for peers while a panic unwinds.
+const LINGER_IN_PANIC: Duration = Duration::from_millis(200);
+
+/// One thread's place on the network. It may move between threads, and shares no lock with others.
+///
+/// There is no background thread: messages, acknowledgements and emulated one-sided operations
+/// move only during calls on the endpoint. Dropping it does what [`Endpoint::close`] does.
+///
+/// It belongs to the process that opened it. A forked child may drop it, and must not use it.
+#[derive(Debug)]
+pub struct Endpoint<T: Transport = Auto> {
+    engine: ManuallyDrop<Engine<T>>,
+    waiter: Waiter,
+    server: Option<Server>,
+    report: Report,
+    /// Library memory comes home here when its last handle is dropped.
+    returns: (Sender<Mapping>, Receiver<Mapping>),
+    scoped: Vec<OpId>,
+    process: u32,
+    closed: bool,
+}
+
+/// What carries the traffic to one peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// The provider's name, or `self` for the endpoint itself.
+    pub provider: &'static str,
+    /// The kernel's name for the device.
+    pub device: String,
+    /// How the provider works on this route, where it has a choice; otherwise empty.
+    pub mode: &'static str,
+    /// What the provider does by itself. The engine emulates the rest.
+    pub native: Caps,
+    /// The longest message that [`Endpoint::try_send`] takes.
+    pub max_try_send: usize,
+    /// The longest message that is normally sent before a receive has asked for it.
+    pub max_eager: usize,
+}
+
+/// What an endpoint has done since it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Messages handed to a link.
+    pub messages_sent: u64,
+    /// Their bytes.
+    pub bytes_sent: u64,
+    /// Messages that a receive has taken.
+    pub messages_received: u64,
+    /// Their bytes.
+    pub bytes_received: u64,
+    /// Messages that arrived before their receive.
+    pub unexpected: u64,
+    /// Messages that were announced and waited for their receive.
+    pub rendezvous: u64,
+    /// Puts, gets and atomics that were started.
+    pub one_sided: u64,
+    /// Times that `try_send` found no room.
+    pub retries: u64,
+    /// Packets that a lossy link sent again.
+    pub retransmits: u64,
+    /// Times that a slower way was taken: a peer on the fallback provider, or a direct copy that
+    /// the kernel or the device would not make.
+    pub fallbacks: u64,
+    /// Connections and packets that were refused as stray, corrupt or lacking the secret.
+    pub rejected: u64,
+    /// Times that a blocking call slept.
+    pub sleeps: u64,
+    /// Arrivals and departures that were forgotten because nobody read the events.
+    pub events_dropped: u64,
+}
+
+impl Endpoint {
+    /// Opens an endpoint with the default [`Config`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Config::open`].
+    pub fn open() -> Result<Self> {
+        Config::new().open()
+    }
+}
+
+impl<T: Transport> Endpoint<T> {
+    pub(crate) fn new(link: T, address: Address, report: Report, config: &Config) -> Result<Self> {
+        Ok(Self {
+            waiter: Waiter::new(&link, config)?,
+            engine: ManuallyDrop::new(Engine::new(link, address, config.unexpected_limit)),
+            server: None,
+            report,
+            returns: channel(),
+            scoped: Vec::new(),
+            process: std::process::id(),
+            closed: false,
+        })
+    }
+
+    /// An endpoint on a link that is open already, such as a simulated one. `address` must hold the
+    /// link's identity and entry. The selection settings of `config` play no part.
+    ///
+    /// # Errors
+    ///
+    /// If descriptors have run out.
+    pub fn over(link: T, address: Address, config: &Config) -> Result<Self> {
+        Self::new(link, address, Report::default(), config)
+    }
+
+    /// What others need to reach this endpoint.
+    pub fn address(&self) -> Address {
+        self.engine.state.peers.own_address()
+    }
+
+    /// What selection chose, and why.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// The handle for the endpoint at an address, which may be this one. Nothing is connected
+    /// until the handle is first used. The same address gives the same handle until that peer is
+    /// gone and its messages have been received.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoRoute`] if the two have no provider in common.
+    pub fn peer(&mut self, address: &Address) -> Result<Peer> {
+        self.engine.add_peer(address, true)
+    }
+
+    /// A peer's address, unless the handle is stale.
+    pub fn address_of(&self, peer: Peer) -> Option<Address> {
+        self.engine.state.peers.address(peer)
+    }
+
+    /// What carries the traffic to a peer. It connects if that has not happened yet.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PeerGone`] if there is no route any more.
+    pub fn route(&mut self, peer: Peer) -> Result<Route> {
+        let (max_try_send, max_eager) = self.engine.message_limits(peer)?;
+        let link = (peer.id() != OWN).then(|| self.engine.link.route(peer.id()));
+        let (provider, device, mode, native) = match link {
+            Some(route) => (route.spec.name, route.device, route.mode, route.spec.caps),
+            None => (OWN_ROUTE, "memory".into(), "", Caps::NONE),
+        };
+        Ok(Route {
+            provider,
+            device,
+            mode,
+            native,
+            max_try_send,
+            max_eager,
+        })
+    }
+
+    /// Traffic, retries and fallbacks so far.
+    pub fn counters(&self) -> Counters {
+        let (mut counters, link) = (self.engine.state.counters, self.engine.link.counters());
+        counters.retransmits = link.retransmits;
+        counters.rejected = link.rejected + self.server.as_ref().map_or(0, Server::rejected);
+        counters.fallbacks += link.fallbacks;
+        counters
+    }
+
+    /// Waits until every send and one-sided operation for a peer is complete and nothing would be
+    /// lost if this process exited.
+    ///
+    /// # Errors
+    ///
+    /// The first failure of a [detached](Endpoint::detach) operation since the last flush,
+    /// [`Error::PeerGone`] if the peer went before it had everything, or [`Error::TimedOut`].
+    pub fn flush(&mut self, peer: Peer) -> Result<()> {
+        let flushed = self.flush_quietly(peer);
+        self.engine.state.unreported.take().map_or(flushed, Err)
+    }
+
+    fn flush_quietly(&mut self, peer: Peer) -> Result<()> {
+        let mut flushed = Ok(false);
+        self.block_politely(Some(peer), |engine| {
+            flushed = engine.is_flushed(peer);
+            !matches!(flushed, Ok(false))
+        })?;
+        flushed.map(drop)
+    }
+
+    /// [`Endpoint::flush`] for every peer.
+    ///
+    /// # Errors
+    ///
+    /// The first error among them. The other peers are flushed all the same.
+    pub fn flush_all(&mut self) -> Result<()> {
+        let peers = &self.engine.state.peers;
+        let all: Vec<Peer> = peers
+            .connected()
+            .iter()
+            .map(|id| peers.handle(*id))
+            .collect();
+        let flush = |endpoint: &mut Self| {
+            let results = all.iter().map(|peer| endpoint.flush_quietly(*peer));
+            results.fold(Ok(()), Result::and)
+        };
+        let flushed = match self.waiter.timeout {
+            Some(timeout) => self.within(timeout, flush),
+            None => flush(self),
+        };
+        self.engine.state.unreported.take().map_or(flushed, Err)
+    }
+
+    /// Flushes a peer and ends the connection. The peer sees this endpoint go. Its messages that
+    /// have arrived can still be received, and its address can be added again.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::flush`]. The connection ends either way.
+    pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
+        let flushed = self.flush(peer);
+        self.engine.disconnect(
+            peer,
+            "this endpoint ended the connection; add its address again",
+        );
+        flushed
+    }
+
+    /// Stops receiving, flushes every peer and closes. A long message that its peer neither
+    /// receives nor declines holds this up for the timeout, or else for
+    /// [`Config::unreachable_after`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::flush_all`]: something that was sent may not have arrived.
+    pub fn close(mut self) -> Result<()> {
+        self.linger()
+    }
+
+    fn linger(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.closed, true) || self.process != std::process::id() {
+            return Ok(());
+        }
+        self.server = None;
+        self.engine.begin_closing();
+        let limit = match std::thread::panicking() {
+            true => LINGER_IN_PANIC,
+            false => self.waiter.timeout.unwrap_or(self.waiter.silence),
+        };
+        match self.within(limit, Self::flush_all) {
+            Err(Error::TimedOut(_)) => Err(Error::TimedOut(Stall::Unanswered)),
+            result => result,
+        }
+    }
+}
+
+impl<T: Transport> Drop for Endpoint<T> {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            // The sockets and the devices are the parent's, and closing them would end its
+            // connections.
+            return std::mem::forget(self.server.take());
+        }
+        if let Err(error) = self.linger() {
+            tracing::warn!("an endpoint was dropped with messages undelivered: {error}");
+        }
+        // SAFETY: this is the engine's last use.
+        unsafe { ManuallyDrop::drop(&mut self.engine) };
+    }
+}

@@ -1,0 +1,91 @@
+//! Seeing an operation on borrowed memory to its end, so that the borrow may end too.
+
+use std::time::Duration;
+
+use tautline_hw::Transport;
+
+use super::waiting::Awaiting;
+use super::{Completion, Endpoint};
+use crate::engine::{Engine, OpId};
+use crate::{Error, Result};
+
+/// Past its deadline, a transfer goes on for as long as it moves at least this often.
+const GRACE: Duration = Duration::from_millis(100);
+/// How long a device may take over a copy that is no longer wanted before its peer is cut off.
+const DEVICE_GRACE: Duration = Duration::from_secs(1);
+
+/// Runs `work`, and then `last` even if `work` panics.
+pub(super) fn finally<S, R>(
+    subject: &mut S,
+    work: impl FnOnce(&mut S) -> R,
+    last: impl FnMut(&mut S),
+) -> R {
+    struct Guard<'a, S, F: FnMut(&mut S)>(&'a mut S, F);
+    impl<S, F: FnMut(&mut S)> Drop for Guard<'_, S, F> {
+        fn drop(&mut self) {
+            (self.1)(self.0);
+        }
+    }
+    work(Guard(subject, last).0)
+}
+
+/// Abandons an operation if a panic unwinds past it.
+struct Unwinding<'a, T: Transport>(&'a mut Endpoint<T>, OpId);
+
+impl<T: Transport> Drop for Unwinding<'_, T> {
+    fn drop(&mut self) {
+        self.0.discard(self.1);
+    }
+}
+
+impl<T: Transport> Endpoint<T> {
+    #[inline(always)]
+    pub(super) fn await_op(&mut self, id: OpId) -> Result<()> {
+        let awaiting = |engine: &mut Engine<T>| {
+            engine
+                .state
+                .ops
+                .awaited_source(id)
+                .map_or(Awaiting::Condition, Awaiting::Message)
+        };
+        self.block(|engine| engine.state.ops.is_over(id), awaiting)
+    }
+
+    /// Waits for an operation and collects it. On return the engine has let go of its memory.
+    #[inline(always)]
+    pub(super) fn see_through(&mut self, id: OpId) -> Completion {
+        let guard = Unwinding(self, id);
+        if let Err(why) = guard.0.await_op(id) {
+            guard.0.give_up(id, why);
+        }
+        std::mem::forget(guard);
+        self.engine
+            .state
+            .ops
+            .collect(id)
+            .unwrap_or_else(|| Completion::failed(Error::Cancelled))
+    }
+
+    #[cold]
+    fn give_up(&mut self, id: OpId, why: Error) {
+        let mut seen = 0;
+        while let steps = self.engine.state.ops.steps(id)
+            && steps != seen
+        {
+            seen = steps;
+            self.overtime(GRACE, |engine| engine.state.ops.is_over(id));
+        }
+        if self.engine.copying_with(id).is_some() {
+            self.overtime(DEVICE_GRACE, |engine| engine.copying_with(id).is_none());
+        }
+        self.engine.abandon(id, why);
+    }
+
+    /// Ends an operation at once, and forgets it.
+    pub(super) fn discard(&mut self, id: OpId) {
+        if !self.engine.state.ops.is_over(id) {
+            self.engine.abandon(id, Error::Cancelled);
+        }
+        self.engine.state.ops.collect(id);
+    }
+}

@@ -1,0 +1,165 @@
+//! Learning how posted operations ended, and who came and went.
+
+use std::sync::Arc;
+
+use tautline_hw::Transport;
+
+use super::Endpoint;
+use super::waiting::Awaiting;
+use crate::engine::{OpId, Report, State};
+use crate::{Buffer, Error, Gone, Message, Peer, Result};
+
+const STALE: Error =
+    Error::Invalid("this ticket was redeemed already, or belongs to another endpoint");
+
+/// Names a posted operation. It owns nothing, so losing it is safe; the operation's buffer then
+/// stays with the endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use = "wait for it, enqueue it or detach it"]
+pub struct Ticket(pub(super) OpId);
+
+/// How a posted operation ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The message that was sent or received. A one-sided operation gives its peer and length.
+    pub result: Result<Message>,
+    /// The buffer that was posted, whatever the result.
+    pub buffer: Buffer,
+    /// The value before an atomic operation.
+    pub fetched: u64,
+}
+
+impl Completion {
+    #[cold]
+    pub(super) fn failed(error: Error) -> Self {
+        Self {
+            result: Err(error),
+            buffer: Buffer::Empty,
+            fetched: 0,
+        }
+    }
+}
+
+/// Something for an event loop to act on.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// An operation that was [enqueued](Endpoint::enqueue) has ended.
+    Done {
+        /// The number that it was enqueued with.
+        context: u64,
+        /// How it ended.
+        completion: Completion,
+    },
+    /// A peer has connected to this endpoint.
+    Arrived(Peer),
+    /// A peer has gone. The events of its operations come first.
+    Gone(Arc<Gone>),
+}
+
+#[inline]
+fn pop_event(state: &mut State) -> Option<Event> {
+    if let Some(arrived) = state
+        .peer_events
+        .pop_front_if(|event| matches!(event, Event::Arrived(_)))
+    {
+        return Some(arrived);
+    }
+    while let Some(id) = state.finished.pop_front() {
+        let context = state.ops.context(id);
+        if let Some(completion) = state.ops.collect(id) {
+            return Some(Event::Done {
+                context,
+                completion,
+            });
+        }
+    }
+    state.peer_events.pop_front()
+}
+
+impl<T: Transport> Endpoint<T> {
+    /// Waits for an operation to end.
+    ///
+    /// # Errors
+    ///
+    /// Only the wait's own: [`Error::TimedOut`], or those that end a blocking
+    /// [`recv`](Endpoint::recv) from any source. The operation goes on, and the ticket stays good.
+    #[inline(always)]
+    pub fn wait(&mut self, ticket: Ticket) -> Result<Completion> {
+        if !self.engine.state.ops.is_over(ticket.0) {
+            self.await_ticket(ticket)?;
+        }
+        match self.engine.state.ops.collect(ticket.0) {
+            Some(completion) => Ok(completion),
+            None => Err(STALE),
+        }
+    }
+
+    #[inline(never)]
+    fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
+        self.await_op(ticket.0)
+    }
+
+    /// Makes progress if need be, and gives the operation's completion if it has ended.
+    #[inline]
+    pub fn test(&mut self, ticket: Ticket) -> Option<Completion> {
+        if !self.engine.state.ops.is_over(ticket.0) {
+            self.progress();
+        }
+        let ops = &mut self.engine.state.ops;
+        ops.is_over(ticket.0).then(|| {
+            ops.collect(ticket.0)
+                .unwrap_or_else(|| Completion::failed(STALE))
+        })
+    }
+
+    /// Asks for an operation to end early. Its completion still has to be collected, and says
+    /// [`Error::Cancelled`] if it had no effect.
+    ///
+    /// True means that it is cancelled. False means that it was too late, or, for a long send,
+    /// that the peer is being asked.
+    pub fn cancel(&mut self, ticket: Ticket) -> bool {
+        self.engine.cancel(ticket.0)
+    }
+
+    /// Has the operation's end reported as an [`Event::Done`] with this `context`.
+    #[inline]
+    pub fn enqueue(&mut self, ticket: Ticket, context: u64) {
+        self.engine.state.redirect(ticket.0, Report::Event, context);
+    }
+
+    /// Lets the operation finish unwatched, and then drops its buffer. If a send or a one-sided
+    /// operation fails, the next [`flush`](Endpoint::flush) says so.
+    #[inline]
+    pub fn detach(&mut self, ticket: Ticket) {
+        self.engine.state.redirect(ticket.0, Report::Nobody, 0);
+    }
+
+    /// Makes progress if need be, and gives the next event if there is one.
+    #[inline]
+    pub fn try_next_event(&mut self) -> Option<Event> {
+        if self.engine.state.finished.is_empty() {
+            self.progress();
+        }
+        pop_event(&mut self.engine.state)
+    }
+
+    /// Waits for the next event.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`], or [`Error::System`] while a limit keeps new peers out.
+    #[inline]
+    pub fn next_event(&mut self) -> Result<Event> {
+        loop {
+            if let Some(event) = pop_event(&mut self.engine.state) {
+                return Ok(event);
+            }
+            self.block(
+                |engine| !engine.state.finished.is_empty() || !engine.state.peer_events.is_empty(),
+                |_| Awaiting::Newcomers,
+            )?;
+        }
+    }
+}

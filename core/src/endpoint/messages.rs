@@ -1,0 +1,301 @@
+//! Sending from and receiving into borrowed memory.
+
+use std::io::{IoSlice, IoSliceMut};
+
+use tautline_hw::Transport;
+use tautline_hw::shared::Payload;
+
+use super::Endpoint;
+use super::borrowed::finally;
+use super::waiting::Awaiting;
+use crate::engine::{HeldId, Lent, OWN, Report, View};
+use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result};
+
+/// A message that has been set aside for [`Endpoint::recv_claimed`]. No other receive matches it,
+/// and it counts against its sender's credit until it is received.
+#[derive(Debug)]
+#[must_use = "receive it, into an empty buffer if it is not wanted"]
+pub struct Claim {
+    pub(super) id: HeldId,
+    /// What was claimed.
+    pub message: Message,
+}
+
+/// # Safety
+///
+/// The operation must be seen through before the borrow ends.
+#[inline(always)]
+pub(super) unsafe fn lend(bytes: &[u8]) -> View {
+    // SAFETY: passed on to the caller. Such a view goes only to sends and puts.
+    unsafe { View::new(bytes.as_ptr(), bytes.len()) }
+}
+
+/// # Safety
+///
+/// As [`lend`].
+#[inline(always)]
+pub(super) unsafe fn lend_mut(bytes: &mut [u8]) -> View {
+    // SAFETY: passed on to the caller.
+    unsafe { View::new(bytes.as_mut_ptr(), bytes.len()) }
+}
+
+impl<T: Transport> Endpoint<T> {
+    /// Sends a message, and returns when `bytes` may be used again or at the label's [`Level`].
+    ///
+    /// Up to [`Route::max_eager`](crate::Route::max_eager) bytes this needs no receive, as long as
+    /// the peer has room for unexpected messages. A longer message waits for its receive.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PeerGone`] or [`Error::TimedOut`].
+    #[inline(always)]
+    pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
+        let label = label.into();
+        if !self.engine.send_at_once(to, label, bytes.into()) {
+            // SAFETY: `send_lent` sees it through.
+            return self.send_lent(to, label, Lent::One(unsafe { lend(bytes) }));
+        }
+        if self.engine.link.has_backlog(to.id()) {
+            return self.clear_backlog(to);
+        }
+        Ok(())
+    }
+
+    /// As [`Endpoint::send`], with the pieces joined into one message.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::send`].
+    pub fn send_vectored(
+        &mut self,
+        to: Peer,
+        label: impl Into<Label>,
+        pieces: &[IoSlice<'_>],
+    ) -> Result<()> {
+        // SAFETY: `send_lent` sees it through.
+        let mut views = pieces.iter().map(|piece| unsafe { lend(piece) });
+        self.send_lent(to, label.into(), Lent::Pieces(&mut views))
+    }
+
+    #[inline(never)]
+    fn send_lent(&mut self, to: Peer, label: Label, lent: Lent<'_>) -> Result<()> {
+        if to.id() == OWN {
+            return self.send_to_self(to, label, lent);
+        }
+        let id = self.engine.post_send(to, label, lent);
+        self.see_through(id).result?;
+        self.clear_backlog(to)
+    }
+
+    /// Nobody could post the receive while this call waits, so the message is copied instead.
+    #[cold]
+    fn send_to_self(&mut self, to: Peer, label: Label, lent: Lent<'_>) -> Result<()> {
+        let level = if label.level == Level::Matched {
+            Level::Matched
+        } else {
+            Level::Local
+        };
+        let id = self.engine.post_send(to, label.until(level), lent);
+        while self.engine.serve() {}
+        if level == Level::Local && !self.engine.state.ops.is_over(id) {
+            self.engine.state.ops.copy_out(id);
+            self.engine.state.redirect(id, Report::Nobody, 0);
+            return Ok(());
+        }
+        if !self.engine.state.ops.is_over(id) {
+            self.discard(id);
+            return Err(Error::Invalid(
+                "a send to this endpoint itself can be matched only by a receive posted before it",
+            ));
+        }
+        self.see_through(id).result.map(drop)
+    }
+
+    /// A send that has returned must not depend on the program polling again.
+    #[inline(never)]
+    fn clear_backlog(&mut self, to: Peer) -> Result<()> {
+        if self.engine.batching || !self.engine.link.has_backlog(to.id()) {
+            return Ok(());
+        }
+        // The link has the message, so it is sent even if the deadline comes first.
+        let _ = self.watching(Some(to), |endpoint| {
+            endpoint.block(
+                |engine| !engine.link.has_backlog(to.id()),
+                |_| Awaiting::Condition,
+            )
+        });
+        self.engine.is_flushed(to).map(drop)
+    }
+
+    /// Sends a short message if that is possible right now. It copies the bytes and never waits.
+    ///
+    /// A network link may keep some of the message until the next call on the endpoint.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if there is no room or credit, [`Error::TooLong`] past
+    /// [`Route::max_try_send`](crate::Route::max_try_send), or [`Error::PeerGone`].
+    #[inline(always)]
+    pub fn try_send(&mut self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
+        let label = label.into();
+        if self.engine.send_at_once(to, label, bytes.into()) {
+            return Ok(());
+        }
+        self.retry_send(to, label, bytes.into())
+    }
+
+    #[cold]
+    fn retry_send(&mut self, to: Peer, label: Label, bytes: Payload<'_>) -> Result<()> {
+        self.engine.connect(to)?;
+        self.progress();
+        self.engine.send_or_refuse(to, label, bytes)
+    }
+
+    /// Lets the sends in `sends` share system calls and doorbells. They leave when it ends, when
+    /// enough have gathered, or when a call inside it waits or polls.
+    pub fn batch<R>(&mut self, sends: impl FnOnce(&mut Self) -> R) -> R {
+        let outer = std::mem::replace(&mut self.engine.batching, true);
+        finally(self, sends, |endpoint| {
+            endpoint.engine.batching = outer;
+            if !outer {
+                endpoint.engine.link.flush();
+            }
+        })
+    }
+
+    /// Receives the oldest message that matches. Messages from one peer match in the order sent.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Truncated`] if `into` is too short.
+    /// - [`Error::PeerGone`] if the filter's peer goes. A receive from any source gives it once when
+    ///   the last peer has gone, unless this endpoint [listens](Endpoint::listen).
+    /// - [`Error::TimedOut`], which loses no message. A transfer that is still moving runs on.
+    /// - [`Error::System`] while a limit keeps new peers out.
+    #[inline(always)]
+    pub fn recv(&mut self, filter: impl Into<Filter>, into: &mut [u8]) -> Result<Message> {
+        // SAFETY: it is seen through before this returns.
+        self.recv_view(filter.into(), unsafe { lend_mut(into) })
+    }
+
+    #[inline(never)]
+    fn recv_view(&mut self, filter: Filter, into: View) -> Result<Message> {
+        let id = self.engine.post_receive(filter, Lent::One(into));
+        self.see_through(id).result
+    }
+
+    /// As [`Endpoint::recv`], filling the pieces in turn.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn recv_vectored(
+        &mut self,
+        filter: impl Into<Filter>,
+        pieces: &mut [IoSliceMut<'_>],
+    ) -> Result<Message> {
+        // SAFETY: it is seen through before this returns.
+        let mut views = pieces.iter_mut().map(|piece| unsafe { lend_mut(piece) });
+        let id = self
+            .engine
+            .post_receive(filter.into(), Lent::Pieces(&mut views));
+        self.see_through(id).result
+    }
+
+    /// Receives a message if one has begun to arrive. It waits only for the rest of a long one.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn try_recv(
+        &mut self,
+        filter: impl Into<Filter>,
+        into: &mut [u8],
+    ) -> Result<Option<Message>> {
+        let filter = filter.into();
+        self.try_probe(filter)?
+            .map(|_| self.recv(filter, into))
+            .transpose()
+    }
+
+    /// Describes the message that a receive would take, if one has begun to arrive.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PeerGone`] if there is none and the filter's peer has gone.
+    pub fn try_probe(&mut self, filter: impl Into<Filter>) -> Result<Option<Message>> {
+        Ok(self
+            .try_look(filter.into(), false)?
+            .map(|claim| claim.message))
+    }
+
+    /// Waits for a message and describes it, without receiving it.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Message> {
+        Ok(self.look(filter.into(), false)?.message)
+    }
+
+    /// As [`Endpoint::try_probe`], and sets the message aside.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::try_probe`].
+    pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claim>> {
+        self.try_look(filter.into(), true)
+    }
+
+    /// As [`Endpoint::probe`], and sets the message aside.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Claim> {
+        self.look(filter.into(), true)
+    }
+
+    fn try_look(&mut self, filter: Filter, claim: bool) -> Result<Option<Claim>> {
+        let mut found = self.engine.look(filter, claim)?;
+        if found.is_none() {
+            self.progress();
+            found = self.engine.look(filter, claim)?;
+        }
+        Ok(found.map(|(message, id)| Claim { id, message }))
+    }
+
+    fn look(&mut self, filter: Filter, claim: bool) -> Result<Claim> {
+        let mut found = None;
+        self.watching(Some(filter.source), |endpoint| {
+            let done = |engine: &mut crate::engine::Engine<T>| {
+                found = found
+                    .take()
+                    .or_else(|| engine.look(filter, claim).transpose());
+                found.is_some()
+            };
+            endpoint.block(done, |_| Awaiting::Message(filter.source))
+        })?;
+        let (message, id) = found.unwrap_or(Err(Error::Cancelled))?;
+        Ok(Claim { id, message })
+    }
+
+    /// Receives a claimed message. If the deadline passes, it can be matched again.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`], or [`Error::Withdrawn`].
+    pub fn recv_claimed(&mut self, claim: Claim, into: &mut [u8]) -> Result<Message> {
+        // SAFETY: it is seen through before this returns.
+        let id = self
+            .engine
+            .post_claimed(&claim.id, Lent::One(unsafe { lend_mut(into) }));
+        self.see_through(id).result
+    }
+
+    /// Drops a claimed message unread. Its send completes as usual.
+    pub fn discard_claimed(&mut self, claim: Claim) {
+        let ticket = self.post_claimed(claim, Buffer::Empty);
+        self.detach(ticket);
+    }
+}

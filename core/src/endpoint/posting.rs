@@ -1,0 +1,74 @@
+//! Starting operations on buffers that the endpoint takes over.
+//!
+//! Posting never waits and never fails: whatever goes wrong is in the completion, with the buffer.
+
+#![forbid(unsafe_code)]
+
+use tautline_hw::{Atomic, Transport};
+
+use super::{Claim, Endpoint, Target, Ticket};
+use crate::engine::{Lent, Task};
+use crate::{Buffer, Filter, Integer, Label, Peer};
+
+impl<T: Transport> Endpoint<T> {
+    /// Starts to send all of a buffer. Sends to one peer keep their order, however they were made.
+    #[inline]
+    pub fn post_send(
+        &mut self,
+        to: Peer,
+        label: impl Into<Label>,
+        buffer: impl Into<Buffer>,
+    ) -> Ticket {
+        Ticket(
+            self.engine
+                .post_send(to, label.into(), Lent::Owned(buffer.into())),
+        )
+    }
+
+    /// Posts a receive. A message takes the oldest posted receive that matches it.
+    #[inline]
+    pub fn post_recv(&mut self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> Ticket {
+        Ticket(
+            self.engine
+                .post_receive(filter.into(), Lent::Owned(buffer.into())),
+        )
+    }
+
+    /// Starts to receive a claimed message.
+    pub fn post_claimed(&mut self, claim: Claim, buffer: impl Into<Buffer>) -> Ticket {
+        Ticket(
+            self.engine
+                .post_claimed(&claim.id, Lent::Owned(buffer.into())),
+        )
+    }
+
+    /// Starts a [`put`](Endpoint::put).
+    pub fn post_put(&mut self, at: Target, buffer: impl Into<Buffer>) -> Ticket {
+        Ticket(self.start_put(at, None, Lent::Owned(buffer.into())))
+    }
+
+    /// Starts a [`put_notify`](Endpoint::put_notify).
+    pub fn post_put_notify(
+        &mut self,
+        at: Target,
+        buffer: impl Into<Buffer>,
+        label: impl Into<Label>,
+    ) -> Ticket {
+        Ticket(self.start_put(at, Some(label.into()), Lent::Owned(buffer.into())))
+    }
+
+    /// Starts a [`get`](Endpoint::get) that fills the whole buffer.
+    pub fn post_get(&mut self, at: Target, buffer: impl Into<Buffer>) -> Ticket {
+        Ticket(self.start_get(at, Lent::Owned(buffer.into())))
+    }
+
+    /// Starts an [`atomic`](Endpoint::atomic), whose result is
+    /// [`Completion::fetched`](super::Completion::fetched).
+    pub fn post_atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Ticket {
+        let task = Task::Atomic(operation.map(Into::into), I::WIDTH);
+        Ticket(
+            self.engine
+                .post_request(task, at, Label::UNTAGGED, Lent::Owned(Buffer::Empty)),
+        )
+    }
+}

@@ -1,0 +1,159 @@
+//! Operations on memory that the caller keeps alive, for bindings and for buffers used many times
+//! at once.
+
+use tautline_hw::{Access, Transport};
+
+use super::{Claim, Endpoint, Key, Target, Ticket};
+use crate::engine::{Lent, View};
+use crate::{Error, Filter, Label, Peer, Result};
+
+/// An address and a length.
+#[derive(Clone, Copy, Debug)]
+pub struct RawBytes {
+    /// The first byte.
+    pub start: *mut u8,
+    /// How many bytes.
+    pub len: usize,
+}
+
+impl RawBytes {
+    /// The bytes at `start`. Sends and puts never write through it.
+    #[inline(always)]
+    pub fn new(start: *const u8, len: usize) -> Self {
+        let start = start.cast_mut();
+        Self { start, len }
+    }
+}
+
+/// # Safety
+///
+/// As [`View::new`], for each piece.
+#[inline(always)]
+unsafe fn with_lent<R>(pieces: &[RawBytes], start: impl FnOnce(Lent<'_>) -> R) -> R {
+    // SAFETY: passed on to the caller.
+    let view = |piece: &RawBytes| unsafe { View::new(piece.start, piece.len) };
+    match pieces {
+        [only] => start(Lent::One(view(only))),
+        _ => start(Lent::Pieces(&mut pieces.iter().map(view))),
+    }
+}
+
+/// Each of these has one condition: the memory stays valid until the operation's completion has
+/// been collected or the endpoint dropped, and meanwhile no Rust reference to it is used that the
+/// operation's access would conflict with. Operations may overlap each other.
+impl<T: Transport> Endpoint<T> {
+    /// As [`Endpoint::post_send`]. `None` means that the message has been sent already.
+    ///
+    /// # Safety
+    ///
+    /// The pieces must stay readable until the operation has ended.
+    #[inline(always)]
+    pub unsafe fn post_send_raw(
+        &mut self,
+        to: Peer,
+        label: impl Into<Label>,
+        pieces: &[RawBytes],
+    ) -> Option<Ticket> {
+        let label = label.into();
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if let [only] = pieces
+                && self.engine.send_at_once(
+                    to,
+                    label,
+                    tautline_hw::shared::Payload::from_raw(only.start, only.len),
+                )
+            {
+                return None;
+            }
+            Some(self.queue_send_raw(to, label, pieces))
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn queue_send_raw(&mut self, to: Peer, label: Label, pieces: &[RawBytes]) -> Ticket {
+        // SAFETY: passed on to the caller.
+        Ticket(unsafe { with_lent(pieces, |lent| self.engine.post_send(to, label, lent)) })
+    }
+
+    /// As [`Endpoint::post_recv`].
+    ///
+    /// # Safety
+    ///
+    /// The pieces must stay writable until the operation has ended.
+    #[inline(always)]
+    pub unsafe fn post_recv_raw(
+        &mut self,
+        filter: impl Into<Filter>,
+        pieces: &[RawBytes],
+    ) -> Ticket {
+        // SAFETY: passed on to the caller.
+        Ticket(unsafe {
+            with_lent(
+                pieces,
+                #[inline(always)]
+                |lent| self.engine.post_receive(filter.into(), lent),
+            )
+        })
+    }
+
+    /// As [`Endpoint::post_claimed`].
+    ///
+    /// # Safety
+    ///
+    /// The pieces must stay writable until the operation has ended.
+    pub unsafe fn post_claimed_raw(&mut self, claim: Claim, pieces: &[RawBytes]) -> Ticket {
+        // SAFETY: passed on to the caller.
+        Ticket(unsafe { with_lent(pieces, |lent| self.engine.post_claimed(&claim.id, lent)) })
+    }
+
+    /// As [`Endpoint::post_put`], or with a label as [`Endpoint::post_put_notify`].
+    ///
+    /// # Safety
+    ///
+    /// The pieces must stay readable until the operation has ended.
+    pub unsafe fn post_put_raw(
+        &mut self,
+        at: Target,
+        pieces: &[RawBytes],
+        notify: Option<Label>,
+    ) -> Ticket {
+        // SAFETY: passed on to the caller.
+        Ticket(unsafe { with_lent(pieces, |lent| self.start_put(at, notify, lent)) })
+    }
+
+    /// As [`Endpoint::post_get`].
+    ///
+    /// # Safety
+    ///
+    /// The pieces must stay writable until the operation has ended.
+    pub unsafe fn post_get_raw(&mut self, at: Target, pieces: &[RawBytes]) -> Ticket {
+        // SAFETY: passed on to the caller.
+        Ticket(unsafe { with_lent(pieces, |lent| self.start_get(at, lent)) })
+    }
+
+    /// As [`Endpoint::register`], for any memory and under a key of the caller's choice.
+    ///
+    /// # Safety
+    ///
+    /// The memory must allow `access` until the key is revoked or the endpoint dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the key is in use.
+    pub unsafe fn register_raw(
+        &mut self,
+        key: Key,
+        memory: RawBytes,
+        access: Access,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        let view = unsafe { View::new(memory.start, memory.len) };
+        match self.engine.open_window(key.into(), view, access, None) {
+            true => Ok(()),
+            false => Err(Error::Invalid(
+                "another window has this key; revoke it or pick another",
+            )),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Several operations at once on borrowed memory.
+
+use std::marker::PhantomData;
+
+use tautline_hw::Transport;
+
+use super::borrowed::finally;
+use super::messages::{lend, lend_mut};
+use super::{Endpoint, Target, Ticket};
+use crate::engine::{Lent, OpId};
+use crate::{Filter, Label, Message, Peer, Result};
+
+/// Starts operations that all end before [`Endpoint::scope`] returns.
+#[derive(Debug)]
+pub struct Scope<'endpoint, 'memory, T: Transport> {
+    endpoint: &'endpoint mut Endpoint<T>,
+    /// Invariant, so that a shorter borrow cannot pass for it.
+    memory: PhantomData<&'memory mut &'memory ()>,
+}
+
+impl<T: Transport> Endpoint<T> {
+    /// Runs `work`, which may start operations on borrowed memory, and waits for all of them. No
+    /// guard is involved, so nothing can be forgotten; on an error or a panic they are abandoned.
+    ///
+    /// ```
+    /// # let mut endpoint = tautline::Config::new().providers("shm").open()?;
+    /// # let (left, right) = (endpoint.peer(&endpoint.address())?, endpoint.peer(&endpoint.address())?);
+    /// let (outgoing, mut incoming) = (vec![7; 1 << 20], vec![0; 1 << 20]);
+    /// endpoint.scope(|scope| {
+    ///     scope.recv(tautline::Filter::tag(1).from_peer(left), &mut incoming);
+    ///     scope.send(right, 1, &outgoing);
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(incoming, outgoing);
+    /// # Ok::<(), tautline::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// That of `work`, or else the first among the operations that it did not wait for.
+    pub fn scope<'memory, R>(
+        &mut self,
+        work: impl FnOnce(&mut Scope<'_, 'memory, T>) -> Result<R>,
+    ) -> Result<R> {
+        let run = |endpoint: &mut Self| {
+            let memory = PhantomData;
+            let value = work(&mut Scope { endpoint, memory })?;
+            for at in 0..endpoint.scoped.len() {
+                let id = endpoint.scoped[at];
+                if endpoint.engine.state.ops.is_uncollected(id) {
+                    endpoint.see_through(id).result?;
+                }
+            }
+            Ok(value)
+        };
+        finally(self, run, |endpoint| {
+            while let Some(id) = endpoint.scoped.pop() {
+                endpoint.discard(id);
+            }
+        })
+    }
+}
+
+/// Names an operation of a [`Scope`]. There is no need to keep it.
+#[derive(Clone, Copy, Debug)]
+pub struct Scoped(Ticket);
+
+impl<'memory, T: Transport> Scope<'_, 'memory, T> {
+    fn track(&mut self, id: OpId) -> Scoped {
+        self.endpoint.scoped.push(id);
+        Scoped(Ticket(id))
+    }
+
+    /// Starts a send.
+    pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &'memory [u8]) -> Scoped {
+        // SAFETY: the scope ends it, and the borrow outlasts the scope.
+        let id =
+            self.endpoint
+                .engine
+                .post_send(to, label.into(), Lent::One(unsafe { lend(bytes) }));
+        self.track(id)
+    }
+
+    /// Posts a receive.
+    pub fn recv(&mut self, filter: impl Into<Filter>, into: &'memory mut [u8]) -> Scoped {
+        // SAFETY: as in `send`.
+        let id = self
+            .endpoint
+            .engine
+            .post_receive(filter.into(), Lent::One(unsafe { lend_mut(into) }));
+        self.track(id)
+    }
+
+    /// Starts a put.
+    pub fn put(&mut self, at: Target, bytes: &'memory [u8]) -> Scoped {
+        // SAFETY: as in `send`.
+        let id = self
+            .endpoint
+            .start_put(at, None, Lent::One(unsafe { lend(bytes) }));
+        self.track(id)
+    }
+
+    /// Starts a get.
+    pub fn get(&mut self, at: Target, into: &'memory mut [u8]) -> Scoped {
+        // SAFETY: as in `send`.
+        let id = self
+            .endpoint
+            .start_get(at, Lent::One(unsafe { lend_mut(into) }));
+        self.track(id)
+    }
+
+    /// Waits for one operation.
+    ///
+    /// # Errors
+    ///
+    /// The operation's, or those of [`Endpoint::wait`].
+    pub fn wait(&mut self, operation: Scoped) -> Result<Message> {
+        self.endpoint.wait(operation.0)?.result
+    }
+}

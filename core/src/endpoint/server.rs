@@ -1,0 +1,252 @@
+//! Finding an endpoint by host and port.
+//!
+//! A client connects, shows the token and is told the endpoint's address. The socket then closes,
+//! and the traffic takes the best provider that the two have in common.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::SocketType;
+use subtle::ConstantTimeEq;
+use tautline_hw::os::{Door, Interest, Socket, Verdict};
+use tautline_hw::{Address, Sink, Transport, ip};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::Endpoint;
+use crate::engine::State;
+use crate::{Error, Peer, Result};
+
+const MAGIC: [u8; 8] = *b"tautline";
+/// How long `dial` keeps trying when no timeout or deadline is set.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+/// How long one of a host's addresses may stay silent before the next is tried.
+const PATIENCE_PER_TRY: Duration = Duration::from_secs(3);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Knock {
+    magic: [u8; 8],
+    token_len: u8,
+    token: [u8; 255],
+}
+
+impl Knock {
+    /// A token read from a file or a variable often ends in a line break.
+    fn new(token: Option<&str>) -> Result<Self> {
+        let token = token
+            .unwrap_or("")
+            .trim_start_matches('\u{feff}')
+            .trim()
+            .as_bytes();
+        let mut knock = Self {
+            magic: MAGIC,
+            ..Self::new_zeroed()
+        };
+        let room = knock.token.get_mut(..token.len());
+        room.ok_or(Error::Invalid("a token may have 255 bytes at most"))?
+            .copy_from_slice(token);
+        knock.token_len = token.len() as u8;
+        Ok(knock)
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Answer {
+    magic: [u8; 8],
+    admitted: u8,
+    address: [u8; Address::SIZE],
+}
+
+#[derive(Debug)]
+pub(super) struct Server {
+    door: Door,
+    expected: Knock,
+}
+
+impl Server {
+    pub fn rejected(&self) -> u64 {
+        self.door.rejected()
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.door.retry_after()
+    }
+
+    pub fn answer(&mut self, now: Duration, state: &mut State) {
+        let (expected, address) = (&self.expected, state.peers.own_address().to_bytes());
+        let (_, short) = self.door.answer(now, |socket, heard| {
+            match socket.gather(heard, size_of::<Knock>()) {
+                Ok(_) if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) => {
+                    return Verdict::Reject;
+                }
+                Ok(true) => {}
+                Ok(false) => return Verdict::Wait,
+                Err(_) => return Verdict::Reject,
+            }
+            let admitted = expected.token_len == 0 || bool::from(heard.ct_eq(expected.as_bytes()));
+            let address = if admitted {
+                address
+            } else {
+                [0; Address::SIZE]
+            };
+            let _ = socket.send(
+                Answer {
+                    magic: MAGIC,
+                    admitted: admitted.into(),
+                    address,
+                }
+                .as_bytes(),
+            );
+            if admitted {
+                Verdict::Accept(())
+            } else {
+                Verdict::Reject
+            }
+        });
+        if let Some(why) = short {
+            state.starved(why);
+        }
+    }
+}
+
+/// Why one try at a server failed.
+enum Failure {
+    /// It may yet come up.
+    Absent(io::Error),
+    Refused(&'static str),
+}
+
+impl<T: Transport> Endpoint<T> {
+    /// Lets clients [`dial`](Endpoint::dial) this endpoint at a host and port, and returns the
+    /// address that was bound. With a token, only clients that show it learn the endpoint's
+    /// address. The token travels in the clear, as all traffic does.
+    ///
+    /// Clients appear as [`Event::Arrived`](crate::Event::Arrived) and leave as
+    /// [`Event::Gone`](crate::Event::Gone).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if the port cannot be had, or [`Error::Invalid`] for a blank token.
+    pub fn listen(&mut self, at: impl ToSocketAddrs, token: Option<&str>) -> Result<SocketAddr> {
+        let expected = Knock::new(token)?;
+        if token.is_some() && expected.token_len == 0 {
+            return Err(Error::Invalid(
+                "the token is blank, which would admit anyone; pass None for that",
+            ));
+        }
+        if self.server.is_some() {
+            return Err(Error::Invalid("this endpoint is listening already"));
+        }
+        let open = || -> io::Result<_> {
+            let listener = TcpListener::bind(at)?;
+            listener.set_nonblocking(true)?;
+            let bound = listener.local_addr()?;
+            let door = Door::new(vec![OwnedFd::from(listener).into()])?;
+            self.waiter.poller.add(&door, 0, Interest::Read)?;
+            Ok((door, bound))
+        };
+        let (door, bound) = open().map_err(|error| Error::os("listening for clients", error))?;
+        self.server = Some(Server { door, expected });
+        Ok(bound)
+    }
+
+    /// Connects to an endpoint that [listens](Endpoint::listen), and returns when it has answered
+    /// over the route that messages will take. A server that is not up yet is tried again until the
+    /// deadline, or for 30 seconds if there is none. After either side restarts, dial again.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Dial`] if it does not answer or refuses the token, [`Error::NoRoute`], or
+    /// [`Error::PeerGone`] if its data port cannot be reached.
+    pub fn dial(&mut self, server: impl ToSocketAddrs, token: Option<&str>) -> Result<Peer> {
+        let knock = Knock::new(token)?;
+        let unresolved =
+            |error| Error::Dial(format!("the server's HOST:PORT does not resolve: {error}").into());
+        let places: Vec<SocketAddr> = server.to_socket_addrs().map_err(unresolved)?.collect();
+        let patience = self.time_left().unwrap_or(DEFAULT_PATIENCE);
+        self.within(patience, |endpoint| {
+            let address = endpoint.ask_around(&places, &knock)?;
+            let peer = endpoint.engine.add_peer(&address, false)?;
+            endpoint.engine.ping(peer)?;
+            let answered = endpoint.block_politely(None, |engine| !matches!(engine.has_answered(peer), Ok(false)));
+            if answered.is_err() {
+                let provider = endpoint.route(peer)?.provider;
+                endpoint.engine.disconnect(peer, "dialling it timed out");
+                let why = format!(
+                    "the server answered, but not over {provider}; check that it polls, and that the firewall lets its data ports through"
+                );
+                return Err(Error::Dial(why.into()));
+            }
+            endpoint.engine.has_answered(peer).map(|_| peer)
+        })
+    }
+
+    fn ask_around(&mut self, places: &[SocketAddr], knock: &Knock) -> Result<Address> {
+        for &at in places.iter().cycle() {
+            let why = match self.within(PATIENCE_PER_TRY, |endpoint| endpoint.ask(at, knock)) {
+                Ok(address) => {
+                    return Address::from_bytes(&address)
+                        .map_err(|why| Error::Dial(format!("{at}: {why}").into()));
+                }
+                Err(Failure::Refused(why)) => {
+                    return Err(Error::Dial(format!("{at} {why}").into()));
+                }
+                Err(Failure::Absent(error)) if tautline_hw::os::is_limit(&error) => {
+                    return Err(Error::os("dialling", error));
+                }
+                Err(Failure::Absent(error)) => error,
+            };
+            let _ = self.within(RETRY_PAUSE, |endpoint| {
+                endpoint.block_politely(None, |_| false)
+            });
+            if self.time_left() == Some(Duration::ZERO) {
+                let why = format!(
+                    "no answer from {at}: {why}; check that the server is running, listens there and polls"
+                );
+                return Err(Error::Dial(why.into()));
+            }
+        }
+        Err(Error::Dial("the server's name has no address".into()))
+    }
+
+    /// This endpoint keeps polling meanwhile, as the server may be dialling it too.
+    fn ask(&mut self, at: SocketAddr, knock: &Knock) -> Result<[u8; Address::SIZE], Failure> {
+        let absent = |errno: Errno| Failure::Absent(errno.into());
+        let socket = Socket::new(ip::family(at.ip()), SocketType::STREAM).map_err(absent)?;
+        match rustix::net::connect(&socket, &at) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
+            Err(errno) => return Err(absent(errno)),
+        }
+        let (mut unsent, mut heard, mut step) = (knock.as_bytes(), Vec::new(), Ok(false));
+        let waited = self.block_politely(None, |_| {
+            if step == Ok(false) {
+                let sent = if unsent.is_empty() {
+                    Ok(0)
+                } else {
+                    socket.send(unsent)
+                };
+                unsent = &unsent[sent.unwrap_or(0)..];
+                step = sent.and_then(|_| socket.gather(&mut heard, size_of::<Answer>()));
+            }
+            step != Ok(false)
+        });
+        if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) {
+            return Err(Failure::Refused("is not a Tautline server; check the port"));
+        }
+        waited.map_err(|_| absent(Errno::TIMEDOUT))?;
+        step.map_err(absent)?;
+        match Answer::read_from_bytes(&heard) {
+            Ok(answer) if answer.admitted != 0 => Ok(answer.address),
+            _ => Err(Failure::Refused(
+                "refused the token; use the one that the server was given",
+            )),
+        }
+    }
+}

@@ -1,0 +1,380 @@
+//! Making progress, and waiting for it.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+use tautline_hw::os::{Interest, Poller};
+use tautline_hw::{Arm, Transport};
+
+use super::Endpoint;
+use crate::engine::{Engine, State};
+use crate::{Config, Error, Peer, Result, Stall, Wait};
+
+/// Polls between looks at the clock.
+const POLLS_PER_LOOK: u32 = 64;
+/// About what a sleep and its wake-up cost.
+const MAX_SPIN: Duration = Duration::from_micros(50);
+/// Each spin in vain halves the next, and every so many sleeps it starts from the top again.
+const SLEEPS_PER_FULL_SPIN: u64 = 16;
+/// How often to look for a change that no descriptor announces.
+const POLITE_PAUSE: Duration = Duration::from_micros(500);
+const MAX_AUDIT_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(super) struct Waiter {
+    /// Everything that can end a sleep. A spinning endpoint keeps it empty, as the kernel would
+    /// otherwise tell it of every packet.
+    pub poller: Poller,
+    timer: Option<OwnedFd>,
+    pub policy: Wait,
+    pub timeout: Option<Duration>,
+    pub silence: Duration,
+    deadline: Option<Instant>,
+    spin: Duration,
+    polls: u32,
+    armed: bool,
+    last_tick: Duration,
+    next_audit: Duration,
+    /// A peer that a blocking call waits for without having an operation.
+    watched: Option<Peer>,
+    /// Since when a limit has kept a peer out without a receiver being told.
+    starved_since: Option<Duration>,
+}
+
+impl Waiter {
+    pub fn new(link: &impl Transport, config: &Config) -> Result<Self> {
+        let poller = Poller::new().map_err(|error| Error::os("creating a poll set", error))?;
+        for fd in link
+            .wait_fds()
+            .into_iter()
+            .filter(|_| config.wait != Wait::Spin)
+        {
+            let added = poller.add(fd, 0, Interest::Read);
+            added.map_err(|error| Error::os("filling a poll set", error))?;
+        }
+        Ok(Self {
+            poller,
+            timer: None,
+            policy: config.wait,
+            timeout: config.timeout,
+            silence: config.silence,
+            deadline: None,
+            spin: MAX_SPIN,
+            polls: 0,
+            armed: false,
+            last_tick: Duration::MAX,
+            next_audit: Duration::ZERO,
+            watched: None,
+            starved_since: None,
+        })
+    }
+
+    fn audit_gap(&self) -> Duration {
+        (self.silence / 16).clamp(Duration::from_millis(1), MAX_AUDIT_GAP)
+    }
+}
+
+/// What a blocking call waits for, which decides what else may end it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Awaiting {
+    /// Only the condition.
+    Condition,
+    /// A condition that changes with no wake-up.
+    Unannounced,
+    /// A message from this peer, or from any.
+    Message(Peer),
+    /// Anything, a new peer included.
+    Newcomers,
+}
+
+/// The state of one blocking call. It is filled in only once the call has waited a while.
+#[derive(Default)]
+struct Vigil {
+    deadline: Option<Option<Instant>>,
+    idle_since: Option<Instant>,
+}
+
+impl<T: Transport> Endpoint<T> {
+    /// Sets how long each blocking call may take. `None` is for ever.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.waiter.timeout = timeout;
+    }
+
+    /// Gives the blocking calls in `calls` one deadline between them, in place of the timeout.
+    pub fn within<R>(&mut self, limit: Duration, calls: impl FnOnce(&mut Self) -> R) -> R {
+        let outer = (self.waiter.deadline, self.waiter.timeout.take());
+        self.waiter.deadline = Instant::now()
+            .checked_add(limit)
+            .into_iter()
+            .chain(outer.0)
+            .min();
+        let restore =
+            |endpoint: &mut Self| (endpoint.waiter.deadline, endpoint.waiter.timeout) = outer;
+        super::borrowed::finally(self, calls, restore)
+    }
+
+    /// How long a blocking call that began now could take.
+    pub(super) fn time_left(&self) -> Option<Duration> {
+        let until_deadline = self
+            .waiter
+            .deadline
+            .map(|at| at.saturating_duration_since(Instant::now()));
+        until_deadline.into_iter().chain(self.waiter.timeout).min()
+    }
+
+    /// Moves whatever can move, without waiting. True if anything did.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        if self.engine.batching {
+            self.engine.link.flush();
+        }
+        let now = self.engine.link.now();
+        if now != self.waiter.last_tick {
+            return self.tick_and_turn(now);
+        }
+        self.engine.turn()
+    }
+
+    #[cold]
+    fn tick_and_turn(&mut self, now: Duration) -> bool {
+        let news = |state: &State| {
+            (
+                state.counters,
+                state.finished.len(),
+                state.peer_events.len(),
+            )
+        };
+        let before = news(&self.engine.state);
+        self.tick(now);
+        self.engine.turn() || news(&self.engine.state) != before
+    }
+
+    #[cold]
+    fn tick(&mut self, now: Duration) {
+        let (engine, waiter) = (&mut *self.engine, &mut self.waiter);
+        if std::mem::take(&mut waiter.armed) {
+            engine.link.disarm();
+        }
+        waiter.last_tick = now;
+        let starved_before = engine.state.starved.take();
+        engine.link.tick(now, &mut engine.state);
+        if let Some(server) = &mut self.server {
+            server.answer(now, &mut engine.state);
+        }
+        match (&engine.state.starved, starved_before) {
+            (Some(why), None) => {
+                tracing::warn!("{why}");
+                waiter.starved_since = Some(now);
+            }
+            (None, _) => waiter.starved_since = None,
+            _ => {}
+        }
+        if now >= waiter.next_audit {
+            waiter.next_audit = now + waiter.audit_gap();
+            // An answer may be waiting, if this endpoint is the one that has not been polling.
+            engine.turn();
+            engine.watch_silence(now, waiter.silence, waiter.watched);
+        }
+        self.take_returns();
+    }
+
+    /// Makes progress until `done`, the deadline, or something that `awaiting` makes hopeless.
+    #[inline(always)]
+    pub(super) fn block(
+        &mut self,
+        mut done: impl FnMut(&mut Engine<T>) -> bool,
+        awaiting: impl Fn(&mut Engine<T>) -> Awaiting,
+    ) -> Result<()> {
+        if self.engine.batching {
+            self.engine.link.flush();
+        }
+        let mut vigil = Vigil::default();
+        let mut moved = false;
+        while !done(&mut self.engine) {
+            self.waiter.polls = self.waiter.polls.wrapping_add(1);
+            if self.engine.turn() {
+                moved = true;
+            } else if self.waiter.policy == Wait::Block {
+                self.waiter.polls = 0;
+            } else {
+                std::hint::spin_loop();
+            }
+            if self.waiter.polls.is_multiple_of(POLLS_PER_LOOK) {
+                let awaiting = awaiting(&mut self.engine);
+                self.look_up(&mut vigil, std::mem::take(&mut moved), awaiting, &mut done)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For conditions that can come true with no traffic, such as the kernel's queue running empty.
+    pub(super) fn block_politely(
+        &mut self,
+        peer: Option<Peer>,
+        done: impl FnMut(&mut Engine<T>) -> bool,
+    ) -> Result<()> {
+        self.watching(peer, |endpoint| {
+            endpoint.block(done, |_| Awaiting::Unannounced)
+        })
+    }
+
+    /// Waits a little longer, whatever the deadline.
+    pub(super) fn overtime(&mut self, limit: Duration, done: impl FnMut(&mut Engine<T>) -> bool) {
+        let deadline = self.waiter.deadline.take();
+        let _ = self.within(limit, |endpoint| endpoint.block_politely(None, done));
+        self.waiter.deadline = deadline;
+    }
+
+    /// Counts a peer as waited for, so that its silence is noticed.
+    pub(super) fn watching<R>(
+        &mut self,
+        peer: Option<Peer>,
+        wait: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        self.waiter.watched = peer;
+        let result = wait(self);
+        self.waiter.watched = None;
+        result
+    }
+
+    /// The slow part of waiting: the clock, the deadline, and sleep.
+    #[cold]
+    fn look_up(
+        &mut self,
+        vigil: &mut Vigil,
+        moved: bool,
+        awaiting: Awaiting,
+        done: &mut dyn FnMut(&mut Engine<T>) -> bool,
+    ) -> Result<()> {
+        let (ticks, now) = (self.engine.link.now(), Instant::now());
+        let waiter = &self.waiter;
+        let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
+        let deadline = *vigil
+            .deadline
+            .get_or_insert_with(|| own_deadline().into_iter().chain(waiter.deadline).min());
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
+        let expired = left == Some(Duration::ZERO);
+        let deserted = awaiting == Awaiting::Message(Peer::ANY)
+            && self.server.is_none()
+            && self.engine.state.deserted.is_some();
+        // Before giving up, look at the door too.
+        if ticks != self.waiter.last_tick || expired || deserted {
+            self.tick(ticks);
+        }
+        let moved = self.engine.turn() | moved;
+        if done(&mut self.engine) {
+            return Ok(());
+        }
+        if let Some(error) = self.engine.state.deserted.take_if(|_| deserted) {
+            return Err(error);
+        }
+        if let (Awaiting::Message(_) | Awaiting::Newcomers, Some(error)) =
+            (awaiting, &self.engine.state.starved)
+            && self
+                .waiter
+                .starved_since
+                .is_some_and(|since| ticks.saturating_sub(since) >= MAX_AUDIT_GAP)
+        {
+            self.waiter.starved_since = Some(ticks);
+            return Err(error.clone());
+        }
+        if expired {
+            return Err(Error::TimedOut(Stall::Waiting));
+        }
+        if moved {
+            vigil.idle_since = None;
+            return Ok(());
+        }
+        let idle = now.duration_since(*vigil.idle_since.get_or_insert(now));
+        match self.waiter.policy {
+            Wait::Spin if idle >= MAX_SPIN => {
+                // If the peer shares this core, nothing else would let it run for milliseconds.
+                std::thread::yield_now();
+                vigil.idle_since = None;
+            }
+            Wait::Spin => {}
+            Wait::Adaptive if idle < self.waiter.spin => {}
+            Wait::Adaptive | Wait::Block => {
+                let pause = (awaiting == Awaiting::Unannounced).then_some(POLITE_PAUSE);
+                self.sleep(Arm::Sleep(left).and(Arm::Sleep(pause)));
+            }
+        }
+        Ok(())
+    }
+
+    fn sleep(&mut self, limit: Arm) {
+        if let Arm::Sleep(time) = self.prepare_sleep().and(limit) {
+            self.engine.state.counters.sleeps += 1;
+            self.waiter
+                .poller
+                .wait(time.unwrap_or(Duration::MAX))
+                .for_each(drop);
+            self.waiter.spin = match self.engine.state.counters.sleeps % SLEEPS_PER_FULL_SPIN {
+                0 => MAX_SPIN,
+                _ => self.waiter.spin / 2,
+            };
+        }
+        self.tick(self.engine.link.now());
+    }
+
+    /// Must follow a turn in which nothing moved.
+    fn prepare_sleep(&mut self) -> Arm {
+        self.waiter.armed = true;
+        let door = self.server.as_ref().and_then(|server| server.retry_after());
+        let own = Arm::Sleep(door).and(Arm::Sleep(Some(self.waiter.audit_gap())));
+        self.engine.link.arm().and(own)
+    }
+
+    /// A descriptor for `poll`, `epoll` or an async runtime. Call [`Endpoint::arm`] before each
+    /// wait on it, and [`Endpoint::progress`] after. Never read from it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for an endpoint opened with [`Wait::Spin`], whose peers do not wake it.
+    pub fn wait_fd(&mut self) -> Result<BorrowedFd<'_>> {
+        let waiter = &mut self.waiter;
+        if waiter.policy == Wait::Spin {
+            return Err(Error::Invalid(
+                "a spinning endpoint has no descriptor; open it with Wait::Adaptive or Wait::Block",
+            ));
+        }
+        if waiter.timer.is_none() {
+            let create = || {
+                let timer = timerfd_create(
+                    TimerfdClockId::Monotonic,
+                    TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+                )?;
+                waiter.poller.add(&timer, 0, Interest::Read).map(|()| timer)
+            };
+            waiter.timer = Some(create().map_err(|error| Error::os("creating a timer", error))?);
+        }
+        Ok(waiter.poller.as_fd())
+    }
+
+    /// Prepares to wait on [`Endpoint::wait_fd`]. If it returns false, something has happened or
+    /// is about to: look at your tickets and events again instead of waiting.
+    #[must_use]
+    pub fn arm(&mut self) -> bool {
+        self.engine.link.flush();
+        if self.engine.turn() {
+            return false;
+        }
+        let arm = self.prepare_sleep();
+        // The next progress ticks, whatever the clock says.
+        self.waiter.last_tick = Duration::MAX;
+        let (Arm::Sleep(time), Some(timer)) = (arm, &self.waiter.timer) else {
+            return false;
+        };
+        // A time of zero would stop the timer.
+        let time = time.unwrap_or(MAX_AUDIT_GAP).max(Duration::from_nanos(1));
+        let once = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: time.try_into().unwrap_or_default(),
+        };
+        timerfd_settime(timer, TimerfdTimerFlags::empty(), &once).is_ok()
+    }
+}

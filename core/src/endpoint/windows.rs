@@ -1,0 +1,164 @@
+//! Library memory, windows onto it, and one-sided operations on other endpoints' windows.
+
+use tautline_hw::shared::Mapping;
+use tautline_hw::{Access, Atomic, Transport};
+
+use super::Endpoint;
+use super::messages::{lend, lend_mut};
+use crate::engine::{Lent, OpId, Task, View};
+use crate::{Error, Integer, Label, Peer, Result, SharedBuffer};
+
+/// The name of a window, and the permission to use it. Send it to peers as a `u64`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key(u64);
+
+impl From<u64> for Key {
+    fn from(bits: u64) -> Self {
+        Self(bits)
+    }
+}
+
+impl From<Key> for u64 {
+    fn from(key: Key) -> u64 {
+        key.0
+    }
+}
+
+/// A place in a peer's window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The window's owner.
+    pub peer: Peer,
+    /// The window.
+    pub key: Key,
+    /// How far into it, in bytes.
+    pub offset: u64,
+}
+
+impl Target {
+    /// The start of a peer's window.
+    pub fn new(peer: Peer, key: impl Into<Key>) -> Self {
+        let (key, offset) = (key.into(), 0);
+        Self { peer, key, offset }
+    }
+
+    /// The place `offset` bytes from the start of the same window.
+    #[must_use]
+    pub fn at(self, offset: u64) -> Self {
+        Self { offset, ..self }
+    }
+}
+
+impl<T: Transport> Endpoint<T> {
+    /// Zeroed, page-aligned memory that peers on this host and devices reach directly. Long
+    /// messages to or from it are copied once, with no system call. Allocating is slow; reuse it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if there is not that much memory.
+    pub fn alloc(&mut self, len: usize) -> Result<SharedBuffer> {
+        self.take_returns();
+        let link = &mut self.engine.link;
+        let mapping = link
+            .allocate(len.max(1))
+            .unwrap_or_else(|| Mapping::anonymous(len.max(1)));
+        let mapping =
+            mapping.map_err(|error| Error::os(&format!("allocating {len} bytes"), error))?;
+        // SAFETY: the mapping comes back through `returns`, which outlives the link.
+        unsafe { link.register(mapping.view()) };
+        Ok(SharedBuffer::new(mapping, len, self.returns.0.clone()))
+    }
+
+    pub(super) fn take_returns(&mut self) {
+        for mapping in self.returns.1.try_iter() {
+            self.engine.link.release(mapping.view());
+        }
+    }
+
+    /// Opens a buffer to every peer that is given the key, which is random.
+    ///
+    /// A peer's first operation on the window is served by this endpoint's polling. Later ones need
+    /// that only where the route emulates them.
+    pub fn register(&mut self, buffer: &SharedBuffer, access: Access) -> Key {
+        // SAFETY: the window keeps a handle, and so the pages, for as long as the view.
+        let view = unsafe { View::new(buffer.as_ptr(), buffer.len()) };
+        loop {
+            let key = tautline_hw::random();
+            if self
+                .engine
+                .open_window(key, view, access, Some(buffer.clone()))
+            {
+                return Key(key);
+            }
+        }
+    }
+
+    /// Closes a window. Operations that start afterwards fail and touch nothing. False if no window
+    /// has the key.
+    pub fn revoke(&mut self, key: Key) -> bool {
+        self.engine.close_window(key.0)
+    }
+
+    pub(super) fn start_put(&mut self, at: Target, notify: Option<Label>, lent: Lent<'_>) -> OpId {
+        let task = Task::Put {
+            notify: notify.is_some(),
+        };
+        self.engine
+            .post_request(task, at, notify.unwrap_or(Label::UNTAGGED), lent)
+    }
+
+    pub(super) fn start_get(&mut self, at: Target, lent: Lent<'_>) -> OpId {
+        self.engine
+            .post_request(Task::Get, at, Label::UNTAGGED, lent)
+    }
+
+    /// Writes to a peer's window, and returns when the peer can see the bytes.
+    ///
+    /// Operations that are in flight together may take effect in any order, except that one
+    /// endpoint's atomics on one value keep theirs.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Denied`] for a bad key, range or access, [`Error::PeerGone`] or [`Error::TimedOut`].
+    pub fn put(&mut self, at: Target, bytes: &[u8]) -> Result<()> {
+        // SAFETY: it is seen through before this returns.
+        let id = self.start_put(at, None, Lent::One(unsafe { lend(bytes) }));
+        self.see_through(id).result.map(drop)
+    }
+
+    /// As [`Endpoint::put`], and then sends an empty message with `label`. When the peer receives
+    /// that, the bytes are in place. A put that fails sends nothing.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`].
+    pub fn put_notify(&mut self, at: Target, bytes: &[u8], label: impl Into<Label>) -> Result<()> {
+        // SAFETY: it is seen through before this returns.
+        let id = self.start_put(at, Some(label.into()), Lent::One(unsafe { lend(bytes) }));
+        self.see_through(id).result.map(drop)
+    }
+
+    /// Fills `into` from a peer's window.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`].
+    pub fn get(&mut self, at: Target, into: &mut [u8]) -> Result<()> {
+        // SAFETY: it is seen through before this returns.
+        let id = self.start_get(at, Lent::One(unsafe { lend_mut(into) }));
+        self.see_through(id).result.map(drop)
+    }
+
+    /// Applies an operation to a `u32` or `u64` in a peer's window, in that peer's byte order, and
+    /// returns the earlier value. It is atomic with every other peer's, and with
+    /// [`SharedBuffer::atomic`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`].
+    pub fn atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Result<I> {
+        let ticket = self.post_atomic(at, operation);
+        let completion = self.see_through(ticket.0);
+        completion.result.map(|_| I::truncate(completion.fetched))
+    }
+}

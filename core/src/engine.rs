@@ -1,0 +1,216 @@
+//! The protocol: everything between the public calls and a transport, with no waiting.
+//!
+//! A message that fits one frame is sent whole. One up to the route's eager limit is streamed at
+//! once, against credit. A longer one is announced, and moves when a receive has matched it.
+//! [`State`] takes what arrives and cannot send, so replies queue on the peer's conversation until
+//! [`Engine::serve`] runs.
+
+mod arrivals;
+mod chooser;
+mod conversation;
+mod copies;
+mod endings;
+mod held;
+mod inflow;
+mod lifecycle;
+mod loopback;
+mod memory;
+mod ops;
+mod outflow;
+mod peers;
+mod receives;
+mod requests;
+mod sends;
+mod sink;
+mod windows;
+mod wire;
+
+use std::collections::VecDeque;
+
+use tautline_hw::{Address, Frame, PeerId, Transport};
+
+pub(crate) use self::held::HeldId;
+pub(crate) use self::lifecycle::OWN_ROUTE;
+pub(crate) use self::memory::{Lent, View};
+pub(crate) use self::ops::{OpId, Report, Task};
+pub(crate) use self::peers::OWN;
+pub(crate) use self::wire::FIRST_CREDIT;
+
+use self::held::Holding;
+use self::loopback::Loopback;
+use self::ops::Ops;
+use self::peers::Peers;
+use self::windows::Windows;
+use crate::matching::Posted;
+use crate::{Counters, Error, Event};
+
+/// Arrivals and departures that are kept for a program that does not read them.
+const MAX_PEER_EVENTS: usize = 1 << 14;
+
+/// What the engine knows, apart from its transport.
+#[derive(Debug)]
+pub(crate) struct State {
+    pub ops: Ops,
+    pub peers: Peers,
+    pub counters: Counters,
+    posted: Posted,
+    holding: Holding,
+    windows: Windows,
+    /// Peers that have work for [`Engine::serve`].
+    attention: Vec<PeerId>,
+    /// Operations that are over but for closing their memory.
+    concealing: Vec<OpId>,
+    /// Finished operations that are reported as events.
+    pub finished: VecDeque<OpId>,
+    pub peer_events: VecDeque<Event>,
+    /// The first failure of an operation that nobody waits for, for the next flush.
+    pub unreported: Option<Error>,
+    /// Set when the last peer has gone, until a wildcard receiver has been told.
+    pub deserted: Option<Error>,
+    /// Set while a limit keeps new peers out.
+    pub starved: Option<Error>,
+    /// The credit that each peer gets in all.
+    credit_limit: usize,
+    closing: bool,
+}
+
+impl State {
+    /// Makes sure that [`Engine::serve`] looks at a peer.
+    #[inline]
+    fn attend(&mut self, peer: PeerId) {
+        if let Some(conversation) = self.peers.conversation(peer)
+            && !std::mem::replace(&mut conversation.attended, true)
+        {
+            self.attention.push(peer);
+        }
+    }
+
+    fn note(&mut self, event: Event) {
+        if self.peer_events.len() == MAX_PEER_EVENTS {
+            self.peer_events.pop_front();
+            self.counters.events_dropped += 1;
+        }
+        self.peer_events.push_back(event);
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Engine<T> {
+    /// It comes first, so that it lets go of the buffers in `state` before they are freed.
+    pub link: T,
+    pub state: State,
+    loopback: Loopback,
+    /// Whether frames may wait in the link for a later flush.
+    pub batching: bool,
+    serving: Vec<PeerId>,
+}
+
+impl<T: Transport> Engine<T> {
+    pub fn new(link: T, address: Address, credit_limit: usize) -> Self {
+        let state = State {
+            ops: Ops::default(),
+            peers: Peers::new(address, credit_limit),
+            counters: Counters::default(),
+            posted: Posted::default(),
+            holding: Holding::default(),
+            windows: Windows::default(),
+            attention: Vec::new(),
+            concealing: Vec::new(),
+            finished: VecDeque::new(),
+            peer_events: VecDeque::new(),
+            unreported: None,
+            deserted: None,
+            starved: None,
+            credit_limit,
+            closing: false,
+        };
+        Self {
+            link,
+            state,
+            loopback: Loopback::default(),
+            batching: false,
+            serving: Vec::new(),
+        }
+    }
+
+    /// One round of receiving and replying. True if anything moved.
+    #[inline(always)]
+    pub fn turn(&mut self) -> bool {
+        let moved = self.link.poll(&mut self.state);
+        if self.state.attention.is_empty() {
+            return moved;
+        }
+        self.serve() | moved
+    }
+
+    /// Does what is waiting for each peer, as far as the link has room. True if anything moved.
+    #[inline(never)]
+    pub fn serve(&mut self) -> bool {
+        let mut moved = false;
+        std::mem::swap(&mut self.serving, &mut self.state.attention);
+        for at in 0..self.serving.len() {
+            let peer = self.serving[at];
+            if let Some(conversation) = self.state.peers.conversation(peer) {
+                conversation.attended = false;
+                moved |= self.serve_peer(peer);
+            }
+        }
+        self.serving.clear();
+        moved |= self.conceal_finished();
+        self.link.flush();
+        moved
+    }
+
+    fn serve_peer(&mut self, peer: PeerId) -> bool {
+        if self.bury_if_doomed(peer) {
+            return true;
+        }
+        self.learn_sizes(peer);
+        self.plan_matched(peer);
+        let mut pass = Pass::default();
+        self.send_control(peer, &mut pass);
+        self.send_outbox(peer, &mut pass);
+        self.send_requests(peer, &mut pass);
+        self.send_streams(peer, &mut pass);
+        self.make_copies(peer, &mut pass);
+        if peer == OWN {
+            pass.moved |= self.loopback.deliver(&mut self.state);
+        }
+        if let Some(conversation) = self.state.peers.conversation(peer) {
+            conversation.reopen_gate(peer != OWN);
+        }
+        // A step that moved may have unblocked an earlier one.
+        if pass.moved || pass.link_full {
+            self.state.attend(peer);
+        }
+        pass.moved
+    }
+
+    /// Serves one peer without waiting for the next turn.
+    fn serve_now(&mut self, peer: PeerId) {
+        self.serve_peer(peer);
+        if !self.batching {
+            self.link.flush();
+        }
+    }
+
+    /// Hands a frame to the link, or to this endpoint itself. False if there is no room.
+    fn emit(&mut self, to: PeerId, frame: Frame<'_>, pass: &mut Pass) -> bool {
+        // The receiver should start on one piece of a stream while the next is being written.
+        let more = frame.kind != Frame::STREAM && frame.body.len() < wire::SMALL;
+        let sent = match to {
+            OWN => self.loopback.push(frame),
+            _ => self.link.try_send(to, frame, more).is_ok(),
+        };
+        pass.moved |= sent;
+        pass.link_full |= !sent;
+        sent
+    }
+}
+
+/// How serving one peer went.
+#[derive(Default)]
+struct Pass {
+    moved: bool,
+    link_full: bool,
+}

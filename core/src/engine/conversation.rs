@@ -1,0 +1,166 @@
+//! What an endpoint keeps for each peer that it is connected to.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tautline_hw::{Access, Frame, Loss, Remote, Route};
+
+use super::chooser::Chooser;
+use super::inflow::Inflow;
+use super::ops::OpId;
+use super::outflow::Outflow;
+use super::wire::{self, FIRST_CREDIT, MAX_EAGER};
+use crate::Denial;
+
+/// Credit goes back in this many instalments of the whole.
+const INSTALMENTS: usize = 8;
+
+/// The route's sizes, kept within what the protocol can work with.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Sizes {
+    /// The longest message that one frame holds beside its immediate data.
+    pub whole: usize,
+    /// The most bytes that may follow any head.
+    pub after_head: usize,
+    pub stream_frame: usize,
+    pub eager: usize,
+    pub copy: usize,
+}
+
+impl From<&Route> for Sizes {
+    fn from(route: &Route) -> Self {
+        Self::new(
+            route.max_frame,
+            route.max_stream_frame,
+            route.max_eager,
+            route.max_copy,
+        )
+    }
+}
+
+impl Sizes {
+    pub fn new(frame: usize, stream_frame: usize, eager: usize, copy: usize) -> Self {
+        let frame = frame.clamp(Frame::MIN_CAPACITY, MAX_EAGER);
+        let whole = frame - size_of::<u64>();
+        Self {
+            whole,
+            after_head: frame - size_of::<wire::Request>(),
+            stream_frame: stream_frame.max(1),
+            eager: eager.clamp(whole, MAX_EAGER),
+            copy: copy.max(1),
+        }
+    }
+}
+
+/// A frame that needs no credit.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Control {
+    Bare {
+        kind: u8,
+        word: u64,
+    },
+    Grant {
+        theirs: u64,
+        grant: wire::Grant,
+        into: Option<Remote>,
+    },
+    Written {
+        theirs: u64,
+        len: usize,
+    },
+    /// `key` names a window that the peer could reach directly from now on.
+    Reply {
+        theirs: u64,
+        outcome: Result<u64, Denial>,
+        key: Option<u64>,
+    },
+}
+
+/// A peer's window that the link can reach directly.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct KnownWindow {
+    pub remote: Remote,
+    pub len: u64,
+    pub access: Access,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Conversation {
+    /// A message shorter than this may go straight to the link. It is 0 while any must queue.
+    pub gate: usize,
+    pub credit: usize,
+    /// Credit to give back, and how much of it is worth a frame.
+    pub owed: usize,
+    pub instalment: usize,
+    pub heard: bool,
+    pub attended: bool,
+    /// The cost of its unexpected messages.
+    pub held: usize,
+    pub sizes: Sizes,
+    pub provider: &'static str,
+    pub control: VecDeque<Control>,
+    pub outbox: VecDeque<OpId>,
+    pub requests: VecDeque<OpId>,
+    pub unanswered: usize,
+    /// Receives that have matched an announcement and have yet to act on it.
+    pub matched: VecDeque<OpId>,
+    /// Operations with a one-sided copy to start.
+    pub copies: VecDeque<OpId>,
+    /// One stream runs each way at a time, so stream frames need no name.
+    pub inflow: Option<Inflow>,
+    pub outflow: Option<Outflow>,
+    /// Streams that the peer has asked for.
+    pub asked: VecDeque<Outflow>,
+    /// Whether the last stream was asked for, so that our own come next.
+    pub own_turn: bool,
+    /// Sends and one-sided operations that are not over.
+    pub unflushed: usize,
+    pub windows: HashMap<u64, KnownWindow>,
+    pub chooser: Chooser,
+    pub silent_since: Option<Duration>,
+    pub pinged_at: Option<Duration>,
+    pub awaited: bool,
+    pub pong_due: bool,
+    pub ponged: bool,
+    /// Set once it is lost. Its frames are ignored from then on.
+    pub doom: Option<Loss>,
+}
+
+impl Conversation {
+    pub fn new(credit_limit: usize) -> Box<Self> {
+        Box::new(Self {
+            credit: FIRST_CREDIT,
+            owed: credit_limit - FIRST_CREDIT,
+            instalment: credit_limit / INSTALMENTS,
+            ..Self::default()
+        })
+    }
+
+    pub fn reopen_gate(&mut self, allowed: bool) {
+        let open = allowed && self.outbox.is_empty() && self.doom.is_none();
+        self.gate = if open { self.sizes.whole + 1 } else { 0 };
+    }
+
+    pub fn say(&mut self, kind: u8, word: u64) {
+        self.control.push_back(Control::Bare { kind, word });
+    }
+
+    /// Whether a stream that the peer did not ask for may start now.
+    pub fn may_start_stream(&self) -> bool {
+        self.outflow.is_none() && (self.asked.is_empty() || self.own_turn)
+    }
+
+    /// Whether a message of `len` bytes may be sent before it is asked for.
+    #[inline(always)]
+    pub fn affords(&self, len: usize) -> bool {
+        let reserve = if len <= wire::SMALL {
+            0
+        } else {
+            wire::RESERVED_CREDIT
+        };
+        self.credit >= len + wire::MESSAGE_COST + reserve
+    }
+}

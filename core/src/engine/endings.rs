@@ -1,0 +1,165 @@
+//! Ending operations early: cancelling, abandoning and closing.
+
+#![forbid(unsafe_code)]
+
+use tautline_hw::Transport;
+
+use super::held::{Body, Held};
+use super::inflow::Destination;
+use super::ops::{OpId, Stage};
+use super::{Engine, OWN, State, wire};
+use crate::matching::Envelope;
+use crate::{Error, Peer, Stall};
+
+impl State {
+    fn dequeue(&mut self, id: OpId) {
+        if let Some(conversation) = self.peers.conversation(self.ops[id.index].peer.id()) {
+            conversation.outbox.retain(|other| *other != id);
+            conversation.requests.retain(|other| *other != id);
+            self.attend(self.ops[id.index].peer.id());
+        }
+    }
+
+    /// Takes a message back from the receive that had matched it, so that it is not lost.
+    fn unmatch(&mut self, index: u32) {
+        let op = &self.ops[index];
+        let (from, label, len, arrival) = (op.peer.id(), op.label, op.len, op.transfer.arrival);
+        let arrived = self
+            .peers
+            .conversation(from)
+            .and_then(|with| with.inflow)
+            .map_or(0, |flow| flow.offset);
+        let filling = op.stage == Stage::Filling;
+        let body = if !filling {
+            Body::Announced {
+                theirs: op.transfer.theirs,
+                remote: op.transfer.remote,
+            }
+        } else if arrived <= op.memory.len() {
+            let mut bytes = self.holding.vector(len);
+            op.memory.gather(arrived, &mut bytes);
+            Body::Bytes(bytes)
+        } else {
+            // The buffer is full, so the receive is as complete as it will ever be.
+            return self.end(index);
+        };
+        let held = self.store(Held {
+            from,
+            label,
+            len,
+            cost: 0,
+            arrival,
+            claimed: false,
+            body,
+        });
+        if filling {
+            self.redirect_inflow(from, Destination::Held(held));
+        }
+        let envelope = Envelope::new(from.0, label);
+        self.holding.queue.restore(held, envelope, arrival);
+        self.fail(index, Error::TimedOut(Stall::Waiting));
+        if let Some(other) = self.posted.take(envelope) {
+            self.hand_over(held, other);
+        }
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// True if the operation is certain to end as cancelled.
+    pub fn cancel(&mut self, id: OpId) -> bool {
+        let state = &mut self.state;
+        let Some(op) = state.ops.get(id) else {
+            return false;
+        };
+        match (op.stage, op.peer.id()) {
+            (Stage::Posted, _) => state.posted.remove(id.index),
+            (Stage::Queued, _) => state.dequeue(id),
+            (Stage::Announced, peer) => {
+                state.say(peer, wire::RECALL, id.into());
+                return false;
+            }
+            _ => return false,
+        }
+        state.fail(id.index, Error::Cancelled);
+        self.conceal_finished();
+        true
+    }
+
+    /// The peer whose device is working on an operation's memory.
+    pub fn copying_with(&mut self, id: OpId) -> Option<Peer> {
+        let op = self.state.ops.get(id)?;
+        op.transfer.in_flight.map(|_| op.peer)
+    }
+
+    /// Ends an operation now, whatever that takes, because its memory is about to go.
+    #[cold]
+    pub fn abandon(&mut self, id: OpId, why: Error) {
+        if let Some(peer) = self.copying_with(id) {
+            self.disconnect(
+                peer,
+                "its device did not finish an operation that had timed out",
+            );
+        }
+        let state = &mut self.state;
+        let Some(op) = state.ops.get(id) else {
+            return;
+        };
+        let unanswered = Error::TimedOut(Stall::Unanswered);
+        match (op.stage, op.peer.id()) {
+            (Stage::Free | Stage::Done | Stage::Ending, _) => {}
+            (Stage::Posted, _) => {
+                state.posted.remove(id.index);
+                state.fail(id.index, why);
+            }
+            (Stage::Filling | Stage::Fetching, _) => state.unmatch(id.index),
+            (stage, peer) => {
+                if stage == Stage::Announced {
+                    state.say(peer, wire::WITHDRAW, id.into());
+                }
+                state.dequeue(id);
+                let unsent = matches!(stage, Stage::Queued | Stage::Streaming);
+                state.fail(
+                    id.index,
+                    if unsent {
+                        Error::TimedOut(Stall::Unsent)
+                    } else {
+                        unanswered
+                    },
+                );
+            }
+        }
+        self.conceal_finished();
+        self.serve();
+    }
+
+    /// Stops receiving, so that peers who wait for this endpoint do not keep it from closing.
+    pub fn begin_closing(&mut self) {
+        let state = &mut self.state;
+        state.closing = true;
+        let posted = state
+            .ops
+            .pending()
+            .filter(|(_, op)| op.stage == Stage::Posted);
+        for id in posted.map(|(id, _)| id).collect::<Vec<_>>() {
+            state.posted.remove(id.index);
+            state.fail(id.index, Error::Cancelled);
+        }
+        for index in state
+            .holding
+            .messages
+            .iter()
+            .map(|(index, _)| index as u32)
+            .collect::<Vec<_>>()
+        {
+            let held = state.unhold(index);
+            match held.body {
+                Body::Announced { theirs, .. } => state.say(held.from, wire::DECLINED, theirs),
+                Body::Bytes(bytes) if bytes.len() < held.len => {
+                    state.redirect_inflow(held.from, Destination::Nowhere)
+                }
+                _ => {}
+            }
+        }
+        state.attend(OWN);
+    }
+}

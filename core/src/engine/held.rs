@@ -1,0 +1,184 @@
+//! The store of messages that came before their receives.
+
+#![forbid(unsafe_code)]
+
+use slab::Slab;
+use tautline_hw::{PeerId, Remote};
+
+use super::State;
+use crate::matching::{Envelope, Pattern, Unexpected};
+use crate::{Error, Label, Message};
+
+/// Bytes of emptied vectors that are kept, so that steady traffic allocates nothing.
+const MAX_SPARE: usize = 4 << 20;
+const MIN_CAPACITY: usize = 16;
+
+/// Names a claimed message.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct HeldId {
+    index: u32,
+    arrival: u64,
+}
+
+#[derive(Debug)]
+pub(super) enum Body {
+    /// What has come so far.
+    Bytes(Vec<u8>),
+    Announced {
+        theirs: u64,
+        remote: Option<Remote>,
+    },
+    /// It was claimed, and then its sender gave up or went.
+    Lost(Error),
+}
+
+#[derive(Debug)]
+pub(super) struct Held {
+    pub from: PeerId,
+    pub label: Label,
+    pub len: usize,
+    /// The credit that it ties up.
+    pub cost: usize,
+    pub arrival: u64,
+    pub claimed: bool,
+    pub body: Body,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Holding {
+    pub messages: Slab<Held>,
+    pub queue: Unexpected,
+    last_arrival: u64,
+    /// By the logarithm of their capacity.
+    spares: [Vec<Vec<u8>>; 20],
+    spare_bytes: usize,
+}
+
+impl Holding {
+    #[inline]
+    pub fn next_arrival(&mut self) -> u64 {
+        self.last_arrival += 1;
+        self.last_arrival
+    }
+
+    /// An empty vector with room for `len` bytes, which is at most the eager limit.
+    #[inline]
+    pub fn vector(&mut self, len: usize) -> Vec<u8> {
+        let capacity = len.max(MIN_CAPACITY).next_power_of_two();
+        let spare = self.spares[capacity.ilog2() as usize].pop();
+        self.spare_bytes -= spare.as_ref().map_or(0, Vec::capacity);
+        spare.unwrap_or_else(|| Vec::with_capacity(capacity))
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, mut bytes: Vec<u8>) {
+        if self.spare_bytes + bytes.capacity() <= MAX_SPARE {
+            bytes.clear();
+            self.spare_bytes += bytes.capacity();
+            self.spares[bytes.capacity().ilog2() as usize].push(bytes);
+        }
+    }
+}
+
+impl State {
+    /// Stores a message, without entering it in the queue.
+    #[inline]
+    pub(super) fn store(&mut self, held: Held) -> u32 {
+        self.peers.at(held.from).messages += 1;
+        if let Some(conversation) = self.peers.conversation(held.from) {
+            conversation.held += held.cost;
+        }
+        self.holding.messages.insert(held) as u32
+    }
+
+    /// Stores the newest message. `None` if its sender had no credit for it.
+    #[inline]
+    pub(super) fn hold(
+        &mut self,
+        from: PeerId,
+        label: Label,
+        len: usize,
+        cost: usize,
+        body: Body,
+    ) -> Option<u32> {
+        if self.peers.conversation(from)?.held + cost > self.credit_limit {
+            return None;
+        }
+        let (arrival, claimed) = (self.holding.next_arrival(), false);
+        let index = self.store(Held {
+            from,
+            label,
+            len,
+            cost,
+            arrival,
+            claimed,
+            body,
+        });
+        self.holding
+            .queue
+            .push(index, Envelope::new(from.0, label), arrival);
+        self.counters.unexpected += 1;
+        // The sender's first credit is only a part of what it may have.
+        self.repay(from, 0);
+        Some(index)
+    }
+
+    /// Takes a message out, and gives its credit back.
+    #[inline]
+    pub(super) fn unhold(&mut self, index: u32) -> Held {
+        let held = self.holding.messages.remove(index as usize);
+        if !held.claimed {
+            self.holding.queue.remove(index);
+        }
+        self.peers.at(held.from).messages -= 1;
+        if let Some(conversation) = self.peers.conversation(held.from) {
+            conversation.held -= held.cost;
+        }
+        self.repay(held.from, held.cost);
+        held
+    }
+
+    /// Drops a message that can no longer be completed. A claim on it keeps the reason.
+    #[cold]
+    pub(super) fn lose(&mut self, index: u32, why: Error) {
+        match &mut self.holding.messages[index as usize] {
+            held if held.claimed => held.body = Body::Lost(why),
+            _ => drop(self.unhold(index)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn repay(&mut self, to: PeerId, cost: usize) {
+        if let Some(conversation) = self.peers.conversation(to) {
+            conversation.owed += cost;
+            if conversation.owed >= conversation.instalment {
+                self.attend(to);
+            }
+        }
+    }
+
+    /// The numbers of the messages from one peer that `wanted` picks.
+    pub(super) fn held_from(&self, from: PeerId, wanted: impl Fn(&Held) -> bool) -> Vec<u32> {
+        let all = self.holding.messages.iter();
+        let picked = all.filter(|(_, held)| held.from == from && wanted(held));
+        picked.map(|(index, _)| index as u32).collect()
+    }
+
+    /// Describes the oldest message that matches, and with `claim` takes it out of matching.
+    pub(super) fn look(&mut self, pattern: Pattern, claim: bool) -> Option<(Message, HeldId)> {
+        let index = self.holding.queue.find(pattern)?;
+        let held = &mut self.holding.messages[index as usize];
+        if claim {
+            held.claimed = true;
+            self.holding.queue.remove(index);
+        }
+        let message = held.label.describe(self.peers.handle(held.from), held.len);
+        let arrival = held.arrival;
+        Some((message, HeldId { index, arrival }))
+    }
+
+    pub(super) fn claimed(&self, id: &HeldId) -> Option<u32> {
+        let held = self.holding.messages.get(id.index as usize)?;
+        (held.claimed && held.arrival == id.arrival).then_some(id.index)
+    }
+}

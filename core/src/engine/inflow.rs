@@ -1,0 +1,225 @@
+//! The stream of bytes that is arriving from a peer.
+
+#![forbid(unsafe_code)]
+
+use std::time::Instant;
+
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{Access, PeerId};
+
+use super::State;
+use super::chooser::Way;
+use super::held::Body;
+use super::ops::{OpId, Stage, Task};
+use super::sink::{Offence, SHORT_FRAME};
+use super::wire;
+use crate::{Denial, Error};
+
+/// Where a stream's bytes go. It is looked up for each piece, since it may have gone meanwhile.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Destination {
+    /// A receive, whose whole message this is.
+    Message(OpId),
+    /// Part of a receive that asked for it, or all of a get.
+    Part(OpId),
+    Held(u32),
+    /// A put, with how it has gone so far.
+    Window {
+        key: u64,
+        theirs: u64,
+        denial: Option<Denial>,
+    },
+    Nowhere,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Inflow {
+    pub destination: Destination,
+    /// Where in the destination the next byte goes.
+    pub offset: usize,
+    left: usize,
+    len: usize,
+    /// Set if the chooser wants to know how long it takes.
+    began: Option<Instant>,
+}
+
+impl Inflow {
+    pub fn new(destination: Destination, offset: usize, len: usize) -> Self {
+        Self {
+            destination,
+            offset,
+            left: len,
+            len,
+            began: None,
+        }
+    }
+}
+
+impl State {
+    fn inflow(&mut self, from: PeerId) -> Option<&mut Inflow> {
+        self.peers.conversation(from)?.inflow.as_mut()
+    }
+
+    pub(super) fn expect_no_inflow(&mut self, from: PeerId) -> Result<(), Offence> {
+        self.inflow(from)
+            .map_or(Ok(()), |_| Err("a stream inside another"))
+    }
+
+    pub(super) fn begin_inflow(
+        &mut self,
+        from: PeerId,
+        inflow: Inflow,
+        first: Payload<'_>,
+    ) -> Result<(), Offence> {
+        if let Some(conversation) = self.peers.conversation(from) {
+            conversation.inflow = Some(inflow);
+        }
+        self.pour(from, first)
+    }
+
+    pub(super) fn redirect_inflow(&mut self, from: PeerId, destination: Destination) {
+        if let Some(inflow) = self.inflow(from) {
+            inflow.destination = destination;
+        }
+    }
+
+    pub(super) fn part_begun(
+        &mut self,
+        from: PeerId,
+        id: OpId,
+        payload: Payload<'_>,
+    ) -> Result<(), Offence> {
+        let (part, first) = payload.read::<wire::Part>().ok_or(SHORT_FRAME)?;
+        self.expect_no_inflow(from)?;
+        let (offset, len) = (part.offset.get() as usize, part.len.get() as usize);
+        let mut inflow = Inflow::new(Destination::Part(id), offset, len);
+        if let Some(op) = self.ops.with_peer(id, from, &[Stage::Fetching]) {
+            inflow.began = op.transfer.remote.map(|_| Instant::now());
+        }
+        self.begin_inflow(from, inflow, first)
+    }
+
+    /// Where the next bytes go. `None` if they must be appended or dropped instead.
+    pub(super) fn inflow_landing(&mut self, from: PeerId) -> Option<Landing<'static>> {
+        let conversation = self
+            .peers
+            .conversation(from)
+            .filter(|with| with.doom.is_none())?;
+        let inflow = conversation.inflow.as_mut()?;
+        let landing = match &mut inflow.destination {
+            Destination::Message(id) => self
+                .ops
+                .with_peer(*id, from, &[Stage::Filling])?
+                .memory
+                .at(inflow.offset),
+            Destination::Part(id) => {
+                let op = self
+                    .ops
+                    .with_peer(*id, from, &[Stage::Fetching, Stage::Requested])?;
+                // Other requests' memory is only lent for reading.
+                matches!(op.task, Task::Receive | Task::Get).then(|| op.memory.at(inflow.offset))?
+            }
+            Destination::Window {
+                key,
+                denial: denial @ None,
+                ..
+            } => {
+                let open = self.windows.range(
+                    *key,
+                    inflow.offset as u64,
+                    inflow.left as u64,
+                    Access::Write,
+                );
+                open.map_err(|why| *denial = Some(why)).ok()?
+            }
+            _ => return None,
+        };
+        Some(landing.take(inflow.left)).filter(|landing| !landing.is_empty())
+    }
+
+    /// Takes the next bytes of the stream.
+    pub(super) fn pour(&mut self, from: PeerId, mut bytes: Payload<'_>) -> Result<(), Offence> {
+        let inflow = self
+            .inflow(from)
+            .filter(|inflow| bytes.len() <= inflow.left);
+        let inflow = inflow.ok_or("stream bytes that belong to nothing")?;
+        if let Destination::Held(index) = inflow.destination
+            && let Body::Bytes(held) = &mut self.holding.messages[index as usize].body
+        {
+            bytes.append_to(held);
+        }
+        loop {
+            let landing = self.inflow_landing(from);
+            let len = landing.map_or(bytes.len(), |landing| landing.copy_from(bytes));
+            self.advance_inflow(from, len);
+            bytes = bytes.skip(len);
+            if bytes.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) fn advance_inflow(&mut self, from: PeerId, len: usize) {
+        let Some(conversation) = self.peers.conversation(from) else {
+            return;
+        };
+        let Some(inflow) = &mut conversation.inflow else {
+            return;
+        };
+        conversation.heard |= len > 0;
+        inflow.offset = inflow.offset.saturating_add(len);
+        inflow.left = inflow.left.saturating_sub(len);
+        if let Destination::Message(id) | Destination::Part(id) = inflow.destination
+            && let Some(op) = self.ops.with_peer(
+                id,
+                from,
+                &[Stage::Filling, Stage::Fetching, Stage::Requested],
+            )
+        {
+            op.transfer.steps += u64::from(len > 0);
+        }
+        let Some(inflow) = conversation.inflow.take_if(|inflow| inflow.left == 0) else {
+            return;
+        };
+        if let Some(began) = inflow.began {
+            conversation
+                .chooser
+                .record(Way::Frames, inflow.len, began.elapsed());
+        }
+        match inflow.destination {
+            Destination::Message(id)
+                if self.ops.with_peer(id, from, &[Stage::Filling]).is_some() =>
+            {
+                self.end(id.index)
+            }
+            Destination::Part(id) => self.fetched(from, id, inflow.len),
+            Destination::Window {
+                key,
+                theirs,
+                denial,
+            } => {
+                self.reply(from, theirs, denial.map_or(Ok(0), Err), Some(key));
+            }
+            _ => {}
+        }
+    }
+
+    /// The sender has abandoned the stream.
+    #[cold]
+    pub(super) fn cut(&mut self, from: PeerId) {
+        let inflow = self
+            .peers
+            .conversation(from)
+            .and_then(|with| with.inflow.take());
+        match inflow.map(|inflow| inflow.destination) {
+            Some(Destination::Message(id))
+                if self.ops.with_peer(id, from, &[Stage::Filling]).is_some() =>
+            {
+                self.fail(id.index, Error::Withdrawn);
+            }
+            Some(Destination::Held(index)) => self.lose(index, Error::Withdrawn),
+            Some(Destination::Window { theirs, .. }) => self.reply(from, theirs, Ok(0), None),
+            _ => {}
+        }
+    }
+}

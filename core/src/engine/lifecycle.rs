@@ -1,0 +1,259 @@
+//! How a peer comes to be known, connected, watched and buried.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tautline_hw::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
+
+use super::conversation::{Conversation, Sizes};
+use super::held::Body;
+use super::loopback::Loopback;
+use super::ops::Stage;
+use super::peers::{MAX_PEERS, OWN, STALE, Standing};
+use super::{Engine, State, wire};
+use crate::{Error, Event, Gone, Peer, Result};
+
+/// The name of the route from an endpoint to itself.
+pub(crate) const OWN_ROUTE: &str = "self";
+
+fn providers_in(address: &Address) -> String {
+    let name = |(wire_id, _)| {
+        let named = PROVIDERS.iter().filter(|spec| spec.wire_id == wire_id);
+        match named.map(|spec| spec.name).collect::<Vec<_>>() {
+            names if names.is_empty() => format!("the provider with wire id {wire_id}"),
+            names => names.join(" or "),
+        }
+    };
+    format!(
+        "[{}]",
+        address.links().map(name).collect::<Vec<_>>().join(", ")
+    )
+}
+
+impl State {
+    pub(super) fn gone(&mut self, id: PeerId, loss: Loss) -> Arc<Gone> {
+        Arc::new(Gone {
+            peer: self.peers.handle(id),
+            id: self.peers.at(id).address.identity().id,
+            provider: self.peers.conversation(id).map_or("", |with| with.provider),
+            loss,
+        })
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// With `keep_gone`, a peer that has gone but left messages keeps its handle.
+    pub fn add_peer(&mut self, address: &Address, keep_gone: bool) -> Result<Peer> {
+        let peers = &mut self.state.peers;
+        if let Some(id) = peers.find(address, keep_gone) {
+            return Ok(peers.handle(id));
+        }
+        if !self.link.reaches(address) {
+            let own = peers.own_address();
+            let mut theirs = providers_in(address);
+            if own.identity().host != address.identity().host {
+                theirs += " on another host or in another network namespace";
+            } else if own
+                .links()
+                .any(|(wire_id, _)| address.locator(wire_id).is_some())
+            {
+                theirs += " under another user or on another device";
+            }
+            let (ours, theirs) = (providers_in(&own).into(), theirs.into());
+            return Err(Error::NoRoute { ours, theirs });
+        }
+        let id = peers.add(*address).ok_or_else(|| {
+            let why = format!(
+                "the address clashes with a known peer's, or there are {MAX_PEERS} peers already"
+            );
+            Error::System(why.into())
+        })?;
+        self.state.deserted = None;
+        Ok(peers.handle(id))
+    }
+
+    /// The conversation with a peer, which this connects to if need be.
+    pub(super) fn converse(&mut self, peer: Peer) -> Result<&mut Conversation> {
+        let id = peer.id();
+        let entry = self.state.peers.entry(peer)?;
+        if matches!(entry.standing, Standing::Known) {
+            let (address, own) = (entry.address, self.state.peers.own_address());
+            self.state.peers.begin(id, self.state.credit_limit);
+            if let Err(loss) = self.link.connect(id, &address, &own) {
+                self.state.lost(id, loss);
+            }
+        }
+        self.learn_sizes(id);
+        self.bury_if_doomed(id);
+        match &mut self.state.peers.at(id).standing {
+            Standing::Connected(conversation) => Ok(conversation),
+            Standing::Gone { why, .. } => Err(Error::PeerGone(Arc::clone(why))),
+            Standing::Known => Err(STALE),
+        }
+    }
+
+    pub fn connect(&mut self, peer: Peer) -> Result<()> {
+        self.converse(peer).map(drop)
+    }
+
+    #[inline]
+    pub(super) fn learn_sizes(&mut self, id: PeerId) {
+        if let Some(conversation) = self.state.peers.conversation(id)
+            && conversation.provider.is_empty()
+        {
+            (conversation.sizes, conversation.provider) = if id == OWN {
+                (Loopback::sizes(), OWN_ROUTE)
+            } else {
+                let route = self.link.route(id);
+                (Sizes::from(&route), route.spec.name)
+            };
+            conversation.reopen_gate(id != OWN);
+        }
+    }
+
+    /// Asks a peer for a sign of life.
+    pub fn ping(&mut self, peer: Peer) -> Result<()> {
+        self.converse(peer)?.ponged = false;
+        self.state.say(peer.id(), wire::PING, 0);
+        Ok(())
+    }
+
+    pub fn has_answered(&mut self, peer: Peer) -> Result<bool> {
+        Ok(self.converse(peer)?.ponged)
+    }
+
+    /// Whether everything given to a peer is safe from this process's exit.
+    pub fn is_flushed(&mut self, peer: Peer) -> Result<bool> {
+        match &self.state.peers.entry(peer)?.standing {
+            Standing::Known | Standing::Gone { settled: true, .. } => Ok(true),
+            Standing::Gone { why, .. } => Err(Error::PeerGone(Arc::clone(why))),
+            Standing::Connected(with) => {
+                let idle = with.unflushed == 0
+                    && with.control.is_empty()
+                    && with.outflow.is_none()
+                    && with.asked.is_empty();
+                Ok(idle
+                    && with.doom.is_none()
+                    && (peer.id() == OWN || self.link.is_settled(peer.id())))
+            }
+        }
+    }
+
+    pub fn disconnect(&mut self, peer: Peer, detail: &str) {
+        if peer.id() == OWN {
+            return;
+        }
+        if self
+            .state
+            .peers
+            .entry(peer)
+            .is_ok_and(|entry| matches!(entry.standing, Standing::Known))
+        {
+            let why = self
+                .state
+                .gone(peer.id(), Loss::new(LossKind::Disconnected, detail));
+            self.state.peers.end(peer.id(), why, true);
+        } else if self.state.peers.talking_to(peer).is_some() {
+            self.state
+                .lost(peer.id(), Loss::new(LossKind::Disconnected, detail));
+            self.bury_if_doomed(peer.id());
+        }
+    }
+
+    #[inline]
+    pub(super) fn bury_if_doomed(&mut self, id: PeerId) -> bool {
+        let doom = self
+            .state
+            .peers
+            .conversation(id)
+            .and_then(|with| with.doom.clone());
+        doom.map(|loss| self.bury(id, loss)).is_some()
+    }
+
+    /// Ends each operation with a peer exactly once, and keeps its messages that are whole.
+    #[cold]
+    fn bury(&mut self, id: PeerId, loss: Loss) {
+        self.learn_sizes(id);
+        let why = self.state.gone(id, loss);
+        match why.loss.kind {
+            LossKind::Exited | LossKind::Disconnected => tracing::debug!("{why}"),
+            _ => tracing::warn!("{why}"),
+        }
+        let settled = self.link.is_settled(id);
+        self.link.disconnect(id);
+        self.close_windows_to(id);
+        let (state, error) = (&mut self.state, Error::PeerGone(Arc::clone(&why)));
+        let doomed = state.ops.pending().filter(|(_, op)| op.peer.id() == id);
+        for op in doomed.map(|(op, _)| op.index).collect::<Vec<_>>() {
+            state.ops[op].transfer.in_flight = None;
+            match state.ops[op].stage {
+                Stage::Ending => {
+                    state.end(op);
+                    continue;
+                }
+                Stage::Posted => state.posted.remove(op),
+                _ => {}
+            }
+            state.fail(op, error.clone());
+        }
+        let unfinished = state.held_from(
+            id,
+            |held| !matches!(&held.body, Body::Bytes(bytes) if bytes.len() == held.len),
+        );
+        for held in unfinished {
+            state.lose(held, error.clone());
+        }
+        self.conceal_finished();
+        let state = &mut self.state;
+        state.peers.end(id, Arc::clone(&why), settled);
+        if why.loss.kind != LossKind::Disconnected {
+            state.deserted = state.peers.are_all_gone().then(|| error.clone());
+            if !settled {
+                state.unreported.get_or_insert(error);
+            }
+        }
+        state.note(Event::Gone(why));
+    }
+
+    /// Pings the peers that something waits for, and gives up on those that stay silent.
+    pub fn watch_silence(&mut self, now: Duration, limit: Duration, also: Option<Peer>) {
+        let state = &mut self.state;
+        let awaited = state.ops.pending().map(|(_, op)| op.peer).chain(also);
+        for peer in awaited {
+            if let Some(conversation) = state.peers.talking_to(peer) {
+                conversation.awaited = true;
+            }
+        }
+        for at in 1..state.peers.connected().len() {
+            let id = state.peers.connected()[at];
+            let Some(with) = state.peers.conversation(id) else {
+                continue;
+            };
+            let (awaited, heard) = (
+                std::mem::take(&mut with.awaited),
+                std::mem::take(&mut with.heard),
+            );
+            if heard {
+                (with.silent_since, with.pinged_at) = (None, None);
+            }
+            if !awaited {
+                with.silent_since = None;
+                continue;
+            }
+            let silent = now.saturating_sub(*with.silent_since.get_or_insert(now));
+            // Only time after the question counts, since we may not have been polling before it.
+            let unanswered = with.pinged_at.map(|at| now.saturating_sub(at).min(silent));
+            if unanswered.is_none() && silent >= limit / 4 {
+                with.pinged_at = Some(now);
+                state.say(id, wire::PING, 0);
+            } else if unanswered.is_some_and(|time| time >= limit - limit / 4) {
+                let why = format!(
+                    "it has not answered for {limit:?}; if it is only busy, raise Config::unreachable_after"
+                );
+                state.lost(id, Loss::new(LossKind::Unreachable, why));
+            }
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The memory of operations and windows, with its lifetime taken on trust.
+//!
+//! This is the one place where a borrow is erased. Whoever makes a [`View`] keeps the memory valid
+//! until the operation has been collected or abandoned, or the window revoked.
+
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{Access, Exposure, OneSided, PeerId, Remote, Started, Transport};
+
+use crate::Buffer;
+
+/// A run of bytes that outlives its use by the engine.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct View(Landing<'static>);
+
+// SAFETY: the promise made for a view does not depend on the thread that drives the endpoint.
+unsafe impl Send for View {}
+
+impl View {
+    pub const EMPTY: View = View(Landing::EMPTY);
+
+    /// # Safety
+    ///
+    /// The bytes must stay readable while the engine holds the view, and writable too unless it is
+    /// given to a send, a put or a read-only window. The engine writes to no other view.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        // SAFETY: passed on to the caller.
+        Self(unsafe { Landing::from_raw(start.cast_mut(), len) })
+    }
+
+    #[inline(always)]
+    pub(super) fn landing(self) -> Landing<'static> {
+        self.0
+    }
+
+    pub(super) fn expose(
+        self,
+        link: &mut impl Transport,
+        to: PeerId,
+        access: Access,
+    ) -> Option<Exposure> {
+        // SAFETY: the engine conceals an exposure before it lets go of the view.
+        unsafe { link.expose(to, self.0, access) }
+    }
+}
+
+/// Starts an operation whose memory is part of a [`View`] that its owner holds on to while
+/// `in_flight` says so.
+#[inline]
+pub(super) fn start_one_sided(
+    link: &mut impl Transport,
+    (peer, remote, offset): (PeerId, Remote, u64),
+    operation: OneSided<'static>,
+    token: u64,
+) -> Started {
+    // SAFETY: an operation with a copy in flight ends only on its report or the peer's disconnect.
+    unsafe { link.one_sided(peer, remote, offset, operation, token) }
+}
+
+/// What a caller gives an operation.
+pub(crate) enum Lent<'a> {
+    One(View),
+    Pieces(&'a mut dyn Iterator<Item = View>),
+    Owned(Buffer),
+}
+
+/// An operation's bytes, in one piece or several.
+#[derive(Debug)]
+pub(super) struct Memory {
+    /// The only piece. With several it is empty.
+    whole: View,
+    len: usize,
+    /// Each piece, with the offset of its end.
+    pieces: Vec<(View, usize)>,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self {
+            whole: View::EMPTY,
+            len: 0,
+            pieces: Vec::new(),
+        }
+    }
+}
+
+impl Memory {
+    /// Points at what was lent. An owned buffer goes to `keep`, and must stay there untouched.
+    #[inline(always)]
+    pub fn set(&mut self, lent: Lent<'_>, keep: &mut Buffer) {
+        // SAFETY: the bytes are on the heap, and the operation owns them for as long as the views.
+        let own = |bytes: &mut Vec<u8>| unsafe { View::new(bytes.as_mut_ptr(), bytes.len()) };
+        let whole = match lent {
+            Lent::One(view) => view,
+            Lent::Pieces(pieces) => return self.set_pieces(pieces),
+            Lent::Owned(buffer) => {
+                *keep = buffer;
+                match keep {
+                    Buffer::Empty => View::EMPTY,
+                    Buffer::Vec(bytes) => own(bytes),
+                    Buffer::Pieces(pieces) => {
+                        return self.set_pieces(&mut pieces.iter_mut().map(own));
+                    }
+                    // SAFETY: as above; the handle keeps the pages mapped.
+                    Buffer::Shared(shared) => unsafe { View::new(shared.as_ptr(), shared.len()) },
+                }
+            }
+        };
+        (self.whole, self.len) = (whole, whole.0.len());
+    }
+
+    fn set_pieces(&mut self, pieces: &mut dyn Iterator<Item = View>) {
+        (self.whole, self.len) = (View::EMPTY, 0);
+        self.pieces.clear();
+        for piece in pieces {
+            self.len += piece.0.len();
+            self.pieces.push((piece, self.len));
+        }
+    }
+
+    pub fn clear(&mut self) {
+        (self.whole, self.len) = (View::EMPTY, 0);
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// All the bytes, if they are in one piece.
+    #[inline(always)]
+    pub fn whole(&self) -> Option<View> {
+        (self.whole.0.len() == self.len).then_some(self.whole)
+    }
+
+    /// From `offset` to the end of its piece. It is empty past the end.
+    #[inline]
+    pub fn at(&self, offset: usize) -> Landing<'static> {
+        if let Some(whole) = self.whole() {
+            return whole.0.skip(offset);
+        }
+        let piece = self
+            .pieces
+            .get(self.pieces.partition_point(|(_, end)| *end <= offset));
+        piece.map_or(Landing::EMPTY, |(View(piece), end)| {
+            piece.skip(piece.len() - (end - offset))
+        })
+    }
+
+    /// Copies as much of `bytes` as fits to `offset`.
+    #[inline(always)]
+    pub fn write(&self, offset: usize, bytes: Payload<'_>) {
+        match self.whole() {
+            Some(whole) => drop(whole.0.skip(offset).copy_from(bytes)),
+            None => self.scatter(offset, bytes),
+        }
+    }
+
+    fn scatter(&self, mut offset: usize, mut bytes: Payload<'_>) {
+        while let copied @ 1.. = self.at(offset).copy_from(bytes) {
+            offset += copied;
+            bytes = bytes.skip(copied);
+        }
+    }
+
+    /// Appends the first `len` bytes to a vector.
+    pub fn gather(&self, len: usize, into: &mut Vec<u8>) {
+        let mut offset = 0;
+        while offset < len.min(self.len) {
+            let piece = self.at(offset).take(len - offset);
+            piece.payload().append_to(into);
+            offset += piece.len();
+        }
+    }
+}

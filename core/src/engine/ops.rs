@@ -1,0 +1,391 @@
+//! The table of operations in flight.
+
+use std::ops::{Index, IndexMut, Range};
+
+use tautline_hw::{Atomic, Exposure, PeerId, Remote, Width};
+
+use super::State;
+use super::memory::{Lent, Memory};
+use crate::{Buffer, Completion, Error, Label, Peer};
+
+/// Names an operation. Once that has been collected, the name means nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct OpId {
+    pub index: u32,
+    generation: u32,
+}
+
+impl From<u64> for OpId {
+    #[inline]
+    fn from(bits: u64) -> Self {
+        Self {
+            index: bits as u32,
+            generation: (bits >> 32) as u32,
+        }
+    }
+}
+
+impl From<OpId> for u64 {
+    #[inline]
+    fn from(id: OpId) -> u64 {
+        u64::from(id.generation) << 32 | u64::from(id.index)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Task {
+    Send,
+    Receive,
+    /// With `notify`, it turns into an empty send once the bytes are in place.
+    Put {
+        notify: bool,
+    },
+    Get,
+    Atomic(Atomic<u64>, Width),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Free,
+    /// A receive that has no message yet.
+    Posted,
+    /// A send or a request of which the peer has seen nothing.
+    Queued,
+    /// A send whose bytes are going out unasked.
+    Streaming,
+    /// A send that the peer must ask for.
+    Announced,
+    /// A send that is out, and has yet to ask whether it was delivered.
+    Sent,
+    /// A request that awaits its reply.
+    Requested,
+    /// A one-sided operation that the link performs.
+    Direct,
+    /// A receive whose bytes come unasked.
+    Filling,
+    /// A receive that has matched an announcement.
+    Fetching,
+    /// Over, but a device or a peer still has its memory.
+    Ending,
+    Done,
+}
+
+/// Who learns of an operation's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Report {
+    Ticket,
+    Event,
+    Nobody,
+}
+
+/// What only long and one-sided operations need.
+#[derive(Debug, Default)]
+pub(super) struct Transfer {
+    /// The peer's operation, or the window's key.
+    pub theirs: u64,
+    /// Where in the window.
+    pub offset: u64,
+    pub arrival: u64,
+    pub remote: Option<Remote>,
+    pub exposure: Option<Exposure>,
+    /// What we have yet to copy one-sidedly, and how much of that a device is working on.
+    pub copy: Range<usize>,
+    pub in_flight: Option<usize>,
+    /// Bytes that have yet to arrive by any means.
+    pub missing: usize,
+    /// Grows with every step, to tell a slow transfer from a stalled one.
+    pub steps: u64,
+    /// The link declined it, so it goes by frames.
+    pub emulated: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Op {
+    generation: u32,
+    pub(super) stage: Stage,
+    report: Report,
+    /// Whether its conversation counts it as unflushed.
+    pub(super) outgoing: bool,
+    pub(super) peer: Peer,
+    pub(super) label: Label,
+    /// The message's whole length, or an atomic's result.
+    pub(super) len: usize,
+    pub(super) memory: Memory,
+    pub(super) task: Task,
+    buffer: Buffer,
+    error: Option<Error>,
+    context: u64,
+    pub(super) transfer: Transfer,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ops {
+    table: Vec<Op>,
+    free: Vec<u32>,
+}
+
+impl Index<u32> for Ops {
+    type Output = Op;
+
+    #[inline(always)]
+    fn index(&self, index: u32) -> &Op {
+        &self.table[index as usize]
+    }
+}
+
+impl IndexMut<u32> for Ops {
+    #[inline(always)]
+    fn index_mut(&mut self, index: u32) -> &mut Op {
+        &mut self.table[index as usize]
+    }
+}
+
+impl Ops {
+    /// Takes a free entry. Only the fields that every operation needs are written.
+    #[inline(always)]
+    pub(super) fn begin(
+        &mut self,
+        task: Task,
+        stage: Stage,
+        peer: Peer,
+        lent: Lent<'_>,
+    ) -> (OpId, &mut Op) {
+        let index = match self.free.pop() {
+            Some(index) => index,
+            None => self.grow(),
+        };
+        let op = &mut self[index];
+        (op.task, op.stage, op.peer, op.report) = (task, stage, peer, Report::Ticket);
+        op.memory.set(lent, &mut op.buffer);
+        let generation = op.generation;
+        (OpId { index, generation }, op)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.table.push(Op {
+            generation: 1,
+            stage: Stage::Free,
+            report: Report::Ticket,
+            outgoing: false,
+            peer: Peer::ANY,
+            label: Label::UNTAGGED,
+            len: 0,
+            memory: Memory::default(),
+            task: Task::Send,
+            buffer: Buffer::Empty,
+            error: None,
+            context: 0,
+            transfer: Transfer::default(),
+        });
+        self.free.reserve(self.table.len());
+        self.table.len() as u32 - 1
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.table.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn id(&self, index: u32) -> OpId {
+        let generation = self[index].generation;
+        OpId { index, generation }
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&mut self, id: OpId) -> Option<&mut Op> {
+        let op = self.table.get_mut(id.index as usize)?;
+        (op.generation == id.generation && op.stage != Stage::Free).then_some(op)
+    }
+
+    /// The operation that a peer names, if it is with that peer and at one of these stages.
+    #[inline]
+    pub(super) fn with_peer(
+        &mut self,
+        id: OpId,
+        peer: PeerId,
+        stages: &[Stage],
+    ) -> Option<&mut Op> {
+        self.get(id)
+            .filter(|op| op.peer.id() == peer && stages.contains(&op.stage))
+    }
+
+    /// The operations that are not over yet.
+    pub(super) fn pending(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        let all = (0..).zip(&self.table);
+        let pending = all.filter(|(_, op)| !matches!(op.stage, Stage::Free | Stage::Done));
+        pending.map(|(index, op)| (self.id(index), op))
+    }
+
+    /// Whether there is no point in waiting longer: it is done, or the name is stale.
+    #[inline(always)]
+    pub fn is_over(&self, id: OpId) -> bool {
+        let op = self.table.get(id.index as usize);
+        op.is_none_or(|op| op.stage == Stage::Done || op.generation != id.generation)
+    }
+
+    pub fn is_uncollected(&mut self, id: OpId) -> bool {
+        self.get(id).is_some()
+    }
+
+    /// Makes a send that no device or peer can reach independent of the memory that it was lent.
+    pub fn copy_out(&mut self, id: OpId) {
+        if let Some(op) = self.get(id) {
+            let mut copy = Vec::with_capacity(op.memory.len());
+            op.memory.gather(op.memory.len(), &mut copy);
+            op.memory.set(Lent::Owned(copy.into()), &mut op.buffer);
+        }
+    }
+
+    /// The source of a receive that has no message yet.
+    pub fn awaited_source(&mut self, id: OpId) -> Option<Peer> {
+        self.get(id)
+            .filter(|op| op.stage == Stage::Posted)
+            .map(|op| op.peer)
+    }
+
+    /// A count that grows while its bytes move.
+    pub fn steps(&mut self, id: OpId) -> u64 {
+        let op = self.get(id).filter(|op| op.stage != Stage::Posted);
+        op.map_or(0, |op| op.transfer.steps)
+    }
+
+    /// Frees a finished operation and gives its outcome.
+    #[inline(always)]
+    pub fn collect(&mut self, id: OpId) -> Option<Completion> {
+        let op = self.get(id).filter(|op| op.stage == Stage::Done)?;
+        let (len, fetched) = match op.task {
+            Task::Atomic(_, width) => (width as usize, op.len as u64),
+            _ => (op.len, 0),
+        };
+        let message = op.label.describe(op.peer, len);
+        let completion = Completion {
+            result: if op.error.is_none() {
+                Ok(message)
+            } else {
+                Err(op.take_error())
+            },
+            buffer: match op.buffer {
+                Buffer::Empty => Buffer::Empty,
+                _ => std::mem::take(&mut op.buffer),
+            },
+            fetched,
+        };
+        self.release(id.index);
+        Some(completion)
+    }
+
+    #[inline(always)]
+    fn release(&mut self, index: u32) {
+        let op = &mut self[index];
+        op.stage = Stage::Free;
+        op.generation = op.generation.wrapping_add(1);
+        self.free.push(index);
+    }
+
+    pub fn context(&self, id: OpId) -> u64 {
+        self[id.index].context
+    }
+}
+
+impl Op {
+    #[cold]
+    fn take_error(&mut self) -> Error {
+        self.error.take().unwrap_or(Error::Cancelled)
+    }
+
+    /// How many of the message's bytes the buffer takes.
+    #[inline(always)]
+    pub(super) fn wanted(&self) -> usize {
+        self.len.min(self.memory.len())
+    }
+}
+
+impl State {
+    /// Ends a receive that needs no clearing up.
+    #[inline(always)]
+    pub(super) fn received(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        self.counters.messages_received += 1;
+        self.counters.bytes_received += op.len as u64;
+        if op.len > op.memory.len() {
+            return self.truncated(index);
+        }
+        self.done(index);
+    }
+
+    #[cold]
+    fn truncated(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        let (message, capacity) = (op.label.describe(op.peer, op.len), op.memory.len());
+        op.error = Some(Error::Truncated { message, capacity });
+        self.done(index);
+    }
+
+    #[inline(always)]
+    fn done(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        op.stage = Stage::Done;
+        if op.report != Report::Ticket {
+            self.report(index);
+        }
+    }
+
+    fn report(&mut self, index: u32) {
+        let id = self.ops.id(index);
+        if self.ops[index].report == Report::Event {
+            return self.finished.push_back(id);
+        }
+        let is_receive = self.ops[index].task == Task::Receive;
+        if let Some(Completion {
+            result: Err(error), ..
+        }) = self.ops.collect(id)
+            && !is_receive
+            && !matches!(error, Error::Cancelled)
+        {
+            self.unreported.get_or_insert(error);
+        }
+    }
+
+    /// Changes who learns of an operation's end, once. False if the name is stale.
+    #[inline]
+    pub fn redirect(&mut self, id: OpId, report: Report, context: u64) -> bool {
+        let Some(op) = self.ops.get(id).filter(|op| op.report == Report::Ticket) else {
+            return false;
+        };
+        (op.report, op.context) = (report, context);
+        if op.stage == Stage::Done {
+            self.report(id.index);
+        }
+        true
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, index: u32, error: Error) {
+        self.ops[index].error.get_or_insert(error);
+        self.end(index);
+    }
+
+    /// Ends any operation that is out of the matcher, as soon as its memory is its own again.
+    pub(super) fn end(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        op.stage = Stage::Ending;
+        if op.transfer.in_flight.is_some() {
+            return;
+        }
+        if op.transfer.exposure.is_some() {
+            self.concealing.push(self.ops.id(index));
+            return self.attend(super::OWN);
+        }
+        op.transfer = Transfer::default();
+        if std::mem::take(&mut op.outgoing)
+            && let Some(conversation) = self.peers.conversation(op.peer.id())
+        {
+            conversation.unflushed -= 1;
+        }
+        match (op.task, &op.error) {
+            (Task::Receive, None) => self.received(index),
+            _ => self.done(index),
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The table of peers.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tautline_hw::{Address, PeerId};
+
+use super::conversation::Conversation;
+use crate::{Error, Gone, Peer, Result};
+
+/// The endpoint itself, whose frames never reach the link.
+pub(crate) const OWN: PeerId = PeerId(0);
+/// Peers that one endpoint can know at once.
+pub(crate) const MAX_PEERS: usize = 1 << 20;
+/// So many peers that are gone keep their entries, and with them the reason.
+const REMEMBERED: usize = 1024;
+
+pub(super) const STALE: Error = Error::Invalid(
+    "this peer went long ago, or belongs to another endpoint; add its address again",
+);
+
+#[derive(Debug)]
+pub(super) enum Standing {
+    /// Its address is known, and nothing has been sent either way.
+    Known,
+    Connected(Box<Conversation>),
+    /// `settled` is false if the link still held something for it.
+    Gone {
+        why: Arc<Gone>,
+        settled: bool,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    pub generation: u32,
+    /// How many of its messages wait for a receive.
+    pub messages: u32,
+    pub standing: Standing,
+    pub address: Address,
+}
+
+#[derive(Debug)]
+pub(crate) struct Peers {
+    entries: Vec<Entry>,
+    /// The newest entry for each endpoint.
+    by_id: HashMap<u64, PeerId>,
+    /// Oldest first.
+    gone: VecDeque<PeerId>,
+    connected: Vec<PeerId>,
+}
+
+impl Peers {
+    pub(super) fn new(address: Address, credit_limit: usize) -> Self {
+        let own = Entry {
+            generation: 0,
+            messages: 0,
+            standing: Standing::Connected(Conversation::new(credit_limit)),
+            address,
+        };
+        Self {
+            entries: vec![own],
+            by_id: [(address.identity().id, OWN)].into_iter().collect(),
+            gone: VecDeque::new(),
+            connected: vec![OWN],
+        }
+    }
+
+    pub fn own_address(&self) -> Address {
+        self.entries[OWN.index()].address
+    }
+
+    pub fn address(&self, peer: Peer) -> Option<Address> {
+        let entry = self.entries.get(peer.index());
+        entry
+            .filter(|entry| entry.generation == peer.generation)
+            .map(|entry| entry.address)
+    }
+
+    /// This endpoint itself comes first.
+    pub fn connected(&self) -> &[PeerId] {
+        &self.connected
+    }
+
+    /// Whether every other endpoint that was ever known is gone.
+    pub(super) fn are_all_gone(&self) -> bool {
+        self.gone.len() + 1 == self.entries.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&mut self, id: PeerId) -> &mut Entry {
+        &mut self.entries[id.index()]
+    }
+
+    #[inline(always)]
+    pub fn handle(&self, id: PeerId) -> Peer {
+        Peer {
+            number: id.0,
+            generation: self.entries[id.index()].generation,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn entry(&mut self, peer: Peer) -> Result<&mut Entry> {
+        match self.entries.get_mut(peer.index()) {
+            Some(entry) if entry.generation == peer.generation => Ok(entry),
+            _ => Err(STALE),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn conversation(&mut self, id: PeerId) -> Option<&mut Conversation> {
+        self.current(id).map(|(_, conversation)| conversation)
+    }
+
+    #[inline(always)]
+    pub(super) fn current(&mut self, id: PeerId) -> Option<(Peer, &mut Conversation)> {
+        match self.entries.get_mut(id.index())? {
+            Entry {
+                generation,
+                standing: Standing::Connected(conversation),
+                ..
+            } => Some((
+                Peer {
+                    number: id.0,
+                    generation: *generation,
+                },
+                conversation,
+            )),
+            _ => None,
+        }
+    }
+
+    /// The conversation, if the handle is not stale.
+    #[inline(always)]
+    pub(super) fn talking_to(&mut self, peer: Peer) -> Option<&mut Conversation> {
+        let (current, conversation) = self.current(peer.id())?;
+        (current.generation == peer.generation).then_some(conversation)
+    }
+
+    /// The entry for an address. One that is gone counts only while `keep_gone` says so.
+    pub(super) fn find(&self, address: &Address, keep_gone: bool) -> Option<PeerId> {
+        let id = *self.by_id.get(&address.identity().id)?;
+        let entry = &self.entries[id.index()];
+        let gone = matches!(entry.standing, Standing::Gone { .. });
+        let counts = !gone || (keep_gone && entry.messages > 0);
+        (counts && entry.address == *address).then_some(id)
+    }
+
+    /// `None` if the table is full, or a live peer has the same id and another address.
+    pub(super) fn add(&mut self, address: Address) -> Option<PeerId> {
+        let known = self.by_id.get(&address.identity().id);
+        if known
+            .is_some_and(|id| !matches!(self.entries[id.index()].standing, Standing::Gone { .. }))
+        {
+            return None;
+        }
+        let mut entry = Entry {
+            generation: 0,
+            messages: 0,
+            standing: Standing::Known,
+            address,
+        };
+        let id = match self.forget_one() {
+            Some(id) => {
+                entry.generation = self.at(id).generation.wrapping_add(1);
+                *self.at(id) = entry;
+                id
+            }
+            None if self.entries.len() == MAX_PEERS => return None,
+            None => {
+                self.entries.push(entry);
+                PeerId(self.entries.len() as u32 - 1)
+            }
+        };
+        self.by_id.insert(address.identity().id, id);
+        Some(id)
+    }
+
+    fn forget_one(&mut self) -> Option<PeerId> {
+        let mut old = self
+            .gone
+            .iter()
+            .take(self.gone.len().saturating_sub(REMEMBERED));
+        let at = old.position(|id| self.entries[id.index()].messages == 0)?;
+        let id = self.gone.remove(at)?;
+        let endpoint = self.at(id).address.identity().id;
+        if self.by_id.get(&endpoint) == Some(&id) {
+            self.by_id.remove(&endpoint);
+        }
+        Some(id)
+    }
+
+    pub(super) fn begin(&mut self, id: PeerId, credit_limit: usize) {
+        self.at(id).standing = Standing::Connected(Conversation::new(credit_limit));
+        self.connected.push(id);
+    }
+
+    pub(super) fn end(&mut self, id: PeerId, why: Arc<Gone>, settled: bool) {
+        self.at(id).standing = Standing::Gone { why, settled };
+        self.connected.retain(|other| *other != id);
+        self.gone.push_back(id);
+    }
+}

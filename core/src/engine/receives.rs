@@ -1,0 +1,98 @@
+//! Posting receives, and looking at held messages.
+
+#![forbid(unsafe_code)]
+
+use tautline_hw::Transport;
+
+use super::Engine;
+use super::held::HeldId;
+use super::memory::Lent;
+use super::ops::{OpId, Stage, Task};
+use crate::{Error, Filter, Message, Peer, Result};
+
+impl<T: Transport> Engine<T> {
+    #[inline(always)]
+    pub fn post_receive(&mut self, filter: Filter, lent: Lent<'_>) -> OpId {
+        let source = filter.source;
+        let (id, _) = self
+            .state
+            .ops
+            .begin(Task::Receive, Stage::Posted, source, lent);
+        let watched = source == Peer::ANY || self.state.peers.talking_to(source).is_some();
+        if watched && self.state.holding.queue.is_empty() {
+            self.state.posted.push(id.index, filter.into());
+        } else {
+            self.match_or_post(id.index, filter);
+        }
+        id
+    }
+
+    #[inline(never)]
+    fn match_or_post(&mut self, index: u32, filter: Filter) {
+        let held = self
+            .check_source(filter.source)
+            .map(|()| self.state.holding.queue.find(filter.into()));
+        match held {
+            Ok(Some(held)) => self.take_held(held, index),
+            _ => match held.and_then(|_| self.watch_source(filter.source)) {
+                Ok(()) => self.state.posted.push(index, filter.into()),
+                Err(error) => self.state.fail(index, error),
+            },
+        }
+    }
+
+    #[inline]
+    fn check_source(&mut self, source: Peer) -> Result<()> {
+        match source {
+            Peer::ANY => Ok(()),
+            _ => self.state.peers.entry(source).map(drop),
+        }
+    }
+
+    /// Only a connection can tell us that the peer we wait for has gone.
+    fn watch_source(&mut self, source: Peer) -> Result<()> {
+        match source {
+            Peer::ANY => Ok(()),
+            _ => self.converse(source).map(drop),
+        }
+    }
+
+    /// The sender may be waiting for our answer or our credit, and the program may not poll soon.
+    #[inline]
+    fn take_held(&mut self, held: u32, index: u32) {
+        let from = self.state.holding.messages[held as usize].from;
+        self.state.hand_over(held, index);
+        if self
+            .state
+            .peers
+            .conversation(from)
+            .is_some_and(|with| with.attended)
+        {
+            self.serve();
+        }
+    }
+
+    pub fn post_claimed(&mut self, claim: &HeldId, lent: Lent<'_>) -> OpId {
+        let (id, _) = self
+            .state
+            .ops
+            .begin(Task::Receive, Stage::Filling, Peer::ANY, lent);
+        match self.state.claimed(claim) {
+            Some(held) => self.take_held(held, id.index),
+            None => self.state.fail(
+                id.index,
+                Error::Invalid("this claim belongs to another endpoint"),
+            ),
+        }
+        id
+    }
+
+    /// Fails if nothing matches and the one peer that could send it is gone.
+    pub fn look(&mut self, filter: Filter, claim: bool) -> Result<Option<(Message, HeldId)>> {
+        self.check_source(filter.source)?;
+        match self.state.look(filter.into(), claim) {
+            None => self.watch_source(filter.source).map(|()| None),
+            found => Ok(found),
+        }
+    }
+}

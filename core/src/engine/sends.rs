@@ -1,0 +1,332 @@
+//! Sending messages, and the frames that need no credit.
+
+#![forbid(unsafe_code)]
+
+use tautline_hw::shared::Payload;
+use tautline_hw::{Access, Frame, Loss, PeerId, Transport};
+use zerocopy::little_endian::U64;
+
+use super::conversation::Control;
+use super::memory::Lent;
+use super::ops::{OpId, Stage, Task};
+use super::outflow::{Outflow, Source};
+use super::wire::{self, Head, MESSAGE_COST};
+use super::{Engine, Pass, State};
+use crate::{Error, Label, Level, Peer, Result};
+
+#[inline(always)]
+fn whole_frame<'a>(label: Label, data: &'a [u8; 8], body: Payload<'a>) -> Frame<'a> {
+    Frame {
+        kind: wire::kind(wire::WHOLE, label),
+        word: label.tag,
+        head: if label.has_data { data } else { &[] },
+        body,
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn count_sent(&mut self, len: usize) {
+        self.counters.messages_sent += 1;
+        self.counters.bytes_sent += len as u64;
+    }
+
+    /// All of a message has gone to the link.
+    pub(super) fn sent(&mut self, id: OpId) {
+        let op = &mut self.ops[id.index];
+        match self.peers.conversation(op.peer.id()) {
+            Some(conversation) if op.label.level == Level::Delivered => {
+                op.stage = Stage::Sent;
+                conversation.requests.push_back(id);
+            }
+            _ => self.end(id.index),
+        }
+    }
+
+    /// Puts a send behind the peer's earlier ones.
+    pub(super) fn queue_send(&mut self, id: OpId) {
+        let op = &mut self.ops[id.index];
+        (op.task, op.stage, op.len) = (Task::Send, Stage::Queued, op.memory.len());
+        if let Some(conversation) = self.peers.conversation(op.peer.id()) {
+            conversation.unflushed += usize::from(!std::mem::replace(&mut op.outgoing, true));
+            conversation.outbox.push_back(id);
+            conversation.gate = 0;
+        }
+    }
+
+    /// The receiver has said how an announced send ended.
+    pub(super) fn answered(&mut self, from: PeerId, id: OpId, kind: u8) {
+        if self.ops.with_peer(id, from, &[Stage::Announced]).is_none() {
+            return;
+        }
+        match kind {
+            wire::TAKEN => self.end(id.index),
+            wire::RETURNED => self.fail(id.index, Error::Cancelled),
+            _ => {
+                let mut loss = Loss::exited();
+                loss.detail = "it closed its endpoint without receiving this message".into();
+                let why = self.gone(from, loss);
+                self.fail(id.index, Error::PeerGone(why));
+            }
+        }
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// The fast path: one frame, straight to the link. False if anything at all is in the way.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, to: Peer, label: Label, body: Payload<'_>) -> bool {
+        let Some(conversation) = self.state.peers.talking_to(to) else {
+            return false;
+        };
+        let len = body.len();
+        if len >= conversation.gate || label.level != Level::Local || !conversation.affords(len) {
+            return false;
+        }
+        let data = label.data.to_le_bytes();
+        if self
+            .link
+            .try_send(to.id(), whole_frame(label, &data, body), self.batching)
+            .is_err()
+        {
+            return false;
+        }
+        conversation.credit -= len + MESSAGE_COST;
+        self.state.count_sent(len);
+        true
+    }
+
+    /// The longest message that goes in one frame to a peer, and the longest that goes unasked.
+    pub fn message_limits(&mut self, to: Peer) -> Result<(usize, usize)> {
+        let sizes = self.converse(to)?.sizes;
+        Ok((sizes.whole, sizes.eager))
+    }
+
+    /// Sends one frame if it can, connecting first and allowing for this endpoint itself.
+    #[cold]
+    pub fn send_or_refuse(&mut self, to: Peer, label: Label, body: Payload<'_>) -> Result<()> {
+        let conversation = self.converse(to)?;
+        let (len, limit) = (body.len(), conversation.sizes.whole);
+        if len > limit {
+            return Err(Error::TooLong { len, limit });
+        }
+        if label.level != Level::Local {
+            return Err(Error::Invalid(
+                "try_send cannot wait for the peer; use send or post_send",
+            ));
+        }
+        if conversation.outbox.is_empty()
+            && conversation.affords(len)
+            && self.emit_whole(to.id(), label, body, &mut Pass::default())
+        {
+            self.serve_now(to.id());
+            self.state.attend(to.id());
+            return Ok(());
+        }
+        self.state.counters.retries += 1;
+        Err(Error::Busy)
+    }
+
+    fn emit_whole(&mut self, to: PeerId, label: Label, body: Payload<'_>, pass: &mut Pass) -> bool {
+        let data = label.data.to_le_bytes();
+        let went = self.emit(to, whole_frame(label, &data, body), pass);
+        if went {
+            self.charge(to, body.len(), body.len());
+        }
+        went
+    }
+
+    fn charge(&mut self, to: PeerId, len: usize, unasked: usize) {
+        if let Some(conversation) = self.state.peers.conversation(to) {
+            conversation.credit -= unasked + MESSAGE_COST;
+        }
+        self.state.count_sent(len);
+    }
+
+    #[inline]
+    pub fn post_send(&mut self, to: Peer, label: Label, lent: Lent<'_>) -> OpId {
+        let (id, op) = self.state.ops.begin(Task::Send, Stage::Done, to, lent);
+        (op.label, op.len) = (label, op.memory.len());
+        let whole = op.memory.whole();
+        if !whole.is_some_and(|whole| self.send_at_once(to, label, whole.landing().payload())) {
+            self.send_in_turn(id, to);
+        }
+        id
+    }
+
+    #[inline(never)]
+    fn send_in_turn(&mut self, id: OpId, to: Peer) {
+        if let Err(error) = self.converse(to) {
+            return self.state.fail(id.index, error);
+        }
+        self.state.queue_send(id);
+        self.serve_now(to.id());
+    }
+
+    pub(super) fn send_outbox(&mut self, to: PeerId, pass: &mut Pass) {
+        while let Some(conversation) = self
+            .state
+            .peers
+            .conversation(to)
+            .filter(|_| !pass.link_full)
+        {
+            let Some(&id) = conversation.outbox.front() else {
+                return;
+            };
+            let op = &self.state.ops[id.index];
+            let (len, sizes) = (op.len, conversation.sizes);
+            let unasked = len <= sizes.eager && op.label.level != Level::Matched;
+            let went = if unasked && conversation.affords(len) {
+                match len <= sizes.whole {
+                    true => self.send_whole(to, id, pass),
+                    false => conversation.may_start_stream() && self.open_stream(to, id, pass),
+                }
+            } else {
+                // Announcing a small message would save no credit.
+                let worth_it = !unasked || len > wire::SMALL;
+                worth_it && conversation.credit >= MESSAGE_COST && self.announce(to, id, pass)
+            };
+            match self.state.peers.conversation(to) {
+                Some(conversation) if went => conversation.outbox.pop_front(),
+                _ => return,
+            };
+        }
+    }
+
+    fn send_whole(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+        let op = &self.state.ops[id.index];
+        let (label, len) = (op.label, op.len);
+        let went = if let Some(whole) = op.memory.whole() {
+            self.emit_whole(to, label, whole.landing().payload(), pass)
+        } else {
+            let mut joined = self.state.holding.vector(len);
+            op.memory.gather(len, &mut joined);
+            let went = self.emit_whole(to, label, joined.as_slice().into(), pass);
+            self.state.holding.recycle(joined);
+            went
+        };
+        if went {
+            self.state.sent(id);
+        }
+        went
+    }
+
+    fn open_stream(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+        let op = &self.state.ops[id.index];
+        let (label, len) = (op.label, op.len);
+        let head = Head::of(&wire::Opening {
+            len: (len as u64).into(),
+            data: label.data.into(),
+        });
+        if !self.emit(
+            to,
+            head.frame(wire::kind(wire::OPENING, label), label.tag),
+            pass,
+        ) {
+            return false;
+        }
+        self.charge(to, len, len);
+        self.state.ops[id.index].stage = Stage::Streaming;
+        self.start_own_stream(to, id, 0..len);
+        true
+    }
+
+    pub(super) fn start_own_stream(&mut self, to: PeerId, id: OpId, range: std::ops::Range<usize>) {
+        if let Some(conversation) = self.state.peers.conversation(to) {
+            let (source, theirs) = (Source::Op(id), 0);
+            conversation.outflow = Some(Outflow {
+                source,
+                range,
+                theirs,
+            });
+            conversation.own_turn = false;
+        }
+    }
+
+    fn announce(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+        let op = &mut self.state.ops[id.index];
+        let (label, len) = (op.label, op.len);
+        if op.transfer.exposure.is_none() && to != super::OWN && len > wire::SMALL {
+            op.transfer.exposure = op
+                .memory
+                .whole()
+                .and_then(|all| all.expose(&mut self.link, to, Access::Read));
+        }
+        let reachable = op
+            .transfer
+            .exposure
+            .as_ref()
+            .map(|open| wire::Reachable::from(open.remote));
+        let announcement = wire::Announcement {
+            len: (len as u64).into(),
+            data: label.data.into(),
+            op: u64::from(id).into(),
+        };
+        let head = Head::of(&announcement).and(reachable.as_ref());
+        let went = self.emit(
+            to,
+            head.frame(wire::kind(wire::ANNOUNCE, label), label.tag),
+            pass,
+        );
+        if went {
+            self.charge(to, len, 0);
+            self.state.counters.rendezvous += 1;
+            self.state.ops[id.index].stage = Stage::Announced;
+        }
+        went
+    }
+
+    pub(super) fn send_control(&mut self, to: PeerId, pass: &mut Pass) {
+        while let Some(conversation) = self
+            .state
+            .peers
+            .conversation(to)
+            .filter(|_| !pass.link_full)
+        {
+            // These two wait for an empty queue, so that a peer cannot make them pile up.
+            if conversation.control.is_empty() {
+                if conversation.owed >= conversation.instalment {
+                    let owed = std::mem::take(&mut conversation.owed);
+                    conversation.say(wire::CREDIT, owed as u64);
+                }
+                if std::mem::take(&mut conversation.pong_due) {
+                    conversation.say(wire::PONG, 0);
+                }
+            }
+            let Some(&control) = conversation.control.front() else {
+                return;
+            };
+            let (kind, word, head) = match control {
+                Control::Bare { kind, word } => (kind, word, Head::EMPTY),
+                Control::Grant {
+                    theirs,
+                    grant,
+                    into,
+                } => {
+                    let into = into.map(wire::Reachable::from);
+                    (wire::GRANT, theirs, Head::of(&grant).and(into.as_ref()))
+                }
+                Control::Written { theirs, len } => {
+                    (wire::WRITTEN, theirs, Head::of(&U64::new(len as u64)))
+                }
+                Control::Reply {
+                    theirs,
+                    outcome,
+                    key,
+                } => {
+                    let info = key.and_then(|key| self.describe_window(to, key));
+                    (
+                        wire::REPLY,
+                        theirs,
+                        Head::of(&wire::Reply::from(outcome)).and(info.as_ref()),
+                    )
+                }
+            };
+            if self.emit(to, head.frame(kind, word), pass)
+                && let Some(conversation) = self.state.peers.conversation(to)
+            {
+                conversation.control.pop_front();
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Where the transport's reports enter the engine.
+
+#![forbid(unsafe_code)]
+
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{Address, Frame, Loss, PeerId, Sink, Started};
+
+use super::State;
+use super::peers::{OWN, Standing};
+use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
+use crate::matching::Envelope;
+use crate::{Error, Event};
+
+/// What a peer sent that no correct peer would.
+pub(super) type Offence = &'static str;
+pub(super) const SHORT_FRAME: Offence = "a frame that is too short";
+
+impl Sink for State {
+    fn admit(&mut self, address: &Address) -> Option<PeerId> {
+        let id = self
+            .peers
+            .find(address, false)
+            .or_else(|| self.peers.add(*address));
+        let id = id.filter(|id| *id != OWN)?;
+        if matches!(self.peers.at(id).standing, Standing::Known) {
+            self.peers.begin(id, self.credit_limit);
+            self.deserted = None;
+            self.note(Event::Arrived(self.peers.handle(id)));
+            self.attend(id);
+        }
+        Some(id)
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, mut payload: Payload<'_>) {
+        let Some((peer, conversation)) = self.peers.current(from) else {
+            return;
+        };
+        if conversation.doom.is_some() {
+            return;
+        }
+        conversation.heard = true;
+        if kind & wire::FORM != wire::WHOLE {
+            return self.other_frame(from, kind, word, payload);
+        }
+        let mut label = wire::label(kind, word);
+        if label.has_data {
+            let Some((data, rest)) = payload.read() else {
+                return self.condemn(from, SHORT_FRAME);
+            };
+            (label.data, payload) = (u64::from_le_bytes(data), rest);
+        }
+        let Some(index) = self.posted.take(Envelope::new(from.0, label)) else {
+            return self.hold_whole(from, label, payload);
+        };
+        let op = &mut self.ops[index];
+        (op.peer, op.label, op.len) = (peer, label, payload.len());
+        op.memory.write(0, payload);
+        conversation.owed += payload.len() + MESSAGE_COST;
+        if conversation.owed >= conversation.instalment {
+            self.attend(from);
+        }
+        self.received(index);
+    }
+
+    fn landing(&mut self, from: PeerId) -> Option<Landing<'_>> {
+        self.inflow_landing(from)
+    }
+
+    fn landed(&mut self, from: PeerId, len: usize) {
+        self.advance_inflow(from, len);
+    }
+
+    fn finished(&mut self, token: u64, outcome: Started) {
+        self.copy_finished(token.into(), outcome);
+    }
+
+    fn lost(&mut self, peer: PeerId, loss: Loss) {
+        if let Some(conversation) = self.peers.conversation(peer) {
+            conversation.doom.get_or_insert(loss);
+            conversation.gate = 0;
+            self.attend(peer);
+        }
+    }
+
+    fn starved(&mut self, why: String) {
+        self.starved = Some(Error::System(why.into()));
+    }
+}
+
+impl State {
+    #[cold]
+    pub(super) fn condemn(&mut self, peer: PeerId, offence: Offence) {
+        self.lost(peer, Loss::misbehaved(offence));
+    }
+
+    #[inline(never)]
+    fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        let outcome = match kind {
+            Frame::STREAM => self.pour(from, payload),
+            _ => self
+                .dispatch(from, kind, word, payload)
+                .and_then(|()| self.check_backlog(from)),
+        };
+        if let Err(offence) = outcome {
+            self.condemn(from, offence);
+        }
+    }
+
+    fn dispatch(
+        &mut self,
+        from: PeerId,
+        kind: u8,
+        word: u64,
+        payload: Payload<'_>,
+    ) -> Result<(), Offence> {
+        match kind {
+            _ if kind & wire::FORM == wire::OPENING => {
+                self.opened(from, wire::label(kind, word), payload)?
+            }
+            _ if kind & wire::FORM == wire::ANNOUNCE => {
+                self.announced(from, wire::label(kind, word), payload)?
+            }
+            wire::CREDIT => self.credited(from, word),
+            wire::GRANT => self.granted(from, word.into(), payload)?,
+            wire::PART => self.part_begun(from, word.into(), payload)?,
+            wire::WRITTEN => self.written(from, word.into(), payload)?,
+            wire::CUT => self.cut(from),
+            wire::TAKEN | wire::RETURNED | wire::DECLINED => self.answered(from, word.into(), kind),
+            wire::WITHDRAW | wire::RECALL => self.called_off(from, word, kind),
+            wire::SYNC => self.reply(from, word, Ok(0), None),
+            wire::PUT => self.serve_put(from, word, payload)?,
+            wire::GET => self.serve_get(from, word, payload)?,
+            wire::ATOMIC => self.serve_atomic(from, word, payload)?,
+            wire::REPLY => self.replied(from, word.into(), payload)?,
+            wire::PING | wire::PONG => self.pinged(from, kind),
+            _ => return Err("a frame of an unknown kind"),
+        }
+        Ok(())
+    }
+
+    fn credited(&mut self, from: PeerId, credit: u64) {
+        if let Some(conversation) = self.peers.conversation(from) {
+            conversation.credit = conversation.credit.saturating_add(credit as usize);
+        }
+    }
+
+    fn pinged(&mut self, from: PeerId, kind: u8) {
+        if let Some(conversation) = self.peers.conversation(from) {
+            conversation.pong_due |= kind == wire::PING;
+            conversation.ponged |= kind == wire::PONG;
+        }
+    }
+
+    /// A correct peer can make us queue only so many answers: a few for each operation of ours,
+    /// one for each message that it has credit for, and one for each request.
+    fn check_backlog(&mut self, from: PeerId) -> Result<(), Offence> {
+        let bound = 4 * self.ops.capacity() + self.credit_limit / MESSAGE_COST + MAX_REQUESTS;
+        self.attend(from);
+        match self.peers.conversation(from) {
+            Some(with) if with.control.len() + with.asked.len() > bound => {
+                Err("more requests than it may have unanswered")
+            }
+            _ => Ok(()),
+        }
+    }
+}

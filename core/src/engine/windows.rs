@@ -1,0 +1,194 @@
+//! The target's side of one-sided operations.
+
+#![forbid(unsafe_code)]
+
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{Access, Exposure, PeerId, Transport};
+
+use super::conversation::Control;
+use super::inflow::{Destination, Inflow};
+use super::memory::View;
+use super::outflow::{Outflow, Source};
+use super::sink::{Offence, SHORT_FRAME};
+use super::{Engine, OWN, State, wire};
+use crate::{Denial, SharedBuffer};
+
+#[derive(Debug)]
+struct Window {
+    memory: View,
+    access: Access,
+    /// Keeps library memory alive.
+    _owner: Option<SharedBuffer>,
+    exposures: Vec<(PeerId, Exposure)>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Windows(HashMap<u64, Window>);
+
+impl Windows {
+    pub fn range(
+        &self,
+        key: u64,
+        offset: u64,
+        len: u64,
+        needed: Access,
+    ) -> Result<Landing<'static>, Denial> {
+        let window = self.0.get(&key).ok_or(Denial::Key)?;
+        if !window.access.allows(needed) {
+            return Err(Denial::Access);
+        }
+        let all = window.memory.landing();
+        let window = all.len() as u64;
+        all.range(offset as usize, len as usize)
+            .ok_or(Denial::Range { window })
+    }
+}
+
+impl State {
+    pub(super) fn reply(
+        &mut self,
+        to: PeerId,
+        theirs: u64,
+        outcome: Result<u64, Denial>,
+        key: Option<u64>,
+    ) {
+        if let Some(conversation) = self.peers.conversation(to) {
+            let key = key.filter(|_| outcome.is_ok());
+            conversation.control.push_back(Control::Reply {
+                theirs,
+                outcome,
+                key,
+            });
+            self.attend(to);
+        }
+    }
+
+    pub(super) fn serve_put(
+        &mut self,
+        from: PeerId,
+        theirs: u64,
+        payload: Payload<'_>,
+    ) -> Result<(), Offence> {
+        let (request, first) = payload.read::<wire::Request>().ok_or(SHORT_FRAME)?;
+        let (key, offset, len) = (request.key.get(), request.offset.get(), request.len.get());
+        self.expect_no_inflow(from)?;
+        let denial = self.windows.range(key, offset, len, Access::Write).err();
+        let destination = Destination::Window {
+            key,
+            theirs,
+            denial,
+        };
+        self.begin_inflow(
+            from,
+            Inflow::new(destination, offset as usize, len as usize),
+            first,
+        )
+    }
+
+    pub(super) fn serve_get(
+        &mut self,
+        from: PeerId,
+        theirs: u64,
+        payload: Payload<'_>,
+    ) -> Result<(), Offence> {
+        let (request, _) = payload.read::<wire::Request>().ok_or(SHORT_FRAME)?;
+        let (key, offset) = (request.key.get(), request.offset.get());
+        match (
+            self.windows
+                .range(key, offset, request.len.get(), Access::Read),
+            self.peers.conversation(from),
+        ) {
+            (Ok(bytes), Some(conversation)) => {
+                let (source, range) = (
+                    Source::Window(key),
+                    offset as usize..offset as usize + bytes.len(),
+                );
+                conversation.asked.push_back(Outflow {
+                    source,
+                    range,
+                    theirs,
+                });
+            }
+            (denied, _) => self.reply(from, theirs, denied.map(|_| 0), None),
+        }
+        Ok(())
+    }
+
+    pub(super) fn serve_atomic(
+        &mut self,
+        from: PeerId,
+        theirs: u64,
+        payload: Payload<'_>,
+    ) -> Result<(), Offence> {
+        let (request, _) = payload.read::<wire::AtomicRequest>().ok_or(SHORT_FRAME)?;
+        let (atomic, width) = request.operation().ok_or("an unknown atomic operation")?;
+        let key = request.key.get();
+        let cell = self
+            .windows
+            .range(key, request.offset.get(), width as u64, Access::ReadWrite);
+        let outcome = cell.and_then(|cell| cell.atomic(atomic, width).ok_or(Denial::Alignment));
+        self.reply(from, theirs, outcome, Some(key));
+        Ok(())
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// False if the key is taken.
+    pub fn open_window(
+        &mut self,
+        key: u64,
+        memory: View,
+        access: Access,
+        owner: Option<SharedBuffer>,
+    ) -> bool {
+        let Entry::Vacant(entry) = self.state.windows.0.entry(key) else {
+            return false;
+        };
+        entry.insert(Window {
+            memory,
+            access,
+            _owner: owner,
+            exposures: Vec::new(),
+        });
+        true
+    }
+
+    /// False if no window has the key.
+    pub fn close_window(&mut self, key: u64) -> bool {
+        let Some(mut window) = self.state.windows.0.remove(&key) else {
+            return false;
+        };
+        for (peer, exposure) in window.exposures.drain(..) {
+            self.link.conceal(peer, exposure);
+        }
+        true
+    }
+
+    pub(super) fn close_windows_to(&mut self, peer: PeerId) {
+        for window in self.state.windows.0.values_mut() {
+            for (_, exposure) in window.exposures.extract_if(.., |(to, _)| *to == peer) {
+                self.link.conceal(peer, exposure);
+            }
+        }
+    }
+
+    /// How a peer that has shown the key can reach the window directly, if the link allows it.
+    pub(super) fn describe_window(&mut self, to: PeerId, key: u64) -> Option<wire::WindowInfo> {
+        let window = self.state.windows.0.get_mut(&key).filter(|_| to != OWN)?;
+        let remote = match window.exposures.iter().find(|(peer, _)| *peer == to) {
+            Some((_, exposure)) => exposure.remote,
+            None => {
+                let exposure = window.memory.expose(&mut self.link, to, window.access)?;
+                window.exposures.push_mut((to, exposure)).1.remote
+            }
+        };
+        Some(wire::WindowInfo {
+            len: (window.memory.landing().len() as u64).into(),
+            access: window.access as u8,
+            reachable: remote.into(),
+        })
+    }
+}

@@ -1,0 +1,234 @@
+//! The engine's frames. Every number is little-endian.
+
+#![forbid(unsafe_code)]
+
+use tautline_hw::{Atomic, Frame, Medium, Remote, Width};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Denial;
+use crate::message::{Class, Label};
+
+/// The credit that a sender starts with. The receiver grants the rest on first contact.
+pub(crate) const FIRST_CREDIT: usize = 512 << 10;
+/// What a message costs beside its bytes: about what it takes to hold one unexpected.
+pub(crate) const MESSAGE_COST: usize = 256;
+/// Only messages this small may use the last of the credit. Others are announced instead.
+pub(super) const SMALL: usize = 256;
+pub(super) const RESERVED_CREDIT: usize = 128 << 10;
+/// No route's eager limit may be higher, so that the first credit always covers one message.
+pub(super) const MAX_EAGER: usize = 256 << 10;
+/// Requests that may await their replies from one peer.
+pub(super) const MAX_REQUESTS: usize = 256;
+
+/// The frames that begin a message. Their `word` is the tag, and the low bits hold the label.
+pub(super) const WHOLE: u8 = 0x10;
+/// [`Opening`], then the first bytes. Stream frames bring the rest.
+pub(super) const OPENING: u8 = 0x20;
+/// [`Announcement`], then perhaps a [`Reachable`].
+pub(super) const ANNOUNCE: u8 = 0x30;
+pub(super) const FORM: u8 = 0xf8;
+const CLASS: u8 = 0x03;
+const HAS_DATA: u8 = 0x04;
+
+/// `word` is credit that comes back.
+pub(super) const CREDIT: u8 = 0x80;
+/// For the sender's operation in `word`: [`Grant`], then perhaps a [`Reachable`] to write to.
+pub(super) const GRANT: u8 = 0x81;
+/// For the receiver's operation in `word`: [`Part`], then its first bytes.
+pub(super) const PART: u8 = 0x82;
+/// For the receiver's operation in `word`: a count of bytes that were written directly.
+pub(super) const WRITTEN: u8 = 0x83;
+/// The stream in progress ends here, unfinished.
+pub(super) const CUT: u8 = 0x84;
+/// Three ends of the announced send in `word`.
+pub(super) const TAKEN: u8 = 0x85;
+pub(super) const RETURNED: u8 = 0x86;
+pub(super) const DECLINED: u8 = 0x87;
+/// The announced send in `word` is gone.
+pub(super) const WITHDRAW: u8 = 0x88;
+/// The sender would like the announced send in `word` back, if it is still unmatched.
+pub(super) const RECALL: u8 = 0x89;
+/// Requests, each answered by a `REPLY` with the same `word`. The first asks only for that.
+pub(super) const SYNC: u8 = 0x8a;
+/// [`Request`], then the first bytes.
+pub(super) const PUT: u8 = 0x8b;
+/// [`Request`]. A `PART` comes before the reply.
+pub(super) const GET: u8 = 0x8c;
+/// [`AtomicRequest`].
+pub(super) const ATOMIC: u8 = 0x8d;
+/// [`Reply`], then perhaps a [`WindowInfo`].
+pub(super) const REPLY: u8 = 0x8e;
+pub(super) const PING: u8 = 0x8f;
+pub(super) const PONG: u8 = 0x90;
+
+#[inline(always)]
+pub(super) fn kind(form: u8, label: Label) -> u8 {
+    form | label.class as u8 | if label.has_data { HAS_DATA } else { 0 }
+}
+
+/// The label that [`kind`] encoded, with its data still to be filled in.
+#[inline(always)]
+pub(super) fn label(kind: u8, tag: u64) -> Label {
+    let class = match kind & CLASS {
+        0 => Class::Untagged,
+        1 => Class::Tagged,
+        _ => Class::Notice,
+    };
+    Label {
+        has_data: kind & HAS_DATA != 0,
+        ..Label::new(class, tag)
+    }
+}
+
+/// A frame's head, assembled from the structures below.
+pub(super) struct Head {
+    bytes: [u8; 64],
+    len: usize,
+}
+
+impl Head {
+    pub const EMPTY: Head = Head {
+        bytes: [0; 64],
+        len: 0,
+    };
+
+    #[inline]
+    pub fn of(value: &(impl IntoBytes + Immutable)) -> Self {
+        Self::EMPTY.and(Some(value))
+    }
+
+    #[inline]
+    pub fn and(mut self, value: Option<&(impl IntoBytes + Immutable)>) -> Self {
+        let bytes = value.map_or(&[][..], IntoBytes::as_bytes);
+        self.bytes[self.len..self.len + bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+        self
+    }
+
+    #[inline]
+    pub fn frame(&self, kind: u8, word: u64) -> Frame<'_> {
+        Frame {
+            kind,
+            word,
+            head: &self.bytes[..self.len],
+            body: tautline_hw::shared::Payload::EMPTY,
+        }
+    }
+}
+
+macro_rules! layouts {
+    ($($name:ident { $($field:ident: $type:ty),* })*) => {$(
+        #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        pub(super) struct $name { $(pub $field: $type),* }
+    )*};
+}
+
+layouts! {
+    Opening { len: U64, data: U64 }
+    Announcement { len: U64, data: U64, op: U64 }
+    Grant { op: U64, offset: U64, len: U64 }
+    Part { offset: U64, len: U64 }
+    Request { key: U64, offset: U64, len: U64 }
+    AtomicRequest { key: U64, offset: U64, operand: U64, new: U64, code: u8, width: u8 }
+    Reply { value: U64, denial: u8 }
+    WindowInfo { len: U64, access: u8, reachable: Reachable }
+    Reachable { key: U64, address: U64, region: U32, medium: u8 }
+}
+
+impl From<Remote> for Reachable {
+    fn from(remote: Remote) -> Self {
+        Self {
+            key: remote.key.into(),
+            address: remote.address.into(),
+            region: remote.region.into(),
+            medium: remote.medium as u8,
+        }
+    }
+}
+
+impl Reachable {
+    pub fn remote(self) -> Option<Remote> {
+        Some(Remote {
+            medium: Medium::from_code(self.medium)?,
+            region: self.region.get(),
+            key: self.key.get(),
+            address: self.address.get(),
+        })
+    }
+}
+
+impl AtomicRequest {
+    pub fn new(key: u64, offset: u64, atomic: Atomic<u64>, width: Width) -> Self {
+        let (code, operand, new) = match atomic {
+            Atomic::Load => (0, 0, 0),
+            Atomic::Swap(value) => (1, value, 0),
+            Atomic::Add(value) => (2, value, 0),
+            Atomic::And(value) => (3, value, 0),
+            Atomic::Or(value) => (4, value, 0),
+            Atomic::Xor(value) => (5, value, 0),
+            Atomic::Min(value) => (6, value, 0),
+            Atomic::Max(value) => (7, value, 0),
+            Atomic::CompareSwap { expected, new } => (8, expected, new),
+        };
+        Self {
+            key: key.into(),
+            offset: offset.into(),
+            operand: operand.into(),
+            new: new.into(),
+            code,
+            width: width as u8,
+        }
+    }
+
+    pub fn operation(&self) -> Option<(Atomic<u64>, Width)> {
+        let (value, new) = (self.operand.get(), self.new.get());
+        let atomic = match self.code {
+            0 => Atomic::Load,
+            1 => Atomic::Swap(value),
+            2 => Atomic::Add(value),
+            3 => Atomic::And(value),
+            4 => Atomic::Or(value),
+            5 => Atomic::Xor(value),
+            6 => Atomic::Min(value),
+            7 => Atomic::Max(value),
+            8 => Atomic::CompareSwap {
+                expected: value,
+                new,
+            },
+            _ => return None,
+        };
+        let width = [Width::Four, Width::Eight]
+            .into_iter()
+            .find(|width| *width as u8 == self.width);
+        Some((atomic, width?))
+    }
+}
+
+impl From<Result<u64, Denial>> for Reply {
+    fn from(outcome: Result<u64, Denial>) -> Self {
+        let (denial, value) = match outcome {
+            Ok(value) => (0, value),
+            Err(Denial::Key) => (1, 0),
+            Err(Denial::Range { window }) => (2, window),
+            Err(Denial::Access) => (3, 0),
+            Err(Denial::Alignment) => (4, 0),
+        };
+        let value = value.into();
+        Self { value, denial }
+    }
+}
+
+impl Reply {
+    pub fn outcome(self) -> Result<u64, Denial> {
+        let value = self.value.get();
+        match self.denial {
+            0 => Ok(value),
+            2 => Err(Denial::Range { window: value }),
+            3 => Err(Denial::Access),
+            4 => Err(Denial::Alignment),
+            _ => Err(Denial::Key),
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The built-in providers as one type.
+
+mod auto;
+mod either;
+mod sides;
+
+pub use auto::Auto;
+
+either::links! {
+    // The Cargo feature that a spec names, a variant, and the driver.
+    "shm" => Shm(tautline_providers::shm::Shm),
+    "tcp" => Tcp(tautline_providers::tcp::Tcp),
+}

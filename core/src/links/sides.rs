@@ -1,0 +1,103 @@
+//! Which of an endpoint's links serves each peer.
+
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{Address, Loss, PeerId, Sink, Started};
+
+pub(super) const NEAR: u8 = 0;
+
+#[derive(Clone, Copy, Debug)]
+struct Seat {
+    /// It outlasts the connection, for the clearing up that follows.
+    side: u8,
+    connected: bool,
+}
+
+const EMPTY: Seat = Seat {
+    side: u8::MAX,
+    connected: false,
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Sides {
+    seats: Vec<Seat>,
+    /// How many peers each side has.
+    pub peers: [usize; 3],
+    /// Peers that a far link has just taken on.
+    pub new: Vec<PeerId>,
+}
+
+impl Sides {
+    #[inline(always)]
+    pub fn of(&self, peer: PeerId) -> u8 {
+        self.seats.get(peer.index()).unwrap_or(&EMPTY).side
+    }
+
+    /// False if another side has the peer. One route for each peer keeps its messages in order.
+    pub fn assign(&mut self, peer: PeerId, side: u8) -> bool {
+        if self.seats.len() <= peer.index() {
+            self.seats.resize(peer.index() + 1, EMPTY);
+        }
+        let seat = &mut self.seats[peer.index()];
+        if !std::mem::replace(&mut seat.connected, true) {
+            seat.side = side;
+            self.peers[usize::from(side)] += 1;
+            self.new.extend((side != NEAR).then_some(peer));
+        }
+        seat.side == side
+    }
+
+    /// False if the peer was not connected.
+    pub fn release(&mut self, peer: PeerId) -> bool {
+        let Some(seat) = self
+            .seats
+            .get_mut(peer.index())
+            .filter(|seat| seat.connected)
+        else {
+            return false;
+        };
+        seat.connected = false;
+        self.peers[usize::from(seat.side)] -= 1;
+        self.new.retain(|other| *other != peer);
+        true
+    }
+}
+
+/// The engine's sink as one side sees it.
+pub(super) struct Routed<'a, S> {
+    pub sink: &'a mut S,
+    pub sides: &'a mut Sides,
+    pub side: u8,
+}
+
+impl<S: Sink> Sink for Routed<'_, S> {
+    fn admit(&mut self, address: &Address) -> Option<PeerId> {
+        self.sink
+            .admit(address)
+            .filter(|peer| self.sides.assign(*peer, self.side))
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        self.sink.frame(from, kind, word, payload);
+    }
+
+    fn landing(&mut self, from: PeerId) -> Option<Landing<'_>> {
+        self.sink.landing(from)
+    }
+
+    fn landed(&mut self, from: PeerId, len: usize) {
+        self.sink.landed(from, len);
+    }
+
+    fn finished(&mut self, token: u64, outcome: Started) {
+        self.sink.finished(token, outcome);
+    }
+
+    fn lost(&mut self, peer: PeerId, loss: Loss) {
+        self.sink.lost(peer, loss);
+    }
+
+    fn starved(&mut self, why: String) {
+        self.sink.starved(why);
+    }
+}

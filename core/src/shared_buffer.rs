@@ -1,0 +1,171 @@
+//! Memory from the library, which peers and devices can reach directly.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use tautline_hw::shared::{Landing, Mapping};
+use tautline_hw::{Atomic, Width};
+
+use crate::{Denial, Error, Result};
+
+#[derive(Debug)]
+struct Lease {
+    mapping: Option<Mapping>,
+    /// The endpoint must deregister the pages before they are unmapped.
+    home: Sender<Mapping>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(mapping) = self.mapping.take() {
+            let _ = self.home.send(mapping);
+        }
+    }
+}
+
+/// A handle to bytes from [`Endpoint::alloc`](crate::Endpoint::alloc). Clones share them.
+///
+/// Peers may change the bytes at any time, so they are copied in and out and never lent as a
+/// slice. Overlapping writes give mixed bytes and nothing worse.
+#[derive(Clone, Debug)]
+pub struct SharedBuffer {
+    lease: Arc<Lease>,
+    range: Range<usize>,
+}
+
+impl SharedBuffer {
+    pub(crate) fn new(mapping: Mapping, len: usize, home: Sender<Mapping>) -> Self {
+        let mapping = Some(mapping);
+        Self {
+            lease: Arc::new(Lease { mapping, home }),
+            range: 0..len,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn view(&self) -> Landing<'_> {
+        let all = self
+            .lease
+            .mapping
+            .as_ref()
+            .map_or(Landing::EMPTY, Mapping::view);
+        all.take(self.range.end).skip(self.range.start)
+    }
+
+    #[track_caller]
+    fn part(&self, offset: usize, len: usize) -> Landing<'_> {
+        match self.view().range(offset, len) {
+            Some(part) => part,
+            None => panic!(
+                "{len} bytes at {offset} are not inside a buffer of {}",
+                self.len()
+            ),
+        }
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    /// A handle to some of the bytes.
+    ///
+    /// # Panics
+    ///
+    /// If the range is not inside the buffer.
+    #[track_caller]
+    #[must_use]
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let len = self.part(range.start, range.len()).len();
+        let start = self.range.start + range.start;
+        Self {
+            lease: Arc::clone(&self.lease),
+            range: start..start + len,
+        }
+    }
+
+    /// Fills `into` from `offset`.
+    ///
+    /// # Panics
+    ///
+    /// If the range is not inside the buffer.
+    #[inline]
+    #[track_caller]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let part = self.part(offset, into.len());
+        Landing::from(into).copy_from(part.payload());
+    }
+
+    /// Copies `bytes` to `offset`.
+    ///
+    /// # Panics
+    ///
+    /// If the range is not inside the buffer.
+    #[inline]
+    #[track_caller]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.part(offset, bytes.len()).copy_from(bytes.into());
+    }
+
+    /// A copy of all the bytes.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.view().payload().append_to(&mut bytes);
+        bytes
+    }
+
+    /// Applies an operation that is atomic with those of peers, and returns the earlier value.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Denied`] if the offset is outside the buffer or misaligned.
+    pub fn atomic<I: Integer>(&self, offset: usize, operation: Atomic<I>) -> Result<I> {
+        let window = self.len() as u64;
+        let cell = self.view().range(offset, I::WIDTH as usize);
+        let cell = cell.ok_or(Error::Denied(Denial::Range { window }))?;
+        let before = cell.atomic(operation.map(Into::into), I::WIDTH);
+        before
+            .map(I::truncate)
+            .ok_or(Error::Denied(Denial::Alignment))
+    }
+
+    /// The first byte, for filling the buffer in place. It is valid while any handle lives.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.view().as_ptr()
+    }
+}
+
+/// The types that atomics work on: `u32` and `u64`.
+pub trait Integer: Copy + Into<u64> + sealed::Sealed {
+    #[doc(hidden)]
+    const WIDTH: Width;
+    #[doc(hidden)]
+    fn truncate(value: u64) -> Self;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for u32 {}
+    impl Sealed for u64 {}
+}
+
+impl Integer for u32 {
+    const WIDTH: Width = Width::Four;
+    fn truncate(value: u64) -> Self {
+        value as u32
+    }
+}
+
+impl Integer for u64 {
+    const WIDTH: Width = Width::Eight;
+    fn truncate(value: u64) -> Self {
+        value
+    }
+}
