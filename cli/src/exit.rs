@@ -1,9 +1,10 @@
 //! Turns a command's result into a message and an exit status.
 
+use std::error::Error;
 use std::io::Write;
 use std::process::ExitCode;
 
-use tautline::select::{InputError, NoProvider};
+use tautline::select::InputError;
 
 use crate::output::ClosedPipe;
 
@@ -27,22 +28,20 @@ pub fn status(result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else {
         return ExitCode::SUCCESS;
     };
-    if caused_by::<ClosedPipe>(&error) {
+    if error.chain().any(|cause| cause.is::<ClosedPipe>()) {
         return ExitCode::SUCCESS;
     }
     // With standard error gone too, the status is all that is left to report with.
     let _ = writeln!(std::io::stderr(), "error: {error:#}");
-    ExitCode::from(
-        if caused_by::<Usage>(&error) || caused_by::<InputError>(&error) {
-            USAGE
-        } else if caused_by::<NoMatch>(&error) || caused_by::<NoProvider>(&error) {
-            NO_MATCH
-        } else {
-            FAILURE
-        },
-    )
+    ExitCode::from(error.chain().find_map(special_status).unwrap_or(FAILURE))
 }
 
-fn caused_by<E: std::error::Error + 'static>(error: &anyhow::Error) -> bool {
-    error.chain().any(|cause| cause.is::<E>())
+fn special_status(cause: &(dyn Error + 'static)) -> Option<u8> {
+    match cause.downcast_ref() {
+        Some(tautline::Error::Input(_)) => Some(USAGE),
+        Some(tautline::Error::NoProvider(_)) => Some(NO_MATCH),
+        _ if cause.is::<Usage>() || cause.is::<InputError>() => Some(USAGE),
+        _ if cause.is::<NoMatch>() => Some(NO_MATCH),
+        _ => None,
+    }
 }

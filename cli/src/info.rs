@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 use tautline::select::{self, Candidate, Choice, PROVIDERS, Report};
+use tautline::{Config, Error};
 
 use crate::exit::NoMatch;
 use crate::output::Output;
@@ -14,7 +15,11 @@ pub struct InfoArgs {
     #[command(flatten)]
     host: HostArgs,
 
-    /// Judge for a process on this NUMA node
+    /// Judge by the specs alone, and load no library and open no device
+    #[arg(long)]
+    no_open: bool,
+
+    /// Judge for a process on this NUMA node; implies --no-open
     #[arg(long, value_name = "NODE")]
     numa_node: Option<u32>,
 
@@ -23,19 +28,31 @@ pub struct InfoArgs {
 }
 
 pub fn run(args: &InfoArgs, out: Output) -> Result<()> {
-    let request = args.selection.request()?;
-    let mut inventory = args.host.inventory()?;
-    if let Some(node) = args.numa_node {
-        inventory = inventory.on_numa_node(node);
-    }
-    let compiled = |spec: &_| args.host.sysroot.is_some() || select::is_compiled(spec);
-    match select::select(PROVIDERS, &compiled, &request, &inventory).conclude() {
+    match args.decide() {
         Ok(report) => out.result(&to_json(&report), &report),
-        Err(error) => {
+        Err(Error::NoProvider(error)) => {
             let report = error.report();
             out.result(&to_json(report), report.candidate_table())?;
             Err(NoMatch(report.failure().unwrap_or_default().into()).into())
         }
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl InfoArgs {
+    fn decide(&self) -> tautline::Result<Report> {
+        let request = self.selection.request()?;
+        let elsewhere = self.host.sysroot.is_some();
+        if !elsewhere && !self.no_open && self.numa_node.is_none() {
+            // Only opening reveals a missing library or privilege.
+            return Ok(Config::new().request(request).open()?.report().clone());
+        }
+        let mut inventory = self.host.inventory()?;
+        if let Some(node) = self.numa_node {
+            inventory = inventory.on_numa_node(node);
+        }
+        let compiled = |spec: &_| elsewhere || select::is_compiled(spec);
+        Ok(select::select(PROVIDERS, &compiled, &request, &inventory).conclude()?)
     }
 }
 

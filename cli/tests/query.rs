@@ -89,6 +89,22 @@ fn info_on_this_host_finds_shm_and_tcp() {
 }
 
 #[test]
+fn info_opens_the_winners_unless_told_not_to() {
+    let with_one_spare_descriptor = |args| {
+        let mut shell = Command::new("/bin/sh");
+        let script = format!("exec 3>&-; ulimit -n 4; exec \"$0\" info --json -p shm {args}");
+        shell
+            .env_clear()
+            .args(["-c", &script, env!("CARGO_BIN_EXE_tautline")]);
+        run(&mut shell)
+    };
+    let opened = with_one_spare_descriptor("");
+    assert_eq!(opened.status, 61, "{}", opened.stderr);
+    assert_eq!(opened.json()["candidates"][0]["verdict"], "failed");
+    assert_eq!(with_one_spare_descriptor("--no-open").status, 0);
+}
+
+#[test]
 fn no_match_exits_61_and_still_prints_the_report() {
     let info = run(&mut on(&Host::ethernet(), "--json info -p verbs"));
     assert_eq!(info.status, 61);
@@ -261,7 +277,7 @@ fn completions_and_man_pages_cover_the_commands() {
 fn a_closed_pipe_ends_a_command_quietly() {
     for args in [
         "providers",
-        "info",
+        "info -d lo",
         "devices --json",
         "completions bash",
         "man",
