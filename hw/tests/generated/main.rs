@@ -3,6 +3,7 @@
 mod compile_fail;
 mod entries;
 mod indexed;
+mod lane;
 mod mlx5;
 mod plain;
 mod registers;

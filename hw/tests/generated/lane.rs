@@ -1,0 +1,131 @@
+//! The lane protocols, under every interleaving and every reordering that the memory model allows.
+
+use std::sync::atomic::Ordering;
+
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+use loom::sync::atomic::{AtomicU64, fence};
+use loom::thread;
+use tautline_hw::lane::{self, Word};
+
+mod shm {
+    tautline_hw::provider!(builtin = "shm");
+}
+use shm::{Lane, Slot};
+
+const SLOTS: u32 = 2;
+
+#[derive(Default)]
+struct Modelled(AtomicU64);
+
+impl Word for Modelled {
+    fn load(&self, order: Ordering) -> u64 {
+        self.0.load(order)
+    }
+    fn store(&self, value: u64, order: Ordering) {
+        self.0.store(value, order);
+    }
+    fn swap(&self, value: u64, order: Ordering) -> u64 {
+        self.0.swap(value, order)
+    }
+    fn fence(order: Ordering) {
+        fence(order);
+    }
+}
+
+#[derive(Default)]
+struct Ring {
+    heads: [[Modelled; 2]; SLOTS as usize],
+    /// Plain memory, so that the checker objects to any access that the protocol leaves unordered.
+    payloads: [UnsafeCell<u64>; SLOTS as usize],
+    progress: Modelled,
+    asleep: Modelled,
+}
+
+impl Ring {
+    fn write(&self, index: u64) {
+        let slot = index as usize % SLOTS as usize;
+        // SAFETY: the checker verifies that nothing races with this.
+        self.payloads[slot].with_mut(|payload| unsafe { *payload = 100 + index });
+        lane::publish::<Lane, _>(
+            &self.heads[slot],
+            Slot::new().with_word(7 + index),
+            index,
+            SLOTS,
+        );
+    }
+
+    fn read(&self, index: u64) -> bool {
+        let slot = index as usize % SLOTS as usize;
+        let Some(entry) = lane::peek::<Lane, _>(&self.heads[slot], index, SLOTS) else {
+            return false;
+        };
+        assert_eq!(entry.word(), 7 + index);
+        // SAFETY: as above.
+        let payload = self.payloads[slot].with(|payload| unsafe { *payload });
+        assert_eq!(payload, 100 + index);
+        lane::report_consumed(&self.progress, index + 1);
+        true
+    }
+}
+
+#[test]
+fn entries_arrive_whole_and_in_order_across_a_wrap() {
+    loom::model(|| {
+        let ring = Arc::new(Ring::default());
+        let writer = Arc::clone(&ring);
+        let writer = thread::spawn(move || {
+            for index in 0..3 {
+                while index - lane::consumed(&writer.progress) == u64::from(SLOTS) {
+                    thread::yield_now();
+                }
+                writer.write(index);
+            }
+        });
+        for index in 0..3 {
+            while !ring.read(index) {
+                thread::yield_now();
+            }
+        }
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn a_reader_that_goes_to_sleep_sees_the_entry_or_is_woken() {
+    loom::model(|| {
+        let ring = Arc::new(Ring::default());
+        let writer = Arc::clone(&ring);
+        let writer = thread::spawn(move || {
+            writer.write(0);
+            lane::must_wake(&writer.asleep)
+        });
+        lane::announce_sleep(&ring.asleep);
+        let seen = ring.read(0);
+        assert!(writer.join().unwrap() || seen, "a wake-up was lost");
+    });
+}
+
+#[test]
+fn one_of_two_writers_wakes_a_reader_that_missed_either() {
+    loom::model(|| {
+        let rings = Arc::new([Ring::default(), Ring::default()]);
+        let writers = [0, 1].map(|lane| {
+            let rings = Arc::clone(&rings);
+            thread::spawn(move || {
+                rings[lane].write(0);
+                lane::must_wake(&rings[0].asleep)
+            })
+        });
+        lane::announce_sleep(&rings[0].asleep);
+        let seen_both = rings[0].read(0) & rings[1].read(0);
+        let wake_ups = writers
+            .into_iter()
+            .filter_map(|writer| writer.join().unwrap().then_some(()))
+            .count();
+        assert!(
+            wake_ups == 1 || (wake_ups == 0 && seen_both),
+            "{wake_ups} wake-ups"
+        );
+    });
+}
