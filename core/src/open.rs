@@ -118,14 +118,14 @@ impl Config {
             opened.push((setup.spec.name, link));
             Ok(caps)
         };
-        let report = select::settle(
+        let mut report = select::settle(
             specs,
             compiled,
             &request.with_env()?,
             &Inventory::host(),
             &mut try_open,
         )?;
-        let (mut links, mut address) = (Vec::new(), Address::new(identity));
+        let (mut links, mut address, mut crowded_out) = (Vec::new(), Address::new(identity), false);
         for Choice { spec, .. } in [report.local(), report.remote(), report.fallback()]
             .into_iter()
             .flatten()
@@ -142,10 +142,7 @@ impl Config {
                 .fallback()
                 .is_some_and(|choice| choice.spec.name == spec.name)
             {
-                tracing::info!(
-                    "the address has no room for {}, so there is no fallback",
-                    spec.name
-                );
+                crowded_out = true;
             } else {
                 let (len, limit) = (locator.len(), Address::MAX_LOCATOR);
                 let why = format!(
@@ -154,6 +151,9 @@ impl Config {
                 );
                 return Err(Error::System(why.into()));
             }
+        }
+        if crowded_out {
+            report.drop_fallback("the address has no room for it as a fallback");
         }
         Ok(Opened {
             links,

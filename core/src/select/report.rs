@@ -154,6 +154,18 @@ impl Report {
         }
     }
 
+    /// Records that the endpoint could not keep its fallback after all.
+    pub(crate) fn drop_fallback(&mut self, reason: &str) {
+        self.fallback = None;
+        for candidate in self
+            .candidates
+            .iter_mut()
+            .filter(|c| c.verdict == Verdict::Fallback)
+        {
+            (candidate.verdict, candidate.reason) = (Verdict::Usable, reason.into());
+        }
+    }
+
     /// The candidates as a table, one line each.
     pub fn candidate_table(&self) -> String {
         let header = ["PROVIDER", "DEVICE", "VERDICT", "REASON"].map(String::from);
