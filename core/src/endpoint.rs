@@ -1,5 +1,7 @@
 //! The endpoint: its life, its peers and its figures.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod borrowed;
 mod completions;
 mod messages;
@@ -17,6 +19,8 @@ use std::time::Duration;
 use tautline_hw::shared::Mapping;
 use tautline_hw::{Address, Caps, Transport};
 
+#[cfg(feature = "tokio")]
+pub use self::asynchronous::AsyncEndpoint;
 pub use self::completions::{Completion, Event, Ticket};
 pub use self::messages::Claim;
 pub use self::raw::RawBytes;

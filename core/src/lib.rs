@@ -43,6 +43,8 @@ mod shared_buffer;
 
 pub use buffer::Buffer;
 pub use config::{Config, Wait};
+#[cfg(feature = "tokio")]
+pub use endpoint::AsyncEndpoint;
 pub use endpoint::{
     Claim, Completion, Counters, Endpoint, Event, Key, RawBytes, Route, Scope, Scoped, Target,
     Ticket,

@@ -77,7 +77,7 @@ impl From<Filter> for Pattern {
 
 impl Pattern {
     #[inline(always)]
-    fn matches(&self, envelope: Envelope) -> bool {
+    pub fn matches(&self, envelope: Envelope) -> bool {
         envelope.tag & self.compared == self.tag
             && envelope.class == self.class
             && (self.source == ANY_SOURCE || self.source == envelope.source)

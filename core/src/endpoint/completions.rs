@@ -59,7 +59,7 @@ pub enum Event {
 }
 
 #[inline]
-fn pop_event(state: &mut State) -> Option<Event> {
+pub(super) fn pop_event(state: &mut State) -> Option<Event> {
     if let Some(arrived) = state
         .peer_events
         .pop_front_if(|event| matches!(event, Event::Arrived(_)))
@@ -107,6 +107,11 @@ impl<T: Transport> Endpoint<T> {
         if !self.engine.state.ops.is_over(ticket.0) {
             self.progress();
         }
+        self.redeem(ticket)
+    }
+
+    #[inline]
+    pub(super) fn redeem(&mut self, ticket: Ticket) -> Option<Completion> {
         let ops = &mut self.engine.state.ops;
         ops.is_over(ticket.0).then(|| {
             ops.collect(ticket.0)

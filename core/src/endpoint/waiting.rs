@@ -21,7 +21,7 @@ const MAX_SPIN: Duration = Duration::from_micros(50);
 /// Each spin in vain halves the next, and every so many sleeps it starts from the top again.
 const SLEEPS_PER_FULL_SPIN: u64 = 16;
 /// How often to look for a change that no descriptor announces.
-const POLITE_PAUSE: Duration = Duration::from_micros(500);
+pub(super) const POLITE_PAUSE: Duration = Duration::from_micros(500);
 const MAX_AUDIT_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]

@@ -1,0 +1,333 @@
+//! An endpoint for tokio tasks.
+
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::Poll;
+
+use tautline_hw::Transport;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
+
+use super::completions::pop_event;
+use super::{Completion, Endpoint, Event, Ticket};
+use crate::matching::{Envelope, Pattern};
+use crate::{Auto, Buffer, Error, Filter, Label, Message, Peer, Result};
+
+#[derive(Debug)]
+struct Inner<T: Transport> {
+    endpoint: Endpoint<T>,
+    /// Receives whose futures were dropped after they had taken a message, oldest first.
+    orphans: Vec<(Envelope, Ticket)>,
+}
+
+#[derive(Debug, Default)]
+struct Signals {
+    /// Tells waiting futures to look again.
+    changed: Notify,
+    /// Tells the driver that there is work, or that the endpoint has gone.
+    kick: Notify,
+}
+
+#[derive(Debug)]
+struct Shared<T: Transport> {
+    inner: Mutex<Inner<T>>,
+    signals: Arc<Signals>,
+}
+
+impl<T: Transport> Shared<T> {
+    fn lock(&self) -> MutexGuard<'_, Inner<T>> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T: Transport> Drop for Shared<T> {
+    fn drop(&mut self) {
+        self.signals.kick.notify_one();
+    }
+}
+
+/// An endpoint that many tasks share, with a task of its own that makes progress. Clones are
+/// handles to the same endpoint. Every future is cancel-safe; use tokio's timers for deadlines.
+///
+/// It takes a lock for each call. Dropping the last handle blocks as dropping an [`Endpoint`] does,
+/// so [`flush`](Self::flush) first.
+#[derive(Debug)]
+pub struct AsyncEndpoint<T: Transport = Auto>(Arc<Shared<T>>);
+
+impl<T: Transport> Clone for AsyncEndpoint<T> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+async fn drive<T: Transport>(shared: Weak<Shared<T>>, signals: Arc<Signals>, fd: AsyncFd<OwnedFd>) {
+    while let Some(shared) = shared.upgrade() {
+        let idle = {
+            let endpoint = &mut shared.lock().endpoint;
+            !endpoint.progress() && endpoint.arm()
+        };
+        drop(shared);
+        signals.changed.notify_waiters();
+        if !idle {
+            tokio::task::yield_now().await;
+            continue;
+        }
+        // Readiness is reported on edges, and a descriptor that is still readable has no new one.
+        if tautline_hw::os::is_readable(fd.get_ref()) {
+            tokio::task::yield_now().await;
+            continue;
+        }
+        let mut kicked = pin!(signals.kick.notified());
+        let woken = std::future::poll_fn(|context| match fd.poll_read_ready(context) {
+            Poll::Ready(ready) => Poll::Ready(ready.map(|mut ready| ready.clear_ready())),
+            Poll::Pending => kicked.as_mut().poll(context).map(Ok),
+        });
+        // It fails only when the runtime is shutting down.
+        if woken.await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Decides what becomes of an operation whose future is dropped.
+struct OnDrop<'a, T: Transport, F: FnOnce(&mut Inner<T>)>(&'a Shared<T>, Option<F>);
+
+impl<T: Transport, F: FnOnce(&mut Inner<T>)> Drop for OnDrop<'_, T, F> {
+    fn drop(&mut self) {
+        if let Some(tidy) = self.1.take() {
+            tidy(&mut self.0.lock());
+            self.0.signals.kick.notify_one();
+        }
+    }
+}
+
+impl<T: Transport + 'static> AsyncEndpoint<T> {
+    /// Takes over an endpoint. [`Endpoint::dial`] blocks, so call that first.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::wait_fd`].
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime that has its I/O driver enabled.
+    pub fn new(mut endpoint: Endpoint<T>) -> Result<Self> {
+        let fd = endpoint.wait_fd()?.try_clone_to_owned();
+        // SAFETY: an owned descriptor stays open and the same for as long as its owner.
+        let fd = fd
+            .and_then(|fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?));
+        let fd = fd.map_err(|error| Error::os("registering with the runtime", error))?;
+        let (signals, orphans) = (Arc::<Signals>::default(), Vec::new());
+        let inner = Mutex::new(Inner { endpoint, orphans });
+        let shared = Arc::new(Shared {
+            inner,
+            signals: Arc::clone(&signals),
+        });
+        tokio::spawn(drive(Arc::downgrade(&shared), signals, fd));
+        Ok(Self(shared))
+    }
+
+    /// Lends the endpoint for calls that do not block, such as posting an operation.
+    pub fn with<R>(&self, call: impl FnOnce(&mut Endpoint<T>) -> R) -> R {
+        let result = call(&mut self.0.lock().endpoint);
+        self.0.signals.kick.notify_one();
+        result
+    }
+
+    /// Only the driver makes progress, so a look never uses up another future's wake-up.
+    async fn until<R>(&self, mut look: impl FnMut(&mut Inner<T>) -> Option<R>) -> R {
+        self.0.signals.kick.notify_one();
+        loop {
+            let changed = self.0.signals.changed.notified();
+            if let Some(found) = look(&mut self.0.lock()) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+
+    /// Waits for a posted operation. If the future is dropped, the ticket stays good.
+    pub async fn wait(&self, ticket: Ticket) -> Completion {
+        self.until(|inner| inner.endpoint.redeem(ticket)).await
+    }
+
+    async fn wait_or(&self, ticket: Ticket, dropped: impl FnOnce(&mut Inner<T>)) -> Completion {
+        let mut guard = OnDrop(&self.0, Some(dropped));
+        let completion = self.wait(ticket).await;
+        guard.1 = None;
+        completion
+    }
+
+    /// As [`Endpoint::send`]. If the future is dropped, the message arrives whole or not at all.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PeerGone`].
+    pub async fn send(&self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
+        let label = label.into();
+        let ticket = self.with(|endpoint| {
+            let sent = endpoint.engine.send_at_once(to, label, bytes.into());
+            (!sent).then(|| endpoint.post_send(to, label, bytes.to_vec()))
+        });
+        let Some(ticket) = ticket else {
+            return Ok(());
+        };
+        let give_up = |inner: &mut Inner<T>| {
+            inner.endpoint.cancel(ticket);
+            inner.endpoint.detach(ticket);
+        };
+        self.wait_or(ticket, give_up).await.result.map(drop)
+    }
+
+    /// Receives the oldest message that matches, and makes `into` its bytes, `limit` of them at
+    /// most. If the future is dropped, `into` may be emptied, and the next receive that matches
+    /// gets the message.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Truncated`] past the limit, or [`Error::PeerGone`] if the filter's peer goes.
+    pub async fn recv(
+        &self,
+        filter: impl Into<Filter>,
+        into: &mut Vec<u8>,
+        limit: usize,
+    ) -> Result<Message> {
+        let filter = filter.into();
+        let take = |Inner { endpoint, orphans }: &mut Inner<T>| {
+            let pattern = Pattern::from(filter);
+            if let Some(at) = orphans
+                .iter()
+                .position(|(envelope, _)| pattern.matches(*envelope))
+            {
+                return Some(Ok(orphans.remove(at)));
+            }
+            let found = endpoint.engine.look(filter, true).transpose()?;
+            Some(found.map(|(message, id)| {
+                into.resize(message.len.min(limit), 0);
+                let envelope =
+                    Envelope::new(message.peer.number, Label::new(filter.class, message.tag));
+                (
+                    envelope,
+                    endpoint.post_claimed(super::Claim { id, message }, std::mem::take(into)),
+                )
+            }))
+        };
+        let (envelope, ticket) = self.until(take).await?;
+        let completion = self
+            .wait_or(ticket, |inner| inner.orphans.push((envelope, ticket)))
+            .await;
+        if let Buffer::Vec(bytes) = completion.buffer {
+            *into = bytes;
+        }
+        completion.result
+    }
+
+    /// As [`Endpoint::next_event`].
+    pub async fn next_event(&self) -> Event {
+        self.until(|inner| pop_event(&mut inner.endpoint.engine.state))
+            .await
+    }
+
+    /// As [`Endpoint::flush`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::flush`].
+    pub async fn flush(&self, peer: Peer) -> Result<()> {
+        // Nothing announces that the kernel's queue has run empty.
+        while !self.with(|endpoint| endpoint.engine.is_flushed(peer))? {
+            tokio::time::sleep(super::waiting::POLITE_PAUSE).await;
+        }
+        self.with(|endpoint| endpoint.engine.state.unreported.take())
+            .map_or(Ok(()), Err)
+    }
+}
+
+#[cfg(all(test, feature = "shm"))]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::Config;
+
+    const HANG: Duration = Duration::from_secs(60);
+
+    fn pair() -> (AsyncEndpoint, Peer, AsyncEndpoint) {
+        let open = || Config::new().providers("shm").open().unwrap();
+        let (mut here, there) = (open(), open());
+        let peer = here.peer(&there.address()).unwrap();
+        (
+            AsyncEndpoint::new(here).unwrap(),
+            peer,
+            AsyncEndpoint::new(there).unwrap(),
+        )
+    }
+
+    #[tokio::test]
+    async fn receives_dropped_at_every_step_lose_and_reorder_nothing() {
+        let (here, peer, there) = pair();
+        let message = |number: usize| vec![number as u8; [9, 20_000, 3 << 20][number % 3]];
+        let sender = tokio::spawn(async move {
+            for number in 0..30 {
+                here.send(peer, 1, &message(number)).await.unwrap();
+            }
+            here
+        });
+        let (mut next, mut drops, mut bytes) = (0, 0, Vec::new());
+        let receive_all = async {
+            while next < 30 {
+                tokio::select! {
+                    biased;
+                    got = there.recv(1, &mut bytes, usize::MAX) => {
+                        assert_eq!(got.unwrap().len, bytes.len());
+                        assert!(bytes == message(next), "message {next}");
+                        next += 1;
+                    }
+                    () = tokio::task::yield_now() => drops += 1,
+                }
+            }
+        };
+        timeout(HANG, receive_all).await.unwrap();
+        assert!(drops >= 10, "only {drops} receives were dropped");
+        timeout(HANG, sender).await.unwrap().unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_dropped_send_is_recalled_and_later_ones_arrive() {
+        let (here, peer, there) = pair();
+        let long = vec![1; 1 << 20];
+        assert!(
+            timeout(Duration::from_millis(20), here.send(peer, 1, &long))
+                .await
+                .is_err()
+        );
+        timeout(HANG, here.flush(peer)).await.unwrap().unwrap();
+        here.send(peer, 1, b"short").await.unwrap();
+        let mut bytes = Vec::new();
+        timeout(HANG, there.recv(1, &mut bytes, 99))
+            .await
+            .unwrap()
+            .unwrap();
+        assert_eq!(bytes, b"short");
+    }
+
+    #[tokio::test]
+    async fn a_waiting_receive_learns_that_its_peer_has_gone() {
+        let (here, peer, there) = pair();
+        let waiting = tokio::spawn(async move {
+            here.recv(Filter::tag(1).from_peer(peer), &mut Vec::new(), 0)
+                .await
+        });
+        assert!(matches!(
+            timeout(HANG, there.next_event()).await,
+            Ok(Event::Arrived(_))
+        ));
+        drop(there);
+        let result = timeout(HANG, waiting).await.unwrap().unwrap();
+        assert!(matches!(result, Err(Error::PeerGone(_))), "{result:?}");
+    }
+}
