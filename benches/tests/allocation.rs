@@ -1,0 +1,137 @@
+//! Steady traffic allocates nothing.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use tautline::select::Request;
+use tautline::{Access, Atomic, Buffer, Config, Endpoint, Error, Filter, Peer, Target, Ticket};
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it is the system's allocator, with a count beside it. Reallocation goes through `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Both ends in one thread, so that every run takes the same paths.
+struct Pair {
+    sender: Endpoint,
+    receiver: Endpoint,
+    peer: Peer,
+    window: Target,
+    /// One to send from and one to receive into, of each size.
+    buffers: Vec<(Buffer, Buffer)>,
+}
+
+impl Pair {
+    fn open(provider: &str) -> Self {
+        let request = Request::new().providers(provider).loopback_only(true);
+        let config = Config::new()
+            .request(request)
+            .timeout(Duration::from_secs(60));
+        let (mut sender, mut receiver) = (config.open().unwrap(), config.open().unwrap());
+        let peer = sender.peer(&receiver.address()).unwrap();
+        let exposed = receiver.alloc(4096).unwrap();
+        let window = Target::new(peer, receiver.register(&exposed, Access::ReadWrite));
+        let sizes = [0, 8, 256, 4096, 20_000, 300_000];
+        let mut buffers = Vec::from(sizes.map(|len| (vec![1; len].into(), vec![0; len].into())));
+        buffers.push((
+            sender.alloc(300_000).unwrap().into(),
+            receiver.alloc(300_000).unwrap().into(),
+        ));
+        Self {
+            sender,
+            receiver,
+            peer,
+            window,
+            buffers,
+        }
+    }
+
+    fn finish(ours: &mut Endpoint, theirs: &mut Endpoint, ticket: Ticket) -> Buffer {
+        loop {
+            if let Some(done) = ours.test(ticket) {
+                done.result.unwrap();
+                return done.buffer;
+            }
+            theirs.progress();
+        }
+    }
+
+    fn round(&mut self) {
+        let Self {
+            sender,
+            receiver,
+            peer,
+            window,
+            buffers,
+        } = self;
+        for expected in [true, false] {
+            for (out, into) in buffers.iter_mut() {
+                let posted = expected.then(|| receiver.post_recv(1, std::mem::take(into)));
+                let send = sender.post_send(*peer, 1, std::mem::take(out));
+                while !expected && receiver.try_probe(1).unwrap().is_none() {
+                    sender.progress();
+                }
+                let receive = posted.unwrap_or_else(|| receiver.post_recv(1, std::mem::take(into)));
+                *into = Self::finish(receiver, sender, receive);
+                *out = Self::finish(sender, receiver, send);
+            }
+        }
+        // Tags out of order make the matcher hash.
+        sender.batch(|sender| {
+            for tag in 0..40 {
+                while let Err(error) = sender.try_send(*peer, tag, &[7; 8]) {
+                    assert!(matches!(error, Error::Busy), "{error}");
+                    receiver.progress();
+                }
+            }
+        });
+        for tag in (0..40).rev() {
+            receiver.recv(Filter::tag(tag), &mut [0; 8]).unwrap();
+        }
+        let (out, into) = &mut buffers[2];
+        let put = sender.post_put(*window, std::mem::take(out));
+        *out = Self::finish(sender, receiver, put);
+        let get = sender.post_get(*window, std::mem::take(into));
+        *into = Self::finish(sender, receiver, get);
+        let add = sender.post_atomic(*window, Atomic::Add(1u64));
+        Self::finish(sender, receiver, add);
+    }
+}
+
+fn allocations_in_steady_state(provider: &str) -> u64 {
+    let mut pair = Pair::open(provider);
+    (0..200).for_each(|_| pair.round());
+    let before = ALLOCATIONS.get();
+    assert!(before > 0, "the allocator is not counting");
+    (0..300).for_each(|_| pair.round());
+    ALLOCATIONS.get() - before
+}
+
+#[test]
+fn shm_allocates_nothing() {
+    assert_eq!(allocations_in_steady_state("shm"), 0);
+}
+
+#[test]
+fn tcp_allocates_nothing() {
+    assert_eq!(allocations_in_steady_state("tcp"), 0);
+}
