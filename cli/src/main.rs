@@ -1,11 +1,13 @@
 //! The tautline command: query providers, check specs and links, and measure speed.
 
+mod bench;
 mod devices;
 mod exit;
 mod info;
 mod logging;
 mod manual;
 mod output;
+mod pair;
 mod providers;
 mod selection;
 mod spec;
@@ -36,6 +38,8 @@ enum Command {
     Providers(providers::ProvidersArgs),
     /// Show each network device's state, addresses and counters
     Devices(devices::DevicesArgs),
+    /// Measure latency, message rate and bandwidth
+    Bench(bench::BenchArgs),
     /// Check provider specs, and show their layouts
     #[command(subcommand)]
     Spec(spec::Command),
@@ -53,6 +57,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args, out),
         Command::Providers(args) => providers::run(&args, out),
         Command::Devices(args) => devices::run(&args, out),
+        Command::Bench(args) => bench::run(&args, out),
         Command::Spec(command) => spec::run(&command, out),
         Command::Completions(args) => manual::completions(&args, Cli::command(), out),
         Command::Man(args) => manual::man(&args, Cli::command(), out),

@@ -26,6 +26,8 @@
 //! | run an event loop | [`Endpoint::next_event`], [`Endpoint::wait_fd`] |
 //! | choose providers, or learn why one was chosen | [`Config`], [`Endpoint::report`], [`select`] |
 
+#[cfg(feature = "bench")]
+pub mod bench;
 pub mod launch;
 pub mod select;
 
@@ -38,6 +40,8 @@ mod links;
 mod matching;
 mod message;
 mod open;
+#[cfg(feature = "bench")]
+mod pattern;
 mod reliable;
 mod shared_buffer;
 

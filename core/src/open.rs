@@ -14,7 +14,7 @@ pub trait App {
     type Output;
 
     /// Runs on the endpoint that selection opened.
-    fn run<T: Transport>(self, endpoint: Endpoint<T>) -> Self::Output;
+    fn run<T: Transport + 'static>(self, endpoint: Endpoint<T>) -> Self::Output;
 }
 
 /// The links that selection settled on, best first, and the address that covers them.
@@ -172,7 +172,7 @@ pub(crate) struct Launch<'a, A> {
 }
 
 impl<A: App> Launch<'_, A> {
-    pub fn on(self, link: impl Transport) -> Result<A::Output> {
+    pub fn on(self, link: impl Transport + 'static) -> Result<A::Output> {
         Ok(self
             .app
             .run(Endpoint::new(link, self.address, self.report, self.config)?))

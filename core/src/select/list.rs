@@ -99,6 +99,10 @@ impl ProviderList {
         })
     }
 
+    pub fn includes(&self) -> bool {
+        self.entries.iter().any(|entry| !entry.excluded)
+    }
+
     pub fn resolve(&self, specs: &[Spec]) -> Result<Admission, String> {
         let known: Vec<_> = specs.iter().map(|spec| spec.name).collect();
         let mut admission = Admission::default();

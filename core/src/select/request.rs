@@ -111,6 +111,21 @@ impl Request {
         self
     }
 
+    /// Whether it names providers to use, beyond any to exclude.
+    pub fn names_providers(&self) -> bool {
+        self.providers.as_ref().is_some_and(ProviderList::includes)
+    }
+
+    /// Whether it names a device.
+    pub fn names_device(&self) -> bool {
+        self.device.is_some()
+    }
+
+    /// Whether it requires or prefers all of these capabilities.
+    pub fn wants(&self, caps: Caps) -> bool {
+        (self.required | self.preferred).contains(caps)
+    }
+
     /// Drops `FI_PROVIDER`, which inside libfabric is the filter that let our plug-in be loaded.
     pub fn ignore_fi_provider(mut self) -> Self {
         self.providers.take_if(|list| list.filter);

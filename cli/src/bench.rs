@@ -1,0 +1,163 @@
+//! `tautline bench`: latency, message rate and bandwidth between two processes.
+
+mod cpus;
+mod figures;
+mod size;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+use tautline::bench::{Bench, Test, Traffic};
+use tautline::{App, Endpoint, Transport, Wait};
+
+use self::figures::{Figures, Row};
+use crate::output::Output;
+use crate::pair::{Carrier, Pair, PairArgs, parse_seconds};
+use crate::selection::SelectionArgs;
+
+const SIZES: [usize; 7] = [8, 64, 256, 4 << 10, 16 << 10, 64 << 10, 1 << 20];
+
+#[derive(Args)]
+pub struct BenchArgs {
+    #[command(flatten)]
+    plan: Plan,
+
+    #[command(flatten)]
+    pair: PairArgs,
+
+    #[command(flatten)]
+    selection: SelectionArgs,
+}
+
+/// The options that both sides follow.
+#[derive(Args, Clone, Serialize, Deserialize)]
+struct Plan {
+    /// What to measure [default: all three]
+    #[arg(ignore_case = true)]
+    kind: Option<Kind>,
+
+    /// Message sizes, such as 8, 64K or 1MiB [default: seven from 8 to 1M]
+    #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = size::parse)]
+    size: Vec<usize>,
+
+    /// How long to spend on each size
+    #[arg(long, value_name = "S", default_value = "1", value_parser = parse_seconds)]
+    seconds: Duration,
+
+    /// The CPUs for this side and the peer [default: the first two cores, or a launcher's choice]
+    #[arg(long, value_name = "A,B", value_parser = cpus::parse)]
+    cpus: Option<[usize; 2]>,
+
+    /// How to wait for messages
+    #[arg(long, value_name = "HOW", default_value = "spin", ignore_case = true)]
+    wait: Waiting,
+
+    /// Check every byte, which slows the run
+    #[arg(long)]
+    verify: bool,
+
+    /// Send each window of messages as one explicit batch
+    #[arg(long)]
+    batch: bool,
+
+    /// Take the buffers from the library instead of the heap
+    #[arg(long)]
+    alloc: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+enum Kind {
+    /// Half a round trip
+    #[value(alias = "latency")]
+    Lat,
+    /// Messages a second, one way
+    Rate,
+    /// Bytes a second, one way
+    #[value(alias = "bandwidth")]
+    Bw,
+}
+
+#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
+enum Waiting {
+    /// Poll without pause
+    Spin,
+    /// Poll briefly, then sleep
+    Adaptive,
+    /// Sleep at once
+    Block,
+}
+
+impl Plan {
+    fn tests(&self, size: usize) -> impl Iterator<Item = Test> {
+        let traffic: &[_] = match self.kind {
+            None => &[Traffic::PingPong, Traffic::Stream],
+            Some(Kind::Lat) => &[Traffic::PingPong],
+            Some(Kind::Rate | Kind::Bw) => &[Traffic::Stream],
+        };
+        let time = self.seconds / traffic.len() as u32;
+        traffic.iter().map(move |&traffic| Test {
+            traffic,
+            size,
+            time,
+            verify: self.verify,
+            batch: self.batch,
+            alloc: self.alloc,
+        })
+    }
+}
+
+/// Connects, and hides the provider's type so that only the timed loops are compiled for each.
+struct Connect<'a>(&'a mut Pair);
+
+impl App for Connect<'_> {
+    type Output = Result<(Bench<'static>, Carrier)>;
+
+    fn run<T: Transport + 'static>(self, mut endpoint: Endpoint<T>) -> Self::Output {
+        let peer = endpoint.peer(&self.0.swap_addresses(endpoint.address())?)?;
+        let carrier = Carrier::new(&endpoint.route(peer)?, endpoint.report());
+        Ok((Bench::new(endpoint, peer), carrier))
+    }
+}
+
+pub fn run(args: &BenchArgs, out: Output) -> Result<()> {
+    let request = args.selection.request()?;
+    Pair::run(&args.pair, "bench", |pair| {
+        let mut plan = pair.agree(args.plan.clone())?;
+        if plan.size.is_empty() {
+            plan.size = SIZES.into();
+        }
+        let processes = if pair.is_own() { 2 } else { 1 };
+        let largest = plan.size.iter().copied().max().unwrap_or(0);
+        size::must_fit(largest, 2 * processes)?;
+        // First, as selection and memory follow the NUMA node.
+        cpus::pin(plan.cpus, pair)?;
+        let config = pair.configure(request)?.wait(match plan.wait {
+            Waiting::Spin => Wait::Spin,
+            Waiting::Adaptive => Wait::Adaptive,
+            Waiting::Block => Wait::Block,
+        });
+        let (mut bench, carrier) = config.run(Connect(pair))??;
+        for (index, &size) in plan.size.iter().enumerate() {
+            let mut figures = Figures::default();
+            for test in plan.tests(size) {
+                let doing = || format!("measuring {size} bytes over {carrier}");
+                match pair.leads {
+                    true => figures.add(&test, bench.lead(&test).with_context(doing)?),
+                    false => bench.follow(&test).with_context(doing)?,
+                }
+            }
+            let mut all = pair.gather(figures)?;
+            all.truncate(all.len() / 2);
+            if pair.prints() {
+                let row = Row::new(&carrier, size, &all);
+                if index == 0 && !out.json {
+                    out.line(row.heading())?;
+                }
+                out.result(&row, &row)?;
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,186 @@
+//! The measurements of `tautline bench`, for any provider. It needs the Cargo feature `bench`.
+//!
+//! Two endpoints, each with a thread or a process, exchange tagged messages into posted receives.
+//! One [leads](Bench::lead) each test and the other [follows](Bench::follow).
+
+mod rounds;
+
+use std::time::{Duration, Instant};
+
+use self::rounds::{Rounds, Runner};
+use crate::{Endpoint, Peer, Transport};
+
+/// The most messages that are in flight before a reply is awaited.
+const WINDOW: usize = 64;
+/// Long messages get a shorter window, so that a round stays brief.
+const WINDOW_BYTES: usize = 256 << 20;
+/// The same when each message of a window needs a buffer of its own.
+const VERIFIED_WINDOW_BYTES: usize = 16 << 20;
+const BATCHES: u32 = 15;
+/// What a link that overruns its time still has to do.
+const MIN_BATCHES: usize = 3;
+const MAX_SAMPLES: u64 = 1 << 20;
+
+/// Why a measurement failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A call on the endpoint failed.
+    #[error(transparent)]
+    Endpoint(#[from] crate::Error),
+    /// What arrived is not what was sent.
+    #[error("verification failed: {0}")]
+    Corrupt(String),
+}
+
+/// How messages flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    /// One each way in turn. The time of a message is half a round trip.
+    PingPong,
+    /// A window of them one way, then a short reply.
+    Stream,
+}
+
+/// One measurement. Both sides must be given the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Test {
+    /// How messages flow.
+    pub traffic: Traffic,
+    /// Their length in bytes.
+    pub size: usize,
+    /// About how long to take, warm-up included.
+    pub time: Duration,
+    /// Checks every byte of every message. Otherwise both ends of one a round are checked.
+    pub verify: bool,
+    /// Sends each window inside [`Endpoint::batch`].
+    pub batch: bool,
+    /// Takes the buffers from [`Endpoint::alloc`] instead of the heap.
+    pub alloc: bool,
+}
+
+impl Test {
+    /// How many messages the leader sends in a round.
+    pub fn window(&self) -> usize {
+        let bytes = match (self.traffic, self.verify) {
+            (Traffic::PingPong, _) => return 1,
+            (Traffic::Stream, true) => VERIFIED_WINDOW_BYTES,
+            (Traffic::Stream, false) => WINDOW_BYTES,
+        };
+        (bytes / self.size.max(1)).clamp(1, WINDOW)
+    }
+
+    fn nanoseconds_a_message(&self, took: Duration, rounds: u64) -> f64 {
+        let messages = match self.traffic {
+            Traffic::PingPong => 2,
+            Traffic::Stream => self.window(),
+        };
+        took.as_nanos() as f64 / (rounds as f64 * messages as f64)
+    }
+}
+
+/// What a test measured, in nanoseconds a message.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The median of the batches.
+    pub median: f64,
+    /// For a ping-pong, p50, p99 and p99.9 of single rounds. They come from a pass of their own,
+    /// and include half the cost of reading the clock.
+    pub percentiles: Option<[f64; 3]>,
+}
+
+/// One side of a benchmark.
+pub struct Bench<'a>(Box<dyn Rounds + 'a>);
+
+impl<'a> Bench<'a> {
+    /// Takes over an endpoint, whose timeout bounds every wait for `peer`.
+    pub fn new<T: Transport + 'a>(endpoint: Endpoint<T>, peer: Peer) -> Self {
+        Self(Box::new(Runner::new(endpoint, peer)))
+    }
+
+    /// Runs a test, deciding how many rounds it has.
+    ///
+    /// # Errors
+    ///
+    /// If a call or a check fails. The endpoint is then closed.
+    pub fn lead(&mut self, test: &Test) -> Result<Timing, Error> {
+        self.0.prepare(test, true)?;
+        let round = self.warm_up(test.time / 20)?;
+        let rounds_in = |time: Duration| (time.div_duration_f64(round) as u64).max(1);
+        let sampling = match test.traffic {
+            Traffic::PingPong => test.time / 5,
+            Traffic::Stream => Duration::ZERO,
+        };
+        let batching = test.time.mul_f64(0.9) - sampling;
+        let (rounds, start) = (rounds_in(batching / BATCHES), Instant::now());
+        let mut batches = Vec::new();
+        for _ in 0..BATCHES {
+            batches.push(test.nanoseconds_a_message(self.time(rounds)?, rounds));
+            if batches.len() >= MIN_BATCHES && start.elapsed() > batching.mul_f64(1.25) {
+                break;
+            }
+        }
+        let percentiles = (test.traffic == Traffic::PingPong)
+            .then(|| self.sample(test, rounds_in(sampling).min(MAX_SAMPLES)))
+            .transpose()?;
+        self.0.order(0)?;
+        let [median] = quantiles(batches, [0.5]);
+        Ok(Timing {
+            median,
+            percentiles,
+        })
+    }
+
+    /// Plays the other part in a test that the peer leads.
+    ///
+    /// # Errors
+    ///
+    /// As [`Bench::lead`].
+    pub fn follow(&mut self, test: &Test) -> Result<(), Error> {
+        self.0.prepare(test, false)?;
+        while let rounds @ 1.. = self.0.await_order()? {
+            self.0.run(rounds)?;
+        }
+        Ok(())
+    }
+
+    fn time(&mut self, rounds: u64) -> Result<Duration, Error> {
+        self.0.order(rounds)?;
+        let start = Instant::now();
+        self.0.run(rounds)?;
+        Ok(start.elapsed())
+    }
+
+    /// Gives the time of a round. The first, which may connect, does not count.
+    fn warm_up(&mut self, time: Duration) -> Result<Duration, Error> {
+        self.time(1)?;
+        let (mut rounds, mut fastest, start) = (1, Duration::MAX, Instant::now());
+        loop {
+            fastest = fastest.min(self.time(rounds)?.div_f64(rounds as f64));
+            if start.elapsed() >= time {
+                return Ok(fastest.max(Duration::from_nanos(1)));
+            }
+            rounds *= 2;
+        }
+    }
+
+    fn sample(&mut self, test: &Test, rounds: u64) -> Result<[f64; 3], Error> {
+        // Not zeros, whose pages would fault in while the clock runs.
+        let mut samples = vec![f64::NAN; rounds as usize];
+        self.0.order(rounds)?;
+        let mut last = Instant::now();
+        for sample in &mut samples {
+            self.0.run(1)?;
+            let now = Instant::now();
+            *sample = test.nanoseconds_a_message(now - last, 1);
+            last = now;
+        }
+        Ok(quantiles(samples, [0.5, 0.99, 0.999]))
+    }
+}
+
+fn quantiles<const N: usize>(mut samples: Vec<f64>, shares: [f64; N]) -> [f64; N] {
+    samples.sort_unstable_by(f64::total_cmp);
+    shares.map(|share| samples[(samples.len() as f64 * share) as usize])
+}
