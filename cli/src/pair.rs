@@ -182,8 +182,8 @@ impl Pair {
     /// Leaves no other process waiting, and adds the peer's side of the story.
     fn fail(self, error: anyhow::Error) -> Result<()> {
         match self.partner {
-            // The parent reports it.
-            Partner::Own(mut channel, None) => channel.complain(&error),
+            // The parent reports it, unless it has stopped for a reason of its own.
+            Partner::Own(mut channel, None) => channel.complain(&error).or(Ok(())),
             Partner::Own(mut channel, _) | Partner::Dialled(mut channel, _) => {
                 let _ = channel.complain(&error);
                 let symptom = error.chain().any(is_symptom);
