@@ -37,8 +37,8 @@ const LINGER_IN_PANIC: Duration = Duration::from_millis(200);
 
 /// One thread's place on the network. It may move between threads, and shares no lock with others.
 ///
-/// There is no background thread: messages, acknowledgements and emulated one-sided operations
-/// move only during calls on the endpoint. Dropping it does what [`Endpoint::close`] does.
+/// Matching, long messages and emulated one-sided operations move only during calls on the
+/// endpoint. The only background thread is that of a [`Reliable`](crate::Reliable) link. Dropping it does what [`Endpoint::close`] does.
 ///
 /// It belongs to the process that opened it. A forked child may drop it, and must not use it.
 #[derive(Debug)]

@@ -10,4 +10,6 @@ either::links! {
     // The Cargo feature that a spec names, a variant, and the driver.
     "shm" => Shm(tautline_providers::shm::Shm),
     "tcp" => Tcp(tautline_providers::tcp::Tcp),
+    "udp" => Udp(crate::Reliable<tautline_providers::udp::Udp>),
+    "xdp" => Xdp(crate::Reliable<tautline_providers::xdp::Xdp>),
 }

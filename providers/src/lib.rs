@@ -6,6 +6,10 @@
 pub mod shm;
 #[cfg(feature = "tcp")]
 pub mod tcp;
+#[cfg(feature = "udp")]
+pub mod udp;
+#[cfg(feature = "xdp")]
+pub mod xdp;
 
 /// The names of the providers in this build.
 pub const COMPILED: &[&str] = &[
@@ -13,4 +17,8 @@ pub const COMPILED: &[&str] = &[
     shm::spec::SPEC.name,
     #[cfg(feature = "tcp")]
     tcp::spec::SPEC.name,
+    #[cfg(feature = "udp")]
+    udp::spec::SPEC.name,
+    #[cfg(feature = "xdp")]
+    xdp::spec::SPEC.name,
 ];

@@ -3,12 +3,12 @@
 mod minder;
 mod protocol;
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
+use std::{fmt, io};
 
 use rustix::event::{EventfdFlags, eventfd};
 use tautline_hw::datagram::Datagram;
@@ -73,8 +73,8 @@ impl<D: Datagram> Shared<D> {
         let state = &mut *self.lock();
         let now = state.now();
         let State { link, board, .. } = state;
-        let moved = link.poll(&mut board.intake(Away, now));
         link.tick(Duration::from_nanos(now), &mut board.intake(Away, now));
+        let moved = link.poll(&mut board.intake(Away, now));
         board.advance(link, now);
         board.keep_up(link, now);
         board.prepare_to_rest(link, now);
@@ -137,6 +137,12 @@ impl<D: Datagram> Reliable<D> {
     }
 }
 
+impl<D: Datagram> fmt::Debug for Reliable<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reliable").finish_non_exhaustive()
+    }
+}
+
 impl<D: Datagram + Described> Described for Reliable<D> {
     const SPEC: &'static Spec = D::SPEC;
 }
@@ -191,8 +197,7 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
 
     fn route(&self, peer: PeerId) -> Route {
         let State { link, board, .. } = &*self.shared.lock();
-        let route = board.route(link, peer);
-        route.expect("the engine asks only about connected peers")
+        board.route(link, peer)
     }
 
     #[inline]

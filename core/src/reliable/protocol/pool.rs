@@ -1,30 +1,35 @@
 //! Packet buffers, used again so that steady traffic allocates nothing.
 
-/// The capacity of a buffer for a short packet.
+/// The least capacity of a buffer. The larger ones are this much above a power of two, as are the
+/// frames that carry such a message.
 const SMALL: usize = 64;
 /// What it takes to keep track of a packet.
 const OVERHEAD: usize = 64;
 /// Spare buffers past this weight are freed.
 const MAX_SPARE: usize = 4 << 20;
-/// Sizes double from [`SMALL`] to 64 KiB.
-const SIZES: usize = 11;
+/// The number of capacities, up to 64 KiB.
+const SIZES: usize = 12;
 /// The longest body of a packet.
-pub const MAX_BODY: usize = SMALL << (SIZES - 1);
+pub const MAX_BODY: usize = capacity(SIZES - 1);
 
 /// The memory that a packet of `len` bytes takes.
 #[inline(always)]
 pub fn weight(len: usize) -> usize {
-    capacity(len) + OVERHEAD
+    capacity(shelf(len)) + OVERHEAD
 }
 
 #[inline(always)]
-fn capacity(len: usize) -> usize {
-    len.next_power_of_two().max(SMALL)
+const fn capacity(shelf: usize) -> usize {
+    SMALL + SMALL * (1 << shelf >> 1)
 }
 
+/// The first shelf whose buffers hold `len` bytes.
 #[inline(always)]
-fn shelf(capacity: usize) -> usize {
-    (capacity / SMALL).ilog2() as usize
+fn shelf(len: usize) -> usize {
+    match len.saturating_sub(SMALL).div_ceil(SMALL) {
+        0 => 0,
+        units => 1 + units.next_power_of_two().ilog2() as usize,
+    }
 }
 
 #[derive(Debug, Default)]
@@ -41,8 +46,8 @@ impl Pool {
     /// An empty buffer with room for `len` bytes, which is at most [`MAX_BODY`].
     #[inline]
     pub fn take(&mut self, len: usize) -> Vec<u8> {
-        let Some(buffer) = self.shelves[shelf(capacity(len))].pop() else {
-            return Vec::with_capacity(capacity(len));
+        let Some(buffer) = self.shelves[shelf(len)].pop() else {
+            return Vec::with_capacity(capacity(shelf(len)));
         };
         self.spare -= buffer.capacity() + OVERHEAD;
         buffer

@@ -48,6 +48,8 @@ pub struct Switchboard<D: Datagram> {
     operations: HashMap<u64, PeerId>,
     pub(super) starved: Option<String>,
     pub(super) upkeep: Upkeep,
+    /// The route of a peer to which no path was found.
+    dead_end: Route,
 }
 
 impl<D: Datagram> Switchboard<D> {
@@ -72,6 +74,15 @@ impl<D: Datagram> Switchboard<D> {
             operations: HashMap::default(),
             starved: None,
             upkeep: Upkeep::new(setup.silence),
+            dead_end: Route {
+                spec: setup.spec,
+                device: setup.device.name.clone(),
+                mode: "",
+                max_frame: Frame::MIN_CAPACITY,
+                max_stream_frame: Frame::MIN_CAPACITY,
+                max_eager: 0,
+                max_copy: 0,
+            },
         }
     }
 
@@ -160,15 +171,18 @@ impl<D: Datagram> Switchboard<D> {
         }
     }
 
-    pub fn route(&self, link: &D, peer: PeerId) -> Option<Route> {
-        let mut route = link.route(&self.of(peer)?.path);
+    pub fn route(&self, link: &D, peer: PeerId) -> Route {
+        let Some(connection) = self.of(peer) else {
+            return self.dead_end.clone();
+        };
+        let mut route = link.route(&connection.path);
         route.max_frame = route.max_frame.min(MAX_BODY);
         // A frame is taken whole, so it must fit the window, also after the path's packets shrink.
         let packets = (WINDOW_BYTES / weight(route.max_frame)).min(WINDOW) / 8;
         let most = (packets * route.max_frame).min(WINDOW / 2 * Frame::MIN_CAPACITY);
         let whole_packets = route.max_stream_frame.min(most) / route.max_frame;
         route.max_stream_frame = whole_packets.max(1) * route.max_frame;
-        Some(route)
+        route
     }
 
     /// Notes a one-sided operation, and gives its path if the connection stands.
@@ -348,6 +362,7 @@ impl<D: Datagram> Switchboard<D> {
             fallbacks: 0,
             retransmits: self.common.retransmits,
             rejected: self.rejected,
+            ..LinkCounters::default()
         }
     }
 }

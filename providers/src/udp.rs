@@ -1,0 +1,207 @@
+//! UDP through kernel sockets, with batched system calls and segmentation offload.
+
+mod inbox;
+mod message;
+mod outbox;
+mod port;
+
+/// What `specs/udp.toml` generates.
+pub mod spec {
+    tautline_hw::provider!(builtin = "udp");
+}
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use tautline_hw::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
+use tautline_hw::shared::Payload;
+use tautline_hw::{
+    Address, Arm, Busy, Described, Link, Loss, LossKind, OpenError, Route, Setup, Spec, ip,
+};
+
+use self::inbox::Inbox;
+use self::port::Port;
+use self::spec::limits;
+
+/// A socket that has been quiet is read on one poll in this many.
+const QUIET_POLLS: u32 = 64;
+/// How soon to try again when the kernel has no room for a packet.
+const RETRY: Duration = Duration::from_micros(100);
+
+/// The way to a peer. Paths to one socket address are equal.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    pub(crate) to: SocketAddr,
+    /// The longest body that crossed it whole when it was made.
+    max_body: usize,
+    /// The same, as last measured.
+    pub(crate) fits: usize,
+    /// The count of "too big" reports at that time.
+    measured_at: u32,
+}
+
+impl PartialEq for Path {
+    fn eq(&self, other: &Self) -> bool {
+        (self.to.ip(), self.to.port()) == (other.to.ip(), other.to.port())
+    }
+}
+
+impl From<SocketAddr> for Path {
+    /// A path for the shortest packets only.
+    fn from(to: SocketAddr) -> Self {
+        Self {
+            to,
+            max_body: MIN_BODY,
+            fits: MIN_BODY,
+            measured_at: 0,
+        }
+    }
+}
+
+/// The `udp` provider.
+#[derive(Debug)]
+pub struct Udp {
+    /// The socket on the device's address, then the one on loopback if that is another.
+    ports: Vec<Port>,
+    /// The socket that was last used, which every poll reads.
+    recent: usize,
+    polls: u32,
+    inbox: Inbox,
+    pub(crate) bound: SocketAddr,
+    setup: Setup,
+}
+
+impl Described for Udp {
+    const SPEC: &'static Spec = &spec::SPEC;
+}
+
+impl Udp {
+    /// Reads the sockets that were used lately, and on one call in `quiet_polls` all of them.
+    #[inline]
+    pub(crate) fn poll_lazily(
+        &mut self,
+        quiet_polls: u32,
+        arrivals: &mut impl Arrivals<Path>,
+    ) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        let reads_all = self.polls.is_multiple_of(quiet_polls);
+        let mut moved = false;
+        for (at, port) in self.ports.iter_mut().enumerate() {
+            if (port.cool() || reads_all) && port.poll(&mut self.inbox, arrivals) {
+                (moved, self.recent) = (true, at);
+            }
+        }
+        moved
+    }
+
+    fn too_big_reports(&self) -> u32 {
+        self.ports[0].too_big_reports
+    }
+
+    fn measure(&self, to: SocketAddr) -> rustix::io::Result<usize> {
+        let datagram = port::longest_datagram(self.bound, to)?.min(limits::MAX_DATAGRAM);
+        Ok(datagram.saturating_sub(HEADER).max(MIN_BODY))
+    }
+}
+
+// SAFETY: bodies are copied during the call that lends them, and no memory is exposed.
+unsafe impl Datagram for Udp {
+    const LINK: Link = spec::SPEC.link;
+    type Path = Path;
+
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let (ports, bound) = port::open(setup)?;
+        Ok(Self {
+            ports,
+            recent: 0,
+            polls: 0,
+            inbox: Inbox::default(),
+            bound,
+            setup: setup.clone(),
+        })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        ip::to_locator(self.bound)
+    }
+
+    fn reaches(&self, address: &Address) -> bool {
+        let at = address
+            .locator(spec::SPEC.wire_id)
+            .and_then(ip::from_locator);
+        at.is_some_and(|at| at.is_ipv4() == self.bound.is_ipv4())
+    }
+
+    fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
+        let to = ip::destination(address, &self.setup)?;
+        if self.bound.ip().is_loopback() && !to.ip().is_loopback() {
+            let why = "it is on another host or in another network namespace, and this endpoint \
+                       uses only loopback; give this one a device with TAUTLINE_DEVICE";
+            return Err(Loss::new(LossKind::Unreachable, why));
+        }
+        let fits = self.measure(to);
+        let fits = fits.map_err(|errno| Loss::os(&format!("finding a route to {to}"), errno))?;
+        Ok(Path {
+            to,
+            max_body: fits,
+            fits,
+            measured_at: self.too_big_reports(),
+        })
+    }
+
+    fn route(&self, path: &Path) -> Route {
+        Route {
+            spec: &spec::SPEC,
+            device: ip::carrier(&self.setup.device, path.to.ip().is_loopback()),
+            mode: "",
+            max_frame: path.max_body,
+            // One train of packets, for the kernel to cut.
+            max_stream_frame: limits::MAX_STREAM_FRAME
+                .min(outbox::train_length(HEADER + path.max_body) * path.max_body),
+            max_eager: limits::MAX_EAGER,
+            max_copy: 0,
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+        self.recent = usize::from(to.to.ip().is_loopback()) * (self.ports.len() - 1);
+        self.ports[self.recent].send(to.to, header, body)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.ports.iter_mut().for_each(Port::flush);
+    }
+
+    #[inline]
+    fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        self.ports[self.recent].nudge();
+        self.poll_lazily(QUIET_POLLS, arrivals)
+    }
+
+    fn tick(&mut self, _now: Duration, _arrivals: &mut impl Arrivals<Path>) {
+        self.ports.iter_mut().for_each(Port::nudge);
+    }
+
+    fn refresh(&mut self, path: &mut Path) -> Option<usize> {
+        if path.measured_at != self.too_big_reports() {
+            path.fits = self.measure(path.to).ok()?.min(path.max_body);
+            path.measured_at = self.too_big_reports();
+        }
+        Some(path.fits)
+    }
+
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.ports.iter().map(AsFd::as_fd).collect()
+    }
+
+    fn arm(&mut self) -> Arm {
+        Arm::Sleep(self.ports.iter().any(Port::is_stalled).then_some(RETRY))
+    }
+
+    fn disarm(&mut self) {
+        self.ports.iter_mut().for_each(Port::nudge);
+    }
+}

@@ -1,0 +1,243 @@
+//! UDP over AF_XDP rings. On the wire it is the `udp` provider.
+//!
+//! A kernel socket holds the port, and carries whatever the rings cannot: peers on this host,
+//! packets to a next hop that is not yet resolved, IP fragments and ICMP errors.
+
+mod bypass;
+mod headers;
+mod program;
+mod queue;
+mod tables;
+
+/// What `specs/xdp.toml` generates.
+pub mod spec {
+    tautline_hw::provider!(builtin = "xdp");
+}
+
+use std::cell::Cell;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use tautline_hw::datagram::{Arrivals, Datagram, Header};
+use tautline_hw::shared::Payload;
+use tautline_hw::{
+    Address, Arm, Busy, Caps, Described, Link, Loss, OpenError, Route, Setup, Spec, Started,
+};
+
+use self::bypass::Bypass;
+use self::spec::limits;
+use self::tables::{Mac, NextHop};
+use crate::udp::{self, Udp};
+
+/// The kernel's socket, if it has been quiet, is read on one poll in this many.
+const QUIET_POLLS: u32 = 4096;
+/// The kernel's tables are read again on one refresh in this many.
+const REFRESHES: u8 = 5;
+
+/// The way to a peer.
+#[derive(Debug)]
+pub struct Path {
+    kernel: udp::Path,
+    /// False if the kernel routes it by another interface.
+    is_on_device: bool,
+    /// Unset while the kernel is to carry packets, which makes it resolve or confirm the hop.
+    next_hop: Cell<Option<Mac>>,
+    /// Packets sent since then.
+    detours: Cell<u32>,
+    refreshes: u8,
+}
+
+impl PartialEq for Path {
+    fn eq(&self, other: &Self) -> bool {
+        self.kernel == other.kernel
+    }
+}
+
+impl From<udp::Path> for Path {
+    fn from(kernel: udp::Path) -> Self {
+        Self {
+            kernel,
+            is_on_device: false,
+            next_hop: Cell::new(None),
+            detours: Cell::new(0),
+            refreshes: 0,
+        }
+    }
+}
+
+/// Passes on what the kernel's socket reports.
+struct FromKernel<'a, A>(&'a mut A);
+
+impl<A: Arrivals<Path>> Arrivals<udp::Path> for FromKernel<'_, A> {
+    #[inline]
+    fn packet(
+        &mut self,
+        header: &Header,
+        body: Payload<'_>,
+        origin: impl FnOnce() -> Option<udp::Path>,
+    ) {
+        self.0.packet(header, body, || origin().map(Path::from));
+    }
+
+    fn bounced(&mut self, path: &udp::Path, header: Option<&Header>, loss: Loss) {
+        self.0.bounced(&Path::from(*path), header, loss);
+    }
+
+    fn rejected(&mut self) {
+        self.0.rejected();
+    }
+
+    fn finished(&mut self, token: u64, outcome: Started) {
+        self.0.finished(token, outcome);
+    }
+}
+
+/// The `xdp` provider.
+#[derive(Debug)]
+pub struct Xdp {
+    /// `None` if another endpoint has the interface.
+    bypass: Option<Bypass>,
+    kernel: Udp,
+}
+
+impl Described for Xdp {
+    const SPEC: &'static Spec = &spec::SPEC;
+}
+
+impl Xdp {
+    /// Reads a path from the kernel's tables. A hop that the kernel doubts is left unset.
+    fn look_up(&mut self, path: &mut Path) {
+        let bypass = self.bypass.as_mut();
+        let hop = bypass.map_or(NextHop::Elsewhere, |bypass| bypass.next_hop(path.kernel.to));
+        path.is_on_device = hop != NextHop::Elsewhere;
+        path.detours.set(0);
+        path.next_hop.set(match hop {
+            NextHop::Known(mac) => Some(mac),
+            _ => None,
+        });
+    }
+
+    #[cold]
+    fn detour(&mut self, path: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+        let Some(bypass) = self.bypass.as_mut().filter(|_| path.is_on_device) else {
+            return self.kernel.send(&path.kernel, header, body);
+        };
+        bypass.flush();
+        self.kernel.send(&path.kernel, header, body)?;
+        self.kernel.flush();
+        path.detours.set(path.detours.get().wrapping_add(1));
+        if path.next_hop.get().is_none()
+            && path.detours.get().is_power_of_two()
+            && let NextHop::Known(mac) = bypass.next_hop(path.kernel.to)
+        {
+            path.next_hop.set(Some(mac));
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: bodies are copied during the call that lends them, and no memory is exposed.
+unsafe impl Datagram for Xdp {
+    const LINK: Link = spec::SPEC.link;
+    type Path = Path;
+
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let kernel = Udp::open(setup)?;
+        let name = setup.device.netdev.as_ref().unwrap_or(&setup.device.name);
+        let bypass = Bypass::open(name, kernel.bound)?;
+        if bypass.is_none() {
+            tracing::warn!("another endpoint has xdp on {name}, so this one uses udp");
+        }
+        Ok(Self { bypass, kernel })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        self.kernel.locator()
+    }
+
+    fn lacks(&self) -> Option<Caps> {
+        self.bypass.is_none().then_some(Caps::KERNEL_BYPASS)
+    }
+
+    fn reaches(&self, address: &Address) -> bool {
+        self.kernel.reaches(address)
+    }
+
+    fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
+        let mut path = Path::from(self.kernel.resolve(address)?);
+        self.look_up(&mut path);
+        Ok(path)
+    }
+
+    fn route(&self, path: &Path) -> Route {
+        let route = self.kernel.route(&path.kernel);
+        let mode = match &self.bypass {
+            Some(bypass) if path.is_on_device => {
+                return Route {
+                    spec: &spec::SPEC,
+                    mode: bypass.mode(),
+                    max_frame: route.max_frame.min(bypass.max_body),
+                    max_stream_frame: limits::MAX_STREAM_FRAME,
+                    max_eager: limits::MAX_EAGER,
+                    ..route
+                };
+            }
+            Some(_) => "instead of xdp: the route does not leave by its interface",
+            None => "instead of xdp: another endpoint has the interface",
+        };
+        Route { mode, ..route }
+    }
+
+    #[inline]
+    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+        match (&mut self.bypass, to.next_hop.get()) {
+            (Some(bypass), Some(mac)) if body.len() <= to.kernel.fits.min(bypass.max_body) => {
+                bypass.send(mac, to.kernel.to, header, body)
+            }
+            _ => self.detour(to, header, body),
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if let Some(bypass) = &mut self.bypass {
+            bypass.flush();
+        }
+        self.kernel.flush();
+    }
+
+    #[inline]
+    fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let Some(bypass) = &mut self.bypass else {
+            return self.kernel.poll(&mut FromKernel(arrivals));
+        };
+        let arrivals = &mut FromKernel(arrivals);
+        self.kernel.poll_lazily(QUIET_POLLS, arrivals) | bypass.poll(arrivals)
+    }
+
+    fn tick(&mut self, now: Duration, arrivals: &mut impl Arrivals<Path>) {
+        self.kernel.tick(now, &mut FromKernel(arrivals));
+    }
+
+    fn refresh(&mut self, path: &mut Path) -> Option<usize> {
+        path.refreshes = (path.refreshes + 1) % REFRESHES;
+        if path.refreshes == 0 {
+            self.look_up(path);
+        }
+        self.kernel.refresh(&mut path.kernel)
+    }
+
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        let queues = self.bypass.iter().flat_map(Bypass::sockets);
+        queues.chain(self.kernel.wait_fds()).collect()
+    }
+
+    fn arm(&mut self) -> Arm {
+        let rings = self.bypass.as_mut().map_or(Arm::Sleep(None), Bypass::arm);
+        rings.and(self.kernel.arm())
+    }
+
+    fn disarm(&mut self) {
+        self.kernel.disarm();
+    }
+}

@@ -1,0 +1,224 @@
+//! An endpoint's hold on an interface: the program, and a socket on each queue.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self as unix, UnixDatagram};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use tautline_hw::datagram::{Arrivals, HEADER, Header};
+use tautline_hw::shared::Payload;
+use tautline_hw::{Arm, Busy, OpenError};
+
+use super::headers::{Station, udp_offset};
+use super::program::{Attachment, Program};
+use super::queue::{self, Queue, Sizes};
+use super::spec::{Ethernet, Udp, limits};
+use super::tables::{Interface, Mac, NextHop, Tables};
+use crate::udp;
+
+/// The frame sizes that every kernel takes.
+const SMALL_FRAME: usize = 2048;
+const LARGE_FRAME: usize = 4096;
+/// What the kernel keeps free at the start of a frame.
+const HEADROOM: usize = 256;
+/// Drivers may need several buffers for a packet above this MTU.
+const MAX_PLAIN_MTU: usize = 3000;
+/// The kernel frees a queue some time after the socket on it has closed.
+const RELEASE_TIME: Duration = Duration::from_secs(2);
+/// How soon to try again when the device has no room for a packet.
+const RETRY: Duration = Duration::from_micros(100);
+
+#[derive(Debug)]
+pub struct Bypass {
+    _attachment: Attachment,
+    /// The first also transmits.
+    queues: Vec<Queue>,
+    station: Station,
+    interface: u32,
+    tables: Tables,
+    /// The longest body that a frame holds.
+    pub max_body: usize,
+    /// Tells other endpoints that the program on the interface is Tautline's.
+    _claim: UnixDatagram,
+}
+
+/// Describes a step that failed, with the remedy for the errors that have one.
+fn explain(doing: &str, name: &str, error: impl Into<io::Error>) -> OpenError {
+    let error = error.into();
+    let remedy = match Errno::from_io_error(&error) {
+        Some(Errno::PERM | Errno::ACCESS) => {
+            "xdp needs privileges: run as root, or grant them with \
+             `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,cap_ipc_lock+ep PROGRAM`"
+                .into()
+        }
+        Some(Errno::BUSY | Errno::EXIST) => format!(
+            "another XDP program or AF_XDP socket has the interface: see `ip link show {name}`, \
+             and stop its owner or remove it with `ip link set {name} xdp off`"
+        ),
+        Some(Errno::NOBUFS) => format!(
+            "the limit on locked memory is {} bytes: raise it with `ulimit -l`, or grant \
+             cap_ipc_lock",
+            getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX)
+        ),
+        Some(
+            Errno::AFNOSUPPORT | Errno::NOSYS | Errno::INVAL | Errno::OPNOTSUPP | Errno::RANGE,
+        ) => {
+            "xdp needs Linux 5.9 or later with CONFIG_XDP_SOCKETS, and a driver that takes XDP at \
+             the interface's MTU and channel count: see `dmesg`, and try an MTU of 1500"
+                .into()
+        }
+        _ => return OpenError::os(&format!("{doing} on {name}"), error),
+    };
+    OpenError(format!(
+        "{doing} on {name}: {error}; {remedy}; or use the udp provider"
+    ))
+}
+
+fn once_released<T>(mut attempt: impl FnMut() -> Result<T, Errno>) -> Result<T, Errno> {
+    let deadline = Instant::now() + RELEASE_TIME;
+    loop {
+        match attempt() {
+            Err(Errno::BUSY) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            result => return result,
+        }
+    }
+}
+
+/// `None` if another endpoint has it. Abstract names are per network namespace, as indices are.
+fn claim(interface: u32) -> io::Result<Option<UnixDatagram>> {
+    let name = unix::SocketAddr::from_abstract_name(format!("tautline-xdp-{interface}"))?;
+    match UnixDatagram::bind_addr(&name) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
+        claim => claim.map(Some),
+    }
+}
+
+impl Bypass {
+    /// Takes the packets for `at` off an interface. `None` if another endpoint has that.
+    pub fn open(name: &str, at: SocketAddr) -> Result<Option<Self>, OpenError> {
+        if cfg!(target_endian = "big") {
+            return Err(OpenError("xdp needs a little-endian host; use udp".into()));
+        }
+        let reading = |errno| explain("reading the kernel's tables", name, errno);
+        let mut tables = Tables::open().map_err(reading)?;
+        let interface = tables
+            .interface(name)
+            .map_err(reading)?
+            .ok_or_else(|| OpenError(format!("{name} is not Ethernet; use the udp provider")))?;
+        queue::socket().map_err(|errno| explain("opening an AF_XDP socket", name, errno))?;
+        let claim = claim(interface.index);
+        let Some(claim) = claim.map_err(|error| explain("claiming xdp", name, error))? else {
+            return Ok(None);
+        };
+        let needed = HEADROOM + Ethernet::SIZE + interface.mtu;
+        let frame = needed.next_power_of_two().clamp(SMALL_FRAME, LARGE_FRAME);
+        let longest = Ethernet::SIZE + interface.mtu.min(MAX_PLAIN_MTU);
+        let max_datagram = longest.saturating_sub(udp_offset(at) + Udp::SIZE);
+        let is_jumbo = interface.mtu > MAX_PLAIN_MTU;
+        let program = Program::load(at, max_datagram, limits::MAX_QUEUES, is_jumbo)
+            .map_err(|errno| explain("loading the XDP program", name, errno))?;
+        // First, since a driver may grant zero-copy only while it runs a program.
+        let attachment = once_released(|| program.attach(interface.index))
+            .map_err(|errno| explain("attaching the XDP program", name, errno))?;
+        let queues = Self::open_queues(interface, frame, &program)
+            .map_err(|error| explain("opening an AF_XDP socket", name, error))?;
+        Ok(Some(Self {
+            _attachment: attachment,
+            queues,
+            station: Station {
+                mac: interface.mac,
+                at,
+                scratch: Vec::new(),
+            },
+            interface: interface.index,
+            tables,
+            max_body: max_datagram.saturating_sub(HEADER),
+            _claim: claim,
+        }))
+    }
+
+    fn open_queues(
+        interface: Interface,
+        frame: usize,
+        program: &Program,
+    ) -> io::Result<Vec<Queue>> {
+        let count = interface.queues.clamp(1, limits::MAX_QUEUES);
+        let share = (limits::RECEIVE_FRAMES / count.next_power_of_two())
+            .clamp(limits::MIN_QUEUE_FRAMES, limits::MAX_QUEUE_FRAMES);
+        let mut queues = Vec::new();
+        for number in 0..count as u32 {
+            let mut queue = Queue::new(Sizes {
+                frame,
+                receive: share as u32,
+                transmit: u32::from(number == 0) * limits::TRANSMIT_FRAMES as u32,
+            })?;
+            match once_released(|| queue.bind(interface.index, number)) {
+                // The interface counts queues that are not switched on, too.
+                Err(Errno::INVAL) if number > 0 => break,
+                bound => bound?,
+            }
+            program.direct(number, queue.as_fd())?;
+            queues.push(queue);
+        }
+        Ok(queues)
+    }
+
+    pub fn mode(&self) -> &'static str {
+        if self.queues[0].is_zero_copy {
+            "zero-copy, need-wakeup"
+        } else {
+            "copy"
+        }
+    }
+
+    pub fn next_hop(&mut self, to: SocketAddr) -> NextHop {
+        let from = self.station.at.ip();
+        self.tables.next_hop(self.interface, from, to)
+    }
+
+    #[inline]
+    pub fn send(
+        &mut self,
+        mac: Mac,
+        to: SocketAddr,
+        header: &Header,
+        body: Payload<'_>,
+    ) -> Result<(), Busy> {
+        self.queues[0].transmit(|frame| self.station.wrap(frame, (mac, to), header, body))
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        self.queues[0].flush();
+    }
+
+    #[inline]
+    pub fn poll(&mut self, arrivals: &mut impl Arrivals<udp::Path>) -> bool {
+        self.flush();
+        let (station, mut moved) = (&self.station, false);
+        for queue in &mut self.queues {
+            moved |= queue.receive(|frame| match station.unwrap(frame) {
+                Some((header, body)) => {
+                    arrivals.packet(&header, body, || station.origin(frame).map(udp::Path::from));
+                }
+                None => arrivals.rejected(),
+            });
+        }
+        moved
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.queues.iter().map(AsFd::as_fd)
+    }
+
+    pub fn arm(&mut self) -> Arm {
+        self.flush();
+        Arm::Sleep(self.queues[0].is_pending().then_some(RETRY))
+    }
+}
