@@ -1,1 +1,3 @@
 //! Tests of Tautline that span crates or processes.
+
+pub mod simulation;

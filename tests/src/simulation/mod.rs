@@ -1,0 +1,123 @@
+//! The real engine and reliability layer, over a seeded network that runs on its own clock.
+
+pub mod heap;
+pub mod traffic;
+
+mod link;
+mod network;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use tautline::providers::udp::spec::SPEC;
+use tautline::{Address, Config, Endpoint, Reliable, Wait};
+use tautline_hw::datagram::Datagram;
+use tautline_hw::{Device, Identity, Setup};
+
+pub use self::link::Wire;
+use self::network::Network;
+pub use self::network::{Conditions, Tally};
+
+/// A link that loses, repeats and corrupts packets, as Ethernet may.
+pub type Lossy = Wire<false, false>;
+/// A link that loses packets and has its own checksum, as Omni-Path has.
+pub type Checked = Wire<false, true>;
+/// A link that only reorders, as EFA does.
+pub type Unordered = Wire<true, true>;
+
+/// A simulated cluster. Hosts are numbered from 0, and each runs at most one endpoint.
+#[derive(Clone)]
+pub struct World(Arc<Mutex<Network>>);
+
+/// An endpoint in a [`World`].
+pub struct Node<D: Datagram> {
+    /// Its blocking calls time out at once.
+    pub endpoint: Endpoint<Reliable<D>>,
+    /// One step of the thread that stands in for an application that is away.
+    pub mind: Box<dyn Fn()>,
+}
+
+impl World {
+    /// A world in which everything follows from `seed`.
+    pub fn new(seed: u64, conditions: Conditions) -> Self {
+        Self(Arc::new(Mutex::new(Network::new(seed, conditions))))
+    }
+
+    fn network(&self) -> MutexGuard<'_, Network> {
+        self.0.lock().unwrap_or_else(|poison| poison.into_inner())
+    }
+
+    /// The address of a new endpoint on a host.
+    pub fn address_on(&self, host: u32) -> Address {
+        let rng = &mut self.network().rng;
+        let identity = Identity {
+            id: rng.u64(..),
+            secret: rng.u64(..),
+            host: [0; 6],
+        };
+        let address = Address::new(identity).with_link(SPEC.wire_id, &host.to_le_bytes());
+        address.expect("an address has room for four bytes")
+    }
+
+    /// Starts an endpoint on a host, in the place of any that was there.
+    pub fn start<const RELIABLE: bool, const CHECKED: bool>(
+        &self,
+        host: u32,
+        silence: Duration,
+    ) -> Node<Wire<RELIABLE, CHECKED>> {
+        let address = self.address_on(host);
+        let setup = Setup {
+            spec: &SPEC,
+            device: Device::default(),
+            identity: address.identity(),
+            sleeps: false,
+            ports: None,
+            silence,
+        };
+        let life = self.network().boot(host);
+        let (link, mind) = Reliable::simulated(Wire::new(self.clone(), host, life), &setup);
+        let config = Config::new()
+            .wait(Wait::Spin)
+            .timeout(Duration::ZERO)
+            .unreachable_after(silence);
+        Node {
+            endpoint: Endpoint::over(link, address, &config).expect("a descriptor is free"),
+            mind: Box::new(mind),
+        }
+    }
+
+    /// Cuts a host's endpoint off for good, so that dropping it tells nobody.
+    pub fn kill(&self, host: u32) {
+        self.network().kill(host);
+    }
+
+    /// Loses everything to and from a host for a while.
+    pub fn partition(&self, host: u32, time: Duration) {
+        self.network().partition(host, time);
+    }
+
+    /// Changes the conditions for packets sent from now on.
+    pub fn change(&self, change: impl FnOnce(&mut Conditions)) {
+        change(&mut self.network().conditions);
+    }
+
+    /// The time since the start.
+    pub fn now(&self) -> Duration {
+        self.network().now
+    }
+
+    /// Lets exactly this much time pass.
+    pub fn pass(&self, time: Duration) {
+        self.network().now += time;
+    }
+
+    /// Moves on to the next arrival. If none is near, it takes ever longer steps.
+    pub fn step(&self) {
+        self.network().step();
+    }
+
+    /// What the network has done so far.
+    pub fn tally(&self) -> Tally {
+        self.network().tally
+    }
+}

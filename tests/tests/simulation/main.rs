@@ -1,0 +1,8 @@
+//! The reliability layer: under the real engine in simulation, and over real UDP sockets.
+
+mod chaos;
+mod situations;
+mod sockets;
+
+#[global_allocator]
+static HEAP: tautline_tests::simulation::heap::Counting = tautline_tests::simulation::heap::Counting;
