@@ -1,31 +1,10 @@
 //! Steady traffic allocates nothing.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Duration;
 
 use tautline::select::Request;
 use tautline::{Access, Atomic, Buffer, Config, Endpoint, Error, Filter, Peer, Target, Ticket};
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it is the system's allocator, with a count beside it. Reallocation goes through `alloc`.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: passed on from the caller.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: passed on from the caller.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
+use tautline_tests::simulation::heap::{Counting, allocations};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -120,10 +99,10 @@ impl Pair {
 fn allocations_in_steady_state(provider: &str) -> u64 {
     let mut pair = Pair::open(provider);
     (0..200).for_each(|_| pair.round());
-    let before = ALLOCATIONS.get();
+    let before = allocations();
     assert!(before > 0, "the allocator is not counting");
     (0..300).for_each(|_| pair.round());
-    ALLOCATIONS.get() - before
+    allocations() - before
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tautline::{Event, Filter};
+use tautline::Event;
 
 use super::{Conditions, Lossy, Node, World};
 
@@ -11,7 +11,7 @@ const SILENCE: Duration = Duration::from_secs(300);
 const STEP: Duration = Duration::from_micros(10);
 /// Short enough to be sent eagerly, so that only the link's own control shares out the cable.
 const MESSAGE: usize = 16 << 10;
-/// How many messages each sender keeps posted.
+/// How many sends and receives each stream keeps posted.
 const DEPTH: usize = 8;
 
 /// What a run achieved after its first quarter.
@@ -40,10 +40,10 @@ pub fn run(conditions: Conditions, streams: &[(u32, u32)], time: Duration) -> Ou
             let peer = sender.peer(&address).expect("the two share a link");
             let ticket = sender.post_send(peer, stream, vec![0; MESSAGE]);
             sender.enqueue(ticket, 0);
+            let receiver = &mut nodes[to as usize].endpoint;
+            let ticket = receiver.post_recv(stream, vec![0; MESSAGE]);
+            receiver.enqueue(ticket, 1);
         }
-        let receiver = &mut nodes[to as usize].endpoint;
-        let ticket = receiver.post_recv(Filter::ANY_TAG, vec![0; MESSAGE]);
-        receiver.enqueue(ticket, 1);
     }
     let began = world.now();
     let mut received = vec![0.0; streams.len()];
@@ -56,7 +56,11 @@ pub fn run(conditions: Conditions, streams: &[(u32, u32)], time: Duration) -> Ou
         for &host in &order {
             let endpoint = &mut nodes[host].endpoint;
             while let Some(event) = endpoint.try_next_event() {
-                let Event::Done { context, completion } = event else {
+                let Event::Done {
+                    context,
+                    completion,
+                } = event
+                else {
                     continue;
                 };
                 let message = completion.result.expect("no peer is lost");
@@ -64,7 +68,7 @@ pub fn run(conditions: Conditions, streams: &[(u32, u32)], time: Duration) -> Ou
                     endpoint.post_send(message.peer, message.tag, completion.buffer)
                 } else {
                     received[message.tag as usize] += f64::from(is_counted) * MESSAGE as f64;
-                    endpoint.post_recv(Filter::ANY_TAG, completion.buffer)
+                    endpoint.post_recv(message.tag, completion.buffer)
                 };
                 endpoint.enqueue(ticket, context);
             }

@@ -163,7 +163,10 @@ impl<const RELIABLE: bool, const CHECKED: bool> Run<RELIABLE, CHECKED> {
         };
         while let Some(event) = endpoint.try_next_event() {
             match event {
-                Event::Done { context, completion } => {
+                Event::Done {
+                    context,
+                    completion,
+                } => {
                     *self.unfinished_sends.entry(own).or_default() -= 1;
                     let is_alive = self.started[context as usize].1;
                     assert!(completion.result.is_ok() || !is_alive, "{completion:?}");
@@ -195,7 +198,10 @@ impl<const RELIABLE: bool, const CHECKED: bool> Run<RELIABLE, CHECKED> {
             let ticket = endpoint.post_recv(Filter::ANY_TAG, buffer);
             process.receives.push_back(ticket);
         }
-        let is_idle = self.unfinished_sends.get(&own).is_none_or(|count| *count == 0);
+        let is_idle = self
+            .unfinished_sends
+            .get(&own)
+            .is_none_or(|count| *count == 0);
         // A flush that times out is slow, so try only now and then.
         if process.is_leaving && is_idle && self.rng.u8(..8) == 0 {
             for (&to, &peer) in &process.peers {
@@ -221,13 +227,21 @@ impl<const RELIABLE: bool, const CHECKED: bool> Run<RELIABLE, CHECKED> {
     fn is_done(&self) -> bool {
         let is_alive = |process: usize| self.started[process].1;
         let has_arrived = |(&(from, to), stream): (&(usize, usize), &Stream)| {
-            let owed = if is_alive(from) { stream.lengths.len() } else { stream.flushed };
+            let owed = if is_alive(from) {
+                stream.lengths.len()
+            } else {
+                stream.flushed
+            };
             !is_alive(to) || stream.received >= owed
         };
         let mut sends = self.unfinished_sends.iter();
         self.streams.iter().all(has_arrived)
             && sends.all(|(&process, &count)| count == 0 || !is_alive(process))
-            && self.hosts.iter().flatten().all(|process| !process.is_leaving)
+            && self
+                .hosts
+                .iter()
+                .flatten()
+                .all(|process| !process.is_leaving)
     }
 
     fn go(seed: u64) -> Tally {
@@ -250,7 +264,11 @@ impl<const RELIABLE: bool, const CHECKED: bool> Run<RELIABLE, CHECKED> {
         }
         while !run.is_done() {
             run.step();
-            assert!(run.world.now() < DEADLINE, "{conditions:?}: {:?}", run.streams);
+            assert!(
+                run.world.now() < DEADLINE,
+                "{conditions:?}: {:?}",
+                run.streams
+            );
             assert!(heap::held() - heap_before < MAX_HEAP);
         }
         run.world.tally()
@@ -264,14 +282,19 @@ fn run_seed(seed: u64) -> Tally {
         _ => Run::<false, false>::go,
     };
     catch_unwind(|| run(seed)).unwrap_or_else(|_| {
-        panic!("seed {seed} failed; run it again with TAUTLINE_SEEDS={seed}..{}", seed + 1)
+        panic!(
+            "seed {seed} failed; run it again with TAUTLINE_SEEDS={seed}..{}",
+            seed + 1
+        )
     })
 }
 
 #[test]
 fn every_message_arrives_once_and_in_order() {
     let seeds = std::env::var("TAUTLINE_SEEDS").map_or(SEEDS, |text| {
-        let (start, end) = text.split_once("..").expect("TAUTLINE_SEEDS is like 0..100");
+        let (start, end) = text
+            .split_once("..")
+            .expect("TAUTLINE_SEEDS is like 0..100");
         start.trim().parse().unwrap()..end.trim().parse().unwrap()
     });
     let threads = std::thread::available_parallelism().map_or(1, usize::from);

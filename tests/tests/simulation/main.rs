@@ -5,4 +5,5 @@ mod situations;
 mod sockets;
 
 #[global_allocator]
-static HEAP: tautline_tests::simulation::heap::Counting = tautline_tests::simulation::heap::Counting;
+static HEAP: tautline_tests::simulation::heap::Counting =
+    tautline_tests::simulation::heap::Counting;

@@ -21,7 +21,12 @@ impl Pair {
         let world = World::new(7, conditions);
         let (mut near, far): (Node<Lossy>, _) = (world.start(0, SILENCE), world.start(1, SILENCE));
         let to_far = near.endpoint.peer(&far.endpoint.address()).unwrap();
-        let mut pair = Self { world, near, far, to_far };
+        let mut pair = Self {
+            world,
+            near,
+            far,
+            to_far,
+        };
         pair.exchange(0);
         pair
     }
@@ -45,7 +50,9 @@ impl Pair {
         self.near.endpoint.try_send(self.to_far, tag, b"x").unwrap();
         self.until(|pair| {
             pair.near.endpoint.progress();
-            pair.take().inspect(|found| assert_eq!(*found, tag)).is_some()
+            pair.take()
+                .inspect(|found| assert_eq!(*found, tag))
+                .is_some()
         })
     }
 
@@ -78,7 +85,10 @@ fn an_idle_peer_that_is_killed_is_reported_within_a_second() {
     pair.idle(SECOND);
     pair.world.kill(1);
     let (kind, time) = pair.loss(|| ());
-    assert!(kind == LossKind::Exited && time < SECOND, "{kind:?} {time:?}");
+    assert!(
+        kind == LossKind::Exited && time < SECOND,
+        "{kind:?} {time:?}"
+    );
 }
 
 #[test]
@@ -87,7 +97,10 @@ fn a_restarted_peer_is_not_taken_for_the_old_one() {
     let mut reborn: Node<Lossy> = pair.world.start(1, SILENCE);
     pair.near.endpoint.try_send(pair.to_far, 1, b"x").unwrap();
     let (kind, time) = pair.loss(|| assert!(reborn.endpoint.try_next_event().is_none()));
-    assert!(kind == LossKind::Exited && time < SECOND, "{kind:?} {time:?}");
+    assert!(
+        kind == LossKind::Exited && time < SECOND,
+        "{kind:?} {time:?}"
+    );
     assert!(reborn.endpoint.counters().rejected > 0);
     assert!(pair.near.endpoint.flush(pair.to_far).is_err());
 }
@@ -98,7 +111,10 @@ fn silence_is_unreachable_only_after_the_deadline() {
     pair.world.partition(1, 2 * SILENCE);
     let (kind, time) = pair.loss(|| ());
     assert_eq!(kind, LossKind::Unreachable);
-    assert!((SILENCE - SECOND..SILENCE + SECOND).contains(&time), "{time:?}");
+    assert!(
+        (SILENCE - SECOND..SILENCE + SECOND).contains(&time),
+        "{time:?}"
+    );
 }
 
 #[test]
@@ -134,20 +150,32 @@ fn a_peer_that_calls_again_after_a_lost_goodbye_is_served() {
     pair.idle(SECOND);
     pair.world.partition(1, SECOND / 100);
     pair.near.endpoint.disconnect(pair.to_far).unwrap();
-    pair.to_far = pair.near.endpoint.peer(&pair.far.endpoint.address()).unwrap();
+    pair.to_far = pair
+        .near
+        .endpoint
+        .peer(&pair.far.endpoint.address())
+        .unwrap();
     assert!(pair.exchange(1) < SECOND);
 }
 
 #[test]
 fn the_last_acknowledgement_leaves_with_the_receiver() {
-    let Pair { world, mut near, far, to_far } = Pair::new(Conditions::default());
+    let Pair {
+        world,
+        mut near,
+        far,
+        to_far,
+    } = Pair::new(Conditions::default());
     drop(far);
     world.kill(1);
     for _ in 0..100 {
         world.step();
         near.endpoint.progress();
     }
-    assert!(matches!(near.endpoint.route(to_far), Err(Error::PeerGone(_) | Error::Invalid(_))));
+    assert!(matches!(
+        near.endpoint.route(to_far),
+        Err(Error::PeerGone(_) | Error::Invalid(_))
+    ));
     near.endpoint.close().unwrap();
 }
 
@@ -168,7 +196,12 @@ fn replays_and_damage_are_counted_and_admit_nobody() {
     pair.near.endpoint.disconnect(pair.to_far).unwrap();
     pair.idle(3 * SECOND);
     let events = std::iter::from_fn(|| pair.far.endpoint.try_next_event());
-    assert_eq!(events.filter(|event| matches!(event, Event::Arrived(_))).count(), 1);
+    assert_eq!(
+        events
+            .filter(|event| matches!(event, Event::Arrived(_)))
+            .count(),
+        1
+    );
     assert_eq!(pair.take(), None);
     let rejected = pair.near.endpoint.counters().rejected + pair.far.endpoint.counters().rejected;
     assert!(rejected >= 150 + pair.world.tally().corrupted, "{rejected}");
@@ -206,32 +239,62 @@ fn a_flood_at_an_absent_receiver_takes_bounded_memory_and_outlasts_a_lap_of_numb
 #[test]
 fn a_faultless_path_sees_one_packet_a_message_and_no_repeat() {
     let mut pair = Pair::new(Conditions::default());
-    let to_near = pair.far.endpoint.peer(&pair.near.endpoint.address()).unwrap();
-    let counts = |pair: &Pair| (pair.world.tally().sent, pair.near.endpoint.counters().retransmits);
+    let to_near = pair
+        .far
+        .endpoint
+        .peer(&pair.near.endpoint.address())
+        .unwrap();
+    let counts = |pair: &Pair| {
+        (
+            pair.world.tally().sent,
+            pair.near.endpoint.counters().retransmits,
+        )
+    };
     let before = counts(&pair);
     for tag in 1..=500 {
         pair.exchange(tag);
         pair.far.endpoint.try_send(to_near, tag, b"x").unwrap();
-        pair.until(|pair| pair.near.endpoint.try_recv(tag, &mut [0]).unwrap().is_some());
+        pair.until(|pair| {
+            pair.near
+                .endpoint
+                .try_recv(tag, &mut [0])
+                .unwrap()
+                .is_some()
+        });
     }
     let after = counts(&pair);
-    assert!(after.0 - before.0 < 1020 && after.1 == before.1, "{before:?} {after:?}");
+    assert!(
+        after.0 - before.0 < 1020 && after.1 == before.1,
+        "{before:?} {after:?}"
+    );
 }
 
 #[test]
 fn one_percent_loss_leaves_most_of_the_bandwidth() {
-    let conditions = Conditions { loss: 0.01, ..Conditions::default() };
+    let conditions = Conditions {
+        loss: 0.01,
+        ..Conditions::default()
+    };
     let outcome = traffic::run(conditions, &[(0, 1)], Duration::from_millis(20));
     assert!(outcome.utilisation > 0.6, "{outcome:?}");
 }
 
 #[test]
 fn an_incast_shares_the_cable_and_keeps_it_full() {
-    let conditions = Conditions { buffer: 64 << 10, ..Conditions::default() };
+    let conditions = Conditions {
+        buffer: 64 << 10,
+        ..Conditions::default()
+    };
     let streams: Vec<_> = (1..=8).map(|host| (host, 0)).collect();
     let outcome = traffic::run(conditions, &streams, Duration::from_millis(30));
-    assert!(outcome.utilisation > 0.85 && outcome.fairness > 0.9, "{outcome:?}");
-    assert!(outcome.overflow > 0.0 && outcome.overflow < 0.1, "{outcome:?}");
+    assert!(
+        outcome.utilisation > 0.85 && outcome.fairness > 0.9,
+        "{outcome:?}"
+    );
+    assert!(
+        outcome.overflow > 0.0 && outcome.overflow < 0.1,
+        "{outcome:?}"
+    );
 }
 
 #[test]

@@ -38,7 +38,10 @@ fn a_sender_can_close_before_its_receiver_first_polls() {
     sender.close().unwrap();
     for tag in 0..100 {
         let mut buffer = [0; 3000];
-        assert_eq!(receiver.recv(Filter::ANY_TAG, &mut buffer).unwrap().tag, tag);
+        assert_eq!(
+            receiver.recv(Filter::ANY_TAG, &mut buffer).unwrap().tag,
+            tag
+        );
         assert_eq!(buffer, [tag as u8; 3000]);
     }
 }
@@ -77,7 +80,10 @@ fn garbage_is_counted_and_harms_no_connection() {
     let address = receiver.address();
     let peer = sender.peer(&address).unwrap();
     let port = ip::from_locator(address.locator(SPEC.wire_id).unwrap()).unwrap();
-    let (stranger, mut rng) = (UdpSocket::bind("127.0.0.1:0").unwrap(), fastrand::Rng::with_seed(1));
+    let (stranger, mut rng) = (
+        UdpSocket::bind("127.0.0.1:0").unwrap(),
+        fastrand::Rng::with_seed(1),
+    );
     for tag in 0..1000 {
         let mut garbage = vec![0; rng.usize(4..200)];
         rng.fill(&mut garbage);
@@ -93,7 +99,10 @@ fn garbage_is_counted_and_harms_no_connection() {
 #[test]
 fn steady_traffic_does_not_allocate() {
     let (mut near, mut far) = (open(), open());
-    let (to_far, to_near) = (near.peer(&far.address()).unwrap(), far.peer(&near.address()).unwrap());
+    let (to_far, to_near) = (
+        near.peer(&far.address()).unwrap(),
+        far.peer(&near.address()).unwrap(),
+    );
     let mut round_trips = |count| {
         let before = heap::allocations();
         for _ in 0..count {

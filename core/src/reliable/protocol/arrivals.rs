@@ -10,7 +10,7 @@ use super::pool::MAX_BODY;
 use super::receiver::Held;
 use super::switchboard::Switchboard;
 use super::wire::{self, Context, Greeting, Head, Purpose, Reason};
-use super::{ACK_DELAY, Nanos, WINDOW};
+use super::{ACK_DELAY, Nanos};
 
 /// Past this weight of undelivered packets in all, a lossy link keeps only each peer's reserve.
 const INCOMING_BUDGET: usize = 8 << 20;
@@ -324,16 +324,7 @@ impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
     fn bounced(&mut self, path: &D::Path, header: Option<&Header>, loss: Loss) {
         let quote = header.map(Head::of);
         for (slot, connection) in &mut self.board.connections {
-            let next = connection.sender.next_seq();
-            let is_its_packet = |head: Head| match head.purpose() {
-                Some(Purpose::Hello | Purpose::Probe) => head.word() == connection.nonce,
-                Some(Purpose::Reset) | None => false,
-                Some(_) => {
-                    head.slot() == connection.far.slot as usize
-                        && next.wrapping_sub(head.seq(next)) <= WINDOW as u64
-                }
-            };
-            if connection.path == *path && quote.is_none_or(is_its_packet) {
+            if connection.path == *path && quote.is_none_or(|head| connection.has_sent(head)) {
                 connection.end(loss.clone(), self.now);
                 connection.is_touched = true;
                 self.board.touched.push(slot as u32);

@@ -143,8 +143,8 @@ pub fn send_greeting<D: Datagram>(
 }
 
 impl<D: Datagram> Connection<D> {
-    pub fn new(link: &D, path: D::Path, address: &Address, slot: usize, nonce: u64) -> Self {
-        let piece = link.route(&path).max_frame.min(MAX_BODY);
+    pub fn new(path: D::Path, max_body: usize, address: &Address, slot: usize, nonce: u64) -> Self {
+        let piece = max_body.min(MAX_BODY);
         Self {
             path,
             peer: None,
@@ -196,6 +196,19 @@ impl<D: Datagram> Connection<D> {
         let (loss, since) = (Some(loss), now);
         self.ending
             .get_or_insert_with(|| Box::new(Ending { loss, since }));
+    }
+
+    /// Whether a header that the network quotes is that of a packet of this connection.
+    #[cold]
+    pub fn has_sent(&self, head: Head) -> bool {
+        let seq = head.seq(self.sender.next_seq());
+        let sum = match head.purpose() {
+            Some(Purpose::Hello | Purpose::Probe) => return head.word() == self.nonce,
+            Some(Purpose::Data | Purpose::Urgent | Purpose::Repeat) => self.sender.sum_of(seq),
+            _ => Some(sum::<D>(&[])),
+        };
+        let (key, ack) = (self.far.outbound_key, head.ack(self.receiver.next_seq()));
+        sum.is_some_and(|sum| head.is_genuine(Context { key, seq, ack, sum }))
     }
 
     /// Whether the engine has something to learn from it.

@@ -132,6 +132,11 @@ impl Sender {
         self.weight
     }
 
+    /// The checksum of a packet that the peer has not delivered.
+    pub fn sum_of(&self, seq: u64) -> Option<u32> {
+        Some(self.queue.get(seq.checked_sub(self.base)? as usize)?.sum)
+    }
+
     /// Whether `count` more packets of `weight` in all fit the peer's window.
     #[inline(always)]
     pub fn has_room(&self, count: usize, weight: usize) -> bool {

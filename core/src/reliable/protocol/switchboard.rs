@@ -31,6 +31,8 @@ pub struct Switchboard<D: Datagram> {
     by_peer: Vec<u32>,
     pub(super) common: Common,
     pub(super) rejected: u64,
+    /// Connections that the link serves as another provider would.
+    fallbacks: u64,
     nonces: u64,
     /// Connections with a timer running. The lists may name slots that have since been vacated.
     timed: Vec<u32>,
@@ -64,6 +66,7 @@ impl<D: Datagram> Switchboard<D> {
                 ..Common::default()
             },
             rejected: 0,
+            fallbacks: 0,
             nonces: 0,
             timed: Vec::new(),
             deadline: NEVER,
@@ -112,7 +115,9 @@ impl<D: Datagram> Switchboard<D> {
         let nonce = BuildHasherDefault::<DefaultHasher>::new().hash_one(seed) | 1;
         let slot = self.connections.vacant_key();
         self.by_id.insert(id, slot as u32);
-        let connection = Connection::new(link, path, address, slot, nonce);
+        let route = link.route(&path);
+        self.fallbacks += u64::from(route.spec.name != self.dead_end.spec.name);
+        let connection = Connection::new(path, route.max_frame, address, slot, nonce);
         Ok(self.connections.insert(connection))
     }
 
@@ -359,10 +364,9 @@ impl<D: Datagram> Switchboard<D> {
 
     pub fn counters(&self) -> LinkCounters {
         LinkCounters {
-            fallbacks: 0,
             retransmits: self.common.retransmits,
             rejected: self.rejected,
-            ..LinkCounters::default()
+            fallbacks: self.fallbacks,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The reliability layer at scale, in simulated time: `cargo bench -p tautline-benches --bench scale`.
+//! The reliability layer at scale, in simulated time: `cargo bench -p tautline-benches --bench incast`.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -22,17 +22,30 @@ fn main() -> anyhow::Result<ExitCode> {
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit)?;
 
-    let ring: Vec<_> = (0..ENDPOINTS).map(|host| (host, (host + 1) % ENDPOINTS)).collect();
+    let ring: Vec<_> = (0..ENDPOINTS)
+        .map(|host| (host, (host + 1) % ENDPOINTS))
+        .collect();
     let incast: Vec<_> = (1..=INCAST).map(|host| (host, 0)).collect();
-    let with_buffer = |buffer| Conditions { buffer, ..Conditions::default() };
+    let with_buffer = |buffer| Conditions {
+        buffer,
+        ..Conditions::default()
+    };
     let runs = [
         ("1,024 endpoints in a ring", Conditions::default(), &ring, 4),
-        ("256 to 1, 4 MiB of switch buffer", with_buffer(4 << 20), &incast, 400),
+        (
+            "256 to 1, 4 MiB of switch buffer",
+            with_buffer(4 << 20),
+            &incast,
+            400,
+        ),
         ("256 to 1, 1 MiB", with_buffer(1 << 20), &incast, 400),
         ("256 to 1, 128 KiB", with_buffer(128 << 10), &incast, 400),
     ];
     let mut is_met = true;
-    println!("{:34}utilisation  fairness  slowest  dropped", "simulated 10 Gb/s");
+    println!(
+        "{:34}utilisation  fairness  slowest  dropped",
+        "simulated 10 Gb/s"
+    );
     for (name, conditions, streams, milliseconds) in runs {
         let outcome = traffic::run(conditions, streams, Duration::from_millis(milliseconds));
         println!(
