@@ -1,6 +1,7 @@
 //! The tautline command: query providers, check specs and links, and measure speed.
 
 mod bench;
+mod check;
 mod devices;
 mod exit;
 mod info;
@@ -40,6 +41,8 @@ enum Command {
     Devices(devices::DevicesArgs),
     /// Measure latency, message rate and bandwidth
     Bench(bench::BenchArgs),
+    /// Test that a provider does all that it claims
+    Check(check::CheckArgs),
     /// Check provider specs, and show their layouts
     #[command(subcommand)]
     Spec(spec::Command),
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
         Command::Providers(args) => providers::run(&args, out),
         Command::Devices(args) => devices::run(&args, out),
         Command::Bench(args) => bench::run(&args, out),
+        Command::Check(args) => check::run(&args, out),
         Command::Spec(command) => spec::run(&command, out),
         Command::Completions(args) => manual::completions(&args, Cli::command(), out),
         Command::Man(args) => manual::man(&args, Cli::command(), out),

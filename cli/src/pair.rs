@@ -123,12 +123,17 @@ impl Pair {
         Ok(())
     }
 
+    /// This process's place in what [`Pair::gather`] gives.
+    pub fn rank(&self) -> usize {
+        match &self.partner {
+            Partner::Rank(job) => job.rank(),
+            _ => usize::from(!self.leads),
+        }
+    }
+
     /// Whether this process prints the results.
     pub fn prints(&self) -> bool {
-        match &self.partner {
-            Partner::Rank(job) => job.rank() == 0,
-            _ => self.leads,
-        }
+        self.rank() == 0
     }
 
     /// Whether this process started its peer, or was started by it.
@@ -162,11 +167,7 @@ impl Pair {
     /// What the peer gives.
     pub fn swap<V: Serialize + DeserializeOwned>(&mut self, mine: V) -> Result<V> {
         let mut all = self.gather(mine)?;
-        let place = match &self.partner {
-            Partner::Rank(job) => job.rank(),
-            _ => usize::from(!self.leads),
-        };
-        Ok(all.swap_remove((place + all.len() / 2) % all.len()))
+        Ok(all.swap_remove((self.rank() + all.len() / 2) % all.len()))
     }
 
     /// What the first leader gives.

@@ -188,6 +188,12 @@ impl<T: Transport> Endpoint<T> {
         })
     }
 
+    /// The link's own account of the way to a peer that [`Endpoint::route`] has described.
+    #[cfg(feature = "conformance")]
+    pub(crate) fn link_route(&self, peer: Peer) -> Option<tautline_hw::Route> {
+        (peer.id() != OWN).then(|| self.engine.link.route(peer.id()))
+    }
+
     /// Traffic, retries and fallbacks so far.
     pub fn counters(&self) -> Counters {
         let (mut counters, link) = (self.engine.state.counters, self.engine.link.counters());

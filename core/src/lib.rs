@@ -28,6 +28,8 @@
 
 #[cfg(feature = "bench")]
 pub mod bench;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 pub mod launch;
 pub mod select;
 
@@ -40,7 +42,7 @@ mod links;
 mod matching;
 mod message;
 mod open;
-#[cfg(feature = "bench")]
+#[cfg(any(feature = "bench", feature = "conformance"))]
 mod pattern;
 mod reliable;
 mod shared_buffer;
