@@ -2,6 +2,8 @@
 //!
 //! A provider is one spec and one module. It moves bytes, and cannot see the engine.
 
+#[cfg(feature = "ofi")]
+pub mod bridge;
 #[cfg(feature = "shm")]
 pub mod shm;
 #[cfg(feature = "tcp")]
