@@ -8,6 +8,7 @@ pub use auto::Auto;
 
 either::links! {
     // The Cargo feature that a spec names, a variant, and the driver.
+    "ofi" => Bridge(tautline_providers::bridge::Bridge),
     "shm" => Shm(tautline_providers::shm::Shm),
     "tcp" => Tcp(tautline_providers::tcp::Tcp),
     "udp" => Udp(crate::Reliable<tautline_providers::udp::Udp>),

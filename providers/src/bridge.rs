@@ -71,6 +71,12 @@ pub struct Bridge {
     last_watch: Option<Duration>,
 }
 
+impl std::fmt::Debug for Bridge {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Bridge").field(&self.route).finish()
+    }
+}
+
 // SAFETY: under FI_THREAD_DOMAIN any one thread at a time may use a domain's objects, and the
 // bridge shares its domain with nothing.
 unsafe impl Send for Bridge {}

@@ -13,7 +13,7 @@ pub mod udp;
 #[cfg(feature = "xdp")]
 pub mod xdp;
 
-/// The names of the providers in this build.
+/// The names of the providers in this build, but for those that the bridge serves.
 pub const COMPILED: &[&str] = &[
     #[cfg(feature = "shm")]
     shm::spec::SPEC.name,

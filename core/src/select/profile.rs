@@ -5,6 +5,10 @@ use tautline_providers::COMPILED;
 
 /// Whether this build has the driver of a built-in spec.
 pub const fn is_compiled(spec: &Spec) -> bool {
+    #[cfg(feature = "ofi")]
+    if tautline_providers::bridge::serves(spec) {
+        return true;
+    }
     let mut names = COMPILED;
     while let [name, rest @ ..] = names {
         if name.eq_ignore_ascii_case(spec.name) {

@@ -62,7 +62,17 @@ pub fn c_assertions() -> String {
     let includes = headers
         .split(' ')
         .map(|name| format!("#include <rdma/{name}.h>\n"));
-    let facts = [constants::facts(), records::facts(), tables::facts()];
+    let offset = records::CQ_ERR_SRC_ADDR;
+    let appended = vec![Fact {
+        since: crate::version(1, 20),
+        holds: format!("offsetof(struct fi_cq_err_entry, src_addr) == {offset}"),
+    }];
+    let facts = [
+        constants::facts(),
+        records::facts(),
+        tables::facts(),
+        appended,
+    ];
     let assertions = facts.into_iter().flatten().map(|Fact { since, holds }| {
         format!(
             "#if FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION) >= {since}\n\

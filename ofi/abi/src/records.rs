@@ -8,6 +8,9 @@ use crate::tables::{fid, fid_domain, fid_fabric};
 
 pub type fi_addr_t = u64;
 
+/// The offset of `src_addr`, which libfabric 1.20 appended to [`fi_cq_err_entry`].
+pub const CQ_ERR_SRC_ADDR: usize = size_of::<fi_cq_err_entry>();
+
 macro_rules! records {
     ($($growth:ident $name:ident $fields:tt)*) => {
         structures! { $($growth $name $fields)* }
