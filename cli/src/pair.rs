@@ -11,10 +11,10 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tautline::Address;
 use tautline::launch::{self, Job};
+use tautline::{Address, Error};
 
-use self::channel::Channel;
+use self::channel::{Channel, silence};
 use self::meeting::OwnPeer;
 pub use self::route::Carrier;
 use crate::exit::Usage;
@@ -187,11 +187,14 @@ impl Pair {
             Partner::Own(mut channel, None) => channel.complain(&error).or(Ok(())),
             Partner::Own(mut channel, _) | Partner::Dialled(mut channel, _) => {
                 let _ = channel.complain(&error);
-                let symptom = error.chain().any(is_symptom);
-                match symptom.then(|| channel.last_words()).flatten() {
-                    Some(words) => Err(anyhow!("{error:#}\nthe peer says: {words}")),
-                    None => Err(error),
-                }
+                let Some(symptom) = error.chain().find_map(symptom) else {
+                    return Err(error);
+                };
+                Err(match (channel.last_words(), symptom) {
+                    (Some(words), _) => anyhow!("{error:#}\nthe peer says: {words}"),
+                    (None, Error::TimedOut(_)) => anyhow!("{error}: {}", silence(self.timeout)),
+                    (None, _) => error,
+                })
             }
             // Leaving without a word makes the launcher end the others, after this has been printed.
             Partner::Rank(job) => {
@@ -203,12 +206,11 @@ impl Pair {
     }
 }
 
-/// Whether the cause may well lie with the peer.
-fn is_symptom(error: &(dyn std::error::Error + 'static)) -> bool {
-    use tautline::Error::{PeerGone, TimedOut};
+/// An error whose cause may well lie with the peer.
+fn symptom<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a Error> {
     let error = match error.downcast_ref() {
         Some(tautline::bench::Error::Endpoint(error)) => Some(error),
         _ => error.downcast_ref(),
     };
-    matches!(error, Some(PeerGone(_) | TimedOut(_)))
+    error.filter(|error| matches!(error, Error::PeerGone(_) | Error::TimedOut(_)))
 }

@@ -1,6 +1,5 @@
 //! Lines of JSON over a socket, with a deadline on each.
 
-use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -14,6 +13,10 @@ use serde::de::DeserializeOwned;
 const MAX_LINE: usize = 64 << 10;
 const LAST_WORDS: Duration = Duration::from_millis(500);
 const GONE: &str = "the peer has gone";
+
+pub fn silence(time: Duration) -> String {
+    format!("the peer has not answered in {time:?}; on a slow host, raise --timeout")
+}
 
 pub struct Channel {
     socket: OwnedFd,
@@ -73,18 +76,13 @@ impl Channel {
             }
             ensure!(self.unread.len() < MAX_LINE, FOREIGN);
             let left = self.timeout.saturating_sub(start.elapsed());
-            ensure!(
-                !left.is_zero(),
-                "the peer has not answered in {:?}; on a slow host, raise --timeout",
-                self.timeout
-            );
+            ensure!(!left.is_zero(), silence(self.timeout));
             set_socket_timeout(&self.socket, Timeout::Recv, Some(left))?;
             let mut chunk = [0; 4096];
             match recv(&self.socket, &mut chunk, RecvFlags::empty()) {
                 Ok((0, _)) => bail!(GONE),
                 Ok((len, _)) => self.unread.extend(&chunk[..len]),
                 Err(Errno::INTR | Errno::AGAIN) => {}
-                Err(error) if error.kind() == ErrorKind::ConnectionReset => bail!(GONE),
                 Err(error) => return Err(error).context(GONE),
             }
         }
