@@ -136,7 +136,7 @@ fn totals(summary: &Summary) -> String {
         summary.sizes.last().unwrap_or(&0),
         match summary.both_ways {
             true => "in both directions",
-            false => "not all in both directions",
+            false => "shortened, and not all in both directions",
         }
     );
     if !summary.unexercised.is_empty() {

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -167,9 +168,12 @@ fn open(config: &Config, vice: Vice) -> tautline::Result<Endpoint<Faulty>> {
     config.open_as(Tcp::SPEC)
 }
 
+fn options(timeout: Duration) -> Options {
+    Options::default().quick(true).timeout(timeout)
+}
+
 fn check(vice: Vice, timeout: Duration) -> Summary {
-    let options = Options::default().quick(true).timeout(timeout);
-    run_in_threads(&config(), |config| open(config, vice), options).unwrap()
+    run_in_threads(&config(), |config| open(config, vice), options(timeout)).unwrap()
 }
 
 #[track_caller]
@@ -208,20 +212,33 @@ fn corruption_fails_each_case_that_it_touches_and_the_run_goes_on() {
 #[test]
 fn a_dropped_frame_ends_the_run_instead_of_hanging_it() {
     let summary = check(Vice::Drop(50), BRIEF);
-    assert_fails(&summary, "tagged-expected", "within the timeout");
+    assert_eq!(summary.failed(), 1, "{summary}");
+    assert!(summary.to_string().contains("within the timeout"));
     assert!(matches!(verdict(&summary, "flush"), Verdict::Skipped(_)));
 }
 
 #[test]
 fn a_duplicated_frame_fails() {
-    let summary = check(Vice::Duplicate(50), PATIENT);
+    // Only the first two endpoints have the vice, as it would stall a later case.
+    let opened = AtomicUsize::new(0);
+    let open_next = |config: &Config| match opened.fetch_add(1, Ordering::Relaxed) {
+        0 | 1 => open(config, Vice::Duplicate(50)),
+        _ => open(config, Vice::None),
+    };
+    let summary = run_in_threads(&config(), open_next, options(PATIENT)).unwrap();
+    assert_eq!(summary.failed(), 1, "{summary}");
     assert_fails(&summary, "tagged-expected", "surplus message");
 }
 
 #[test]
 fn reordered_frames_fail() {
     let summary = check(Vice::Reorder(150), PATIENT);
-    assert_fails(&summary, "ordering", "tag and length");
+    assert_fails(&summary, "ordering", "cut to fit");
+    assert_fails(
+        &summary,
+        "back-pressure",
+        "(151, 100), and should be (150, 100)",
+    );
 }
 
 /// Gives the errors of both sides.

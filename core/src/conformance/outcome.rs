@@ -52,7 +52,8 @@ pub struct Summary {
     pub unexercised: Caps,
     /// The message sizes that were tried.
     pub sizes: Vec<usize>,
-    /// Whether each case was repeated with the parts exchanged. A quick or a slow run omits that.
+    /// Whether each case was repeated with the parts exchanged. A quick run omits that, and so
+    /// does a slow one from some point on, along with the longest sizes.
     pub both_ways: bool,
 }
 

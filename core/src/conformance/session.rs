@@ -11,7 +11,8 @@ use super::{Error, Options, Outcome, Ranks, Summary, Verdict};
 use crate::select::Report;
 use crate::{Caps, Config, Endpoint, Transport, Wait};
 
-/// A run that is older than this stops repeating cases in the other direction.
+/// A run that is older than this stops repeating cases in the other direction, and leaves the
+/// longest sizes out of the rest.
 const SLOW: Duration = Duration::from_secs(8);
 /// How long an endpoint that is being replaced waits for its peer.
 const LINGER: Duration = Duration::from_millis(100);
@@ -248,6 +249,9 @@ impl<'a, T: Transport> Session<'a, T> {
             let is_forward = side.active == self.opener.leads;
             let has_time = self.summary.both_ways && self.start.elapsed() < SLOW;
             self.summary.both_ways = (side.swap(has_time.into())? != 0) && has_time;
+            if !self.summary.both_ways && !side.quick {
+                side.sizes.shorten();
+            }
             if !(is_forward && self.summary.both_ways) {
                 return Ok(());
             }

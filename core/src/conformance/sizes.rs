@@ -35,6 +35,11 @@ pub(super) fn limits(route: &Route, link: &tautline_hw::Route) -> Vec<usize> {
 }
 
 impl Sizes {
+    /// Leaves out the boundaries that a quick run does.
+    pub fn shorten(&mut self) {
+        self.all.retain(|&size| size <= MAX_QUICK_BOUNDARY + 1);
+    }
+
     /// Takes the [`limits`] of both sides, each of which begins with those of its protocols.
     pub fn new(sides: [&[usize]; 2], quick: bool) -> Self {
         let (max, dense) = match quick {
