@@ -139,7 +139,7 @@ unsafe impl Transport for Tcp {
         self.ended.retain(|other| *other != peer);
         if let Some(mut connection) = self.connections.remove(peer) {
             connection.unwatch(&mut self.watch);
-            self.arrivals.extend(connection.successor.take());
+            self.arrivals.append(&mut connection.successors);
         }
     }
 

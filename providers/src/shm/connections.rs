@@ -208,8 +208,7 @@ impl Shm {
         };
         link.read_sockets();
         if link.far.is_some() || link.sockets.len() > 1 {
-            link.successor = Some(arrival);
-            return;
+            return link.successors.push(arrival);
         }
         link.meet(arrival.introduction);
         watch(&self.poller, peer, link, arrival.socket);
@@ -225,7 +224,7 @@ impl Shm {
         self.hot.retain(|other| *other != peer);
         self.ungreeted.retain(|other| *other != peer);
         self.seats[link.seat] = None;
-        self.arrivals.extend(link.successor.take());
+        self.arrivals.append(&mut link.successors);
         link.far = None;
         for socket in &link.sockets {
             let _ = shutdown(socket, Shutdown::Write);

@@ -45,8 +45,8 @@ pub(super) struct Link {
     /// Reports the peer's exit even if a child of it holds the sockets open.
     pub process: Option<OwnedFd>,
     pub greeting: Option<Greeting>,
-    /// A new connection from the same peer, which waits for this one to end.
-    pub successor: Option<Arrival>,
+    /// Later connections from the same peer, which wait for this one to end.
+    pub successors: Vec<Arrival>,
     pub ending: Option<Loss>,
     own_secret: u64,
 }
@@ -64,7 +64,7 @@ impl Link {
             sockets: Vec::new(),
             process: None,
             greeting: Some(greeting),
-            successor: None,
+            successors: Vec::new(),
             ending: None,
             own_secret,
         }

@@ -69,7 +69,8 @@ pub(super) struct Connection {
     /// The peer has dialled us, so any further call from it starts a new conversation.
     answered: bool,
     pub is_local: bool,
-    pub successor: Option<Arrival>,
+    /// Later connections from the same peer, which wait for this one to end.
+    pub successors: Vec<Arrival>,
     pub ending: Option<Loss>,
 }
 
@@ -84,7 +85,7 @@ impl Connection {
             stalled: false,
             answered: false,
             is_local,
-            successor: None,
+            successors: Vec::new(),
             ending: None,
         }
     }

@@ -81,7 +81,7 @@ impl Tcp {
             connection.answer(peer, arrival.socket, ours.id < theirs.id, &mut self.watch);
             self.read(peer, sink);
         } else {
-            connection.successor = Some(arrival);
+            connection.successors.push(arrival);
         }
     }
 
