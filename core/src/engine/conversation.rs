@@ -79,6 +79,19 @@ pub(super) enum Control {
     },
 }
 
+/// Whether a lack of credit means that the peer is full. More may be on its way, and a message that
+/// was announced in haste would wait for its receive although the peer has room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Shortage {
+    #[default]
+    Unchecked,
+    /// A ping is out. The peer returns what it owes before it answers.
+    Checking,
+    /// Credit came meanwhile, so the answer will prove nothing.
+    Relieved,
+    Real,
+}
+
 /// A peer's window that the link can reach directly.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct KnownWindow {
@@ -92,6 +105,7 @@ pub(super) struct Conversation {
     /// A message shorter than this may go straight to the link. It is 0 while any must queue.
     pub gate: usize,
     pub credit: usize,
+    pub shortage: Shortage,
     /// Credit to give back, and how much of it is worth a frame.
     pub owed: usize,
     pub instalment: usize,
@@ -146,6 +160,22 @@ impl Conversation {
 
     pub fn say(&mut self, kind: u8, word: u64) {
         self.control.push_back(Control::Bare { kind, word });
+    }
+
+    pub fn credited(&mut self, credit: usize) {
+        self.credit = self.credit.saturating_add(credit);
+        self.shortage = match self.shortage {
+            Shortage::Checking | Shortage::Relieved => Shortage::Relieved,
+            Shortage::Unchecked | Shortage::Real => Shortage::Unchecked,
+        };
+    }
+
+    pub fn heard_pong(&mut self) {
+        self.ponged = true;
+        self.shortage = match self.shortage {
+            Shortage::Checking | Shortage::Real => Shortage::Real,
+            Shortage::Unchecked | Shortage::Relieved => Shortage::Unchecked,
+        };
     }
 
     /// Whether a stream that the peer did not ask for may start now.

@@ -6,7 +6,7 @@ use tautline_hw::shared::Payload;
 use tautline_hw::{Access, Frame, Loss, PeerId, Transport};
 use zerocopy::little_endian::U64;
 
-use super::conversation::Control;
+use super::conversation::{Control, Shortage};
 use super::memory::Lent;
 use super::ops::{OpId, Stage, Task};
 use super::outflow::{Outflow, Source};
@@ -181,16 +181,38 @@ impl<T: Transport> Engine<T> {
                     true => self.send_whole(to, id, pass),
                     false => conversation.may_start_stream() && self.open_stream(to, id, pass),
                 }
-            } else {
+            } else if conversation.credit < MESSAGE_COST || (unasked && len <= wire::SMALL) {
                 // Announcing a small message would save no credit.
-                let worth_it = !unasked || len > wire::SMALL;
-                worth_it && conversation.credit >= MESSAGE_COST && self.announce(to, id, pass)
+                false
+            } else {
+                (!unasked || self.is_peer_full(to, pass)) && self.announce(to, id, pass)
             };
             match self.state.peers.conversation(to) {
                 Some(conversation) if went => conversation.outbox.pop_front(),
                 _ => return,
             };
         }
+    }
+
+    #[cold]
+    fn is_peer_full(&mut self, to: PeerId, pass: &mut Pass) -> bool {
+        let Some(conversation) = self.state.peers.conversation(to) else {
+            return false;
+        };
+        let shortage = conversation.shortage;
+        match shortage {
+            Shortage::Unchecked => {
+                conversation.shortage = Shortage::Checking;
+                conversation.say(wire::PING, 0);
+                self.send_control(to, pass);
+            }
+            // The answer does not hold for sends that the program has yet to make.
+            Shortage::Real if conversation.outbox.len() == 1 => {
+                conversation.shortage = Shortage::Unchecked;
+            }
+            _ => {}
+        }
+        shortage == Shortage::Real
     }
 
     fn send_whole(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {

@@ -141,14 +141,16 @@ impl State {
 
     fn credited(&mut self, from: PeerId, credit: u64) {
         if let Some(conversation) = self.peers.conversation(from) {
-            conversation.credit = conversation.credit.saturating_add(credit as usize);
+            conversation.credited(credit as usize);
         }
     }
 
     fn pinged(&mut self, from: PeerId, kind: u8) {
         if let Some(conversation) = self.peers.conversation(from) {
-            conversation.pong_due |= kind == wire::PING;
-            conversation.ponged |= kind == wire::PONG;
+            match kind {
+                wire::PING => conversation.pong_due = true,
+                _ => conversation.heard_pong(),
+            }
         }
     }
 
