@@ -208,11 +208,11 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// # Errors
     ///
-    /// The first failure of a [detached](Endpoint::detach) operation since the last flush,
+    /// The first failure of a [detached](Endpoint::detach) operation with that peer since its last flush,
     /// [`Error::PeerGone`] if the peer went before it had everything, or [`Error::TimedOut`].
     pub fn flush(&mut self, peer: Peer) -> Result<()> {
         let flushed = self.flush_quietly(peer);
-        self.engine.state.unreported.take().map_or(flushed, Err)
+        self.engine.state.take_unreported(Some(peer)).and(flushed)
     }
 
     fn flush_quietly(&mut self, peer: Peer) -> Result<()> {
@@ -244,7 +244,7 @@ impl<T: Transport> Endpoint<T> {
             Some(timeout) => self.within(timeout, flush),
             None => flush(self),
         };
-        self.engine.state.unreported.take().map_or(flushed, Err)
+        self.engine.state.take_unreported(None).and(flushed)
     }
 
     /// Flushes a peer and ends the connection. The peer sees this endpoint go. Its messages that

@@ -42,10 +42,12 @@ use self::ops::Ops;
 use self::peers::Peers;
 use self::windows::Windows;
 use crate::matching::Posted;
-use crate::{Counters, Error, Event};
+use crate::{Counters, Error, Event, Peer, Result};
 
 /// Arrivals and departures that are kept for a program that does not read them.
 const MAX_PEER_EVENTS: usize = 1 << 14;
+/// Peers whose failures are kept for a program that does not flush.
+const MAX_UNREPORTED: usize = 1024;
 
 /// What the engine knows, apart from its transport.
 #[derive(Debug)]
@@ -63,8 +65,8 @@ pub(crate) struct State {
     /// Finished operations that are reported as events.
     pub finished: VecDeque<OpId>,
     pub peer_events: VecDeque<Event>,
-    /// The first failure of an operation that nobody waits for, for the next flush.
-    pub unreported: Option<Error>,
+    /// Each peer's first failure that nobody waited for, for its next flush.
+    unreported: VecDeque<(Peer, Error)>,
     /// Set when the last peer has gone, until a wildcard receiver has been told.
     pub deserted: Option<Error>,
     /// Set while a limit keeps new peers out.
@@ -83,6 +85,29 @@ impl State {
         {
             self.attention.push(peer);
         }
+    }
+
+    #[cold]
+    fn keep_for_flush(&mut self, peer: Peer, error: Error) {
+        if self.unreported.iter().all(|(other, _)| *other != peer) {
+            if self.unreported.len() == MAX_UNREPORTED {
+                self.unreported.pop_front();
+            }
+            self.unreported.push_back((peer, error));
+        }
+    }
+
+    /// Forgets the failures that nobody has seen, one peer's or all, and gives the first.
+    pub fn take_unreported(&mut self, of: Option<Peer>) -> Result<()> {
+        let mut first = Ok(());
+        self.unreported.retain(|(peer, error)| {
+            let wanted = of.is_none_or(|of| of == *peer);
+            if wanted && first.is_ok() {
+                first = Err(error.clone());
+            }
+            !wanted
+        });
+        first
     }
 
     fn note(&mut self, event: Event) {
@@ -118,7 +143,7 @@ impl<T: Transport> Engine<T> {
             concealing: Vec::new(),
             finished: VecDeque::new(),
             peer_events: VecDeque::new(),
-            unreported: None,
+            unreported: VecDeque::new(),
             deserted: None,
             starved: None,
             credit_limit,

@@ -240,8 +240,7 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
         while !self.with(|endpoint| endpoint.engine.is_flushed(peer))? {
             tokio::time::sleep(super::waiting::POLITE_PAUSE).await;
         }
-        self.with(|endpoint| endpoint.engine.state.unreported.take())
-            .map_or(Ok(()), Err)
+        self.with(|endpoint| endpoint.engine.state.take_unreported(Some(peer)))
     }
 }
 

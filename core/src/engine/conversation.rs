@@ -106,6 +106,8 @@ pub(super) struct Conversation {
     pub gate: usize,
     pub credit: usize,
     pub shortage: Shortage,
+    /// What `credit` would be without the messages that the link may still hold.
+    pub settled_credit: usize,
     /// Credit to give back, and how much of it is worth a frame.
     pub owed: usize,
     pub instalment: usize,
@@ -147,6 +149,7 @@ impl Conversation {
     pub fn new(credit_limit: usize) -> Box<Self> {
         Box::new(Self {
             credit: FIRST_CREDIT,
+            settled_credit: FIRST_CREDIT,
             owed: credit_limit - FIRST_CREDIT,
             instalment: credit_limit / INSTALMENTS,
             ..Self::default()
@@ -163,7 +166,9 @@ impl Conversation {
     }
 
     pub fn credited(&mut self, credit: usize) {
-        self.credit = self.credit.saturating_add(credit);
+        let credit = credit.min(usize::MAX - self.settled_credit);
+        self.credit += credit;
+        self.settled_credit += credit;
         self.shortage = match self.shortage {
             Shortage::Checking | Shortage::Relieved => Shortage::Relieved,
             Shortage::Unchecked | Shortage::Real => Shortage::Unchecked,

@@ -141,6 +141,19 @@ impl<T: Transport> Engine<T> {
         }
     }
 
+    /// Whether no message can be lost in the link. Once it is so, it stays so until the next send,
+    /// whatever becomes of credit and answers to a peer that has left.
+    pub(super) fn has_settled_messages(&mut self, id: PeerId) -> bool {
+        let Some(with) = self.state.peers.conversation(id) else {
+            return true;
+        };
+        let settled = with.credit == with.settled_credit || id == OWN || self.link.is_settled(id);
+        if settled && with.outflow.is_none() {
+            with.settled_credit = with.credit;
+        }
+        settled
+    }
+
     pub fn disconnect(&mut self, peer: Peer, detail: &str) {
         if peer.id() == OWN {
             return;
@@ -181,7 +194,7 @@ impl<T: Transport> Engine<T> {
             LossKind::Exited | LossKind::Disconnected => tracing::debug!("{why}"),
             _ => tracing::warn!("{why}"),
         }
-        let settled = self.link.is_settled(id);
+        let settled = self.has_settled_messages(id);
         self.link.disconnect(id);
         self.close_windows_to(id);
         let (state, error) = (&mut self.state, Error::PeerGone(Arc::clone(&why)));
@@ -211,7 +224,7 @@ impl<T: Transport> Engine<T> {
         if why.loss.kind != LossKind::Disconnected {
             state.deserted = state.peers.are_all_gone().then(|| error.clone());
             if !settled {
-                state.unreported.get_or_insert(error);
+                state.keep_for_flush(why.peer, error);
             }
         }
         state.note(Event::Gone(why));

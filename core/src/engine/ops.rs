@@ -343,7 +343,7 @@ impl State {
             && !is_receive
             && !matches!(error, Error::Cancelled)
         {
-            self.unreported.get_or_insert(error);
+            self.keep_for_flush(self.ops[index].peer, error);
         }
     }
 

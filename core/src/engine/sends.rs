@@ -318,6 +318,8 @@ impl<T: Transport> Engine<T> {
             let Some(&control) = conversation.control.front() else {
                 return;
             };
+            // Afterwards the link could not tell this frame from a message.
+            self.has_settled_messages(to);
             let (kind, word, head) = match control {
                 Control::Bare { kind, word } => (kind, word, Head::EMPTY),
                 Control::Grant {
