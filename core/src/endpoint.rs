@@ -278,6 +278,8 @@ impl<T: Transport> Endpoint<T> {
             return Ok(());
         }
         self.server = None;
+        // The sender of a message that was just received may be asking whether it arrived.
+        self.engine.turn();
         self.engine.begin_closing();
         let limit = match std::thread::panicking() {
             true => LINGER_IN_PANIC,

@@ -319,6 +319,8 @@ impl<T: Transport> Endpoint<T> {
             };
         }
         self.tick(self.engine.link.now());
+        // What the tick read may end the call, and its sender may be waiting for our answer.
+        self.engine.turn();
     }
 
     /// Must follow a turn in which nothing moved.

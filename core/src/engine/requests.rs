@@ -10,7 +10,7 @@ use tautline_hw::{Access, Frame, PeerId, Transport};
 use super::conversation::KnownWindow;
 use super::memory::Lent;
 use super::ops::{Op, OpId, Stage, Task};
-use super::outflow::lead;
+use super::outflow::{Source, lead};
 use super::sink::{Offence, SHORT_FRAME};
 use super::wire::{self, Head, MAX_REQUESTS};
 use super::{Engine, Pass, State};
@@ -51,6 +51,10 @@ impl State {
         let Some(op) = self.ops.with_peer(id, from, &[Stage::Requested]) else {
             return Ok(());
         };
+        let streaming = conversation.outflow.as_ref().map(|flow| flow.source);
+        if matches!(streaming, Some(Source::Op(ours)) if ours == id) {
+            return Err("a reply to a put that it had not seen whole");
+        }
         if let Some((info, _)) = rest.read::<wire::WindowInfo>()
             && let (Some(remote), Some(access)) =
                 (info.reachable.remote(), Access::from_code(info.access))
