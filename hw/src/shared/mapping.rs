@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
 use super::Landing;
 
@@ -110,6 +110,23 @@ impl<T: Atomics> Mapped<T> {
             mapping: Mapping::sealed(file, 0, size_of::<T>())?,
             holds: PhantomData,
         })
+    }
+
+    /// Makes the pages from `offset` on read-only, so that a stray write in this process cannot
+    /// damage them for others.
+    ///
+    /// # Safety
+    ///
+    /// Nothing but loads may touch them afterwards.
+    ///
+    /// # Errors
+    ///
+    /// If `offset` is not on a page boundary, or the process has too many mappings.
+    pub unsafe fn protect_from(self, offset: usize) -> io::Result<Self> {
+        let rest = self.mapping.view().skip(offset);
+        // SAFETY: the range is inside our mapping, and the caller will not write to it.
+        unsafe { mprotect(rest.as_ptr().cast(), rest.len(), MprotectFlags::READ) }?;
+        Ok(self)
     }
 }
 

@@ -81,7 +81,7 @@ impl Link {
         let Some(span) = Span::of_lane(seat).filter(|_| seat < MAX_PEERS) else {
             return self.end(Loss::misbehaved("a hello with an impossible seat"));
         };
-        match Mapped::new(&file) {
+        match Segment::of_peer(&file) {
             Ok(segment) => {
                 self.far = Some(Far {
                     segment,

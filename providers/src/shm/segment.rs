@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tautline_hw::shared::Atomics;
+use tautline_hw::shared::{Atomics, Mapped};
 
 use super::spec::limits::{
     BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_PEERS, NARROW_SLOTS, WIDE_LANES, WIDE_SLOTS,
@@ -17,6 +17,7 @@ use super::spec::limits::{
 use super::spec::{Grant, Slot};
 
 const WORD: usize = size_of::<u64>();
+const LARGEST_PAGE: usize = 64 << 10;
 const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
 const SLOT_TOTAL: usize = NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS;
 
@@ -42,12 +43,13 @@ impl Deref for Apart {
 #[derive(Debug)]
 #[repr(C, align(4096))]
 pub(super) struct Segment {
-    slots: [[AtomicU64; Slot::SIZE / WORD]; SLOT_TOTAL],
-    pub pool: [AtomicU64; BLOCKS * BLOCK_SIZE / WORD],
-    pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
     pub asleep: Apart,
     /// One bit for each class of seats whose cold lane has news.
     pub bell: Apart,
+    _gap: [Apart; LARGEST_PAGE / size_of::<Apart>() - 2],
+    slots: [[AtomicU64; Slot::SIZE / WORD]; SLOT_TOTAL],
+    pub pool: [AtomicU64; BLOCKS * BLOCK_SIZE / WORD],
+    pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
     cold: [AtomicU64; MAX_PEERS],
     consumed: [Apart; MAX_PEERS],
 }
@@ -56,6 +58,12 @@ pub(super) struct Segment {
 unsafe impl Atomics for Segment {}
 
 impl Segment {
+    /// Maps a peer's segment. What it writes for its other peers is safe from this process's bugs.
+    pub fn of_peer(file: impl AsFd) -> io::Result<Mapped<Self>> {
+        // SAFETY: only the owner stores to anything past the gap.
+        unsafe { Mapped::<Self>::new(file)?.protect_from(LARGEST_PAGE) }
+    }
+
     #[inline(always)]
     pub fn slot(&self, lane: Span, index: u64) -> &[AtomicU64; Slot::SIZE / WORD] {
         &self.slots[(lane.first + (index as u32 & (lane.slots - 1))) as usize]
