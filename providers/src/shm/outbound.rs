@@ -183,6 +183,9 @@ impl Outbound {
             let until = u64::MAX;
             self.blocks.push_back(Held { number, until });
             (self.cursor, self.end) = (number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE);
+        } else if !self.awaits_reader() {
+            // Other peers hold every block, and may never read.
+            (self.cursor, self.end) = Segment::reserve(self.seat);
         }
     }
 

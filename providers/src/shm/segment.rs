@@ -12,7 +12,8 @@ use rustix::process::{Resource, getrlimit};
 use tautline_hw::shared::{Atomics, Mapped};
 
 use super::spec::limits::{
-    BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_PEERS, NARROW_SLOTS, WIDE_LANES, WIDE_SLOTS,
+    BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_FRAME, MAX_PEERS, MAX_STREAM_FRAME, NARROW_SLOTS,
+    WIDE_LANES, WIDE_SLOTS,
 };
 use super::spec::{Grant, Slot};
 
@@ -48,7 +49,8 @@ pub(super) struct Segment {
     pub bell: Apart,
     _gap: [Apart; LARGEST_PAGE / size_of::<Apart>() - 2],
     slots: [[AtomicU64; Slot::SIZE / WORD]; SLOT_TOTAL],
-    pub pool: [AtomicU64; BLOCKS * BLOCK_SIZE / WORD],
+    /// The blocks, then each seat's reserve.
+    pub pool: [AtomicU64; (BLOCKS * BLOCK_SIZE + MAX_PEERS * MAX_STREAM_FRAME) / WORD],
     pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
     cold: [AtomicU64; MAX_PEERS],
     consumed: [Apart; MAX_PEERS],
@@ -67,6 +69,13 @@ impl Segment {
     #[inline(always)]
     pub fn slot(&self, lane: Span, index: u64) -> &[AtomicU64; Slot::SIZE / WORD] {
         &self.slots[(lane.first + (index as u32 & (lane.slots - 1))) as usize]
+    }
+
+    /// The start and end in the pool of a seat's own room for one frame.
+    pub fn reserve(seat: usize) -> (usize, usize) {
+        const { assert!(MAX_FRAME <= MAX_STREAM_FRAME) };
+        let start = BLOCKS * BLOCK_SIZE + seat * MAX_STREAM_FRAME;
+        (start, start + MAX_STREAM_FRAME)
     }
 
     /// How many slots the owner has read from the peer in this seat.
