@@ -66,9 +66,6 @@ impl<T: Transport> Endpoint<T> {
     /// [`Completion::fetched`](super::Completion::fetched).
     pub fn post_atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Ticket {
         let task = Task::Atomic(operation.map(Into::into), I::WIDTH);
-        Ticket(
-            self.engine
-                .post_request(task, at, Label::UNTAGGED, Lent::Owned(Buffer::Empty)),
-        )
+        Ticket(self.request(task, at, Label::UNTAGGED, Lent::Owned(Buffer::Empty)))
     }
 }

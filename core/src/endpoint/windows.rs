@@ -8,6 +8,8 @@ use super::messages::{lend, lend_mut};
 use crate::engine::{Lent, OpId, Task, View};
 use crate::{Error, Integer, Label, Peer, Result, SharedBuffer};
 
+const REQUESTS_PER_POLL: u64 = 128;
+
 /// The name of a window, and the permission to use it. Send it to peers as a `u64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(u64);
@@ -99,17 +101,24 @@ impl<T: Transport> Endpoint<T> {
         self.engine.close_window(key.0)
     }
 
+    #[inline]
+    pub(super) fn request(&mut self, task: Task, at: Target, label: Label, lent: Lent<'_>) -> OpId {
+        // Direct operations end at once. A loop of them must still serve peers and notice exits.
+        if self.engine.state.counters.one_sided % REQUESTS_PER_POLL == REQUESTS_PER_POLL - 1 {
+            self.progress();
+        }
+        self.engine.post_request(task, at, label, lent)
+    }
+
     pub(super) fn start_put(&mut self, at: Target, notify: Option<Label>, lent: Lent<'_>) -> OpId {
         let task = Task::Put {
             notify: notify.is_some(),
         };
-        self.engine
-            .post_request(task, at, notify.unwrap_or(Label::UNTAGGED), lent)
+        self.request(task, at, notify.unwrap_or(Label::UNTAGGED), lent)
     }
 
     pub(super) fn start_get(&mut self, at: Target, lent: Lent<'_>) -> OpId {
-        self.engine
-            .post_request(Task::Get, at, Label::UNTAGGED, lent)
+        self.request(Task::Get, at, Label::UNTAGGED, lent)
     }
 
     /// Writes to a peer's window, and returns when the peer can see the bytes.
