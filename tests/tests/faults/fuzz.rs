@@ -1,0 +1,388 @@
+//! Two engines do random things to each other over a wire in memory, which may mangle frames.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use fastrand::Rng;
+use tautline::providers::tcp::spec::SPEC;
+use tautline::{
+    Access, Address, Atomic, Buffer, Config, Endpoint, Error, Event, Filter, Label, Level, Loss,
+    Peer, SharedBuffer, Target, Ticket, Transport, Wait,
+};
+use tautline_hw::shared::Landing;
+use tautline_hw::{
+    Arm, Busy, Exposure, Frame, Identity, LinkCounters, Medium, OneSided, PeerId, Remote, Route,
+    Sink, Started,
+};
+use tautline_tests::endpoints::pattern;
+
+const LENS: [usize; 7] = [0, 8, 120, 300, 1000, 1001, 40_000];
+const WINDOW: usize = 40_000;
+/// Bytes on each side of a window, which nothing may touch.
+const GUARD: usize = 64;
+
+type Queue = Arc<Mutex<VecDeque<(u8, u64, Vec<u8>)>>>;
+
+struct Wire {
+    outgoing: Queue,
+    incoming: Queue,
+    /// One frame in so many is mangled, or none.
+    mangling: Option<u32>,
+    peer: Option<PeerId>,
+    /// Copies that a pretended device will turn down later.
+    copies: Vec<u64>,
+    rng: Rng,
+}
+
+impl Wire {
+    fn mangle(&mut self) {
+        let (mut queue, rng) = (self.outgoing.lock().unwrap(), &mut self.rng);
+        let (mut kind, mut word, mut bytes) = queue.pop_back().unwrap();
+        match rng.u8(..8) {
+            0 => return,
+            1 => queue.push_back((kind, word, bytes.clone())),
+            2 => kind = rng.u8(0x80..=0x90),
+            3 => kind ^= 1 << rng.u8(..8),
+            4 => word ^= rng.choice([1, 2, 3, 1 << 32, u64::MAX]).unwrap(),
+            5 => bytes.resize(rng.usize(..60), 0),
+            _ => {
+                let values = [0, 1, 999, 40_001, u64::MAX, u64::MAX / 2, rng.u64(..)];
+                if let Some(field) = bytes.as_chunks_mut().0.get_mut(rng.usize(..4)) {
+                    *field = rng.choice(values).unwrap().to_le_bytes();
+                }
+            }
+        }
+        queue.push_back((kind, word, bytes));
+    }
+}
+
+// SAFETY: it copies frames at once, and never touches exposed memory.
+unsafe impl Transport for Wire {
+    fn reaches(&self, _: &Address) -> bool {
+        true
+    }
+
+    fn connect(&mut self, peer: PeerId, _: &Address, _: &Address) -> Result<(), Loss> {
+        self.peer = Some(peer);
+        Ok(())
+    }
+
+    fn disconnect(&mut self, _: PeerId) {
+        self.peer = None;
+        self.copies.clear();
+    }
+
+    fn route(&self, _: PeerId) -> Route {
+        Route {
+            spec: &SPEC,
+            device: String::new(),
+            mode: "",
+            max_frame: Frame::MIN_CAPACITY,
+            max_stream_frame: 700,
+            max_eager: 1000,
+            max_copy: 9000,
+        }
+    }
+
+    fn try_send(&mut self, _: PeerId, frame: Frame<'_>, _: bool) -> Result<(), Busy> {
+        assert!(frame.kind != Frame::STREAM || !frame.body.is_empty());
+        if self.outgoing.lock().unwrap().len() >= 12 {
+            return Err(Busy);
+        }
+        let mut bytes = frame.head.to_vec();
+        frame.body.append_to(&mut bytes);
+        self.outgoing
+            .lock()
+            .unwrap()
+            .push_back((frame.kind, frame.word, bytes));
+        if self.mangling.is_some_and(|odds| self.rng.u32(..odds) == 0) {
+            self.mangle();
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) {}
+
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let mut queue = self.incoming.lock().unwrap();
+        let count = queue.len().min(self.rng.usize(1..12));
+        for (kind, word, bytes) in queue.drain(..count) {
+            if let Some(peer) = self.peer {
+                sink.frame(peer, kind, word, bytes.as_slice().into());
+            }
+        }
+        let copy = self.copies.pop();
+        copy.inspect(|token| sink.finished(*token, Started::Refused));
+        count > 0 || copy.is_some()
+    }
+
+    fn tick(&mut self, _: Duration, _: &mut impl Sink) {}
+
+    fn wait_fds(&self) -> Vec<std::os::fd::BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn arm(&mut self) -> Arm {
+        Arm::Ready
+    }
+
+    fn is_settled(&mut self, _: PeerId) -> bool {
+        true
+    }
+
+    fn counters(&self) -> LinkCounters {
+        LinkCounters::default()
+    }
+
+    fn now(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    unsafe fn expose(&mut self, _: PeerId, _: Landing<'_>, _: Access) -> Option<Exposure> {
+        let medium = Medium::from_code(self.rng.u8(..4)).filter(|it| *it != Medium::Kernel)?;
+        let remote = Remote {
+            medium,
+            region: 0,
+            key: 0,
+            address: 0,
+        };
+        Some(Exposure { handle: 0, remote })
+    }
+
+    unsafe fn one_sided(
+        &mut self,
+        _: PeerId,
+        _: Remote,
+        _: u64,
+        _: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        let outcomes = [Started::Pending, Started::Busy, Started::Unsupported];
+        let outcome = self.rng.choice(outcomes).unwrap();
+        self.copies
+            .extend((outcome == Started::Pending).then_some(token));
+        outcome
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Send,
+    Receive,
+    OneSided,
+}
+
+struct Side {
+    endpoint: Endpoint<Wire>,
+    peer: Peer,
+    guarded: SharedBuffer,
+    key: u64,
+    started: u64,
+    pending: HashMap<u64, (Role, usize, Ticket)>,
+    sent: Vec<u64>,
+    received: Vec<u64>,
+    honest: bool,
+}
+
+impl Side {
+    fn start(&mut self, rng: &mut Rng, role: Role, key: u64) {
+        let (number, len) = (self.started, rng.choice(LENS).unwrap());
+        let bytes = pattern(number, len);
+        let buffer = match rng.bool() {
+            true => Buffer::Vec(bytes),
+            false => Buffer::Pieces(bytes.chunks(len / 3 + 1).map(Vec::from).collect()),
+        };
+        let level = rng
+            .choice([Level::Local, Level::Delivered, Level::Matched])
+            .unwrap();
+        let at = Target::new(self.peer, key).at(rng.choice([0, 0, 8, 39_999]).unwrap());
+        let endpoint = &mut self.endpoint;
+        let (ticket, len) = match (role, rng.u8(..4)) {
+            (Role::Send, _) => {
+                let label = Label::tag(number % 3).with_data(number).until(level);
+                (endpoint.post_send(self.peer, label, buffer), len)
+            }
+            (Role::Receive, _) => {
+                let filter = rng
+                    .choice([Filter::ANY_TAG, Filter::tag(number % 3)])
+                    .unwrap();
+                let filter = filter.from_peer(self.peer);
+                let claim = rng
+                    .bool()
+                    .then(|| endpoint.try_claim(filter).ok()?)
+                    .flatten();
+                endpoint.progress();
+                match claim {
+                    Some(claim) => (endpoint.post_claimed(claim, buffer), len),
+                    None => (endpoint.post_recv(filter, buffer), len),
+                }
+            }
+            (_, 0) => (endpoint.post_put(at, buffer), len),
+            (_, 1) => (
+                endpoint.post_put_notify(at, buffer, Label::notice(0).until(level)),
+                len,
+            ),
+            (_, 2) => (endpoint.post_get(at, buffer), len),
+            _ => (endpoint.post_atomic(at, Atomic::Add(1u64)), 0),
+        };
+        endpoint.enqueue(ticket, number);
+        self.pending.insert(number, (role, len, ticket));
+        self.started += 1;
+    }
+
+    fn collect(&mut self) {
+        while let Some(event) = self.endpoint.try_next_event() {
+            let (number, completion) = match event {
+                Event::Done {
+                    context,
+                    completion,
+                } => (context, completion),
+                _ if !self.honest => continue,
+                event => panic!("{event:?}"),
+            };
+            let (role, len, _) = self.pending.remove(&number).expect("it ended twice");
+            let bytes = completion.buffer.into_vec();
+            assert_eq!(bytes.len(), len);
+            assert!(role != Role::Send || bytes == pattern(number, len));
+            match (role, completion.result) {
+                _ if !self.honest => {}
+                (Role::Send, Ok(_)) => self.sent.push(number),
+                (Role::Receive, Ok(message) | Err(Error::Truncated { message, .. })) => {
+                    let (number, len) = (message.data.unwrap(), message.len.min(len));
+                    assert!(bytes[..len] == pattern(number, len));
+                    self.received.push(number);
+                }
+                (_, Ok(_) | Err(Error::Cancelled | Error::Denied(_) | Error::Withdrawn)) => {}
+                (_, Err(error)) => panic!("{error}"),
+            }
+        }
+    }
+
+    fn is_sending(&self) -> bool {
+        self.pending
+            .values()
+            .any(|(role, ..)| *role != Role::Receive)
+    }
+}
+
+fn pair(rng: &mut Rng, mangling: Option<u32>) -> [Side; 2] {
+    let queues = [Queue::default(), Queue::default()];
+    let address = |id| {
+        Address::new(Identity {
+            id,
+            secret: 0,
+            host: [0; 6],
+        })
+    };
+    let config = Config::new().wait(Wait::Spin).timeout(Duration::ZERO);
+    [0, 1].map(|side| {
+        let wire = Wire {
+            outgoing: queues[side].clone(),
+            incoming: queues[1 - side].clone(),
+            mangling,
+            peer: None,
+            copies: Vec::new(),
+            rng: rng.fork(),
+        };
+        let mut endpoint = Endpoint::over(wire, address(side as u64), &config).unwrap();
+        let peer = endpoint.peer(&address(1 - side as u64)).unwrap();
+        endpoint.route(peer).unwrap();
+        let guarded = endpoint.alloc(WINDOW + 2 * GUARD).unwrap();
+        let key = endpoint.register(&guarded.slice(GUARD..GUARD + WINDOW), Access::ReadWrite);
+        Side {
+            endpoint,
+            peer,
+            guarded,
+            key: key.into(),
+            started: 0,
+            pending: HashMap::new(),
+            sent: Vec::new(),
+            received: Vec::new(),
+            honest: mangling.is_none(),
+        }
+    })
+}
+
+fn play(seed: u64, mangling: Option<u32>) {
+    let mut rng = Rng::with_seed(seed);
+    let mut sides = pair(&mut rng, mangling);
+    for _ in 0..300 {
+        rng.shuffle(&mut sides);
+        let [side, other] = &mut sides;
+        match rng.u8(..24) {
+            0..2 => side.start(&mut rng, Role::Send, 0),
+            2..4 => side.start(&mut rng, Role::Receive, 0),
+            4 => side.start(&mut rng, Role::OneSided, other.key),
+            5 => {
+                let recent = side.started.wrapping_sub(rng.u64(1..6));
+                side.pending
+                    .get(&recent)
+                    .map(|op| side.endpoint.cancel(op.2));
+            }
+            6 if rng.u8(..30) == 0 => drop(side.endpoint.revoke(side.key.into())),
+            _ => side.collect(),
+        }
+    }
+    if mangling.is_none() {
+        settle(&mut sides, &mut rng);
+    }
+    for mut side in sides {
+        side.honest = false;
+        let _ = side.endpoint.disconnect(side.peer);
+        side.collect();
+        assert!(side.pending.is_empty(), "an operation outlasts its peer");
+        let bytes = side.guarded.to_vec();
+        assert_eq!([&bytes[..GUARD], &bytes[GUARD + WINDOW..]], [[0; GUARD]; 2]);
+    }
+}
+
+/// Receives all that is left: exactly the messages whose sends succeeded must have arrived.
+fn settle(sides: &mut [Side; 2], rng: &mut Rng) {
+    let mut quiet = 0;
+    for round in 0.. {
+        assert!(round < 100_000, "the two are stuck");
+        sides.reverse();
+        let [side, other] = sides;
+        if side.endpoint.try_probe(Filter::ANY_TAG).unwrap().is_some() {
+            side.start(rng, Role::Receive, 0);
+        }
+        if let Some(claim) = side.endpoint.try_claim(Filter::notice(0)).unwrap() {
+            side.endpoint.discard_claimed(claim);
+        }
+        side.collect();
+        let behind = side.received.len() < other.sent.len();
+        quiet = if side.is_sending() || behind {
+            0
+        } else {
+            quiet + 1
+        };
+        if quiet == 20 {
+            break;
+        }
+    }
+    for _ in 0..2 {
+        sides.reverse();
+        sides[0].sent.sort_unstable();
+        sides[1].received.sort_unstable();
+        assert_eq!(sides[0].sent, sides[1].received);
+    }
+}
+
+pub fn play_all(seeds: u64, mangling: Option<u32>) {
+    for seed in 0..seeds {
+        let played = std::panic::catch_unwind(|| play(seed, mangling));
+        assert!(played.is_ok(), "seed {seed}, mangling {mangling:?}");
+    }
+}
+
+#[test]
+fn random_operations_and_cancellations_lose_and_repeat_nothing() {
+    play_all(150, None);
+}
+
+#[test]
+fn mangled_frames_cause_nothing_worse_than_a_lost_peer() {
+    play_all(300, Some(15));
+    play_all(150, Some(150));
+}

@@ -1,0 +1,38 @@
+//! Peers that die, stop, flood and lie. Those in `lab` need root, memory or minutes, and run from
+//! the lab's `faults` suite.
+
+mod connections;
+mod containers;
+mod deadlines;
+mod echo;
+mod exits;
+mod floods;
+mod fuzz;
+mod garbage;
+mod kills;
+mod lab;
+mod manners;
+mod servers;
+mod silence;
+mod waiting;
+
+tautline_tests::roles![
+    connections::churn,
+    containers::short_of_descriptors,
+    containers::without_cma,
+    containers::without_locked_memory,
+    echo::echo,
+    exits::last_words,
+    floods::flooded,
+    floods::flooder,
+    garbage::scribbler,
+    kills::survivor,
+    kills::victim,
+    kills::window_owner,
+    lab::giant,
+    manners::forker,
+    manners::guest,
+    manners::without_system_calls,
+    servers::client,
+    servers::server,
+];
