@@ -54,6 +54,7 @@ macro_rules! links {
         }
 
         // SAFETY: every call goes to the one driver inside, which keeps the trait's promises.
+        #[allow(unused_variables, unused_unsafe, reason = "a build may have no driver")]
         unsafe impl Transport for Link {
             either::forward! {
                 &self:
