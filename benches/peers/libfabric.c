@@ -7,6 +7,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
 #include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 
 static struct {
@@ -27,7 +28,8 @@ static void must(const char *action, ssize_t status) {
         errx(1, "libfabric cannot %s: %s", action, fi_strerror(-status));
 }
 
-/* A provider that uses IP makes one offer for each interface. */
+/* A provider that uses IP makes one offer for each interface. Ranks in NAMESPACES take the one
+ * that joins them, and all others loopback. */
 static bool stays_on_this_host(const struct fi_info *offer) {
     const struct sockaddr_in *source = offer->src_addr;
     switch (offer->addr_format) {
@@ -35,7 +37,7 @@ static bool stays_on_this_host(const struct fi_info *offer) {
     case FI_SOCKADDR_IN:
     case FI_SOCKADDR_IN6:
         return source && source->sin_family == AF_INET &&
-               source->sin_addr.s_addr == htonl(INADDR_LOOPBACK);
+               (source->sin_addr.s_addr == htonl(INADDR_LOOPBACK)) == !getenv("NAMESPACES");
     default:
         return true;
     }

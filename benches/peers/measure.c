@@ -4,6 +4,8 @@
 #include "library.h"
 
 #include <err.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -128,12 +130,26 @@ static unsigned char *touched_buffer(void) {
     return memset(buffer, 0xa5, test.size);
 }
 
+/* NAMESPACES="A B" puts each rank in a network namespace that `ip netns` made. */
+static void enter_namespace(int rank) {
+    char names[2][NAME_MAX + 1], path[PATH_MAX];
+    const char *wanted = getenv("NAMESPACES");
+    if (!wanted)
+        return;
+    if (sscanf(wanted, "%255s %255s", names[0], names[1]) != 2)
+        errx(2, "NAMESPACES must hold two names");
+    snprintf(path, sizeof path, "/run/netns/%s", names[rank]);
+    if (setns(open(path, O_RDONLY), CLONE_NEWNET))
+        err(1, "cannot enter %s", path);
+}
+
 static void run_rank(int rank, int cpu) {
     cpu_set_t only;
     CPU_ZERO(&only);
     CPU_SET(cpu, &only);
     if (sched_setaffinity(0, sizeof only, &only))
         err(1, "cannot run on CPU %d", cpu);
+    enter_namespace(rank);
     leading = rank == 0;
     outgoing = touched_buffer();
     incoming = touched_buffer();
