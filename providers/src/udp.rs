@@ -1,5 +1,6 @@
 //! UDP through kernel sockets, with batched system calls and segmentation offload.
 
+pub(crate) mod framing;
 mod inbox;
 mod message;
 mod outbox;
@@ -14,12 +15,13 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use tautline_hw::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
+use tautline_hw::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use tautline_hw::shared::Payload;
 use tautline_hw::{
     Address, Arm, Busy, Described, Link, Loss, LossKind, OpenError, Route, Setup, Spec, ip,
 };
 
+use self::framing::LEAD;
 use self::inbox::Inbox;
 use self::port::Port;
 use self::spec::limits;
@@ -101,7 +103,7 @@ impl Udp {
 
     fn measure(&self, to: SocketAddr) -> rustix::io::Result<usize> {
         let datagram = port::longest_datagram(self.bound, to)?.min(limits::MAX_DATAGRAM);
-        Ok(datagram.saturating_sub(HEADER).max(MIN_BODY))
+        Ok(datagram.saturating_sub(LEAD).max(MIN_BODY))
     }
 }
 
@@ -158,7 +160,7 @@ unsafe impl Datagram for Udp {
             max_frame: path.max_body,
             // One train of packets, for the kernel to cut.
             max_stream_frame: limits::MAX_STREAM_FRAME
-                .min(outbox::train_length(HEADER + path.max_body) * path.max_body),
+                .min(outbox::train_length(LEAD + path.max_body) * path.max_body),
             max_eager: limits::MAX_EAGER,
             max_copy: 0,
         }
@@ -167,7 +169,7 @@ unsafe impl Datagram for Udp {
     #[inline]
     fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
         self.recent = usize::from(to.to.ip().is_loopback()) * (self.ports.len() - 1);
-        self.ports[self.recent].send(to.to, header, body)
+        self.ports[self.recent].send(to, header, body)
     }
 
     #[inline]

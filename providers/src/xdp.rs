@@ -190,12 +190,13 @@ unsafe impl Datagram for Xdp {
 
     #[inline]
     fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
-        match (&mut self.bypass, to.next_hop.get()) {
-            (Some(bypass), Some(mac)) if body.len() <= to.kernel.fits.min(bypass.max_body) => {
-                bypass.send(mac, to.kernel.to, header, body)
-            }
-            _ => self.detour(to, header, body),
+        if let (Some(bypass), Some(mac)) = (&mut self.bypass, to.next_hop.get())
+            && let fits = to.kernel.fits.min(bypass.max_body)
+            && body.len() <= fits
+        {
+            return bypass.send((mac, to.kernel.to), fits, header, body);
         }
+        self.detour(to, header, body)
     }
 
     #[inline]

@@ -1,12 +1,16 @@
 //! Reading packets, and the network's reports on those that were sent.
 
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::{Errno, Result};
-use tautline_hw::datagram::{Arrivals, Header};
+use rustix::net::{RecvFlags, recvfrom};
+use tautline_hw::datagram::Arrivals;
 use tautline_hw::{Loss, LossKind};
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::Path;
+use super::framing::{self, LEAD, Lead};
 use super::message::{self, Incoming};
 use super::spec::limits::RECEIVE_BATCH;
 
@@ -25,27 +29,31 @@ impl Default for Inbox {
 }
 
 impl Inbox {
-    /// Delivers the packets of up to `N` messages.
     #[inline]
-    pub fn read<const N: usize>(
+    pub fn read_one(
         &mut self,
         socket: BorrowedFd<'_>,
         arrivals: &mut impl Arrivals<Path>,
     ) -> Result<()> {
-        let buffer = &mut self.0[..N * MAX_MESSAGE];
-        let mut notes = [Incoming::NONE; N];
-        let count = message::receive(socket, buffer, &mut notes, 0)?;
-        for (note, room) in notes[..count].iter().zip(buffer.chunks(MAX_MESSAGE)) {
-            let segment = note.number((libc::SOL_UDP, libc::UDP_GRO));
-            let segment = segment.map_or(note.len, |len| len as usize);
-            for packet in room[..note.len].chunks(segment.max(1)) {
-                match packet.split_first_chunk() {
-                    Some((header, body)) => {
-                        arrivals.packet(header, body.into(), || note.peer().map(Path::from));
-                    }
-                    None => arrivals.rejected(),
-                }
-            }
+        let (len, _, from) = recvfrom(socket, &mut self.0[..MAX_MESSAGE], RecvFlags::empty())?;
+        let origin = || SocketAddr::try_from(from.clone()?).ok().map(Path::from);
+        framing::deliver(self.0[..len].into(), origin, arrivals);
+        Ok(())
+    }
+
+    pub fn read_many(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        arrivals: &mut impl Arrivals<Path>,
+    ) -> Result<()> {
+        let mut notes = [Incoming::NONE; RECEIVE_BATCH];
+        let count = message::receive(socket, &mut self.0, &mut notes, 0)?;
+        for (note, room) in notes[..count].iter().zip(self.0.chunks(MAX_MESSAGE)) {
+            framing::deliver(
+                room[..note.len].into(),
+                || note.peer().map(Path::from),
+                arrivals,
+            );
         }
         Ok(())
     }
@@ -60,8 +68,10 @@ impl Inbox {
         arrivals: &mut impl Arrivals<Path>,
     ) -> bool {
         for _ in 0..REPORT_BATCH {
-            let (mut quote, mut notes) = (Header::default(), [Incoming::NONE]);
-            if message::receive(socket, &mut quote, &mut notes, libc::MSG_ERRQUEUE).is_err() {
+            let (mut quote, mut notes) = (Lead::new_zeroed(), [Incoming::NONE]);
+            if message::receive(socket, quote.as_mut_bytes(), &mut notes, libc::MSG_ERRQUEUE)
+                .is_err()
+            {
                 return false;
             }
             let [note] = notes;
@@ -70,14 +80,18 @@ impl Inbox {
             if errno == Some(Errno::MSGSIZE.raw_os_error()) {
                 *too_big = too_big.wrapping_add(1);
             } else if errno == Some(Errno::CONNREFUSED.raw_os_error())
-                && note.len == quote.len()
+                && note.len == LEAD
                 && let Some(to) = note.peer()
             {
                 let why = format!(
                     "nothing listens on UDP {to}: its process ended, it closed its endpoint, or a \
                      firewall rejects the port"
                 );
-                arrivals.bounced(&to.into(), Some(&quote), Loss::new(LossKind::Exited, why));
+                arrivals.bounced(
+                    &to.into(),
+                    Some(&quote.header),
+                    Loss::new(LossKind::Exited, why),
+                );
             }
         }
         true

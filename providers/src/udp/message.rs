@@ -48,7 +48,6 @@ impl Incoming {
     }
 
     /// The number that starts the control message of this level and type.
-    #[inline]
     pub fn number(&self, wanted: (c_int, c_int)) -> Option<c_int> {
         let mut rest = self.control.as_bytes().get(..self.control_len)?;
         loop {
@@ -114,7 +113,6 @@ pub fn send<'a, const N: usize>(
 }
 
 /// Receives up to `N` messages, each into an equal share of `buffer`, and says how many came.
-#[inline]
 pub fn receive<const N: usize>(
     socket: BorrowedFd<'_>,
     buffer: &mut [u8],
@@ -133,17 +131,10 @@ pub fn receive<const N: usize>(
         header.msg_controllen = size_of::<Control>() as _;
     }
     let (socket, forever) = (socket.as_raw_fd(), std::ptr::null_mut());
-    let count = if N == 1 {
-        // SAFETY: the header points to memory that is borrowed for this call, with its lengths.
-        let len = unsafe { libc::recvmsg(socket, &mut headers[0].msg_hdr, flags) };
-        headers[0].msg_len = outcome(len as c_int)? as _;
-        1
-    } else {
-        // SAFETY: as above, for each header.
-        outcome(unsafe {
-            libc::recvmmsg(socket, headers.as_mut_ptr(), N as _, flags as _, forever)
-        })?
-    };
+    // SAFETY: each header points to memory that is borrowed for this call, with its lengths.
+    let count =
+        unsafe { libc::recvmmsg(socket, headers.as_mut_ptr(), N as _, flags as _, forever) };
+    let count = outcome(count)?;
     for (note, header) in notes.iter_mut().zip(&headers[..count]) {
         note.len = header.msg_len as usize;
         note.name_len = header.msg_hdr.msg_namelen;

@@ -5,9 +5,12 @@ use std::os::fd::BorrowedFd;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{SendFlags, sendto};
-use tautline_hw::datagram::{HEADER, Header};
+use tautline_hw::datagram::Header;
 use tautline_hw::shared::Payload;
+use zerocopy::IntoBytes;
 
+use super::Path;
+use super::framing::{LEAD, Lead};
 use super::message::{self, Outgoing};
 use super::spec::limits::SEND_BATCH;
 
@@ -15,7 +18,7 @@ use super::spec::limits::SEND_BATCH;
 const MAX_SEGMENTS: usize = 64;
 const MAX_TRAIN: usize = 65_000;
 
-/// How many packets of `len` bytes make a full train.
+/// How many datagrams of `len` bytes make a full train.
 pub fn train_length(len: usize) -> usize {
     (MAX_TRAIN / len).min(MAX_SEGMENTS)
 }
@@ -26,8 +29,14 @@ struct Train {
     start: usize,
     end: usize,
     segment: usize,
-    /// How many more packets may join.
+    /// How many more datagrams may join.
     room: usize,
+}
+
+impl Train {
+    fn is_single(&self) -> bool {
+        self.end - self.start == self.segment
+    }
 }
 
 #[derive(Debug)]
@@ -56,10 +65,17 @@ impl Outbox {
 
     /// Adds a packet, if there is room.
     #[inline]
-    pub fn push(&mut self, to: SocketAddr, header: &Header, body: Payload<'_>) -> bool {
-        let (start, len) = (self.bytes.len(), HEADER + body.len());
+    pub fn push(&mut self, path: &Path, header: &Header, body: Payload<'_>) -> bool {
+        let (to, start, len) = (path.to, self.bytes.len(), LEAD + body.len());
         let is_full = self.trains.len() == SEND_BATCH || start >= SEND_BATCH * MAX_TRAIN;
         match self.trains.last_mut() {
+            Some(last)
+                if last.is_single() && last.segment + body.len() <= path.fits && last.to == to =>
+            {
+                last.end += len;
+                last.segment += len;
+                last.room = last.room.min(train_length(last.segment) - 1);
+            }
             Some(last) if last.room > 0 && len <= last.segment && last.to == to => {
                 last.end += len;
                 last.room = if len < last.segment { 0 } else { last.room - 1 };
@@ -73,7 +89,8 @@ impl Outbox {
                 room: usize::from(self.can_segment) * (train_length(len) - 1),
             }),
         }
-        self.bytes.extend_from_slice(header);
+        self.bytes
+            .extend_from_slice(Lead::new(header, body).as_bytes());
         body.append_to(&mut self.bytes);
         true
     }
@@ -97,7 +114,7 @@ impl Outbox {
     #[inline]
     fn send(&self, socket: BorrowedFd<'_>) -> Result<usize> {
         if let [only] = &self.trains[..]
-            && only.end - only.start == only.segment
+            && only.is_single()
         {
             let packet = &self.bytes[only.start..only.end];
             return sendto(socket, packet, SendFlags::empty(), &only.to).map(|_| 1);

@@ -14,10 +14,12 @@ use super::Path;
 use super::inbox::Inbox;
 use super::message::set_option;
 use super::outbox::Outbox;
-use super::spec::limits::{RECEIVE_BATCH, SOCKET_BUFFER};
+use super::spec::limits::SOCKET_BUFFER;
 
 /// How many polls read a socket after it was used.
 const WARM_POLLS: u32 = 1024;
+/// After this many reads in a row that found something, the dearer call for a batch pays.
+const FLOWING: u8 = 2;
 /// The bytes of an IP and a UDP header.
 const IPV4_OVERHEAD: usize = 28;
 const IPV6_OVERHEAD: usize = 48;
@@ -27,8 +29,8 @@ pub struct Port {
     socket: OwnedFd,
     outbox: Outbox,
     warmth: u32,
-    /// Whether the last read found something, so that the next may well find several.
-    is_flowing: bool,
+    /// How many reads in a row have found something.
+    streak: u8,
     pub too_big_reports: u32,
 }
 
@@ -86,13 +88,13 @@ impl Port {
             socket,
             outbox: Outbox::new(can_segment),
             warmth: 0,
-            is_flowing: false,
+            streak: 0,
             too_big_reports: 0,
         })
     }
 
     #[inline]
-    pub fn send(&mut self, to: SocketAddr, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    pub fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
         self.warmth = WARM_POLLS;
         if self.outbox.push(to, header, body) {
             return Ok(());
@@ -129,12 +131,12 @@ impl Port {
     pub fn poll(&mut self, inbox: &mut Inbox, arrivals: &mut impl Arrivals<Path>) -> bool {
         self.flush();
         let socket = self.socket.as_fd();
-        let read = if self.is_flowing {
-            inbox.read::<RECEIVE_BATCH>(socket, arrivals)
+        let read = if self.streak >= FLOWING {
+            inbox.read_many(socket, arrivals)
         } else {
-            inbox.read::<1>(socket, arrivals)
+            inbox.read_one(socket, arrivals)
         };
-        self.is_flowing = read.is_ok();
+        self.streak = read.map_or(0, |()| self.streak.saturating_add(1));
         let has_reports = self.outbox.has_failed || !matches!(read, Ok(()) | Err(Errno::AGAIN));
         if has_reports {
             self.outbox.has_failed =

@@ -9,16 +9,17 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tautline_hw::datagram::{Arrivals, HEADER, Header};
+use tautline_hw::datagram::{Arrivals, Header};
 use tautline_hw::shared::Payload;
 use tautline_hw::{Arm, Busy, OpenError};
 
-use super::headers::{Station, udp_offset};
+use super::headers::{Station, datagram_offset, put};
 use super::program::{Attachment, Program};
 use super::queue::{self, Queue, Sizes};
-use super::spec::{Ethernet, Udp, limits};
+use super::spec::{Ethernet, limits};
 use super::tables::{Interface, Mac, NextHop, Tables};
 use crate::udp;
+use crate::udp::framing::{self, LEAD, Lead};
 
 /// The frame sizes that every kernel takes.
 const SMALL_FRAME: usize = 2048;
@@ -32,11 +33,20 @@ const RELEASE_TIME: Duration = Duration::from_secs(2);
 /// How soon to try again when the device has no room for a packet.
 const RETRY: Duration = Duration::from_micros(100);
 
+/// A datagram that further packets may join.
+#[derive(Debug)]
+struct Draft {
+    to: (Mac, SocketAddr),
+    frame: u64,
+    len: usize,
+}
+
 #[derive(Debug)]
 pub struct Bypass {
     _attachment: Attachment,
     /// The first also transmits.
     queues: Vec<Queue>,
+    draft: Option<Draft>,
     station: Station,
     interface: u32,
     tables: Tables,
@@ -119,7 +129,7 @@ impl Bypass {
         let needed = HEADROOM + Ethernet::SIZE + interface.mtu;
         let frame = needed.next_power_of_two().clamp(SMALL_FRAME, LARGE_FRAME);
         let longest = Ethernet::SIZE + interface.mtu.min(MAX_PLAIN_MTU);
-        let max_datagram = longest.saturating_sub(udp_offset(at) + Udp::SIZE);
+        let max_datagram = longest.saturating_sub(datagram_offset(at));
         let is_jumbo = interface.mtu > MAX_PLAIN_MTU;
         let program = Program::load(at, max_datagram, limits::MAX_QUEUES, is_jumbo)
             .map_err(|errno| explain("loading the XDP program", name, errno))?;
@@ -131,6 +141,7 @@ impl Bypass {
         Ok(Some(Self {
             _attachment: attachment,
             queues,
+            draft: None,
             station: Station {
                 mac: interface.mac,
                 at,
@@ -138,7 +149,7 @@ impl Bypass {
             },
             interface: interface.index,
             tables,
-            max_body: max_datagram.saturating_sub(HEADER),
+            max_body: max_datagram.saturating_sub(LEAD),
             _claim: claim,
         }))
     }
@@ -182,19 +193,49 @@ impl Bypass {
         self.tables.next_hop(self.interface, from, to)
     }
 
+    /// `fits` is the longest body that the path and a frame can take, and this one is no longer.
     #[inline]
     pub fn send(
         &mut self,
-        mac: Mac,
-        to: SocketAddr,
+        to: (Mac, SocketAddr),
+        fits: usize,
         header: &Header,
         body: Payload<'_>,
     ) -> Result<(), Busy> {
-        self.queues[0].transmit(|frame| self.station.wrap(frame, (mac, to), header, body))
+        if (self.draft.as_ref())
+            .is_some_and(|draft| draft.len + body.len() > fits || draft.to != to)
+        {
+            self.finish_draft();
+        }
+        let queue = &mut self.queues[0];
+        let draft = match &mut self.draft {
+            Some(draft) => draft,
+            none => none.insert(Draft {
+                to,
+                frame: queue.reserve()?,
+                len: 0,
+            }),
+        };
+        let room = queue
+            .frame(draft.frame)
+            .skip(datagram_offset(to.1) + draft.len);
+        put(room, &Lead::new(header, body)).copy_from(body);
+        draft.len += LEAD + body.len();
+        Ok(())
+    }
+
+    #[inline]
+    fn finish_draft(&mut self) {
+        if let Some(Draft { to, frame, len }) = self.draft.take() {
+            let queue = &mut self.queues[0];
+            self.station.wrap(queue.frame(frame), to, len);
+            queue.submit(frame, datagram_offset(to.1) + len);
+        }
     }
 
     #[inline]
     pub fn flush(&mut self) {
+        self.finish_draft();
         self.queues[0].flush();
     }
 
@@ -203,11 +244,13 @@ impl Bypass {
         self.flush();
         let (station, mut moved) = (&self.station, false);
         for queue in &mut self.queues {
-            moved |= queue.receive(|frame| match station.unwrap(frame) {
-                Some((header, body)) => {
-                    arrivals.packet(&header, body, || station.origin(frame).map(udp::Path::from));
-                }
-                None => arrivals.rejected(),
+            moved |= queue.receive(|frame| {
+                let datagram = station.unwrap(frame).unwrap_or(Payload::EMPTY);
+                framing::deliver(
+                    datagram,
+                    || station.origin(frame).map(udp::Path::from),
+                    arrivals,
+                );
             });
         }
         moved

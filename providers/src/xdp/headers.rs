@@ -3,7 +3,6 @@
 use std::net::{IpAddr, SocketAddr};
 
 use internet_checksum::{Checksum, checksum};
-use tautline_hw::datagram::{HEADER, Header};
 use tautline_hw::shared::{Landing, Payload};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -26,32 +25,32 @@ pub fn udp_offset(at: SocketAddr) -> usize {
     Ethernet::SIZE + if at.is_ipv4() { Ipv4::SIZE } else { Ipv6::SIZE }
 }
 
+/// Where the UDP payload starts.
+#[inline]
+pub fn datagram_offset(at: SocketAddr) -> usize {
+    udp_offset(at) + Udp::SIZE
+}
+
 /// This endpoint, as packets name it.
 #[derive(Debug)]
 pub struct Station {
     pub mac: Mac,
     pub at: SocketAddr,
-    /// A private copy of a body, to sum.
+    /// A private copy of a datagram, to sum.
     pub scratch: Vec<u8>,
 }
 
 #[inline(always)]
-fn put<'a, T: IntoBytes + Immutable>(frame: Landing<'a>, value: &T) -> Landing<'a> {
+pub fn put<'a, T: IntoBytes + Immutable>(frame: Landing<'a>, value: &T) -> Landing<'a> {
     frame.copy_from(value.as_bytes().into());
     frame.skip(size_of::<T>())
 }
 
 impl Station {
-    /// Writes a packet into a frame that has room for it, and returns its length.
+    /// Writes the headers before the `len` bytes of a datagram in a frame.
     #[inline]
-    pub fn wrap(
-        &mut self,
-        frame: Landing<'_>,
-        (mac, to): (Mac, SocketAddr),
-        header: &Header,
-        body: Payload<'_>,
-    ) -> usize {
-        let length = (Udp::SIZE + HEADER + body.len()) as u16;
+    pub fn wrap(&mut self, frame: Landing<'_>, (mac, to): (Mac, SocketAddr), len: usize) {
+        let length = (Udp::SIZE + len) as u16;
         let ethernet = Ethernet::new().with_destination(mac).with_source(self.mac);
         let mut udp = Udp::new()
             .with_source(self.at.port())
@@ -75,16 +74,16 @@ impl Station {
                     .with_hop_limit(HOP_LIMIT)
                     .with_source(source.octets())
                     .with_destination(destination.octets());
-                udp = udp.with_checksum(self.sum(&ip, &udp, header, body));
+                let datagram = frame.payload().skip(datagram_offset(to)).take(len);
+                udp = udp.with_checksum(self.sum(&ip, &udp, datagram));
                 put(put(frame, &ethernet.with_ether_type(EtherType::IPV6)), &ip)
             }
             _ => unreachable!("the kernel has no route from one family to the other"),
         };
-        put(put(rest, &udp), header).copy_from(body);
-        udp_offset(to) + usize::from(length)
+        put(rest, &udp);
     }
 
-    fn sum(&mut self, ip: &Ipv6, udp: &Udp, header: &Header, body: Payload<'_>) -> [u8; 2] {
+    fn sum(&mut self, ip: &Ipv6, udp: &Udp, datagram: Payload<'_>) -> [u8; 2] {
         let bytes = &mut self.scratch;
         bytes.clear();
         bytes.extend_from_slice(ip.source());
@@ -92,8 +91,7 @@ impl Station {
         bytes.extend_from_slice(&udp.length().to_be_bytes());
         bytes.extend_from_slice(&[0, Protocol::UDP.0]);
         bytes.extend_from_slice(udp.as_bytes());
-        bytes.extend_from_slice(header);
-        body.append_to(bytes);
+        datagram.append_to(bytes);
         let mut sum = Checksum::new();
         sum.add_bytes(bytes);
         // Zero stands for "no checksum", and all ones is the same number.
@@ -102,13 +100,13 @@ impl Station {
             .unwrap_or([0xff; 2])
     }
 
-    /// The packet in a frame that the XDP program has matched. Checksums are not verified: a
+    /// The datagram in a frame that the XDP program has matched. Checksums are not verified: a
     /// sender on this host leaves them to a NIC that never sees the frame.
     #[inline]
-    pub fn unwrap<'a>(&self, frame: Payload<'a>) -> Option<(Header, Payload<'a>)> {
+    pub fn unwrap<'a>(&self, frame: Payload<'a>) -> Option<Payload<'a>> {
         let (udp, rest) = frame.skip(udp_offset(self.at)).read::<Udp>()?;
         let len = usize::from(udp.length()).checked_sub(Udp::SIZE)?;
-        rest.range(0, len)?.read()
+        rest.range(0, len)
     }
 
     /// Who sent such a frame.
@@ -135,18 +133,15 @@ mod tests {
             let (at, to) = (from.parse().unwrap(), to.parse().unwrap());
             let (mac, scratch) = ([1; 6], Vec::new());
             let mut station = Station { mac, at, scratch };
-            let (mut frame, body) = ([0; 200], b"hello");
-            let len = station.wrap(
-                frame[..].as_mut().into(),
-                (mac, to),
-                &[3; HEADER],
-                body[..].into(),
-            );
+            let (mut frame, len) = ([7; 200], datagram_offset(to) + 5);
+            station.wrap(frame[..].as_mut().into(), (mac, to), 5);
             // Ethernet pads short frames.
-            let (header, found) = station.unwrap(frame[..len + 9].into()).unwrap();
-            let mut bytes = Vec::new();
-            found.append_to(&mut bytes);
-            assert_eq!((header, &bytes[..]), ([3; HEADER], &body[..]));
+            let mut found = Vec::new();
+            station
+                .unwrap(frame[..len + 9].into())
+                .unwrap()
+                .append_to(&mut found);
+            assert_eq!(found, [7; 5]);
             assert_eq!(station.origin(frame[..len].into()), Some(at));
             assert!((0..len).all(|cut| station.unwrap(frame[..cut].into()).is_none()));
         }

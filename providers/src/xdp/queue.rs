@@ -233,20 +233,30 @@ impl Queue {
         true
     }
 
-    /// Has `write` fill a frame and return the length, and queues that for [`Queue::flush`].
+    /// Takes a free frame, for which the transmit ring has room. It must be submitted next.
     #[inline]
-    pub fn transmit(&mut self, write: impl FnOnce(Landing<'_>) -> usize) -> Result<(), Busy> {
+    pub fn reserve(&mut self) -> Result<u64, Busy> {
         if self.free.is_empty() || self.transmit.free() == 0 {
             self.is_pending = true;
             self.flush();
         }
-        let address = self.free.pop_if(|_| self.transmit.free() > 0).ok_or(Busy)?;
-        let frame = self.frames.view().skip(address as usize);
-        let len = write(frame.take(self.sizes.frame));
+        self.free.pop_if(|_| self.transmit.free() > 0).ok_or(Busy)
+    }
+
+    #[inline]
+    pub fn frame(&self, address: u64) -> Landing<'_> {
+        self.frames
+            .view()
+            .skip(address as usize)
+            .take(self.sizes.frame)
+    }
+
+    /// Queues the first `len` bytes of the reserved frame for [`Queue::flush`].
+    #[inline]
+    pub fn submit(&mut self, address: u64, len: usize) {
         let packet = Descriptor::new().with_address(address);
+        let _ = self.transmit.push(packet.with_length(len as u32));
         self.is_pending = true;
-        let pushed = self.transmit.push(packet.with_length(len as u32));
-        pushed.or(Err(Busy))
     }
 
     #[inline]

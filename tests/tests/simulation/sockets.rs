@@ -85,10 +85,15 @@ fn garbage_is_counted_and_harms_no_connection() {
         fastrand::Rng::with_seed(1),
     );
     for tag in 0..1000 {
-        let mut garbage = vec![0; rng.usize(4..200)];
+        let body = rng.u8(..);
+        let mut garbage = vec![0; 22 + usize::from(body)];
         rng.fill(&mut garbage);
-        // The live connection's slot, and each kind of packet but a close, which is not counted.
-        garbage[..3].copy_from_slice(&[0, 0, [0, 1, 2, 3, 5, 6, 7, 8][rng.usize(..8)] << 4]);
+        // A true length, the live connection's slot, and any purpose but the uncounted close.
+        let purpose = [0, 1, 2, 3, 5, 6, 7, 8][rng.usize(..8)];
+        garbage[..5].copy_from_slice(&[body, 0, 0, 0, purpose << 4]);
+        if rng.bool() {
+            garbage.truncate(rng.usize(..garbage.len()));
+        }
         stranger.send_to(&garbage, port).unwrap();
         sender.send(peer, tag, b"x").unwrap();
         assert_eq!(receiver.recv(Filter::ANY_TAG, &mut [0]).unwrap().tag, tag);
