@@ -128,6 +128,12 @@ impl<T: Transport> Endpoint<T> {
         self.engine.cancel(ticket.0)
     }
 
+    /// Ends an operation now and forgets it, so that its memory may go. Unlike a cancelled one, it
+    /// may have had an effect. If a device is working on it, its peer is disconnected.
+    pub fn abandon(&mut self, ticket: Ticket) {
+        self.discard(ticket.0);
+    }
+
     /// Has the operation's end reported as an [`Event::Done`] with this `context`.
     #[inline]
     pub fn enqueue(&mut self, ticket: Ticket, context: u64) {
@@ -139,6 +145,12 @@ impl<T: Transport> Endpoint<T> {
     #[inline]
     pub fn detach(&mut self, ticket: Ticket) {
         self.engine.state.redirect(ticket.0, Report::Nobody, 0);
+    }
+
+    /// Gives the next event if there is one, without making progress.
+    #[inline(always)]
+    pub fn take_event(&mut self) -> Option<Event> {
+        pop_event(&mut self.engine.state)
     }
 
     /// Makes progress if need be, and gives the next event if there is one.
