@@ -67,6 +67,7 @@ pub struct Bridge {
     completions: Vec<Completion>,
     route: Route,
     name: Vec<u8>,
+    is_unflushed: bool,
     nap: Duration,
     last_watch: Option<Duration>,
 }
@@ -176,6 +177,7 @@ impl Bridge {
             completions: Vec::new(),
             route,
             name,
+            is_unflushed: false,
             nap: NAPS[0],
             last_watch: None,
         })
@@ -264,15 +266,24 @@ unsafe impl Transport for Bridge {
     }
 
     #[inline]
-    fn try_send(&mut self, to: PeerId, frame: Frame<'_>, _more: bool) -> Result<(), Busy> {
+    fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
         let connection = self.peers.connections.get_mut(to);
         let connection = connection.filter(|connection| connection.sequence.has_room());
-        self.nap = NAPS[0];
-        (connection.ok_or(Busy)?).send(&self.domain, &mut self.mail, class::FRAME, frame)
+        (connection.ok_or(Busy)?).send(&self.domain, &mut self.mail, class::FRAME, frame)?;
+        (self.nap, self.is_unflushed) = (NAPS[0], true);
+        if !more {
+            self.flush();
+        }
+        Ok(())
     }
 
+    /// Some providers only queue a send until they are next polled.
     #[inline]
-    fn flush(&mut self) {}
+    fn flush(&mut self) {
+        if std::mem::take(&mut self.is_unflushed) {
+            self.mail.poll(&mut self.completions);
+        }
+    }
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
@@ -320,7 +331,8 @@ unsafe impl Transport for Bridge {
     }
 
     fn arm(&mut self) -> Arm {
-        if self.peers.has_arrivals() || self.mail.port.has_work(&self.domain) {
+        let is_behind = !self.completions.is_empty() || self.peers.has_arrivals();
+        if is_behind || self.mail.port.has_work(&self.domain) {
             return Arm::Ready;
         }
         let nap = self.nap;
