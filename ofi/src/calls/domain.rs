@@ -1,0 +1,180 @@
+//! Domains and their memory regions.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use tautline::RawBytes;
+use tautline_ofi_abi::*;
+
+use super::{
+    Member, Object, atomic, base, closing_with, code, counter, endpoint, info, name_at, queue,
+    text, unsupported, vector,
+};
+use crate::domain::Domain;
+use crate::gate::Gate;
+use crate::name::Name;
+use crate::selection;
+use crate::status::ensure;
+
+type Handle = Object<fid_domain>;
+/// A region, and its key if peers can reach it.
+type Region = Object<fid_mr, (Member, Option<u64>)>;
+
+static BASE: fi_ops = fi_ops {
+    bind,
+    ..closing_with(close)
+};
+static OPS: fi_ops_domain = fi_ops_domain {
+    size: size_of::<fi_ops_domain>(),
+    av_open: vector::open,
+    cq_open: queue::open,
+    endpoint: endpoint::open,
+    scalable_ep: unsupported,
+    cntr_open: counter::open,
+    poll_open: unsupported,
+    stx_ctx: unsupported,
+    srx_ctx: unsupported,
+    query_atomic: atomic::query,
+    query_collective: unsupported,
+};
+static REGISTRATION: fi_ops_mr = fi_ops_mr {
+    size: size_of::<fi_ops_mr>(),
+    reg,
+    regv,
+    regattr,
+};
+static REGION: fi_ops = fi_ops {
+    bind: bind_region,
+    control: control_region,
+    ..closing_with(close_region)
+};
+
+pub(super) unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    domain: *mut *mut fid_domain,
+    context: Void,
+) -> c_int {
+    code(|| {
+        let asked = info::attributes(&*info);
+        ensure(asked.unmet().is_none(), FI_EINVAL)?;
+        let source = name_at((*info).src_addr, (*info).src_addrlen)?;
+        let local = source.and_then(Name::place).map(|at| at.ip());
+        let selected = selection::select(asked.wanted(), text(asked.domain.name).as_deref(), local);
+        let state = Domain::new(selected.map_err(|_| FI_EINVAL)?.request);
+        let member = Member {
+            gate: Arc::new(Gate::new(state, asked.domain.threading == FI_THREAD_DOMAIN)),
+            index: 0,
+            bell: None,
+            sleeps: false,
+            api: (*fabric).api_version,
+        };
+        let fid = base(FI_CLASS_DOMAIN, context, &BASE);
+        Handle::give(
+            fid_domain {
+                fid,
+                ops: &OPS,
+                mr: &REGISTRATION,
+            },
+            member,
+            domain,
+        )
+    })
+}
+
+unsafe extern "C" fn close(domain: *mut fid) -> c_int {
+    code(|| {
+        ensure(Arc::strong_count(&Handle::own(domain).gate) == 1, FI_EBUSY)?;
+        Handle::free(domain)
+    })
+}
+
+/// An event queue may be bound, but registration never reports through it.
+unsafe extern "C" fn bind(_: *mut fid, object: *mut fid, flags: u64) -> c_int {
+    code(|| {
+        ensure((*object).fclass == FI_CLASS_EQ, FI_EINVAL)?;
+        ensure(flags == 0, FI_ENOSYS)
+    })
+}
+
+#[allow(clippy::too_many_arguments, reason = "libfabric's signature")]
+unsafe extern "C" fn reg(
+    domain: *mut fid,
+    start: Bytes,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    _flags: u64,
+    region: *mut *mut fid_mr,
+    context: Void,
+) -> c_int {
+    code(|| {
+        ensure(offset == 0, FI_EINVAL)?;
+        let (parent, memory) = (Handle::own(domain), RawBytes::new(start.cast(), len));
+        let is_window = parent.control(|domain| domain.open_window(key, memory, access))?;
+        let face = fid_mr {
+            fid: base(FI_CLASS_MR, context, &REGION),
+            mem_desc: null_mut(),
+            key,
+        };
+        Region::give(face, (parent.sibling(0), is_window.then_some(key)), region)
+    })
+}
+
+#[allow(clippy::too_many_arguments, reason = "libfabric's signature")]
+unsafe extern "C" fn regv(
+    domain: *mut fid,
+    vector: *const iovec,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    region: *mut *mut fid_mr,
+    context: Void,
+) -> c_int {
+    if len != 1 {
+        return -FI_EINVAL;
+    }
+    let iovec { iov_base, iov_len } = *vector;
+    reg(
+        domain, iov_base, iov_len, access, offset, key, flags, region, context,
+    )
+}
+
+unsafe extern "C" fn regattr(
+    domain: *mut fid,
+    asked: *const fi_mr_attr,
+    flags: u64,
+    region: *mut *mut fid_mr,
+) -> c_int {
+    // Without FI_HMEM, the fields after these are to be ignored, and older programs lack them.
+    let (vector, len, access) = ((*asked).mr_iov, (*asked).iov_count, (*asked).access);
+    let (offset, key, context) = ((*asked).offset, (*asked).requested_key, (*asked).context);
+    regv(
+        domain, vector, len, access, offset, key, flags, region, context,
+    )
+}
+
+unsafe extern "C" fn close_region(region: *mut fid) -> c_int {
+    code(|| {
+        if let (member, Some(key)) = Region::own(region) {
+            member.control(|domain| {
+                domain.close_window(*key);
+                Ok(())
+            })?;
+        }
+        Region::free(region)
+    })
+}
+
+/// A region serves every endpoint of its domain from the start.
+unsafe extern "C" fn bind_region(_: *mut fid, object: *mut fid, _: u64) -> c_int {
+    code(|| ensure((*object).fclass == FI_CLASS_EP, FI_ENOSYS))
+}
+
+unsafe extern "C" fn control_region(_: *mut fid, command: c_int, _: Void) -> c_int {
+    code(|| ensure(command == FI_ENABLE, FI_ENOSYS))
+}

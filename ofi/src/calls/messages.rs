@@ -1,0 +1,298 @@
+//! `fi_msg` and `fi_tagged`.
+#![allow(clippy::too_many_arguments, reason = "libfabric's signatures")]
+
+use tautline_ofi_abi::*;
+
+use super::{piece, post, post_vector};
+use crate::domain::{Call, Tag};
+
+type Ep = *mut fid_ep;
+type Vector = *const iovec;
+
+pub(super) static UNTAGGED: fi_ops_msg = fi_ops_msg {
+    size: size_of::<fi_ops_msg>(),
+    recv,
+    recvv,
+    recvmsg,
+    send,
+    sendv,
+    sendmsg,
+    inject,
+    senddata,
+    injectdata,
+};
+pub(super) static TAGGED: fi_ops_tagged = fi_ops_tagged {
+    size: size_of::<fi_ops_tagged>(),
+    recv: trecv,
+    recvv: trecvv,
+    recvmsg: trecvmsg,
+    send: tsend,
+    sendv: tsendv,
+    sendmsg: tsendmsg,
+    inject: tinject,
+    senddata: tsenddata,
+    injectdata: tinjectdata,
+};
+
+#[inline(always)]
+unsafe fn send_one(ep: Ep, call: Call, tag: Tag, start: Bytes, len: usize) -> isize {
+    post(
+        ep,
+        #[inline(always)]
+        |session| session.send(call, tag, &[piece(start, len)]),
+    )
+}
+
+#[inline(always)]
+unsafe fn receive_one(ep: Ep, call: Call, tag: Tag, start: Void, len: usize) -> isize {
+    post(
+        ep,
+        #[inline(always)]
+        |session| session.receive(call, tag, &[piece(start, len)]),
+    )
+}
+
+#[inline(never)]
+unsafe fn send_many(ep: Ep, call: Call, tag: Tag, vector: Vector, len: usize) -> isize {
+    post_vector(ep, (vector, len), |session, pieces| {
+        session.send(call, tag, pieces)
+    })
+}
+
+#[inline(never)]
+unsafe fn receive_many(ep: Ep, call: Call, tag: Tag, vector: Vector, len: usize) -> isize {
+    post_vector(ep, (vector, len), |session, pieces| {
+        session.receive(call, tag, pieces)
+    })
+}
+
+unsafe extern "C" fn recv(
+    ep: Ep,
+    to: Void,
+    len: usize,
+    _: Void,
+    from: fi_addr_t,
+    context: Void,
+) -> isize {
+    receive_one(ep, Call::plain(from, context), None, to, len)
+}
+
+unsafe extern "C" fn recvv(
+    ep: Ep,
+    to: Vector,
+    _: Descs,
+    len: usize,
+    from: fi_addr_t,
+    context: Void,
+) -> isize {
+    receive_many(ep, Call::plain(from, context), None, to, len)
+}
+
+unsafe extern "C" fn recvmsg(ep: Ep, message: *const fi_msg, flags: u64) -> isize {
+    let fi_msg {
+        msg_iov,
+        iov_count,
+        addr,
+        context,
+        ..
+    } = *message;
+    receive_many(
+        ep,
+        Call::flagged(addr, context, flags, 0),
+        None,
+        msg_iov,
+        iov_count,
+    )
+}
+
+unsafe extern "C" fn send(
+    ep: Ep,
+    from: Bytes,
+    len: usize,
+    _: Void,
+    to: fi_addr_t,
+    context: Void,
+) -> isize {
+    send_one(ep, Call::plain(to, context), None, from, len)
+}
+
+unsafe extern "C" fn sendv(
+    ep: Ep,
+    from: Vector,
+    _: Descs,
+    len: usize,
+    to: fi_addr_t,
+    context: Void,
+) -> isize {
+    send_many(ep, Call::plain(to, context), None, from, len)
+}
+
+unsafe extern "C" fn sendmsg(ep: Ep, message: *const fi_msg, flags: u64) -> isize {
+    let fi_msg {
+        msg_iov,
+        iov_count,
+        addr,
+        context,
+        data,
+        ..
+    } = *message;
+    send_many(
+        ep,
+        Call::flagged(addr, context, flags, data),
+        None,
+        msg_iov,
+        iov_count,
+    )
+}
+
+unsafe extern "C" fn inject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t) -> isize {
+    send_one(ep, Call::inject(to), None, from, len)
+}
+
+unsafe extern "C" fn senddata(
+    ep: Ep,
+    from: Bytes,
+    len: usize,
+    _: Void,
+    data: u64,
+    to: fi_addr_t,
+    context: Void,
+) -> isize {
+    send_one(
+        ep,
+        Call::plain(to, context).with_data(data),
+        None,
+        from,
+        len,
+    )
+}
+
+unsafe extern "C" fn injectdata(
+    ep: Ep,
+    from: Bytes,
+    len: usize,
+    data: u64,
+    to: fi_addr_t,
+) -> isize {
+    send_one(ep, Call::inject(to).with_data(data), None, from, len)
+}
+
+unsafe extern "C" fn trecv(
+    ep: Ep,
+    to: Void,
+    len: usize,
+    _: Void,
+    from: fi_addr_t,
+    tag: u64,
+    ignore: u64,
+    context: Void,
+) -> isize {
+    receive_one(ep, Call::plain(from, context), Some((tag, ignore)), to, len)
+}
+
+unsafe extern "C" fn trecvv(
+    ep: Ep,
+    to: Vector,
+    _: Descs,
+    len: usize,
+    from: fi_addr_t,
+    tag: u64,
+    ignore: u64,
+    context: Void,
+) -> isize {
+    receive_many(ep, Call::plain(from, context), Some((tag, ignore)), to, len)
+}
+
+unsafe extern "C" fn trecvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) -> isize {
+    let message = &*message;
+    let call = Call::flagged(message.addr, message.context, flags, 0);
+    // Programs leave the vector of a peek unset.
+    let len = if flags & (FI_PEEK | FI_DISCARD) == 0 {
+        message.iov_count
+    } else {
+        0
+    };
+    receive_many(
+        ep,
+        call,
+        Some((message.tag, message.ignore)),
+        message.msg_iov,
+        len,
+    )
+}
+
+unsafe extern "C" fn tsend(
+    ep: Ep,
+    from: Bytes,
+    len: usize,
+    _: Void,
+    to: fi_addr_t,
+    tag: u64,
+    context: Void,
+) -> isize {
+    send_one(ep, Call::plain(to, context), Some((tag, 0)), from, len)
+}
+
+unsafe extern "C" fn tsendv(
+    ep: Ep,
+    from: Vector,
+    _: Descs,
+    len: usize,
+    to: fi_addr_t,
+    tag: u64,
+    context: Void,
+) -> isize {
+    send_many(ep, Call::plain(to, context), Some((tag, 0)), from, len)
+}
+
+unsafe extern "C" fn tsendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) -> isize {
+    let message = &*message;
+    let call = Call::flagged(message.addr, message.context, flags, message.data);
+    send_many(
+        ep,
+        call,
+        Some((message.tag, 0)),
+        message.msg_iov,
+        message.iov_count,
+    )
+}
+
+unsafe extern "C" fn tinject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, tag: u64) -> isize {
+    send_one(ep, Call::inject(to), Some((tag, 0)), from, len)
+}
+
+unsafe extern "C" fn tsenddata(
+    ep: Ep,
+    from: Bytes,
+    len: usize,
+    _: Void,
+    data: u64,
+    to: fi_addr_t,
+    tag: u64,
+    context: Void,
+) -> isize {
+    send_one(
+        ep,
+        Call::plain(to, context).with_data(data),
+        Some((tag, 0)),
+        from,
+        len,
+    )
+}
+
+unsafe extern "C" fn tinjectdata(
+    ep: Ep,
+    from: Bytes,
+    len: usize,
+    data: u64,
+    to: fi_addr_t,
+    tag: u64,
+) -> isize {
+    send_one(
+        ep,
+        Call::inject(to).with_data(data),
+        Some((tag, 0)),
+        from,
+        len,
+    )
+}

@@ -1,0 +1,211 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::mem::offset_of;
+use std::ptr::null_mut;
+
+use tautline_ofi_abi::*;
+
+use super::waiting::{Deadline, answer_wait_query, relax};
+use super::{Object, base, closing_with, code, count, describe_error, guarded};
+use crate::domain::{Domain, Entry};
+use crate::status::{Status, ensure};
+
+type Queue = Object<fid_cq>;
+
+static BASE: fi_ops = fi_ops {
+    control,
+    ..closing_with(close)
+};
+static CONTEXT: fi_ops_cq = table::<fi_cq_entry>();
+static MESSAGE: fi_ops_cq = table::<fi_cq_msg_entry>();
+static DATA: fi_ops_cq = table::<fi_cq_data_entry>();
+static TAGGED: fi_ops_cq = table::<fi_cq_tagged_entry>();
+
+const fn table<Format>() -> fi_ops_cq {
+    fi_ops_cq {
+        size: size_of::<fi_ops_cq>(),
+        read: read::<Format>,
+        readfrom: readfrom::<Format>,
+        readerr,
+        sread: sread::<Format>,
+        sreadfrom: sreadfrom::<Format>,
+        signal,
+        strerror: describe_error,
+    }
+}
+
+pub(super) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attributes: *mut fi_cq_attr,
+    queue: *mut *mut fid_cq,
+    context: Void,
+) -> c_int {
+    code(|| {
+        let ops = match (*attributes).format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &CONTEXT,
+            FI_CQ_FORMAT_MSG => &MESSAGE,
+            FI_CQ_FORMAT_DATA => &DATA,
+            FI_CQ_FORMAT_TAGGED => &TAGGED,
+            _ => return Err(FI_ENOSYS),
+        };
+        let kind = (*attributes).wait_obj;
+        let add = |domain: &mut Domain| domain.outputs.queues.insert(VecDeque::new());
+        let mut member = Object::<fid_domain>::own(domain).add_waitable(kind, add)?;
+        member.sleeps = matches!(kind, FI_WAIT_UNSPEC | FI_WAIT_FD);
+        Queue::give(
+            fid_cq {
+                fid: base(FI_CLASS_CQ, context, &BASE),
+                ops,
+            },
+            member,
+            queue,
+        )
+    })
+}
+
+unsafe extern "C" fn close(queue: *mut fid) -> c_int {
+    code(|| {
+        Queue::own(queue).remove(FI_CLASS_CQ)?;
+        Queue::free(queue)
+    })
+}
+
+unsafe extern "C" fn control(queue: *mut fid, command: c_int, argument: Void) -> c_int {
+    code(|| answer_wait_query(Queue::own(queue).bell.as_deref(), command, argument))
+}
+
+pub(super) unsafe fn arm(queue: *mut fid) -> Status<bool> {
+    let member = Queue::own(queue);
+    member.arm(|outputs| !outputs.queues[member.index].is_empty())
+}
+
+#[inline(always)]
+unsafe fn take<Format>(
+    queue: *mut fid_cq,
+    to: Void,
+    room: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    let member = Queue::own(queue);
+    let mut idle_polls = 0;
+    let taken = member.transfer(
+        #[inline(always)]
+        |domain| {
+            if room == 0 || domain.outputs.queues[member.index].is_empty() {
+                domain.progress();
+                idle_polls = domain.idle_polls;
+            }
+            let mut taken = 0;
+            loop {
+                let entries = &mut domain.outputs.queues[member.index];
+                let entry = match entries.front() {
+                    Some(entry) if entry.error == 0 && taken < room => entry,
+                    _ if taken > 0 => return Ok(taken),
+                    Some(entry) => return ensure(entry.error == 0, FI_EAVAIL).map(|()| 0),
+                    None => return Err(FI_EAGAIN),
+                };
+                let prefix = (&raw const entry.tagged).cast::<Format>();
+                to.cast::<Format>()
+                    .add(taken)
+                    .write_unaligned(prefix.read());
+                let source = entry.source;
+                entries.pop_front();
+                if !sources.is_null() {
+                    let source = source.and_then(|source| domain.source(source));
+                    *sources.add(taken) = source.unwrap_or(FI_ADDR_NOTAVAIL);
+                }
+                taken += 1;
+            }
+        },
+    );
+    if taken == Err(FI_EAGAIN) {
+        relax(idle_polls);
+    }
+    count(taken)
+}
+
+unsafe extern "C" fn read<Format>(queue: *mut fid_cq, to: Void, room: usize) -> isize {
+    take::<Format>(queue, to, room, null_mut())
+}
+
+unsafe extern "C" fn readfrom<Format>(
+    queue: *mut fid_cq,
+    to: Void,
+    room: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    take::<Format>(queue, to, room, sources)
+}
+
+unsafe extern "C" fn sread<Format>(
+    queue: *mut fid_cq,
+    to: Void,
+    room: usize,
+    condition: Bytes,
+    timeout: c_int,
+) -> isize {
+    sreadfrom::<Format>(queue, to, room, null_mut(), condition, timeout)
+}
+
+/// A threshold is only a hint, so it returns with the first entry.
+unsafe extern "C" fn sreadfrom<Format>(
+    queue: *mut fid_cq,
+    to: Void,
+    room: usize,
+    sources: *mut fi_addr_t,
+    _condition: Bytes,
+    timeout: c_int,
+) -> isize {
+    let member = Queue::own(queue);
+    let deadline = Deadline::after(timeout);
+    loop {
+        let waited = guarded(|| member.wait(&deadline, |all| !all.queues[member.index].is_empty()));
+        let taken = waited.map_or_else(
+            |error| -error as isize,
+            |_| readfrom::<Format>(queue, to, room, sources),
+        );
+        // Another thread may have taken the entry.
+        if taken != -FI_EAGAIN as isize || waited != Ok(true) {
+            return taken;
+        }
+    }
+}
+
+unsafe extern "C" fn readerr(queue: *mut fid_cq, to: *mut fi_cq_err_entry, _: u64) -> isize {
+    let member = Queue::own(queue);
+    count(member.transfer(|domain| {
+        let entries = &mut domain.outputs.queues[member.index];
+        let Entry {
+            tagged,
+            source,
+            error,
+            overflow,
+        } = entries
+            .pop_front_if(|entry| entry.error != 0)
+            .ok_or(FI_EAGAIN)?;
+        const { assert!(offset_of!(fi_cq_err_entry, olen) == size_of::<fi_cq_tagged_entry>()) };
+        to.cast::<fi_cq_tagged_entry>().write(tagged);
+        ((*to).olen, (*to).err, (*to).prov_errno) = (overflow, error, error);
+        // The entry ends where the program's release of libfabric ends it.
+        if member.api >= version(1, 5) {
+            (*to).err_data_size = 0;
+        }
+        if member.api >= version(1, 20) {
+            let source = source.and_then(|source| domain.source(source));
+            *to.byte_add(CQ_ERR_SRC_ADDR).cast() = source.unwrap_or(FI_ADDR_NOTAVAIL);
+        }
+        Ok(1)
+    }))
+}
+
+unsafe extern "C" fn signal(queue: *mut fid_cq) -> c_int {
+    code(|| {
+        Queue::own(queue)
+            .bell
+            .as_ref()
+            .map(|bell| bell.signal())
+            .ok_or(FI_ENOSYS)
+    })
+}

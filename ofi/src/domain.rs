@@ -1,0 +1,151 @@
+//! A libfabric domain: its endpoints, and the objects that they share.
+
+mod atomics;
+mod endpoint;
+mod memory;
+mod messages;
+mod operations;
+mod outputs;
+mod vector;
+
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use slab::Slab;
+use tautline::select::Request;
+use tautline::{Access, RawBytes};
+use tautline_ofi_abi::*;
+
+pub use self::atomics::{Family, Operands, atomic_size};
+pub use self::endpoint::Endpoint;
+pub use self::memory::Place;
+pub use self::messages::Tag;
+pub use self::operations::{Call, Session};
+pub use self::outputs::{Counter, Entry, Outputs};
+pub use self::vector::Vector;
+use crate::bell::Bell;
+use crate::status::{Status, ensure};
+
+/// Objects are named by their index in the table of their kind.
+pub struct Domain {
+    pub endpoints: Slab<Endpoint>,
+    pub outputs: Outputs,
+    pub vectors: Slab<Vector>,
+    windows: HashMap<u64, (RawBytes, Access)>,
+    request: Request,
+    bells: Vec<Weak<Bell>>,
+    /// The bells of threads that have prepared to sleep.
+    sleepers: Vec<Arc<Bell>>,
+    /// How many polls in a row found nothing.
+    pub idle_polls: u32,
+}
+
+// SAFETY: the pointers inside are the program's contexts and buffers, which libfabric lets any
+// thread that may enter the domain use.
+unsafe impl Send for Domain {}
+
+impl Domain {
+    pub fn new(request: Request) -> Self {
+        Self {
+            endpoints: Slab::new(),
+            outputs: Outputs::default(),
+            vectors: Slab::new(),
+            windows: HashMap::default(),
+            request,
+            bells: Vec::new(),
+            sleepers: Vec::new(),
+            idle_polls: 0,
+        }
+    }
+
+    /// An endpoint that is open, with what its operations need.
+    #[inline(always)]
+    pub fn session(&mut self, endpoint: usize) -> Status<Session<'_>> {
+        self.rouse();
+        let endpoint = self.endpoints.get_mut(endpoint);
+        let session = endpoint.and_then(|open| open.session(&mut self.outputs, &mut self.vectors));
+        session.ok_or(FI_EOPBADSTATE)
+    }
+
+    /// Moves every endpoint on, since each may be what another one's peer is waiting for.
+    #[inline(always)]
+    pub fn progress(&mut self) {
+        self.rouse();
+        self.progress_quietly();
+    }
+
+    #[inline(always)]
+    fn progress_quietly(&mut self) -> bool {
+        let mut moved = false;
+        for (_, endpoint) in &mut self.endpoints {
+            if let Some(mut session) = endpoint.session(&mut self.outputs, &mut self.vectors) {
+                moved |= session.progress();
+            }
+        }
+        self.idle_polls = if moved {
+            0
+        } else {
+            self.idle_polls.wrapping_add(1)
+        };
+        moved
+    }
+
+    /// Any use of an endpoint undoes its readiness for sleep, and may finish what a sleeper awaits.
+    #[inline(always)]
+    pub fn rouse(&mut self) {
+        if !self.sleepers.is_empty() {
+            self.ring_sleepers();
+        }
+    }
+
+    #[cold]
+    fn ring_sleepers(&mut self) {
+        self.sleepers.drain(..).for_each(|bell| bell.ring());
+    }
+
+    /// Has the domain's endpoints, present and future, wake whoever sleeps on a bell.
+    pub fn add_bell(&mut self, bell: &Arc<Bell>) -> Status {
+        for (_, endpoint) in &mut self.endpoints {
+            endpoint.wait_fd().map_or(Ok(()), |fd| bell.watch(fd))?;
+        }
+        self.bells.retain(|other| other.strong_count() > 0);
+        self.bells.push(Arc::downgrade(bell));
+        Ok(())
+    }
+
+    /// Prepares a sleep on `bell`, unless the condition `is_met` or there is work to do.
+    pub fn arm(&mut self, bell: &Arc<Bell>, is_met: impl Fn(&Outputs) -> bool) -> bool {
+        self.sleepers.retain(|other| !Arc::ptr_eq(other, bell));
+        bell.hush();
+        let moved = self.progress_quietly();
+        let mut endpoints = self.endpoints.iter_mut();
+        // If all goes well, the endpoints are ready again for the other sleepers too.
+        let may_sleep = !moved && endpoints.all(|(_, one)| one.arm()) && !is_met(&self.outputs);
+        match may_sleep {
+            true => self.sleepers.push(Arc::clone(bell)),
+            false => self.rouse(),
+        }
+        may_sleep
+    }
+
+    /// Whether some endpoint gives no sign when it has work.
+    pub fn needs_polling(&mut self) -> bool {
+        let mut endpoints = self.endpoints.iter_mut();
+        endpoints.any(|(_, endpoint)| endpoint.is_open() && endpoint.wait_fd().is_none())
+    }
+
+    /// Removes the object of this class and index, unless an endpoint is bound to it.
+    pub fn remove_unbound(&mut self, class: usize, index: usize) -> Status {
+        let mut endpoints = self.endpoints.iter();
+        ensure(
+            !endpoints.any(|(_, one)| one.is_bound_to(class, index)),
+            FI_EBUSY,
+        )?;
+        match class {
+            FI_CLASS_AV => drop(self.vectors.remove(index)),
+            FI_CLASS_CQ => drop(self.outputs.queues.remove(index)),
+            _ => drop(self.outputs.counters.remove(index)),
+        }
+        Ok(())
+    }
+}

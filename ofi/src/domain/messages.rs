@@ -1,0 +1,232 @@
+//! Sends and receives, tagged or not.
+
+use tautline::{Error, Filter, Label, Level, Message, RawBytes, Ticket};
+use tautline_hw::shared::Payload;
+use tautline_ofi_abi::*;
+
+use super::operations::{Call, Kind, Report, Session, Way};
+use crate::attributes::INJECT_SIZE;
+use crate::status::{self, Status, ensure};
+
+/// A tag with the bits of it to ignore, or `None` for an untagged message.
+pub type Tag = Option<(u64, u64)>;
+
+/// A multi-receive buffer. The engine has one receive at a time, for what is left of it.
+pub(super) struct Pool {
+    report: Report,
+    filter: Filter,
+    rest: RawBytes,
+    /// `None` while an older buffer for the same source is being filled.
+    ticket: Option<Ticket>,
+}
+
+#[inline(always)]
+fn class(tag: Tag) -> u64 {
+    if tag.is_some() { FI_TAGGED } else { FI_MSG }
+}
+
+#[inline(always)]
+fn level(call: &Call) -> Level {
+    match call.has(FI_MATCH_COMPLETE | FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE) {
+        false => Level::Local,
+        true if call.has(FI_MATCH_COMPLETE) => Level::Matched,
+        true => Level::Delivered,
+    }
+}
+
+/// Joins the pieces of an injected operation.
+///
+/// # Safety
+///
+/// They must be readable.
+pub(super) unsafe fn copy_of(pieces: &[RawBytes]) -> Status<Vec<u8>> {
+    let mut copy = Vec::new();
+    for piece in pieces {
+        ensure(piece.len <= INJECT_SIZE - copy.len(), FI_EMSGSIZE)?;
+        // SAFETY: the caller's promise.
+        unsafe { Payload::from_raw(piece.start, piece.len) }.append_to(&mut copy);
+    }
+    Ok(copy)
+}
+
+impl Session<'_> {
+    /// # Safety
+    ///
+    /// The pieces must be readable until the completion, or during the call if they are injected.
+    /// None may start at null.
+    #[inline(always)]
+    pub unsafe fn send(&mut self, mut call: Call, tag: Tag, pieces: &[RawBytes]) -> Status {
+        let report = self.prepare(&mut call, Way::Send, class(tag))?;
+        let to = self.peer(call.address)?;
+        let mut label = tag
+            .map_or(Label::UNTAGGED, |(tag, _)| Label::tag(tag))
+            .until(level(&call));
+        if call.has(FI_REMOTE_CQ_DATA) {
+            label = label.with_data(call.data);
+        }
+        if !call.has(FI_INJECT) {
+            // SAFETY: the caller's promise.
+            match unsafe { self.engine.post_send_raw(to, label, pieces) } {
+                Some(ticket) => self.track(ticket, report, Kind::Plain, false),
+                None => self.succeed(report, None),
+            }
+            return Ok(());
+        }
+        if let ([only], Level::Local) = (pieces, level(&call)) {
+            // SAFETY: the caller's promise.
+            let bytes = unsafe { std::slice::from_raw_parts(only.start, only.len) };
+            match self.engine.try_send(to, label, bytes) {
+                Ok(()) => {
+                    self.succeed(report, None);
+                    return Ok(());
+                }
+                Err(Error::TooLong { .. }) => {}
+                Err(error) => return Err(status::of(&error)),
+            }
+        }
+        self.ensure_room_for_copy()?;
+        // SAFETY: the caller's promise.
+        let ticket = self
+            .engine
+            .post_send(to, label, unsafe { copy_of(pieces) }?);
+        self.track(ticket, report, Kind::Plain, true);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The pieces must be writable until the completion.
+    #[inline(always)]
+    pub unsafe fn receive(&mut self, mut call: Call, tag: Tag, pieces: &[RawBytes]) -> Status {
+        let mut report = self.prepare(&mut call, Way::Receive, class(tag))?;
+        if let [first, ..] = pieces {
+            report.buffer = first.start.cast();
+        }
+        let mut filter = tag.map_or(Filter::UNTAGGED, |(tag, mask)| {
+            Filter::tag(tag).ignoring(mask)
+        });
+        // Fetching a claimed message ignores the address, and programs leave it unset.
+        let is_claimed = call.flags & (FI_CLAIM | FI_PEEK) == FI_CLAIM;
+        if call.address != FI_ADDR_UNSPEC && self.books.caps & FI_DIRECTED_RECV != 0 && !is_claimed
+        {
+            filter = filter.from_peer(self.peer(call.address)?);
+        }
+        if call.has(FI_PEEK) {
+            self.peek(call, report, filter);
+            return Ok(());
+        }
+        if call.has(FI_MULTI_RECV) && tag.is_none() {
+            let &[rest] = pieces else {
+                return Err(FI_EINVAL);
+            };
+            self.books.pools.push_back(Pool {
+                report,
+                filter,
+                rest,
+                ticket: None,
+            });
+            self.fill_pool(filter);
+            return Ok(());
+        }
+        let ticket = if is_claimed {
+            let claim = self
+                .books
+                .claims
+                .remove(&call.context.addr())
+                .ok_or(FI_EINVAL)?;
+            if call.has(FI_DISCARD) {
+                let message = claim.message;
+                self.engine.discard_claimed(claim);
+                self.succeed(report, Some(&message));
+                return Ok(());
+            }
+            // SAFETY: the caller's promise.
+            unsafe { self.engine.post_claimed_raw(claim, pieces) }
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { self.engine.post_recv_raw(filter, pieces) }
+        };
+        self.track(ticket, report, Kind::Plain, false);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn peek(&mut self, call: Call, mut report: Report, filter: Filter) {
+        // It says that the entry comes with none of the message's bytes.
+        report.buffer = std::ptr::null_mut();
+        let found = match call.has(FI_CLAIM | FI_DISCARD) {
+            false => self.engine.try_probe(filter),
+            true => self.engine.try_claim(filter).map(|claim| {
+                let (message, claim) = claim.map(|claim| (claim.message, claim))?;
+                let unwanted = match call.has(FI_DISCARD) {
+                    true => Some(claim),
+                    false => self.books.claims.insert(call.context.addr(), claim),
+                };
+                unwanted
+                    .into_iter()
+                    .for_each(|claim| self.engine.discard_claimed(claim));
+                Some(message)
+            }),
+        };
+        let outlet = self.books.outlets[Way::Receive as usize];
+        match found {
+            Ok(found) => {
+                let mut entry = self.entry(report, found.as_ref());
+                entry.error = found.map_or(FI_ENOMSG, |_| 0);
+                if report.wants_entry || found.is_none() {
+                    self.outputs.push(&outlet, entry);
+                }
+            }
+            Err(error) => self.fail(report, &error),
+        }
+    }
+
+    /// Makes sure that the oldest multi-receive buffer for a source has its receive.
+    fn fill_pool(&mut self, filter: Filter) {
+        let oldest = self
+            .books
+            .pools
+            .iter_mut()
+            .find(|pool| pool.filter == filter);
+        if let Some(pool) = oldest.filter(|pool| pool.ticket.is_none()) {
+            // SAFETY: the caller of `receive` keeps the buffer until it is released.
+            let ticket = unsafe { self.engine.post_recv_raw(filter, &[pool.rest]) };
+            pool.ticket = Some(ticket);
+            let report = pool.report;
+            self.track(ticket, report, Kind::Pooled, false);
+        }
+    }
+
+    pub(super) fn pooled(&mut self, ticket: Ticket, result: Result<&Message, &Error>) {
+        let pools = &mut self.books.pools;
+        let Some(at) = pools.iter().position(|pool| pool.ticket == Some(ticket)) else {
+            return;
+        };
+        let pool = &mut pools[at];
+        let (mut report, filter) = (pool.report, pool.filter);
+        report.buffer = pool.rest.start.cast();
+        let used = result.map_or(pool.rest.len, |message| message.len);
+        pool.rest = RawBytes::new(pool.rest.start.wrapping_add(used), pool.rest.len - used);
+        pool.ticket = None;
+        if pool.rest.len < self.books.min_multi_recv.max(1) {
+            pools.remove(at);
+            report.flags |= FI_MULTI_RECV;
+            report.wants_entry = true;
+        }
+        self.finish(report, result);
+        self.fill_pool(filter);
+    }
+
+    pub(super) fn cancel_idle_pool(&mut self, context: Void) {
+        let pools = &mut self.books.pools;
+        let is_named = |pool: &Pool| pool.report.context == context && pool.ticket.is_none();
+        if let Some(mut pool) = pools
+            .iter()
+            .position(is_named)
+            .and_then(|at| pools.remove(at))
+        {
+            pool.report.flags |= FI_MULTI_RECV;
+            self.fail(pool.report, &Error::Cancelled);
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! Keeping track of operations, and reporting their ends.
+
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use slab::Slab;
+use tautline::{Completion, Error, Event, Message, Peer, Ticket};
+use tautline_ofi_abi::*;
+use tracing::Level;
+
+use super::endpoint::Books;
+use super::{Entry, Outputs, Vector};
+use crate::name::Name;
+use crate::status::{self, Status, ensure};
+
+/// Injected operations that may be under way before the next meets `FI_EAGAIN`.
+const MAX_COPIES: usize = 1024;
+/// How long the first operation on a node and service waits for the server there.
+const DIAL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The kinds of operation that can each have their own counter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Send,
+    Receive,
+    Read,
+    Write,
+}
+
+impl Way {
+    pub const ALL: [Way; 4] = [Way::Send, Way::Receive, Way::Read, Way::Write];
+
+    #[inline(always)]
+    pub fn flag(self) -> u64 {
+        match self {
+            Way::Send => FI_SEND,
+            Way::Receive => FI_RECV,
+            Way::Read => FI_READ,
+            Way::Write => FI_WRITE,
+        }
+    }
+}
+
+/// What every data transfer call says, beside its buffers.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub address: fi_addr_t,
+    pub context: Void,
+    /// The call's own flags.
+    pub flags: u64,
+    /// Whether the endpoint's default flags apply too.
+    pub takes_defaults: bool,
+    /// An inject call has no completion entry.
+    pub is_silent: bool,
+    /// Remote CQ data, if the flags say so.
+    pub data: u64,
+}
+
+impl Call {
+    /// A call that has no flags of its own.
+    #[inline(always)]
+    pub fn plain(address: fi_addr_t, context: Void) -> Self {
+        Self {
+            takes_defaults: true,
+            ..Self::flagged(address, context, 0, 0)
+        }
+    }
+
+    /// One of the `fi_*msg` calls.
+    #[inline(always)]
+    pub fn flagged(address: fi_addr_t, context: Void, flags: u64, data: u64) -> Self {
+        Self {
+            address,
+            context,
+            flags,
+            takes_defaults: false,
+            is_silent: false,
+            data,
+        }
+    }
+
+    #[inline(always)]
+    pub fn inject(address: fi_addr_t) -> Self {
+        Self {
+            is_silent: true,
+            ..Self::flagged(address, null_mut(), FI_INJECT, 0)
+        }
+    }
+
+    #[inline(always)]
+    pub fn with_data(self, data: u64) -> Self {
+        Self {
+            flags: self.flags | FI_REMOTE_CQ_DATA,
+            data,
+            ..self
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has(&self, flags: u64) -> bool {
+        self.flags & flags != 0
+    }
+}
+
+/// How an operation's end is reported.
+#[derive(Clone, Copy)]
+pub(super) struct Report {
+    pub context: Void,
+    /// The completion's flags.
+    pub flags: u64,
+    /// A receive's buffer, or where an atomic's result goes.
+    pub buffer: Void,
+    pub way: Way,
+    pub wants_entry: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Plain,
+    /// The next receive into a multi-receive buffer.
+    Pooled,
+    /// The receive that waits for a peer's `fi_writedata`.
+    Notice,
+    Fetch,
+}
+
+pub(super) struct Pending {
+    pub report: Report,
+    pub ticket: Ticket,
+    pub kind: Kind,
+    /// The program has its buffer back, so it counts on the operation being carried out.
+    pub holds_copy: bool,
+}
+
+/// An open endpoint, with what its operations need of the domain.
+pub struct Session<'a> {
+    pub(super) engine: &'a mut tautline::Endpoint,
+    pub(super) books: &'a mut Books,
+    pub(super) outputs: &'a mut Outputs,
+    pub(super) vectors: &'a mut Slab<Vector>,
+}
+
+impl Session<'_> {
+    /// Completes a call's flags, and says how its end is to be reported. `class` is its capability.
+    #[inline(always)]
+    pub(super) fn prepare(&self, call: &mut Call, way: Way, class: u64) -> Status<Report> {
+        if call.takes_defaults {
+            call.flags |= match way {
+                Way::Receive => self.books.receive_flags,
+                _ => self.books.transmit_flags,
+            };
+        }
+        ensure(
+            !call.has(FI_TRIGGER | FI_FENCE | FI_COMMIT_COMPLETE),
+            FI_EBADFLAGS,
+        )?;
+        let is_selective = self.books.outlets[way as usize].is_selective;
+        Ok(Report {
+            context: call.context,
+            flags: class | way.flag(),
+            buffer: null_mut(),
+            way,
+            wants_entry: !call.is_silent && (!is_selective || call.has(FI_COMPLETION)),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn peer(&mut self, address: fi_addr_t) -> Status<Peer> {
+        match self.books.peers.get(address as usize) {
+            Some(Some(peer)) => Ok(*peer),
+            _ => self.resolve(address),
+        }
+    }
+
+    #[cold]
+    fn resolve(&mut self, at: fi_addr_t) -> Status<Peer> {
+        let vector = &mut self.vectors[self.books.vector.ok_or(FI_ENOAV)?];
+        let peer = match vector.get(at)? {
+            Name::Endpoint(address) => self.engine.peer(&address),
+            Name::Place(place) => (self.engine).within(DIAL_PATIENCE, |it| it.dial(place, None)),
+        };
+        let peer = peer.map_err(|error| status::of(&error))?;
+        if let Some(address) = self.engine.address_of(peer) {
+            vector.set(at, Name::Endpoint(address));
+        }
+        if tracing::enabled!(Level::INFO)
+            && let Ok(route) = self.engine.route(peer)
+        {
+            tracing::info!(
+                "address {at} is reached over {} on {}",
+                route.provider,
+                route.device
+            );
+        }
+        let peers = &mut self.books.peers;
+        peers.resize(peers.len().max(at as usize + 1), None);
+        peers[at as usize] = Some(peer);
+        Ok(peer)
+    }
+
+    /// Fails for now if too many injected operations are under way.
+    pub(super) fn ensure_room_for_copy(&mut self) -> Status {
+        if self.books.copies >= MAX_COPIES {
+            self.progress();
+        }
+        ensure(self.books.copies < MAX_COPIES, FI_EAGAIN)
+    }
+
+    #[inline(always)]
+    pub(super) fn track(&mut self, ticket: Ticket, report: Report, kind: Kind, holds_copy: bool) {
+        self.books.copies += usize::from(holds_copy);
+        let index = self.books.pending.insert(Pending {
+            report,
+            ticket,
+            kind,
+            holds_copy,
+        });
+        self.engine.enqueue(ticket, index as u64);
+    }
+
+    /// Polls once, and reports whatever has ended. True if anything moved.
+    #[inline(always)]
+    pub(super) fn progress(&mut self) -> bool {
+        let mut moved = self.engine.progress();
+        while let Some(event) = self.engine.take_event() {
+            moved = true;
+            if let Event::Done {
+                context,
+                completion,
+            } = event
+            {
+                self.conclude(context as usize, &completion);
+            }
+        }
+        moved
+    }
+
+    #[inline(always)]
+    fn conclude(&mut self, index: usize, completion: &Completion) {
+        let pending = self.books.pending.remove(index);
+        self.books.copies -= usize::from(pending.holds_copy);
+        match (pending.kind, &completion.result) {
+            (Kind::Plain, result) => self.finish(pending.report, result.as_ref()),
+            _ => self.conclude_special(&pending, completion),
+        }
+    }
+
+    #[inline(never)]
+    fn conclude_special(&mut self, pending: &Pending, completion: &Completion) {
+        let result = completion.result.as_ref();
+        match pending.kind {
+            Kind::Pooled => self.pooled(pending.ticket, result),
+            Kind::Notice => self.noticed(result),
+            _ => self.fetched(pending.report, completion),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn finish(&mut self, report: Report, result: Result<&Message, &Error>) {
+        match result {
+            Ok(message) => {
+                self.succeed(report, Some(message).filter(|_| report.way == Way::Receive))
+            }
+            Err(error) => self.fail(report, error),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn succeed(&mut self, report: Report, received: Option<&Message>) {
+        let outlet = &self.books.outlets[report.way as usize];
+        self.outputs.count(outlet, true);
+        if report.wants_entry {
+            self.outputs.push(outlet, self.entry(report, received));
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, report: Report, error: &Error) {
+        let mut entry = self.entry(report, None);
+        if let Error::Truncated { message, capacity } = error {
+            entry = self.entry(report, Some(message));
+            (entry.tagged.len, entry.overflow) = (*capacity, message.len - capacity);
+        }
+        entry.error = status::of(error);
+        let outlet = &self.books.outlets[report.way as usize];
+        self.outputs.count(outlet, false);
+        self.outputs.push(outlet, entry);
+    }
+
+    #[inline(always)]
+    pub(super) fn entry(&self, report: Report, received: Option<&Message>) -> Entry {
+        let data = received.and_then(|message| message.data);
+        Entry {
+            tagged: fi_cq_tagged_entry {
+                op_context: report.context,
+                flags: report.flags | data.map_or(0, |_| FI_REMOTE_CQ_DATA),
+                len: received.map_or(0, |message| message.len),
+                buf: report.buffer,
+                data: data.unwrap_or(0),
+                tag: received.map_or(0, |message| message.tag),
+            },
+            source: received.map(|message| (self.books.index, message.peer)),
+            error: 0,
+            overflow: 0,
+        }
+    }
+
+    /// Asks for the end of an operation with this context. One that is too far along completes.
+    pub fn cancel(&mut self, context: Void) {
+        let mut pending = self.books.pending.iter().map(|(_, pending)| pending);
+        let is_named = |one: &&Pending| one.report.context == context && !one.holds_copy;
+        match pending.find(is_named).filter(|_| !context.is_null()) {
+            Some(pending) => drop(self.engine.cancel(pending.ticket)),
+            None => self.cancel_idle_pool(context),
+        }
+    }
+}

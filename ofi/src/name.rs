@@ -1,0 +1,74 @@
+//! The addresses that libfabric programs hold.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use tautline::Address;
+use tautline_hw::ip::{from_locator, to_locator};
+
+/// Starts the bytes of a [`Name::Place`]. An [`Address`] starts with its version instead.
+const PLACE: u8 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Name {
+    /// What `fi_getname` gives.
+    Endpoint(Address),
+    /// What `fi_getinfo` makes of a node and a service: where a server listens.
+    Place(SocketAddr),
+}
+
+impl Name {
+    pub const SIZE: usize = Address::SIZE;
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        match bytes {
+            [PLACE, len, rest @ ..] => from_locator(rest.get(..(*len).into())?).map(Self::Place),
+            _ => Address::from_bytes(bytes).ok().map(Self::Endpoint),
+        }
+    }
+
+    pub fn to_bytes(self) -> [u8; Self::SIZE] {
+        match self {
+            Self::Endpoint(address) => address.to_bytes(),
+            Self::Place(at) => {
+                let (mut bytes, locator) = ([PLACE; Self::SIZE], to_locator(at));
+                bytes[1] = locator.len() as u8;
+                bytes[2..][..locator.len()].copy_from_slice(&locator);
+                bytes
+            }
+        }
+    }
+
+    pub fn place(self) -> Option<SocketAddr> {
+        match self {
+            Self::Endpoint(_) => None,
+            Self::Place(at) => Some(at),
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Endpoint(address) => address.fmt(f),
+            Self::Place(at) => at.fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_survive_as_bytes_and_garbage_is_no_name() {
+        let address = Address::new(tautline_hw::Identity::generate().unwrap());
+        let places = ["127.0.0.1:9", "[::1]:9"].map(|at| Name::Place(at.parse().unwrap()));
+        for name in places.into_iter().chain([Name::Endpoint(address)]) {
+            assert_eq!(Name::from_bytes(&name.to_bytes()), Some(name));
+        }
+        for byte in 0..=u8::MAX {
+            assert_eq!(Name::from_bytes(&[byte; Name::SIZE]), None);
+        }
+    }
+}
