@@ -1,0 +1,352 @@
+/* Checks what libfabric's manual promises of a provider and MPI does not exercise.
+ * Each case has two endpoints of one domain, so polling either moves both. */
+#include <pthread.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_tagged.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define CHECK(condition)                                             \
+    do {                                                             \
+        if (!(condition)) {                                          \
+            fprintf(stderr, "line %d: %s\n", __LINE__, #condition);  \
+            exit(1);                                                 \
+        }                                                            \
+    } while (0)
+#define OK(call) CHECK((call) == 0)
+#define POST(call) \
+    for (ssize_t status; (status = (call)) != 0; fi_cq_read(a.cq, NULL, 0)) CHECK(status == -FI_EAGAIN)
+#define PATIENCE 20000
+#define ANY FI_ADDR_UNSPEC
+
+struct side {
+    struct fid_ep *ep;
+    struct fid_cq *cq;
+    struct fid_cntr *counter;
+    fi_addr_t address;
+};
+
+static struct fi_info *info;
+static struct fid_fabric *fabric;
+static struct fid_domain *domain;
+static struct fid_av *av;
+static struct side a, b;
+static char out[1 << 20], in[1 << 20], first, second;
+
+static int ask(const char *node, const char *service, uint64_t flags, uint64_t caps, struct fi_info **answer) {
+    struct fi_info *hints = fi_allocinfo();
+    hints->caps = caps;
+    hints->fabric_attr->prov_name = strdup("tautline");
+    int status = fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), node, service, flags, hints, answer);
+    fi_freeinfo(hints);
+    return status;
+}
+
+static struct side open_side(struct fi_info *with, enum fi_cq_format format, uint64_t selective) {
+    struct side side;
+    char name[64];
+    OK(fi_endpoint(domain, with, &side.ep, NULL));
+    OK(fi_cq_open(domain, &(struct fi_cq_attr){.size = 2, .format = format, .wait_obj = FI_WAIT_FD}, &side.cq, NULL));
+    OK(fi_cntr_open(domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &side.counter, NULL));
+    OK(fi_ep_bind(side.ep, &av->fid, 0));
+    OK(fi_ep_bind(side.ep, &side.cq->fid, FI_TRANSMIT | FI_RECV | selective));
+    OK(fi_ep_bind(side.ep, &side.counter->fid, FI_SEND | FI_READ | FI_WRITE));
+    OK(fi_enable(side.ep));
+    size_t len = 0;
+    CHECK(fi_getname(&side.ep->fid, NULL, &len) == -FI_ETOOSMALL && len == sizeof name);
+    OK(fi_getname(&side.ep->fid, name, &len));
+    CHECK(fi_av_insert(av, name, 1, &side.address, 0, NULL) == 1);
+    return side;
+}
+
+static void close_side(struct side side) {
+    CHECK(fi_close(&side.cq->fid) == -FI_EBUSY);
+    OK(fi_close(&side.ep->fid));
+    OK(fi_close(&side.cq->fid));
+    OK(fi_close(&side.counter->fid));
+    OK(fi_av_remove(av, &side.address, 1, 0));
+}
+
+static struct fi_cq_tagged_entry next(struct side side) {
+    struct fi_cq_tagged_entry entry;
+    CHECK(fi_cq_sread(side.cq, &entry, 1, NULL, PATIENCE) == 1);
+    return entry;
+}
+
+static struct fi_cq_err_entry next_error(struct side side) {
+    struct fi_cq_err_entry entry = {0};
+    CHECK(fi_cq_sread(side.cq, &entry, 1, NULL, PATIENCE) == -FI_EAVAIL);
+    CHECK(fi_cq_readerr(side.cq, &entry, 0) == 1);
+    return entry;
+}
+
+static int is_empty(struct side side) {
+    struct fi_cq_tagged_entry entry;
+    return fi_cq_sread(side.cq, &entry, 1, NULL, 20) == -FI_EAGAIN;
+}
+
+static ssize_t send_with(struct side from, uint64_t tag, size_t len, uint64_t flags) {
+    struct iovec piece = {out, len};
+    struct fi_msg_tagged message = {&piece, NULL, 1, b.address, tag, 0, &first, 0};
+    return fi_tsendmsg(from.ep, &message, flags);
+}
+
+static void receive_with(uint64_t tag, uint64_t flags) {
+    struct iovec piece = {in, sizeof in};
+    OK(fi_trecvmsg(b.ep, &(struct fi_msg_tagged){&piece, NULL, 1, ANY, tag, 0, &second, 0}, flags));
+}
+
+static void vectors_data_and_source(void) {
+    struct iovec from[] = {{out, 3}, {out + 3, 99997}}, to[] = {{in, 50000}, {in + 50000, 60000}};
+    struct fi_cq_tagged_entry entry;
+    fi_addr_t source;
+    OK(fi_trecv(b.ep, in, 1, NULL, b.address, 0, ~0ULL, &first));
+    OK(fi_trecvv(b.ep, to, NULL, 2, a.address, 0x10, 0xf, &second));
+    OK(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){from, NULL, 2, b.address, 0x17, 0, &first, ~0ULL}, FI_REMOTE_CQ_DATA));
+    CHECK(fi_cq_sreadfrom(b.cq, &entry, 1, &source, NULL, PATIENCE) == 1 && source == a.address);
+    CHECK(entry.op_context == &second && entry.len == 100000 && entry.tag == 0x17 && entry.data == ~0ULL);
+    CHECK(entry.flags == (FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA) && !memcmp(in, out, 100000));
+    CHECK(next(a).flags == (FI_TAGGED | FI_SEND));
+    OK(fi_cancel(&b.ep->fid, &first));
+    CHECK(next_error(b).err == FI_ECANCELED);
+}
+
+static void every_format_and_no_overrun(void) {
+    const size_t sizes[] = {0, sizeof(struct fi_cq_entry), sizeof(struct fi_cq_msg_entry),
+                            sizeof(struct fi_cq_data_entry), sizeof(struct fi_cq_tagged_entry)};
+    for (int format = FI_CQ_FORMAT_CONTEXT; format <= FI_CQ_FORMAT_TAGGED; format++) {
+        struct side side = open_side(info, format, 0);
+        for (int at = 0; at < 100; at++)
+            OK(fi_send(side.ep, out, 1, NULL, b.address, out + at));
+        OK(fi_cntr_wait(side.counter, 100, PATIENCE));
+        memset(in, 1, 101 * sizes[format]);
+        CHECK(fi_cq_read(side.cq, in, 200) == 100 && in[100 * sizes[format]] == 1);
+        long sum = 0;
+        for (int at = 0; at < 100; at++) {
+            char *context;
+            memcpy(&context, in + at * sizes[format], sizeof context);
+            sum += context - out;
+        }
+        CHECK(sum == 99 * 100 / 2);
+        close_side(side);
+    }
+}
+
+static void truncation(void) {
+    OK(fi_trecv(b.ep, in, 10, NULL, ANY, 5, 0, &second));
+    OK(fi_tsenddata(a.ep, out, sizeof out, NULL, 42, b.address, 5, &first));
+    struct fi_cq_err_entry error = next_error(b);
+    CHECK(error.err == FI_ETRUNC && error.len == 10 && error.olen == sizeof out - 10);
+    CHECK(error.tag == 5 && error.data == 42 && !memcmp(in, out, 10) && in[10] == 0);
+    CHECK(next(a).op_context == &first);
+}
+
+static void peek_claim_and_discard(void) {
+    receive_with(1, FI_PEEK);
+    CHECK(next_error(b).err == FI_ENOMSG);
+    for (int tag = 1; tag <= 3; tag++)
+        OK(send_with(a, tag, 100 * tag, FI_DELIVERY_COMPLETE));
+    OK(fi_cntr_wait(a.counter, 3, PATIENCE));
+    const uint64_t steps[][2] = {{1, FI_PEEK}, {1, FI_PEEK | FI_DISCARD}, {2, FI_PEEK | FI_CLAIM},
+                                 {2, FI_CLAIM | FI_DISCARD}, {3, FI_PEEK | FI_CLAIM}, {3, FI_CLAIM}};
+    for (int step = 0; step < 6; step++) {
+        receive_with(steps[step][0], steps[step][1]);
+        CHECK(next(b).len == 100 * steps[step][0]);
+    }
+    CHECK(!memcmp(in, out, 300));
+    for (int tag = 1; tag <= 3; tag++) {
+        receive_with(tag, FI_PEEK);
+        CHECK(next_error(b).err == FI_ENOMSG);
+    }
+}
+
+static void multi_receive(void) {
+    OK(fi_setopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &(size_t){100}, sizeof(size_t)));
+    for (int at = 0; at < 3; at++)
+        OK(fi_recvmsg(b.ep, &(struct fi_msg){&(struct iovec){in + 1000 * at, 350}, NULL, 1, ANY, out + at, 0}, FI_MULTI_RECV));
+    for (int at = 0; at < 4; at++)
+        POST(fi_inject(a.ep, out + at, 100, b.address));
+    for (int at = 0; at < 4; at++) {
+        struct fi_cq_tagged_entry entry = next(b);
+        CHECK(entry.op_context == out + at / 3 && entry.buf == in + at / 3 * 1000 + at % 3 * 100);
+        CHECK(!memcmp(entry.buf, out + at, 100) && !!(entry.flags & FI_MULTI_RECV) == (at == 2));
+    }
+    for (int at = 2; at >= 1; at--) {
+        OK(fi_cancel(&b.ep->fid, out + at));
+        CHECK(next_error(b).op_context == out + at);
+    }
+    CHECK(is_empty(a) && fi_cntr_read(a.counter) == 4);
+}
+
+static void selective_completion_and_levels(void) {
+    struct side side = open_side(info, FI_CQ_FORMAT_TAGGED, FI_SELECTIVE_COMPLETION);
+    OK(send_with(side, 1, 8, FI_TRANSMIT_COMPLETE));
+    OK(fi_cntr_wait(side.counter, 1, PATIENCE));
+    OK(send_with(side, 2, 8, FI_COMPLETION | FI_MATCH_COMPLETE));
+    CHECK(is_empty(side));
+    receive_with(2, 0);
+    CHECK(next(side).op_context == &first && next(b).tag == 2);
+    CHECK(fi_cntr_wait(side.counter, 3, 1) == -FI_ETIMEDOUT);
+    /* Closing drops a send that nobody receives. */
+    OK(send_with(side, 3, sizeof out, 0));
+    close_side(side);
+}
+
+static void remote_memory(void) {
+    struct fid_mr *region, *twin;
+    OK(fi_mr_reg(domain, in, sizeof in, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, ~0ULL, 0, &region, NULL));
+    CHECK(fi_mr_reg(domain, in, 1, FI_REMOTE_READ, 0, ~0ULL, 0, &twin, NULL) == -FI_ENOKEY);
+    OK(fi_writedata(a.ep, out, 500000, NULL, 77, b.address, 64, ~0ULL, &first));
+    struct fi_cq_tagged_entry entry = next(b);
+    CHECK(entry.flags == (FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA) && entry.data == 77);
+    CHECK(entry.len == 500000 && !memcmp(in + 64, out, 500000) && next(a).flags == (FI_RMA | FI_WRITE));
+
+    uint64_t value = 5, expected = 10, before;
+    POST(fi_inject_write(a.ep, &value, 8, b.address, 0, ~0ULL));
+    OK(fi_cntr_wait(a.counter, 2, PATIENCE));
+    POST(fi_inject_atomic(a.ep, &value, 1, b.address, 0, ~0ULL, FI_UINT64, FI_SUM));
+    OK(fi_compare_atomic(a.ep, &value, 1, NULL, &expected, NULL, &before, NULL, b.address, 0, ~0ULL, FI_UINT64, FI_CSWAP, &first));
+    CHECK(next(a).flags == (FI_ATOMIC | FI_READ) && before == 10);
+    OK(fi_read(a.ep, &before, 8, NULL, b.address, 0, ~0ULL, &first));
+    CHECK(next(a).flags == (FI_RMA | FI_READ) && before == 5);
+
+    OK(fi_write(a.ep, out, 2, NULL, b.address, sizeof in - 1, ~0ULL, &first));
+    CHECK(next_error(a).err == FI_EACCES);
+    OK(fi_close(&region->fid));
+    OK(fi_read(a.ep, &before, 8, NULL, b.address, 0, ~0ULL, &second));
+    CHECK(next_error(a).op_context == &second && fi_cntr_readerr(a.counter) == 2);
+}
+
+static void *send_later(void *unused) {
+    usleep(50000);
+    POST(fi_tinject(a.ep, out, 8, b.address, 1));
+    usleep(50000);
+    OK(fi_cq_signal(b.cq));
+    return unused;
+}
+
+static void descriptors_and_signals(void) {
+    struct fi_cq_tagged_entry entry;
+    struct epoll_event event = {.events = EPOLLIN};
+    int fd, set = epoll_create1(0);
+    pthread_t thread;
+    OK(fi_control(&b.cq->fid, FI_GETWAIT, &fd));
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
+    receive_with(1, 0);
+    OK(pthread_create(&thread, NULL, send_later, NULL));
+    while (fi_cq_read(b.cq, &entry, 1) != 1)
+        if (fi_trywait(fabric, &(struct fid *){&b.cq->fid}, 1) == 0)
+            CHECK(epoll_wait(set, &event, 1, PATIENCE) == 1);
+    OK(pthread_join(thread, NULL));
+    OK(fi_cq_signal(b.cq));
+    CHECK(fi_cq_sread(b.cq, &entry, 1, NULL, -1) == -FI_EAGAIN);
+    close(set);
+}
+
+enum { THREADS = 4, EACH = 2000 };
+
+static void *send_and_receive(void *total) {
+    for (int at = 0; at < EACH; at++) {
+        OK(fi_trecv(b.ep, NULL, 0, NULL, ANY, 0, ~0ULL, NULL));
+        POST(fi_tinject(a.ep, NULL, 0, b.address, at));
+        *(uint64_t *)total += next(b).tag;
+    }
+    return NULL;
+}
+
+static void threads_share_endpoints(void) {
+    pthread_t threads[THREADS];
+    uint64_t totals[THREADS] = {0}, total = 0;
+    for (int at = 0; at < THREADS; at++)
+        OK(pthread_create(&threads[at], NULL, send_and_receive, &totals[at]));
+    for (int at = 0; at < THREADS; at++) {
+        OK(pthread_join(threads[at], NULL));
+        total += totals[at];
+    }
+    CHECK(total == (uint64_t)THREADS * EACH * (EACH - 1) / 2);
+}
+
+static void a_closed_peer_is_an_error(void) {
+    struct side side = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
+    for (int at = 0; at < 2; at++)
+        OK(fi_trecv(b.ep, in, 8, NULL, side.address, 1, 0, out + at));
+    POST(fi_tinject(side.ep, out, 8, b.address, 1));
+    close_side(side);
+    CHECK(next(b).op_context == out && next_error(b).op_context == out + 1);
+}
+
+static void bad_arguments(void) {
+    struct fi_info *none;
+    fi_addr_t address;
+    CHECK(fi_av_insert(av, out, 1, &address, 0, NULL) == 0 && address == FI_ADDR_NOTAVAIL);
+    CHECK(fi_send(a.ep, out, 1, NULL, 999, NULL) == -FI_EINVAL);
+    CHECK(fi_inject(a.ep, out, sizeof out, b.address) == -FI_EMSGSIZE);
+    CHECK(fi_listen((struct fid_pep *)a.ep) == -FI_ENOSYS);
+    CHECK(fi_close(&domain->fid) == -FI_EBUSY);
+    CHECK(ask(NULL, NULL, 0, FI_MSG | FI_HMEM, &none) == -FI_ENODATA);
+}
+
+static void *poll_once(void *side) {
+    CHECK(next(*(struct side *)side).len == 5);
+    return NULL;
+}
+
+static void node_and_service(void) {
+    struct fi_info *listening, *calling;
+    struct fid_domain *clients = domain;
+    struct fid_av *clients_av = av;
+    fi_addr_t address;
+    pthread_t thread;
+    OK(ask("127.0.0.1", "7421", FI_SOURCE, FI_MSG, &listening));
+    OK(ask("127.0.0.1", "7421", 0, FI_MSG, &calling));
+    OK(fi_domain(fabric, listening, &domain, NULL));
+    OK(fi_av_open(domain, &(struct fi_av_attr){0}, &av, NULL));
+    struct side server = open_side(listening, FI_CQ_FORMAT_TAGGED, 0);
+    OK(fi_recv(server.ep, in, 8, NULL, ANY, NULL));
+    OK(pthread_create(&thread, NULL, poll_once, &server));
+    CHECK(fi_av_insert(clients_av, calling->dest_addr, 1, &address, 0, NULL) == 1);
+    POST(fi_inject(a.ep, "hello", 5, address));
+    OK(pthread_join(thread, NULL));
+    close_side(server);
+    OK(fi_close(&av->fid));
+    OK(fi_close(&domain->fid));
+    domain = clients;
+    av = clients_av;
+    fi_freeinfo(listening);
+    fi_freeinfo(calling);
+}
+
+int main(void) {
+#define CASE(name) {#name, name}
+    const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {CASE(vectors_data_and_source), CASE(every_format_and_no_overrun), CASE(truncation),
+                 CASE(peek_claim_and_discard), CASE(multi_receive), CASE(selective_completion_and_levels),
+                 CASE(remote_memory), CASE(descriptors_and_signals), CASE(threads_share_endpoints),
+                 CASE(a_closed_peer_is_an_error), CASE(bad_arguments), CASE(node_and_service)};
+    for (size_t at = 0; at < sizeof out; at++)
+        out[at] = (char)(at % 251 + 1);
+    OK(ask(NULL, NULL, 0, 0, &info));
+    OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+    OK(fi_domain(fabric, info, &domain, NULL));
+    for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
+        fprintf(stderr, "%s\n", cases[at].name);
+        memset(in, 0, sizeof in);
+        OK(fi_av_open(domain, &(struct fi_av_attr){.type = at % 2 ? FI_AV_MAP : FI_AV_TABLE}, &av, NULL));
+        a = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
+        b = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
+        cases[at].run();
+        close_side(a);
+        close_side(b);
+        OK(fi_close(&av->fid));
+    }
+    OK(fi_close(&domain->fid));
+    OK(fi_close(&fabric->fid));
+    fi_freeinfo(info);
+    return 0;
+}
