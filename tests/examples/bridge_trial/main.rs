@@ -1,0 +1,61 @@
+//! Tries the bridge over one of libfabric's providers, for the `bridge` lab suite.
+//!
+//! Usage: `bridge_trial sockets|tcp|shm TRIAL [COMMAND...]`. Peers are copies of this program,
+//! started through COMMAND, which may put them on another host.
+
+mod peer;
+mod trials;
+
+mod tcp {
+    tautline_hw::provider!(path = "lab/bridge/tcp.toml");
+}
+mod shm {
+    tautline_hw::provider!(path = "lab/bridge/shm.toml");
+}
+
+use std::time::Duration;
+
+use tautline::Config;
+use tautline::providers::bridge::Bridge;
+use tautline_hw::{PROVIDERS, Spec};
+
+type Endpoint = tautline::Endpoint<Bridge>;
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+struct Trial {
+    spec: &'static Spec,
+    config: Config,
+    launcher: Vec<String>,
+}
+
+impl Trial {
+    fn open(&self) -> Result<Endpoint> {
+        Ok(self.config.open_as(self.spec)?)
+    }
+}
+
+fn main() -> Result {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [provider, name, rest @ ..] = &arguments[..] else {
+        return Err("usage: bridge_trial sockets|tcp|shm TRIAL [COMMAND...]".into());
+    };
+    let mut specs = [&tcp::SPEC, &shm::SPEC].into_iter().chain(PROVIDERS);
+    let trial = Trial {
+        spec: specs
+            .find(|spec| spec.name == provider)
+            .ok_or("no such spec")?,
+        config: Config::new().timeout(Duration::from_secs(30)),
+        launcher: rest.to_vec(),
+    };
+    match name.as_str() {
+        "conformance" => trial.conformance(false),
+        "quick-conformance" => trial.conformance(true),
+        "kills" => trial.kills(),
+        "exit" => trial.exit(),
+        "silence" => trial.silence(),
+        "reads" => trial.reads(),
+        "reconnects" => trial.reconnects(),
+        "signals" => trial.signals(),
+        role => trial.serve(role, rest.first().ok_or("no such trial")?.parse()?),
+    }
+}

@@ -1,0 +1,87 @@
+//! The other processes of a trial.
+
+use std::process::{Child, Command};
+
+use tautline::{Access, Address, Peer};
+
+use crate::{Endpoint, Result, Trial};
+
+pub const GREETING: u64 = 1;
+pub const DATA: u64 = 2;
+pub const LONG: usize = 3 << 20;
+/// How many messages the `quit` role sends.
+pub const LAST_MESSAGES: usize = 300;
+
+/// The bytes of a role's message with this number. The sizes cover every protocol.
+pub fn message(number: usize) -> Vec<u8> {
+    let sizes = [8, 40_000, 300, LONG];
+    vec![number as u8; sizes[number % sizes.len()]]
+}
+
+/// The same, short enough that its send needs no receive.
+pub fn last_message(number: usize) -> Vec<u8> {
+    vec![number as u8; number * 5]
+}
+
+/// A process that is killed on drop.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Trial {
+    /// Starts a peer in a role, and waits for its greeting, which holds the key of its window.
+    pub fn start(&self, here: &mut Endpoint, role: &str) -> Result<(Process, Peer, u64)> {
+        let mut command = Command::new("env");
+        command.args(&self.launcher).arg(std::env::current_exe()?);
+        let command = command.args([self.spec.name, role, &here.address().to_string()]);
+        let process = Process(command.spawn()?);
+        let mut key = [0; 8];
+        let greeting = loop {
+            match here.recv(GREETING, &mut key) {
+                // A receive from any source is told once that the last peer has gone.
+                Err(tautline::Error::PeerGone(_)) => {}
+                result => break result?,
+            }
+        };
+        Ok((process, greeting.peer, u64::from_le_bytes(key)))
+    }
+
+    pub fn serve(&self, role: &str, parent: Address) -> Result {
+        let mut here = self.open()?;
+        let mut peer = here.peer(&parent)?;
+        let window = here.alloc(LONG)?;
+        window.write(0, &message(3));
+        let key = here.register(&window, Access::Read);
+        here.send(peer, GREETING, &u64::from(key).to_le_bytes())?;
+        let mut buffer = vec![0; LONG];
+        match role {
+            "echo" => loop {
+                let got = here.recv(DATA, &mut buffer)?;
+                if got.len == 0 {
+                    here.revoke(key);
+                }
+                here.send(peer, DATA, &buffer[..got.len])?;
+            },
+            "quit" => {
+                for number in 0..LAST_MESSAGES {
+                    here.send(peer, DATA, &last_message(number))?;
+                }
+                here.flush(peer)?;
+                // SAFETY: it only ends the process, and skips libfabric's exit handlers.
+                unsafe { libc::_exit(0) }
+            }
+            "flit" => (0..20u8).try_for_each(|number| {
+                here.recv(DATA, &mut [])?;
+                here.disconnect(peer)?;
+                peer = here.peer(&parent)?;
+                Ok(here.send(peer, GREETING, &[number])?)
+            }),
+            _ => Err("no such role".into()),
+        }
+    }
+}

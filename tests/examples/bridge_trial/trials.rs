@@ -1,0 +1,159 @@
+//! What is tried. Each trial panics or returns an error if it fails.
+
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tautline::conformance::{Options, run_in_threads};
+use tautline::{Config, Denial, Error, Event, Filter, LossKind, Peer, Target};
+
+use crate::peer::{DATA, GREETING, LAST_MESSAGES, LONG, last_message, message};
+use crate::{Bridge, Endpoint, Result, Trial};
+
+fn echo(here: &mut Endpoint, peer: Peer, sent: &[u8]) -> tautline::Result<()> {
+    let mut got = vec![!0; sent.len()];
+    here.send(peer, DATA, sent)?;
+    here.recv(Filter::tag(DATA).from_peer(peer), &mut got)?;
+    assert!(got == sent, "an echo of {} bytes differs", sent.len());
+    Ok(())
+}
+
+impl Trial {
+    pub fn conformance(&self, quick: bool) -> Result {
+        let open = |config: &Config| config.open_as::<Bridge>(self.spec);
+        let summary = run_in_threads(&self.config, open, Options::default().quick(quick))?;
+        println!("{summary}");
+        assert!(summary.conforms());
+        Ok(())
+    }
+
+    /// A peer is killed at a random point of its traffic, and a bystander carries on.
+    pub fn kills(&self) -> Result {
+        // Only on this host is an exit sure to be reported; elsewhere it may pass for silence.
+        let config = self
+            .config
+            .clone()
+            .unreachable_after(Duration::from_secs(5));
+        let mut here: Endpoint = config.open_as(self.spec)?;
+        let (_process, bystander, _) = self.start(&mut here, "echo")?;
+        let mut random = fastrand::Rng::with_seed(4);
+        for _ in 0..std::env::var("KILLS")?.parse()? {
+            let (mut process, victim, _) = self.start(&mut here, "echo")?;
+            let delay = Duration::from_micros(random.u64(..30_000));
+            let killer = std::thread::spawn(move || {
+                std::thread::sleep(delay);
+                process.0.kill().map(|()| Instant::now())
+            });
+            let mut echoes = (0..).map(|number| echo(&mut here, victim, &message(number)));
+            let Some(Err(Error::PeerGone(gone))) = echoes.find(|echo| echo.is_err()) else {
+                return Err("the kill did not end the traffic with PeerGone".into());
+            };
+            let killed = killer.join().expect("it does not panic")?;
+            println!("after {:?}: {gone}", killed.elapsed());
+            assert!(gone.loss.kind == LossKind::Exited || !self.launcher.is_empty());
+            (0..4).try_for_each(|number| echo(&mut here, bystander, &message(number)))?;
+        }
+        Ok(())
+    }
+
+    /// A peer that exits right after a flush has lost nothing.
+    pub fn exit(&self) -> Result {
+        let config = self
+            .config
+            .clone()
+            .unreachable_after(Duration::from_secs(5));
+        let mut here: Endpoint = config.open_as(self.spec)?;
+        let (mut process, peer, _) = self.start(&mut here, "quit")?;
+        while process.0.try_wait()?.is_none() {
+            here.progress();
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        assert!(process.0.wait()?.success());
+        let (filter, mut got) = (Filter::tag(DATA).from_peer(peer), [0; 2048]);
+        for number in 0..LAST_MESSAGES {
+            let len = here.recv(filter, &mut got)?.len;
+            assert_eq!(got[..len], last_message(number));
+        }
+        assert!(matches!(
+            here.recv(filter, &mut got),
+            Err(Error::PeerGone(_))
+        ));
+        Ok(())
+    }
+
+    /// A stopped peer survives a wait within the limit, and is unreachable after it.
+    pub fn silence(&self) -> Result {
+        let config = self
+            .config
+            .clone()
+            .unreachable_after(Duration::from_secs(4));
+        let mut here: Endpoint = config.open_as(self.spec)?;
+        let (process, peer, _) = self.start(&mut here, "echo")?;
+        let signal = |signal| kill_process(Pid::from_child(&process.0), signal);
+        let filter = Filter::tag(DATA).from_peer(peer);
+        signal(Signal::STOP)?;
+        let waited = here.within(Duration::from_secs(1), |here| here.recv(filter, &mut []));
+        assert!(matches!(waited, Err(Error::TimedOut(_))), "{waited:?}");
+        signal(Signal::CONT)?;
+        echo(&mut here, peer, &message(3))?;
+        signal(Signal::STOP)?;
+        match here.recv(filter, &mut []) {
+            Err(Error::PeerGone(gone)) if gone.loss.kind == LossKind::Unreachable => Ok(()),
+            other => Err(format!("{other:?}").into()),
+        }
+    }
+
+    /// Long messages and gets use RMA, and a revoked window is refused on a connection that lasts.
+    pub fn reads(&self) -> Result {
+        let mut here = self.open()?;
+        let (_process, peer, key) = self.start(&mut here, "echo")?;
+        assert_eq!(here.route(peer)?.mode, "messages and RMA");
+        let (window, mut got) = (Target::new(peer, key), vec![0; LONG]);
+        for _ in 0..3 {
+            got.fill(0);
+            here.get(window, &mut got)?;
+            assert!(got == message(3));
+            echo(&mut here, peer, &got)?;
+        }
+        assert_eq!(here.counters().fallbacks, 0);
+        echo(&mut here, peer, &[])?;
+        let denied = here.get(window, &mut got);
+        assert!(
+            matches!(denied, Err(Error::Denied(Denial::Key))),
+            "{denied:?}"
+        );
+        Ok(echo(&mut here, peer, &message(3))?)
+    }
+
+    /// A peer that leaves and comes back at once is seen to do both.
+    pub fn reconnects(&self) -> Result {
+        let mut here = self.open()?;
+        let (_process, mut peer, _) = self.start(&mut here, "flit")?;
+        for number in 0..20 {
+            here.send(peer, DATA, &[])?;
+            while !matches!(here.next_event()?, Event::Gone(gone) if gone.peer == peer) {}
+            let ticket = here.post_recv(GREETING, vec![0]);
+            let done = loop {
+                if let Some(done) = here.test(ticket) {
+                    break done;
+                }
+            };
+            peer = done.result?.peer;
+            assert_eq!(done.buffer.into_vec(), [number]);
+        }
+        Ok(())
+    }
+
+    /// Loading libfabric and its vendors' libraries leaves no signal handler behind.
+    pub fn signals(&self) -> Result {
+        let caught = || -> Result<String> {
+            let status = std::fs::read_to_string("/proc/self/status")?;
+            let line = status.lines().find(|line| line.starts_with("SigCgt"));
+            // The rest are real-time signals, some of which the C library uses for threads.
+            Ok(line.ok_or("no SigCgt")?.chars().rev().take(8).collect())
+        };
+        let before = caught()?;
+        let _endpoint = self.open()?;
+        assert_eq!(caught()?, before);
+        Ok(())
+    }
+}
