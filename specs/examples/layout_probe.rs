@@ -5,7 +5,7 @@
 
 use std::{env, error::Error, path::Path};
 
-use tautline_specs::{Entry, Field, FieldKind, Source};
+use tautline_specs::{Field, FieldKind, Source};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let file = env::args().nth(1).ok_or("usage: layout_probe SPEC.toml")?;
@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("int main(void) {{");
     for entry in &spec.entries {
         println!("  entry_{}({});", entry.name, entry.size);
-        entry.fields.iter().for_each(|field| probe(entry, field));
+        (entry.fields.iter()).for_each(|field| probe(&entry.name, field));
     }
     for each in &spec.enums {
         for (name, value) in &each.values {
@@ -28,6 +28,12 @@ fn main() -> Result<(), Box<dyn Error>> {
                 "  register_{}__{}({}, {});",
                 block.name, register.name, register.offset, register.size
             );
+            if register.fields.iter().any(|field| &*field.name != "value") {
+                let name = block.type_of(register);
+                println!("#ifdef REGISTER_FIELDS\n  entry_{name}({});", register.size);
+                (register.fields.iter()).for_each(|field| probe(&name, field));
+                println!("#endif");
+            }
         }
     }
     println!("  return verdict();\n}}");
@@ -35,8 +41,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 /// Gives, for each bit of the field's value, the bit of the entry that holds it.
-fn probe(entry: &Entry, field: &Field) {
-    let name = format!("{}__{}", entry.name, field.name);
+fn probe(entry: &str, field: &Field) {
+    let name = format!("{entry}__{}", field.name);
     if let FieldKind::Bytes = field.kind {
         return println!("  bytes_{name}({}, {});", field.offset, field.size);
     }

@@ -6,6 +6,7 @@ use super::slots::{Slots, total_len, word_of};
 use super::{
     BadIndex, BadMemory, Doorbell, Memory, Ownership, PushError, ToDevice, Unindexed, Variable,
 };
+use crate::shared::Payload;
 use crate::{Barrier, Field};
 
 /// Fills a ring.
@@ -142,17 +143,39 @@ impl<R: ToDevice + Unindexed> Producer<R> {
         self.push_bytes(parts)
     }
 
+    /// Writes `entry`, which fills a slot of a write-only ring, and then `body` in whole slots.
+    ///
+    /// # Errors
+    ///
+    /// If there is too little room now, or ever.
+    #[inline(always)]
+    pub fn push_with_body(&mut self, entry: R::Entry, body: Payload<'_>) -> Result<(), PushError>
+    where
+        R: Variable,
+    {
+        let needed = 1 + body.len().div_ceil(self.slots.stride());
+        self.check_room(needed)?;
+        // SAFETY: `alias` was checked, and vouched for, as the ring's own address was.
+        unsafe { self.slots.stream_slots(self.alias, &entry, body) };
+        self.take(needed as u32);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn check_room(&self, needed: usize) -> Result<(), PushError> {
+        if needed <= self.free() as usize {
+            Ok(())
+        } else if needed <= self.capacity() as usize {
+            Err(PushError::Full)
+        } else {
+            Err(PushError::TooLong)
+        }
+    }
+
     #[inline(always)]
     fn push_bytes<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<(), PushError> {
         let needed = total_len(parts).div_ceil(self.slots.stride());
-        if needed > self.free() as usize {
-            let ever_fits = needed <= self.capacity() as usize;
-            return Err(if ever_fits {
-                PushError::Full
-            } else {
-                PushError::TooLong
-            });
-        }
+        self.check_room(needed)?;
         if R::SHAPE.write_only {
             // SAFETY: `alias` was checked, and vouched for, as the ring's own address was.
             unsafe { self.slots.stream(self.alias, parts) };

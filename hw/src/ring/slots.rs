@@ -6,7 +6,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::{BadMemory, Doorbell, Ownership, RingLayout, Stamp, Stamping};
 use crate::Field;
-use crate::shared::Payload;
+use crate::shared::{Landing, Payload};
 
 /// The bytes that one load or store moves.
 pub(super) const WORD: usize = 8;
@@ -299,6 +299,48 @@ impl<R: RingLayout> Slots<R> {
             self.first()
         } else {
             offset
+        }
+    }
+
+    /// As [`stream`](Self::stream), for an entry that fills a slot and a body that may be changing.
+    ///
+    /// # Safety
+    ///
+    /// As [`stream`](Self::stream).
+    #[inline(always)]
+    pub unsafe fn stream_slots(&mut self, alias: *mut u8, entry: &R::Entry, mut body: Payload<'_>) {
+        const {
+            let fills = matches!(R::SHAPE.variable_slot, Some(len) if len == size_of::<R::Entry>());
+            assert!(fills && R::SHAPE.write_only);
+        }
+        let store = |base: *mut u8, at: usize, slot: &R::Entry| {
+            for (index, word) in slot.as_bytes().as_chunks().0.iter().enumerate() {
+                // SAFETY: a slot of the ring starts at `at`, and both bases map the ring.
+                unsafe {
+                    let to = base.add(at + index * WORD).cast::<u64>();
+                    to.write_volatile(u64::from_ne_bytes(*word));
+                }
+            }
+        };
+        let (mut at, stride) = (self.offset, self.stride());
+        store(alias, at, entry);
+        while !body.is_empty() {
+            at += stride;
+            if at == self.end {
+                at = self.first();
+            }
+            let mut slot = R::Entry::new_zeroed();
+            let bytes = slot.as_mut_bytes();
+            if let Some(whole) = body.range(0, stride) {
+                // Copies of up to two words are inline; longer ones are calls.
+                for (index, pair) in bytes.chunks_mut(2 * WORD).enumerate() {
+                    Landing::from(pair).copy_from(whole.skip(index * 2 * WORD));
+                }
+            } else {
+                Landing::from(bytes).copy_from(body);
+            }
+            store(self.start, at, &slot);
+            body = body.skip(stride);
         }
     }
 

@@ -79,7 +79,8 @@ static inline void set_only(void *entry, size_t size, unsigned place) {
     judge(#enumeration "." #name, value == (constant));       \
   }
 
-/* The register lies `at` an offset in its block and is `length` long. */
+/* The register lies `at` an offset in its block and is `length` long. A file that defines
+ * REGISTER_FIELDS also describes the fields of each, as those of an entry called BLOCK_NAME. */
 #define REGISTER(block, name, at, length)                              \
   static void register_##block##__##name(size_t offset, size_t size) { \
     judge(#block "." #name, offset == (at) && size == (length));       \
@@ -102,3 +103,11 @@ static inline void pass_over(const char *name, const char *why) {
     (void)offset, (void)size;                                          \
     pass_over(#block "." #name, why);                                  \
   }
+
+/* These are Tautline's own, and no device reads them. */
+#define OWN_ENTRY(entry) \
+  static void entry_##entry(size_t size) { (void)size; }
+#define OWN_FIELD(entry, field) \
+  static void field_##entry##__##field(const unsigned *places, unsigned width) { (void)places, (void)width; }
+#define OWN_VALUE(enumeration, name) \
+  static void value_##enumeration##__##name(uint64_t value) { (void)value; }
