@@ -9,6 +9,8 @@ pub use auto::Auto;
 either::links! {
     // The Cargo feature that a spec names, a variant, and the driver.
     "ofi" => Bridge(tautline_providers::bridge::Bridge),
+    "cxi-direct" => Cxi(crate::Reliable<tautline_providers::cxi::Cxi>),
+    "hfi1-direct" => Hfi1(crate::Reliable<tautline_providers::hfi1::Hfi1>),
     "shm" => Shm(tautline_providers::shm::Shm),
     "tcp" => Tcp(tautline_providers::tcp::Tcp),
     "udp" => Udp(crate::Reliable<tautline_providers::udp::Udp>),

@@ -4,6 +4,10 @@
 
 #[cfg(feature = "ofi")]
 pub mod bridge;
+#[cfg(feature = "cxi-direct")]
+pub mod cxi;
+#[cfg(feature = "hfi1-direct")]
+pub mod hfi1;
 #[cfg(feature = "shm")]
 pub mod shm;
 #[cfg(feature = "tcp")]
@@ -15,6 +19,10 @@ pub mod xdp;
 
 /// The names of the providers in this build, but for those that the bridge serves.
 pub const COMPILED: &[&str] = &[
+    #[cfg(feature = "cxi-direct")]
+    cxi::spec::SPEC.name,
+    #[cfg(feature = "hfi1-direct")]
+    hfi1::spec::SPEC.name,
     #[cfg(feature = "shm")]
     shm::spec::SPEC.name,
     #[cfg(feature = "tcp")]

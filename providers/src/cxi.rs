@@ -1,0 +1,524 @@
+//! Slingshot, on the command and event queues of a Cassini NIC.
+//!
+//! Packets go to one portal, whose buffers take them end to end; tags are matched in the engine.
+//! The NIC and the site's retry handler repair loss, and credits keep the buffers from running out.
+//! Where credits cannot, as with more peers than they are sized for, the target's NIC turns a packet
+//! away and it is sent again.
+
+mod commands;
+mod events;
+mod flows;
+mod inbox;
+mod job;
+mod library;
+mod memory;
+mod nic;
+mod outbox;
+mod target;
+
+/// What `specs/cxi-direct.toml` generates.
+pub mod spec {
+    tautline_hw::provider!(builtin = "cxi-direct");
+}
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use tautline_hw::datagram::{Arrivals, Datagram, HEADER, Header};
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{
+    Access, Address, Arm, Busy, Described, Exposure, Link, Loss, LossKind, OneSided, OpenError,
+    PeerId, Remote, Route, Setup, Spec, Started,
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+use self::commands::CommandQueue;
+use self::events::{EventQueue, Report};
+use self::flows::{Flows, Place};
+use self::inbox::Inbox;
+use self::memory::{Ended, Memory};
+use self::nic::{Door, Nic};
+use self::outbox::Outbox;
+use self::spec::{Code, EventType, Locator, Note, Purpose, SPEC, TargetEvent, limits};
+
+/// The flow of a path to a stranger.
+const NO_FLOW: usize = usize::MAX;
+/// How often a packet is sent again when no path leads to its target any more.
+const ORPHAN_TRIES: u32 = 100;
+/// The most answers about credit that wait for a send slot. Correct peers cannot reach it.
+const MAX_OWED: usize = 1 << 16;
+/// How long a closing endpoint waits for its last packets to be taken.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// The way to an endpoint.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    place: Place,
+    flow: usize,
+}
+
+impl PartialEq for Path {
+    fn eq(&self, other: &Self) -> bool {
+        self.place == other.place
+    }
+}
+
+/// The `cxi-direct` provider.
+pub struct Cxi {
+    events: EventQueue,
+    outbox: Outbox,
+    inbox: Inbox,
+    flows: Flows,
+    target: CommandQueue,
+    memory: Memory,
+    /// The peers that wait for an answer about credit, each with the stamp that it asked about.
+    owed: VecDeque<(Place, u16)>,
+    /// Flows that have ended, until [`Datagram::tick`] reports them.
+    losses: Vec<(Place, Loss)>,
+    /// Why nothing can be relied on any more.
+    failure: Option<String>,
+    incarnation: u32,
+    // Last, because it owns what the others point into.
+    nic: Nic,
+}
+
+/// Describes a queue from libcxi that does not suit the spec.
+fn unusable(cause: impl std::fmt::Display) -> OpenError {
+    OpenError(format!(
+        "a queue from libcxi is unusable: {cause}; use the cxi provider"
+    ))
+}
+
+/// The loss that an event's code stands for, if it says that the peer is out of reach.
+fn loss_for(code: Code) -> Option<Loss> {
+    match code {
+        Code::VNI_NOT_FOUND | Code::PORTAL_NOT_FOUND => Some(Loss::exited()),
+        Code::UNDELIVERABLE => Some(Loss::new(
+            LossKind::Unreachable,
+            "the fabric cannot deliver to its NIC; check its node and its link",
+        )),
+        _ => None,
+    }
+}
+
+impl Cxi {
+    /// Handles an event of the packets' queue.
+    #[inline(always)]
+    fn handle(&mut self, report: Report, arrivals: &mut impl Arrivals<Path>) {
+        match report.kind {
+            EventType::PUT => {
+                let verdict = self.receive(&report.target, report.code, arrivals);
+                verdict.unwrap_or_else(|| arrivals.rejected());
+            }
+            EventType::ACKNOWLEDGEMENT => self.acknowledged(&report),
+            EventType::LINK if report.code == Code::NO_SPACE => {
+                self.inbox.declined(report.target.buffer().into());
+            }
+            EventType::LINK | EventType::COMMAND_FAILURE if report.code != Code::OK => {
+                self.fail(target::refusal(report.code));
+            }
+            EventType::STATE_CHANGE => {
+                self.fail("the Slingshot NIC disabled this endpoint; see the kernel's log".into());
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes a message from the receive buffers. `None` rejects it.
+    #[inline(always)]
+    fn receive(
+        &mut self,
+        event: &TargetEvent,
+        code: Code,
+        arrivals: &mut impl Arrivals<Path>,
+    ) -> Option<()> {
+        let note: Note = zerocopy::transmute!(event.note().to_le_bytes());
+        let nic = &self.nic;
+        let place = || Place {
+            nid: event.initiator() & ((1 << nic.nid_bits()) - 1),
+            pid: (event.initiator() >> nic.nid_bits()) as u16,
+            incarnation: note.incarnation(),
+        };
+        let (message, empties_buffer) = self.inbox.take(event)?;
+        let packet = message.read::<Header>().filter(|_| code == Code::OK);
+        match (packet, note.purpose()) {
+            (None, _) => {}
+            (Some((header, _)), Purpose::CREDIT) => {
+                let flow = self.flows.number_of(place());
+                if let Some(flow) = flow.and_then(|number| self.flows.get(number))
+                    && let Ok((window, _)) = u64::read_from_prefix(&header)
+                {
+                    flow.answered(note.stamp(), u64::from_le(window));
+                }
+            }
+            (Some((header, body)), purpose) => {
+                arrivals.packet(&header, body, || {
+                    Some(Path {
+                        place: place(),
+                        flow: NO_FLOW,
+                    })
+                });
+                if purpose == Purpose::PACKET_WANTING_CREDIT && self.owed.len() < MAX_OWED {
+                    self.owed.push_back((place(), note.stamp()));
+                }
+            }
+        }
+        let verdict = packet.map(drop);
+        if empties_buffer && !self.inbox.post(event.buffer().into(), &mut self.target) {
+            self.inbox.declined(event.buffer().into());
+        }
+        verdict
+    }
+
+    #[inline(always)]
+    fn acknowledged(&mut self, report: &Report) {
+        let slot = report.outcome().user() as usize;
+        if let Some(sent) = self.outbox.sent(slot)
+            && (report.code == Code::OK || !self.should_resend(slot, report.code))
+        {
+            self.outbox.finish(slot);
+            self.flows.vacate(sent.flow);
+        }
+    }
+
+    /// Deals with a packet or a probe that its target did not take.
+    #[cold]
+    fn should_resend(&mut self, slot: usize, code: Code) -> bool {
+        let Some(sent) = self.outbox.sent(slot) else {
+            return false;
+        };
+        let loss = match code {
+            // Another process has the PID now.
+            Code::ENTRY_NOT_FOUND | Code::NO_MATCH if sent.is_probe => Loss::exited(),
+            Code::ENTRY_NOT_FOUND
+            | Code::NO_MATCH
+            | Code::NO_SPACE
+            | Code::DROPPED
+            | Code::PORTAL_DISABLED => {
+                let again = match self.flows.get(sent.flow) {
+                    _ if sent.is_probe => false,
+                    Some(flow) if flow.is_lost => false,
+                    Some(flow) if flow.has_paths() => {
+                        flow.is_stuck = true;
+                        true
+                    }
+                    _ => sent.refusals < ORPHAN_TRIES,
+                };
+                if again {
+                    self.outbox.postpone(slot);
+                }
+                return again;
+            }
+            _ => loss_for(code).unwrap_or_else(|| {
+                let why = format!("a packet for it failed with {code:?}; see the kernel's log");
+                Loss::new(LossKind::Unreachable, why)
+            }),
+        };
+        self.lose(sent.flow, loss);
+        false
+    }
+
+    /// Tells peers that their packets have been read.
+    #[cold]
+    fn answer(&mut self) {
+        while let Some(&(place, stamp)) = self.owed.front() {
+            let flow = self.flows.number_of(place).unwrap_or(NO_FLOW);
+            let note = self.note(Purpose::CREDIT).with_stamp(stamp);
+            let mut header = [0; HEADER];
+            header[..8].copy_from_slice(&self.flows.grant(flow).to_le_bytes());
+            if (self
+                .outbox
+                .send((place, flow), note, &header, Payload::EMPTY))
+            .is_err()
+            {
+                break;
+            }
+            if let Some(flow) = self.flows.get(flow) {
+                flow.slots += 1;
+            }
+            self.owed.pop_front();
+        }
+        self.outbox.flush();
+    }
+
+    /// Reports the one-sided operations that have ended, and says whether there were any.
+    #[inline(never)]
+    fn report_operations(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let mut moved = false;
+        while let Some(Ended { token, flow, code }) = self.memory.poll() {
+            moved = true;
+            match loss_for(code) {
+                // The operation ends with its peer.
+                Some(loss) => self.lose(flow, loss),
+                None if code == Code::OK => arrivals.finished(token, Started::Done(0)),
+                None => arrivals.finished(token, Started::Refused),
+            }
+        }
+        moved
+    }
+
+    #[inline(always)]
+    fn note(&self, purpose: Purpose) -> Note {
+        Note::new()
+            .with_incarnation(self.incarnation)
+            .with_purpose(purpose)
+    }
+
+    #[cold]
+    fn lose(&mut self, flow: usize, loss: Loss) {
+        if let Some(flow) = self.flows.get(flow)
+            && !std::mem::replace(&mut flow.is_lost, true)
+            && flow.has_paths()
+        {
+            self.losses.push((flow.place, loss));
+        }
+    }
+
+    /// Ends every flow, since packets or their outcomes may have been lost.
+    #[cold]
+    fn fail(&mut self, cause: String) {
+        for flow in self.flows.numbers() {
+            self.lose(flow, Loss::new(LossKind::Unreachable, &cause));
+        }
+        self.memory.abandon();
+        self.failure.get_or_insert(cause);
+    }
+}
+
+impl Described for Cxi {
+    const SPEC: &'static Spec = &SPEC;
+}
+
+// SAFETY: `send` copies its body. Lent memory is reached only while it is pinned, `forget` and
+// `conceal` wait for the NIC or unpin it, and the drop of `memory` unpins the rest.
+unsafe impl Datagram for Cxi {
+    const LINK: Link = SPEC.link;
+    type Path = Path;
+
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let incarnation = setup.identity.id as u32;
+        let mut nic = Nic::open(&setup.device.name)?;
+        let mut events = nic.event_queue(inbox::CAPACITY, limits::SEND_SLOTS + inbox::BUFFERS)?;
+        let outbox = Outbox::new(&mut nic, &events)?;
+        let mut target = nic.command_queue(false, &events)?;
+        let portal = nic.portal(Door::Packets, &events)?;
+        let mut inbox = Inbox::new(&mut nic, &portal, incarnation)?;
+        if !(0..inbox::BUFFERS).all(|buffer| inbox.post(buffer, &mut target)) {
+            return Err(unusable("it is too short"));
+        }
+        target::enable(&portal, &mut target, &mut events)?;
+        Ok(Self {
+            memory: Memory::new(&mut nic, &mut target, incarnation)?,
+            events,
+            outbox,
+            inbox,
+            flows: Flows::new(),
+            target,
+            owed: VecDeque::with_capacity(limits::EVENT_BATCH),
+            losses: Vec::new(),
+            failure: None,
+            incarnation,
+            nic,
+        })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        self.nic.locator().as_bytes().to_vec()
+    }
+
+    fn reaches(&self, address: &Address) -> bool {
+        address.locator(SPEC.wire_id).is_some()
+    }
+
+    fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
+        let other = (address.locator(SPEC.wire_id))
+            .and_then(|bytes| Locator::read_from_bytes(bytes).ok())
+            .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
+        let (theirs, ours) = (other.vni(), self.nic.locator().vni());
+        if theirs != ours {
+            let why = format!(
+                "it is on VNI {theirs} and this endpoint on VNI {ours}; run both in one job step, \
+                 or put a VNI that they share first in SLINGSHOT_VNIS"
+            );
+            return Err(Loss::new(LossKind::Unreachable, why));
+        }
+        if let Some(failure) = &self.failure {
+            return Err(Loss::new(LossKind::Unreachable, failure));
+        }
+        let place = Place {
+            nid: other.nid(),
+            pid: other.pid(),
+            incarnation: address.identity().id as u32,
+        };
+        let flow = self.flows.open(place);
+        Ok(Path { place, flow })
+    }
+
+    fn forget(&mut self, path: Path) {
+        self.outbox.flush();
+        self.memory.quiesce(path.flow);
+        self.flows.close(path.flow);
+    }
+
+    fn route(&self, _path: &Path) -> Route {
+        Route {
+            spec: &SPEC,
+            device: self.nic.name().into(),
+            mode: "",
+            max_frame: limits::MAX_PACKET - HEADER,
+            max_stream_frame: limits::MAX_STREAM_FRAME,
+            max_eager: limits::MAX_EAGER,
+            max_copy: limits::MAX_COPY,
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+        let note = self.note(Purpose::PACKET);
+        let Some(flow) = self.flows.get(to.flow) else {
+            return send_to_stranger(&mut self.outbox, to.place, note, header, body);
+        };
+        let ticket = flow.quote(HEADER + body.len()).ok_or(Busy)?;
+        let note = match ticket.wants_answer {
+            true => note.with_purpose(Purpose::PACKET_WANTING_CREDIT),
+            false => note,
+        };
+        let note = note.with_stamp(ticket.stamp);
+        self.outbox.send((to.place, to.flow), note, header, body)?;
+        flow.spend(ticket);
+        flow.slots += 1;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        self.outbox.flush();
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let mut handled = 0;
+        while handled < limits::EVENT_BATCH
+            && let Some(report) = self.events.pop()
+        {
+            self.handle(report, arrivals);
+            handled += 1;
+        }
+        if !self.owed.is_empty() {
+            self.answer();
+        }
+        (self.memory.is_busy() && self.report_operations(arrivals)) || handled > 0
+    }
+
+    fn tick(&mut self, _now: Duration, arrivals: &mut impl Arrivals<Path>) {
+        self.report_operations(arrivals);
+        if self.failure.is_some() {
+        } else if self.events.has_overflowed() || self.memory.has_overflowed() {
+            self.fail(format!(
+                "an event queue of {} overflowed, so messages were lost; read the endpoint more \
+                 often, or have fewer than {} peers send at once",
+                self.nic.name(),
+                limits::CREDITED_PEERS
+            ));
+        } else if self.memory.is_abandoned {
+            self.fail(target::SILENT.into());
+        }
+        self.inbox.offer_again(&mut self.target);
+        self.outbox.resend();
+        for (place, loss) in self.losses.drain(..) {
+            let flow = NO_FLOW;
+            arrivals.bounced(&Path { place, flow }, None, loss);
+        }
+    }
+
+    fn refresh(&mut self, path: &mut Path) -> Option<usize> {
+        // While packets go out, their acknowledgements show whether the peer has exited.
+        let flow = self.flows.get(path.flow)?;
+        if std::mem::take(&mut flow.is_stuck)
+            && flow.slots <= limits::PEER_SEND_SLOTS + inbox::ANSWERS
+            && self.outbox.probe(path.place, path.flow).is_ok()
+        {
+            flow.slots += 1;
+        }
+        None
+    }
+
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn arm(&mut self) -> Arm {
+        if self.events.is_ready() || self.memory.is_busy() {
+            return Arm::Ready;
+        }
+        Arm::Sleep(Some(Duration::from_micros(limits::NAP_US as u64)))
+    }
+
+    unsafe fn register(&mut self, memory: Landing<'_>) {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.memory.register(&self.nic, memory) }
+    }
+
+    fn release(&mut self, memory: Landing<'_>) {
+        self.memory.release(memory);
+    }
+
+    unsafe fn expose(
+        &mut self,
+        _: PeerId,
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { (self.memory).expose((&self.nic, &mut self.target), memory, access) }
+    }
+
+    fn conceal(&mut self, _: PeerId, exposure: Exposure) {
+        (self.memory).conceal((&self.nic, &mut self.target), &exposure);
+    }
+
+    unsafe fn one_sided(
+        &mut self,
+        path: &Path,
+        remote: Remote,
+        offset: u64,
+        operation: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        let (queues, place) = ((&self.nic, &mut self.outbox), (remote.key, offset));
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.memory.start(queues, path, place, operation, token) }
+    }
+}
+
+/// Turning a stranger away costs no credit, since it has none to give back.
+#[cold]
+fn send_to_stranger(
+    outbox: &mut Outbox,
+    to: Place,
+    note: Note,
+    header: &Header,
+    body: Payload<'_>,
+) -> Result<(), Busy> {
+    outbox.send((to, NO_FLOW), note, header, body)
+}
+
+impl Drop for Cxi {
+    fn drop(&mut self) {
+        let deadline = Instant::now() + LINGER;
+        self.outbox.resend();
+        while !self.outbox.is_empty() && self.failure.is_none() && Instant::now() < deadline {
+            match self.events.pop() {
+                Some(report) if report.kind == EventType::ACKNOWLEDGEMENT => {
+                    self.acknowledged(&report);
+                }
+                Some(_) => {}
+                None => {
+                    std::thread::sleep(Duration::from_micros(limits::NAP_US as u64));
+                    self.outbox.resend();
+                }
+            }
+        }
+    }
+}

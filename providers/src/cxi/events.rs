@@ -1,0 +1,132 @@
+//! An event queue.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::time::{Duration, Instant};
+
+use tautline_hw::ring::{Consumer, Memory};
+use tautline_hw::shared::Landing;
+use tautline_hw::{Barrier, OpenError, Registers};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::library::{Handle, read};
+use super::nic::SLOT;
+use super::spec::{
+    Code, Event, EventQueueInfo, EventState, EventStateWord, EventStatus, EventStatusWord,
+    EventType, Events, TargetEvent, limits,
+};
+use super::unusable;
+
+/// How long the NIC may take over anything. Its retry handler gives up on a peer sooner.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A whole event.
+#[derive(Clone, Copy)]
+pub struct Report {
+    pub kind: EventType,
+    pub code: Code,
+    /// Zeros fill up a shorter one.
+    pub target: TargetEvent,
+}
+
+impl Report {
+    /// The event as the end of one of this endpoint's commands.
+    #[inline(always)]
+    pub fn outcome(&self) -> Event {
+        Event::read_from_prefix(self.target.as_bytes()).map_or(Event::new(), |(start, _)| start)
+    }
+}
+
+/// Events are zeroed as they are read, since that is how the next lap's are told from them.
+pub struct EventQueue {
+    ring: Consumer<Events>,
+    state: Registers<EventState>,
+    status: Registers<EventStatus>,
+    unreleased: usize,
+    handle: Handle,
+    pub number: u16,
+}
+
+// SAFETY: the library's objects belong to no thread.
+unsafe impl Send for EventQueue {}
+
+impl EventQueue {
+    /// # Safety
+    ///
+    /// `handle` must be a new queue in `pages`, and both must outlive the result's use.
+    pub unsafe fn new(handle: Handle, pages: Landing<'_>) -> Result<Self, OpenError> {
+        let memory = Memory {
+            start: pages.as_ptr(),
+            slots: (pages.len() / Event::SIZE) as u32,
+            stride: Event::SIZE,
+        };
+        // SAFETY: the caller vouches for the queue and its memory.
+        unsafe {
+            let info: EventQueueInfo = read(handle);
+            let doorbell = with_exposed_provenance_mut(info.doorbell() as usize);
+            Ok(Self {
+                ring: Consumer::new(memory).map_err(unusable)?,
+                state: Registers::new(doorbell, EventStateWord::SIZE).map_err(unusable)?,
+                status: Registers::new(memory.start, SLOT).map_err(unusable)?,
+                unreleased: 0,
+                handle,
+                number: info.number() as u16,
+            })
+        }
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.ring.is_ready()
+    }
+
+    /// Whether an event has ever been lost to a full queue.
+    pub fn has_overflowed(&self) -> bool {
+        self.status.read::<EventStatusWord>().dropped()
+    }
+
+    /// Takes the next event, once all of it has been written.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Report> {
+        let (start, rest) = self.ring.peek()?;
+        let len = 8usize << start.size_code();
+        let event = rest.range(0, len)?;
+        // An event's last bytes hold its code just where the shortest kind does.
+        let (end, _) = event.skip(len.checked_sub(Event::SIZE)?).read::<Event>()?;
+        if end.code() == Code::PENDING {
+            return None;
+        }
+        Barrier::DmaRead.issue();
+        let mut target = TargetEvent::new();
+        Landing::from(target.as_mut_bytes()).copy_from(event);
+        self.ring.advance_by(len).ok()?;
+        self.unreleased += 1;
+        if self.unreleased == limits::EVENT_BATCH {
+            self.unreleased = 0;
+            // SAFETY: the NIC will write only to slots of the queue that have been read and zeroed.
+            unsafe { self.state.write(self.ring.doorbell()) };
+        }
+        Some(Report {
+            kind: start.kind(),
+            code: end.code(),
+            target,
+        })
+    }
+
+    /// Gives each event to `handle` until that has an answer. `None` if the NIC takes too long.
+    #[cold]
+    pub fn wait<T>(&mut self, mut handle: impl FnMut(Report) -> Option<T>) -> Option<T> {
+        let deadline = Instant::now() + PATIENCE;
+        while Instant::now() < deadline && !self.has_overflowed() {
+            match self.pop().map(&mut handle) {
+                Some(Some(answer)) => return Some(answer),
+                Some(None) => {}
+                None => std::thread::yield_now(),
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,337 @@
+//! One-sided operations, and the memory that is open to them.
+//!
+//! They have a portal and an event queue to themselves, so that waiting for one event disturbs no
+//! packet.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use slab::Slab;
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{Access, Exposure, Medium, OneSided, OpenError, Remote, Started};
+use zerocopy::IntoBytes;
+
+use super::commands::CommandQueue;
+use super::events::{EventQueue, Report};
+use super::nic::{Door, Nic, Pages, Pinned, Portal};
+use super::outbox::Outbox;
+use super::spec::limits::{MAX_COPY, MAX_EXPOSURES, MAX_OPERATIONS, MAX_STAGED_COPY};
+use super::spec::{Code, EventType, ListChange, Opcode};
+use super::{Path, target};
+
+/// The number of the empty buffer that answers probes. Exposed memory takes the lower ones.
+const PRESENCE: u16 = MAX_EXPOSURES as u16;
+/// Set in every key, and in no incarnation.
+const KEY_MARK: u64 = 1 << 63;
+
+struct Operation {
+    token: u64,
+    flow: usize,
+    len: usize,
+    _pinned: Option<Arc<Pinned>>,
+    /// For a get that is staged: where its bytes arrive, and where they belong.
+    unstage: Option<(Payload<'static>, Landing<'static>)>,
+}
+
+// SAFETY: the memory was lent to the link, whichever thread calls it.
+unsafe impl Send for Operation {}
+
+/// An operation that the NIC is done with.
+pub struct Ended {
+    pub token: u64,
+    pub flow: usize,
+    pub code: Code,
+}
+
+/// The operations that the NIC has, and those that have yet to be reported.
+#[derive(Default)]
+struct Operations {
+    running: Slab<Operation>,
+    ended: VecDeque<Ended>,
+}
+
+impl Operations {
+    fn note(&mut self, report: Report) {
+        let outcome = report.outcome();
+        if matches!(report.kind, EventType::ACKNOWLEDGEMENT | EventType::REPLY)
+            && let Some(operation) = self.running.try_remove(outcome.user() as usize)
+        {
+            let Operation {
+                token, flow, len, ..
+            } = operation;
+            let is_cut = report.code == Code::OK && outcome.length() as usize != len;
+            let code = if is_cut { Code::NO_MATCH } else { report.code };
+            if let (Code::OK, Some((stage, into))) = (code, operation.unstage) {
+                into.copy_from(stage);
+            }
+            self.ended.push_back(Ended { token, flow, code });
+        }
+    }
+}
+
+/// It must be dropped before its [`Nic`].
+pub struct Memory {
+    events: EventQueue,
+    portal: Portal,
+    /// Library memory by its address, with its end.
+    registered: BTreeMap<usize, (usize, Arc<Pinned>)>,
+    exposed: Slab<Arc<Pinned>>,
+    operations: Operations,
+    /// For each operation, room for a short copy of memory that is not pinned.
+    stages: Pages,
+    /// Set when the NIC has failed to answer. Nothing is pinned after that, so a late access faults.
+    pub is_abandoned: bool,
+}
+
+impl Memory {
+    pub fn new(
+        nic: &mut Nic,
+        target: &mut CommandQueue,
+        incarnation: u32,
+    ) -> Result<Self, OpenError> {
+        let mut events = nic.event_queue(MAX_EXPOSURES, MAX_OPERATIONS)?;
+        let portal = nic.portal(Door::Memory, &events)?;
+        let presence = quiet_buffer(&portal, incarnation.into(), PRESENCE).with_allow_put(true);
+        // SAFETY: the buffer is empty, and so is the queue.
+        let _ = unsafe { target.push(presence.as_bytes()) };
+        target::enable(&portal, target, &mut events)?;
+        Ok(Self {
+            events,
+            portal,
+            registered: BTreeMap::new(),
+            exposed: Slab::new(),
+            operations: Operations::default(),
+            stages: nic.pages(MAX_OPERATIONS * MAX_STAGED_COPY)?,
+            is_abandoned: false,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As [`Datagram::register`](tautline_hw::datagram::Datagram::register).
+    pub unsafe fn register(&mut self, nic: &Nic, memory: Landing<'_>) {
+        // SAFETY: the caller keeps the memory until `release`, which follows every use of it.
+        if let Some(pinned) = unsafe { self.pin(nic, memory.payload(), Access::ReadWrite) } {
+            let start = memory.as_ptr().addr();
+            (self.registered).insert(start, (start + memory.len(), pinned));
+        }
+    }
+
+    pub fn release(&mut self, memory: Landing<'_>) {
+        self.registered.remove(&memory.as_ptr().addr());
+    }
+
+    fn find(&self, memory: Payload<'_>) -> Option<Arc<Pinned>> {
+        let start = memory.as_ptr().addr();
+        let (_, (end, pinned)) = self.registered.range(..=start).next_back()?;
+        (start + memory.len() <= *end).then(|| pinned.clone())
+    }
+
+    /// # Safety
+    ///
+    /// The memory must allow `access` until the result is dropped.
+    unsafe fn pin(&self, nic: &Nic, memory: Payload<'_>, access: Access) -> Option<Arc<Pinned>> {
+        if self.is_abandoned || memory.is_empty() {
+            return None;
+        }
+        self.find(memory).or_else(|| {
+            // SAFETY: the caller vouches for the memory, and `self` is dropped before the NIC.
+            let pinned = unsafe { nic.pin(memory, access) };
+            let fall_back =
+                |error: &_| tracing::debug!(%error, "cannot pin; sending packets instead");
+            pinned.inspect_err(fall_back).ok().map(Arc::new)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As [`Datagram::expose`](tautline_hw::datagram::Datagram::expose).
+    pub unsafe fn expose(
+        &mut self,
+        (nic, target): (&Nic, &mut CommandQueue),
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure> {
+        let buffer = Some(self.exposed.vacant_key()).filter(|&key| key < MAX_EXPOSURES)?;
+        // SAFETY: the caller keeps the memory until `conceal`, which drops the result.
+        let pinned = unsafe { self.pin(nic, memory.payload(), access) }?;
+        let key = tautline_hw::random() | KEY_MARK;
+        let command = quiet_buffer(&self.portal, key, buffer as u16)
+            .with_allow_get(access.allows(Access::Read))
+            .with_allow_put(access.allows(Access::Write))
+            .with_address_context(pinned.io.context)
+            .with_start(pinned.io.address_of(memory.as_ptr()))
+            .with_length(memory.len() as u64);
+        // SAFETY: as above.
+        let code = unsafe { self.carry_out(target, command, EventType::LINK) }?;
+        (code == Code::OK).then(|| Exposure {
+            handle: self.exposed.insert(pinned) as u64,
+            remote: Remote {
+                medium: Medium::Device,
+                region: 0,
+                key,
+                address: 0,
+            },
+        })
+    }
+
+    pub fn conceal(&mut self, (nic, target): (&Nic, &mut CommandQueue), exposure: &Exposure) {
+        let Some(_pinned) = self.exposed.try_remove(exposure.handle as usize) else {
+            return;
+        };
+        let buffer = exposure.handle as u16;
+        let command = target::unlink(&self.portal, buffer);
+        // SAFETY: the command names no memory.
+        let code = unsafe { self.carry_out(target, command, EventType::UNLINK) };
+        // A message that has already matched would go on writing.
+        if code != Some(Code::OK) || !nic.invalidate(&self.portal, buffer) {
+            self.abandon();
+        }
+    }
+
+    /// Queues a command, and waits for the `answer` to it.
+    ///
+    /// # Safety
+    ///
+    /// As [`CommandQueue::push`].
+    unsafe fn carry_out(
+        &mut self,
+        target: &mut CommandQueue,
+        command: ListChange,
+        answer: EventType,
+    ) -> Option<Code> {
+        // SAFETY: the caller vouches for the command.
+        unsafe { target.push(command.as_bytes()) }.ok()?;
+        target.ring_doorbell();
+        let code = self.events.wait(|report| {
+            self.operations.note(report);
+            let is_answer = report.kind == answer && report.target.buffer() == command.buffer();
+            is_answer.then_some(report.code)
+        });
+        if code.is_none() {
+            self.abandon();
+        }
+        code
+    }
+
+    /// Takes all memory from a NIC that cannot be trusted to be done with it.
+    #[cold]
+    pub fn abandon(&mut self) {
+        self.is_abandoned = true;
+        self.registered.clear();
+        self.exposed.clear();
+        self.operations.running.clear();
+    }
+
+    /// # Safety
+    ///
+    /// As [`Datagram::one_sided`](tautline_hw::datagram::Datagram::one_sided).
+    pub unsafe fn start(
+        &mut self,
+        (nic, outbox): (&Nic, &mut Outbox),
+        path: &Path,
+        (key, offset): (u64, u64),
+        operation: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        let (opcode, local, access) = match operation {
+            OneSided::Get(into) => (Opcode::GET, into.payload(), Access::Write),
+            OneSided::Put(from) => (Opcode::PUT, from, Access::Read),
+            OneSided::Atomic(..) => return Started::Unsupported,
+        };
+        let command = (outbox.transfer(opcode, path.place, Door::Memory))
+            .with_flush(opcode == Opcode::PUT)
+            .with_match_bits(key)
+            .with_remote_offset(offset)
+            .with_event_queue(self.events.number);
+        if key & KEY_MARK == 0 || command.remote_offset() != offset {
+            return Started::Refused;
+        }
+        let Operations { running, ended } = &self.operations;
+        if running.len() + ended.len() >= MAX_OPERATIONS {
+            return Started::Busy;
+        }
+        let (len, number) = (local.len(), running.vacant_key());
+        let pinned = match len {
+            ..=MAX_STAGED_COPY => self.find(local),
+            // SAFETY: the caller keeps the memory until the operation is out of `running`.
+            _ if len <= MAX_COPY => unsafe { self.pin(nic, local, access) },
+            _ => None,
+        };
+        let mut unstage = None;
+        let (io, start) = if let Some(pinned) = &pinned {
+            (pinned.io, local.as_ptr())
+        } else if len <= MAX_STAGED_COPY && !self.is_abandoned {
+            let stage = self.stages.view.skip(number * MAX_STAGED_COPY).take(len);
+            if let OneSided::Get(into) = operation {
+                // SAFETY: as above.
+                unstage = Some((stage.payload(), unsafe {
+                    Landing::from_raw(into.as_ptr(), len)
+                }));
+            } else {
+                stage.copy_from(local);
+            }
+            (self.stages.io, stage.payload().as_ptr())
+        } else {
+            return Started::Unsupported;
+        };
+        let command = command
+            .with_address_context(io.context)
+            .with_address(io.address_of(start))
+            .with_length(len as u32)
+            .with_user(number as u64);
+        // SAFETY: as above.
+        if unsafe { outbox.queue.push(command.as_bytes()) }.is_err() {
+            return Started::Busy;
+        }
+        outbox.queue.ring_doorbell();
+        self.operations.running.insert(Operation {
+            token,
+            flow: path.flow,
+            len,
+            _pinned: pinned,
+            unstage,
+        });
+        Started::Pending
+    }
+
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        !self.operations.running.is_empty() || !self.operations.ended.is_empty()
+    }
+
+    /// The next operation that has ended.
+    pub fn poll(&mut self) -> Option<Ended> {
+        while self.operations.ended.is_empty() {
+            self.operations.note(self.events.pop()?);
+        }
+        self.operations.ended.pop_front()
+    }
+
+    pub fn has_overflowed(&self) -> bool {
+        self.events.has_overflowed()
+    }
+
+    /// Waits until the NIC is done with a flow's operations, and drops their outcomes.
+    pub fn quiesce(&mut self, flow: usize) {
+        let is_done = |all: &Operations| all.running.iter().all(|(_, each)| each.flow != flow);
+        if !is_done(&self.operations) {
+            let done = self.events.wait(|report| {
+                self.operations.note(report);
+                is_done(&self.operations).then_some(())
+            });
+            if done.is_none() {
+                self.abandon();
+            }
+        }
+        self.operations.ended.retain(|ended| ended.flow != flow);
+    }
+}
+
+/// A buffer whose use raises no event.
+fn quiet_buffer(portal: &Portal, key: u64, buffer: u16) -> ListChange {
+    target::append(portal, key)
+        .with_buffer(buffer)
+        .with_no_success_event(true)
+        .with_no_access_event(true)
+}
