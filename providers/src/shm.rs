@@ -68,6 +68,7 @@ pub struct Shm {
     poller: Poller,
     setup: Setup,
     last_review: Duration,
+    last_session: u32,
 }
 
 impl Described for Shm {
@@ -98,6 +99,7 @@ impl Driver for Shm {
                 poller,
                 setup: setup.clone(),
                 last_review: Duration::ZERO,
+                last_session: 0,
             })
         };
         open().map_err(|error| OpenError::os("creating the shared segment and its socket", error))
@@ -129,6 +131,7 @@ impl Shm {
         let Some(link) = self.links.get_mut(peer) else {
             return false;
         };
+        link.name_partner(&self.segment);
         if !link.drain(peer, &self.segment, sink) {
             return false;
         }

@@ -41,6 +41,7 @@ pub struct Tcp {
     connections: PeerMap<Connection>,
     recent: PeerId,
     polls: u32,
+    calls: u64,
     /// Peers with frames that were sent with `more`.
     unflushed: Vec<PeerId>,
     /// Peers that are gone, which is yet to be reported.
@@ -69,6 +70,7 @@ impl Driver for Tcp {
             connections: PeerMap::default(),
             recent: PeerId(0),
             polls: 0,
+            calls: 0,
             unflushed: Vec::new(),
             ended: Vec::new(),
             arrivals: Vec::new(),

@@ -70,7 +70,9 @@ impl Shm {
             return Err(Loss::new(LossKind::Limit, why));
         }
         let seat = self.seats.insert(Some(peer));
+        self.last_session = self.last_session.checked_add(1).unwrap_or(1);
         let hello = Hello::new()
+            .with_session(self.last_session)
             .with_secret(to.identity().secret)
             .with_seat(seat as u16)
             .with_sleeps(self.setup.sleeps)

@@ -1,6 +1,7 @@
 //! Everything about one peer: both directions, and the signals between them.
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -29,6 +30,7 @@ pub(super) struct Far {
     /// Our place in its tables.
     seat: usize,
     sleeps: bool,
+    session: u64,
     reach: Reach,
 }
 
@@ -49,11 +51,13 @@ pub(super) struct Link {
     pub successors: Vec<Arrival>,
     pub ending: Option<Loss>,
     own_secret: u64,
+    session: u64,
 }
 
 impl Link {
     pub fn new(own: &Segment, seat: usize, greeting: Greeting, own_secret: u64) -> Self {
         lane::report_consumed(own.consumed(seat), 0);
+        own.partner(seat).store(0, Relaxed);
         own.set_cold(seat, true);
         Self {
             outbound: Outbound::new(own, seat),
@@ -63,6 +67,7 @@ impl Link {
             consumed_at_review: 0,
             sockets: Vec::new(),
             process: None,
+            session: greeting.hello.session().into(),
             greeting: Some(greeting),
             successors: Vec::new(),
             ending: None,
@@ -88,6 +93,7 @@ impl Link {
                     inbound: Inbound::new(span),
                     seat,
                     sleeps: hello.sleeps(),
+                    session: hello.session().into(),
                     reach: Reach::new(file, pid),
                 });
             }
@@ -198,6 +204,15 @@ impl Link {
         }
     }
 
+    /// Says whose slots we count. It must precede the first `drain`, whose report publishes it.
+    pub fn name_partner(&self, own: &Segment) {
+        if let Some(far) = &self.far
+            && far.inbound.consumed() == 0
+        {
+            own.partner(self.seat).store(far.session, Relaxed);
+        }
+    }
+
     pub fn has_arrivals(&self) -> bool {
         let far = self.far.as_ref();
         far.is_some_and(|far| far.inbound.peek(&far.segment).is_some())
@@ -210,7 +225,9 @@ impl Link {
 
     fn consumed_by_peer(&self) -> Option<u64> {
         let far = self.far.as_ref()?;
-        Some(lane::consumed(far.segment.consumed(far.seat)))
+        let consumed = lane::consumed(far.segment.consumed(far.seat));
+        // If its call crossed our redial, it is reading our last connection, and will soon end.
+        (far.segment.partner(far.seat).load(Relaxed) >= self.session).then_some(consumed)
     }
 
     pub fn reclaim(&mut self, stock: &mut Stock) {

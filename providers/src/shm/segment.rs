@@ -54,6 +54,7 @@ pub(super) struct Segment {
     pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
     cold: [AtomicU64; MAX_PEERS],
     consumed: [Apart; MAX_PEERS],
+    partners: [AtomicU64; MAX_PEERS],
 }
 
 // SAFETY: every field is made of atomics.
@@ -82,6 +83,12 @@ impl Segment {
     #[inline(always)]
     pub fn consumed(&self, seat: usize) -> &AtomicU64 {
         &self.consumed[seat % MAX_PEERS]
+    }
+
+    /// The session of the peer in this seat that [`Segment::consumed`] counts for, or 0.
+    #[inline(always)]
+    pub fn partner(&self, seat: usize) -> &AtomicU64 {
+        &self.partners[seat % MAX_PEERS]
     }
 
     #[inline(always)]

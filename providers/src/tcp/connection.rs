@@ -68,6 +68,8 @@ pub(super) struct Connection {
     stalled: bool,
     /// The peer has dialled us, so any further call from it starts a new conversation.
     answered: bool,
+    /// The number of our call, if we made one.
+    call: Option<u64>,
     pub is_local: bool,
     /// Later connections from the same peer, which wait for this one to end.
     pub successors: Vec<Arrival>,
@@ -84,6 +86,7 @@ impl Connection {
             dialling: None,
             stalled: false,
             answered: false,
+            call: None,
             is_local,
             successors: Vec::new(),
             ending: None,
@@ -162,6 +165,7 @@ impl Connection {
         watch: &mut Watch,
     ) {
         let dials = DIALS;
+        self.call = Some(hello.call());
         self.dialling = Some(Dialling { to, hello, dials });
         self.resume(peer, setup, watch);
     }
@@ -212,7 +216,14 @@ impl Connection {
     }
 
     /// Takes a connection that the peer made. `ours_wins` settles a tie.
-    pub fn answer(&mut self, peer: PeerId, theirs: Socket, ours_wins: bool, watch: &mut Watch) {
+    pub fn answer(
+        &mut self,
+        peer: PeerId,
+        theirs: Socket,
+        call: u64,
+        ours_wins: bool,
+        watch: &mut Watch,
+    ) {
         self.unwatch(watch);
         self.answered = true;
         // Whatever went wrong with our own call, this one may still hold frames.
@@ -221,13 +232,17 @@ impl Connection {
         match self.socket.take().filter(|_| greeted) {
             None => {
                 self.socket = Some(theirs);
-                self.writer.mark(Marker::WELCOME);
+                self.writer.mark(Marker::WELCOME, call);
+                self.call = None;
             }
             Some(ours) if ours_wins => {
                 (self.socket, self.spare) = (Some(ours), Some(Spare::Reading(theirs)));
-                self.writer.mark(Marker::MOVE_OVER);
+                self.writer.mark(Marker::MOVE_OVER, call);
             }
-            Some(ours) => (self.socket, self.spare) = (Some(theirs), Some(Spare::Writing(ours))),
+            Some(ours) => {
+                (self.socket, self.spare) = (Some(theirs), Some(Spare::Writing(ours)));
+                self.writer.mark(Marker::MOVE_OVER, call);
+            }
         }
         self.watch_reading(peer, watch);
         self.flush(peer, watch);
@@ -235,8 +250,13 @@ impl Connection {
 
     /// Closes the spare connection once the peer knows of it and holds all its bytes.
     pub fn finish_moving(&mut self, watch: &mut Watch) {
-        let moving = matches!(self.spare, Some(Spare::Writing(_))) && self.reader.asked_to_move;
-        if moving && self.is_settled() {
+        let Some((joined, ours)) = self.reader.joined.zip(self.call) else {
+            return;
+        };
+        if joined != ours {
+            // Its call crossed our redial, and belongs to the conversation that we ended.
+            self.fail(Errno::PIPE);
+        } else if matches!(self.spare, Some(Spare::Writing(_))) && self.is_settled() {
             self.set_stalled(false, PeerId(0), watch);
             self.spare = None;
         }

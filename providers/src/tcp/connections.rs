@@ -16,12 +16,15 @@ const FINAL_READS: usize = 1 << 14;
 pub(super) struct Arrival {
     socket: Socket,
     address: Address,
+    call: u64,
 }
 
 impl Tcp {
     pub(super) fn dial(&mut self, peer: PeerId, to: &Address, own: &Address) -> Result<(), Loss> {
         let at = ip::destination(to, &self.setup)?;
+        self.calls += 1;
         let hello = Hello::new()
+            .with_call(self.calls)
             .with_secret(to.identity().secret)
             .with_address(own.to_bytes());
         let connection = Connection::new(at.ip().is_loopback());
@@ -42,8 +45,10 @@ impl Tcp {
             let hello = Hello::read_from_bytes(heard)
                 .ok()
                 .filter(|hello| hello.secret() == secret);
-            match hello.and_then(|hello| Address::from_bytes(hello.address()).ok()) {
-                Some(address) => Verdict::Accept(address),
+            let caller =
+                |hello: Hello| Some((Address::from_bytes(hello.address()).ok()?, hello.call()));
+            match hello.and_then(caller) {
+                Some(caller) => Verdict::Accept(caller),
                 None => {
                     refuse(socket);
                     Verdict::Reject
@@ -52,7 +57,11 @@ impl Tcp {
         });
         let accepted = accepted
             .into_iter()
-            .map(|(socket, address)| Arrival { socket, address });
+            .map(|(socket, (address, call))| Arrival {
+                socket,
+                address,
+                call,
+            });
         for arrival in std::mem::take(&mut self.arrivals)
             .into_iter()
             .chain(accepted)
@@ -78,7 +87,13 @@ impl Tcp {
                 .insert(peer, Connection::new(ours.host == theirs.host)),
         };
         if connection.expects_call() {
-            connection.answer(peer, arrival.socket, ours.id < theirs.id, &mut self.watch);
+            connection.answer(
+                peer,
+                arrival.socket,
+                arrival.call,
+                ours.id < theirs.id,
+                &mut self.watch,
+            );
             self.read(peer, sink);
         } else {
             connection.successors.push(arrival);

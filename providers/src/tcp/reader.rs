@@ -28,7 +28,8 @@ pub(super) struct Reader {
     stream_left: usize,
     /// The peer took our connection as the only one between us.
     pub welcomed: bool,
-    pub asked_to_move: bool,
+    /// The call of ours that the peer has joined to its own.
+    pub joined: Option<u64>,
 }
 
 impl Reader {
@@ -95,7 +96,7 @@ impl Reader {
                     sink.frame(from, header.kind(), header.word(), payload.into());
                 }
                 Marker::WELCOME => self.welcomed = true,
-                Marker::MOVE_OVER => self.asked_to_move = true,
+                Marker::MOVE_OVER => self.joined = Some(header.word()),
                 Marker::REFUSED => return Err(Fault::Refused),
                 _ => return Err(Fault::Garbage),
             }

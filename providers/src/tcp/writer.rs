@@ -30,9 +30,9 @@ impl Writer {
         self.bytes.len() >= BATCH_SIZE
     }
 
-    pub fn mark(&mut self, marker: Marker) {
-        self.bytes
-            .extend(Header::new().with_marker(marker).as_bytes());
+    pub fn mark(&mut self, marker: Marker, call: u64) {
+        let header = Header::new().with_marker(marker).with_word(call);
+        self.bytes.extend(header.as_bytes());
     }
 
     /// Queues a frame. Returns its body instead if that is too long to be worth copying.

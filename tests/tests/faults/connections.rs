@@ -68,6 +68,46 @@ fn every_visit_counts_although_the_host_was_not_polling() {
     }
 }
 
+/// The host's call reaches the visitor's second conversation, and the visitor's first call reaches
+/// the host. Neither pair may take the other's progress, credit or socket for its own.
+#[test]
+fn a_call_that_crosses_a_redial_loses_and_reorders_nothing() {
+    let len = |number| [8, 8000][number as usize % 2];
+    for provider in ["shm", "tcp"].repeat(8) {
+        let (mut visitor, mut host) = (open(provider), open(provider));
+        host.listen("127.0.0.1:0", None).unwrap();
+        let mut sent = 0;
+        let mut send_some = |visitor: &mut Endpoint, peer| {
+            for _ in 0..12 {
+                let result = visitor.try_send(peer, sent, &pattern(sent, len(sent)));
+                sent += u64::from(result.is_ok());
+            }
+        };
+        let first = visitor.peer(&host.address()).unwrap();
+        send_some(&mut visitor, first);
+        visitor.disconnect(first).unwrap();
+        let back = host.peer(&visitor.address()).unwrap();
+        host.route(back).unwrap();
+        let second = visitor.peer(&host.address()).unwrap();
+        send_some(&mut visitor, second);
+        for _ in 0..3 {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            visitor.progress();
+            host.progress();
+            send_some(&mut visitor, second);
+        }
+        let mut bytes = [0; 8000];
+        for number in 0..sent {
+            let message = eventually(|| {
+                visitor.progress();
+                host.try_recv(Filter::ANY_TAG, &mut bytes).unwrap()
+            });
+            assert_eq!(message.tag, number, "{provider}");
+            assert!(bytes[..message.len] == pattern(number, len(number)));
+        }
+    }
+}
+
 pub fn churn(line: &mut Line) {
     let provider: String = line.hear();
     let config = config(&provider).wait(tautline::Wait::Block);
