@@ -18,7 +18,7 @@ use crate::{Config, Error, Peer, Result, Stall, Wait};
 const POLLS_PER_LOOK: u32 = 64;
 /// About what a sleep and its wake-up cost.
 const MAX_SPIN: Duration = Duration::from_micros(50);
-/// Each spin in vain halves the next, and every so many sleeps it starts from the top again.
+/// Each spin in vain halves the next. One that pays restores it, and so does every so-manyth sleep.
 const SLEEPS_PER_FULL_SPIN: u64 = 16;
 /// How often to look for a change that no descriptor announces.
 pub(super) const POLITE_PAUSE: Duration = Duration::from_micros(500);
@@ -35,7 +35,10 @@ pub(super) struct Waiter {
     pub silence: Duration,
     deadline: Option<Instant>,
     spin: Duration,
+    /// Until the next look at the clock.
     polls: u32,
+    /// Whether the last wait that grew long has not slept.
+    spinning: bool,
     armed: bool,
     last_tick: Duration,
     next_audit: Duration,
@@ -64,7 +67,8 @@ impl Waiter {
             silence: config.silence,
             deadline: None,
             spin: MAX_SPIN,
-            polls: 0,
+            polls: POLLS_PER_LOOK,
+            spinning: false,
             armed: false,
             last_tick: Duration::MAX,
             next_audit: Duration::ZERO,
@@ -195,7 +199,7 @@ impl<T: Transport> Endpoint<T> {
         let mut vigil = Vigil::default();
         let mut moved = false;
         while !done(&mut self.engine) {
-            self.waiter.polls = self.waiter.polls.wrapping_add(1);
+            self.waiter.polls -= 1;
             if self.engine.turn() {
                 moved = true;
             } else if self.waiter.policy == Wait::Block {
@@ -203,7 +207,7 @@ impl<T: Transport> Endpoint<T> {
             } else {
                 std::hint::spin_loop();
             }
-            if self.waiter.polls.is_multiple_of(POLLS_PER_LOOK) {
+            if self.waiter.polls == 0 {
                 let awaiting = awaiting(&mut self.engine);
                 self.look_up(&mut vigil, std::mem::take(&mut moved), awaiting, &mut done)?;
             }
@@ -251,6 +255,9 @@ impl<T: Transport> Endpoint<T> {
         done: &mut dyn FnMut(&mut Engine<T>) -> bool,
     ) -> Result<()> {
         let (ticks, now) = (self.engine.link.now(), Instant::now());
+        // A short spin needs frequent looks.
+        let share = self.waiter.spin.div_duration_f32(MAX_SPIN);
+        self.waiter.polls = ((POLLS_PER_LOOK as f32 * share) as u32).max(2);
         let waiter = &self.waiter;
         let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
         let deadline = *vigil
@@ -289,6 +296,9 @@ impl<T: Transport> Endpoint<T> {
             vigil.idle_since = None;
             return Ok(());
         }
+        if vigil.idle_since.is_none() && std::mem::replace(&mut self.waiter.spinning, true) {
+            self.waiter.spin = MAX_SPIN;
+        }
         let idle = now.duration_since(*vigil.idle_since.get_or_insert(now));
         match self.waiter.policy {
             Wait::Spin if idle >= MAX_SPIN => {
@@ -309,6 +319,7 @@ impl<T: Transport> Endpoint<T> {
     fn sleep(&mut self, limit: Arm) {
         if let Arm::Sleep(time) = self.prepare_sleep().and(limit) {
             self.engine.state.counters.sleeps += 1;
+            self.waiter.spinning = false;
             self.waiter
                 .poller
                 .wait(time.unwrap_or(Duration::MAX))
