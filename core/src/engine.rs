@@ -32,7 +32,7 @@ use tautline_hw::{Address, Frame, PeerId, Transport};
 pub(crate) use self::held::HeldId;
 pub(crate) use self::lifecycle::OWN_ROUTE;
 pub(crate) use self::memory::{Lent, View};
-pub(crate) use self::ops::{OpId, Report, Task};
+pub(crate) use self::ops::{OpId, Report, STALE_TICKET, Task};
 pub(crate) use self::peers::OWN;
 pub(crate) use self::wire::FIRST_CREDIT;
 
@@ -74,6 +74,8 @@ pub(crate) struct State {
     /// The credit that each peer gets in all.
     credit_limit: usize,
     closing: bool,
+    /// Whether the last frame took the last posted receive.
+    sated: bool,
 }
 
 impl State {
@@ -148,6 +150,7 @@ impl<T: Transport> Engine<T> {
             starved: None,
             credit_limit,
             closing: false,
+            sated: false,
         };
         Self {
             link,

@@ -35,7 +35,7 @@ impl Envelope {
         Self {
             tag: label.tag,
             source,
-            class: label.class,
+            class: label.class(),
         }
     }
 

@@ -29,11 +29,17 @@ impl Peer {
 
 /// Messages of one class never match receives of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Class {
-    Untagged,
-    Tagged,
-    Notice,
+pub(crate) struct Class(u8);
+
+impl Class {
+    pub const UNTAGGED: Class = Class(0);
+    pub const TAGGED: Class = Class(1);
+    pub const NOTICE: Class = Class(2);
 }
+
+/// The bits of a label's marks, which go on the wire as they are.
+const CLASS: u8 = 0x03;
+pub(crate) const HAS_DATA: u8 = 0x04;
 
 /// When a send counts as complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,22 +58,20 @@ pub enum Level {
 pub struct Label {
     pub(crate) tag: u64,
     pub(crate) data: u64,
-    pub(crate) class: Class,
-    pub(crate) has_data: bool,
+    pub(crate) marks: u8,
     pub(crate) level: Level,
 }
 
 impl Label {
     /// A message with no tag, which only [`Filter::UNTAGGED`] matches.
-    pub const UNTAGGED: Label = Label::new(Class::Untagged, 0);
+    pub const UNTAGGED: Label = Label::new(Class::UNTAGGED, 0);
 
     #[inline(always)]
     pub(crate) const fn new(class: Class, tag: u64) -> Self {
         Self {
             tag,
             data: 0,
-            class,
-            has_data: false,
+            marks: class.0,
             level: Level::Local,
         }
     }
@@ -75,21 +79,21 @@ impl Label {
     /// A tagged message.
     #[inline(always)]
     pub const fn tag(tag: u64) -> Self {
-        Self::new(Class::Tagged, tag)
+        Self::new(Class::TAGGED, tag)
     }
 
     /// A tag from a separate space, which only [`Filter::notice`] matches. It keeps notifications
     /// and a library's own traffic away from a program's wildcard receives.
     #[inline(always)]
     pub const fn notice(tag: u64) -> Self {
-        Self::new(Class::Notice, tag)
+        Self::new(Class::NOTICE, tag)
     }
 
     /// Adds 64 bits of immediate data, which the receiver finds in [`Message::data`].
     #[inline(always)]
     #[must_use]
     pub const fn with_data(mut self, data: u64) -> Self {
-        (self.data, self.has_data) = (data, true);
+        (self.data, self.marks) = (data, self.marks | HAS_DATA);
         self
     }
 
@@ -101,13 +105,32 @@ impl Label {
         self
     }
 
+    /// A copy for a call out of line. Passing the original would make the fast path store it too.
+    #[inline(always)]
+    pub(crate) fn aside(self) -> Self {
+        Self {
+            tag: std::hint::black_box(self.tag),
+            ..self
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn class(self) -> Class {
+        Class(self.marks & CLASS)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_data(self) -> bool {
+        self.marks & HAS_DATA != 0
+    }
+
     #[inline(always)]
     pub(crate) fn describe(self, peer: Peer, len: usize) -> Message {
         Message {
             peer,
             tag: self.tag,
             len,
-            data: self.has_data.then_some(self.data),
+            data: self.has_data().then_some(self.data),
         }
     }
 }
@@ -130,7 +153,7 @@ pub struct Filter {
 
 impl Filter {
     /// Untagged messages.
-    pub const UNTAGGED: Filter = Filter::new(Class::Untagged, 0);
+    pub const UNTAGGED: Filter = Filter::new(Class::UNTAGGED, 0);
     /// Tagged messages with any tag.
     pub const ANY_TAG: Filter = Filter::tag(0).ignoring(u64::MAX);
 
@@ -147,13 +170,13 @@ impl Filter {
     /// Messages with this tag.
     #[inline(always)]
     pub const fn tag(tag: u64) -> Self {
-        Self::new(Class::Tagged, tag)
+        Self::new(Class::TAGGED, tag)
     }
 
     /// Messages labelled with [`Label::notice`] and this tag.
     #[inline(always)]
     pub const fn notice(tag: u64) -> Self {
-        Self::new(Class::Notice, tag)
+        Self::new(Class::NOTICE, tag)
     }
 
     /// Leaves the bits that are set in `mask` out of the comparison.

@@ -44,23 +44,32 @@ impl Word for AtomicU64 {
 
 const WORD: usize = size_of::<u64>();
 
-/// Stores the first `head.len()` words of `entry` as number `index` of a ring of `slots`. The rest
-/// of the slot, and anything that it points to, must have been written before.
+/// Stores the first `N` words of `entry` as number `index` of a ring of `slots`. The rest of the
+/// slot, and anything that it points to, must have been written before.
 #[inline(always)]
-pub fn publish<R: Stamped, W: Word>(head: &[W], entry: R::Entry, index: u64, slots: u32) {
+pub fn publish<R: Stamped, W: Word, const N: usize>(
+    head: &[W; N],
+    entry: R::Entry,
+    index: u64,
+    slots: u32,
+) {
     const { assert!(R::STAMP.offset + R::STAMP.size <= WORD) };
     let entry = R::stamp(entry, index, slots);
     let (words, _) = entry.as_bytes().as_chunks::<WORD>();
-    for (cell, word) in head.iter().zip(words).skip(1) {
-        cell.store(u64::from_ne_bytes(*word), Relaxed);
+    for at in 1..N {
+        head[at].store(u64::from_ne_bytes(words[at]), Relaxed);
     }
     // Pairs with the acquire in `peek`.
     head[0].store(u64::from_ne_bytes(words[0]), Release);
 }
 
-/// A private copy of the first `head.len()` words of entry number `index`, once it is published.
+/// A private copy of the first `N` words of entry number `index`, once it is published.
 #[inline(always)]
-pub fn peek<R: Stamped, W: Word>(head: &[W], index: u64, slots: u32) -> Option<R::Entry> {
+pub fn peek<R: Stamped, W: Word, const N: usize>(
+    head: &[W; N],
+    index: u64,
+    slots: u32,
+) -> Option<R::Entry> {
     let mut entry = R::Entry::new_zeroed();
     // Pairs with the release in `publish`.
     let first = head[0].load(Acquire);
@@ -69,8 +78,8 @@ pub fn peek<R: Stamped, W: Word>(head: &[W], index: u64, slots: u32) -> Option<R
         return None;
     }
     let (words, _) = entry.as_mut_bytes().as_chunks_mut::<WORD>();
-    for (cell, word) in head.iter().zip(words).skip(1) {
-        *word = cell.load(Relaxed).to_ne_bytes();
+    for at in 1..N {
+        words[at] = head[at].load(Relaxed).to_ne_bytes();
     }
     Some(entry)
 }

@@ -45,9 +45,12 @@ pub struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    /// The kind of the frames that carry the bulk of a long message. Their `word` means nothing,
-    /// and a provider may deliver one in several pieces, or through [`Sink::landing`].
+    /// The kind of the frames that carry the bulk of a long message. Their `word` is only a hint to
+    /// the provider, which may deliver one in several pieces, or through [`Sink::landing`].
     pub const STREAM: u8 = 0;
+
+    /// The hint that the receiver reads memory faster than it reads this processor's cache.
+    pub const PAST_CACHES: u64 = 1;
 
     /// The least that [`Route::max_frame`] may be, since the engine's own frames must fit.
     pub const MIN_CAPACITY: usize = 128;
@@ -131,6 +134,13 @@ pub trait Sink {
 
     /// Delivers the next frame from a peer.
     fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>);
+
+    /// Whether the last frame gave the program all that it was waiting for. A transport may then end
+    /// its poll early, which spares the next frame a copy and the reply a cache miss.
+    #[inline(always)]
+    fn is_sated(&self) -> bool {
+        false
+    }
 
     /// Where the next bytes of stream frames from a peer belong, for a transport that can put
     /// them there itself. `None` asks for them through [`Sink::frame`].

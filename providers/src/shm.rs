@@ -166,25 +166,20 @@ impl Shm {
     }
 
     #[cold]
-    fn send_after_making_room(
-        &mut self,
-        to: PeerId,
-        frame: Frame<'_>,
-        more: bool,
-    ) -> Result<(), Busy> {
+    fn make_room(&mut self, to: PeerId, len: usize) -> Result<(), Busy> {
         if self.stock.is_low() {
             for (_, link) in self.links.iter_mut() {
                 link.reclaim(&mut self.stock);
             }
         }
         let link = self.links.get_mut(to).ok_or(Busy)?;
-        link.make_room(frame.payload_len(), &self.segment, &mut self.stock);
-        link.outbound.blocked = !link.outbound.push(&self.segment, frame);
+        link.make_room(len, &self.segment, &mut self.stock);
+        link.outbound.blocked = !link.outbound.has_room(len);
         if link.outbound.blocked {
-            return Err(Busy);
+            Err(Busy)
+        } else {
+            Ok(())
         }
-        link.sent(to, more, &mut self.unflushed);
-        Ok(())
     }
 }
 
@@ -223,12 +218,14 @@ unsafe impl Transport for Shm {
 
     #[inline(always)]
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
-        let link = self.links.get_mut(to).ok_or(Busy)?;
-        if !link.outbound.push(&self.segment, frame) {
-            return self.send_after_making_room(to, frame, more);
+        loop {
+            let link = self.links.get_mut(to).ok_or(Busy)?;
+            if link.outbound.push(&self.segment, frame) {
+                link.sent(to, more, &mut self.unflushed);
+                return Ok(());
+            }
+            self.make_room(to, frame.payload_len())?;
         }
-        link.sent(to, more, &mut self.unflushed);
-        Ok(())
     }
 
     #[inline]

@@ -194,7 +194,7 @@ impl<T: Transport> Wire<T> {
 
     #[inline(always)]
     fn wait(&mut self, ticket: Ticket, len: usize) -> Result<(), Error> {
-        match self.endpoint.wait(ticket)?.result?.len {
+        match self.endpoint.finish(ticket)?.len {
             found if found == len => Ok(()),
             found => Err(wrong_length(found, len)),
         }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tautline_hw::Transport;
 
+use super::Endpoint;
 use super::waiting::Awaiting;
-use super::{Completion, Endpoint};
 use crate::engine::{Engine, OpId};
-use crate::{Error, Result};
+use crate::{Error, Message, Result};
 
 /// Past its deadline, a transfer goes on for as long as it moves at least this often.
 const GRACE: Duration = Duration::from_millis(100);
@@ -53,17 +53,31 @@ impl<T: Transport> Endpoint<T> {
 
     /// Waits for an operation and collects it. On return the engine has let go of its memory.
     #[inline(always)]
-    pub(super) fn see_through(&mut self, id: OpId) -> Completion {
+    pub(super) fn see_through(&mut self, id: OpId) -> Result<Message> {
+        // With one source for the message, it stays in registers.
+        loop {
+            if let Some(message) = self.engine.state.ops.collect_plain(id) {
+                return Ok(message);
+            }
+            self.make_plain(id)?;
+        }
+    }
+
+    /// Leaves the operation with only a message to report, or collects its error.
+    #[inline(never)]
+    fn make_plain(&mut self, id: OpId) -> Result<()> {
+        self.await_end(id);
+        self.engine.state.ops.unload(id)
+    }
+
+    /// Waits until the operation has ended, which the deadline forces.
+    #[inline(always)]
+    pub(super) fn await_end(&mut self, id: OpId) {
         let guard = Unwinding(self, id);
         if let Err(why) = guard.0.await_op(id) {
             guard.0.give_up(id, why);
         }
         std::mem::forget(guard);
-        self.engine
-            .state
-            .ops
-            .collect(id)
-            .unwrap_or_else(|| Completion::failed(Error::Cancelled))
     }
 
     #[cold]

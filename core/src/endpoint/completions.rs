@@ -6,11 +6,8 @@ use tautline_hw::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;
-use crate::engine::{OpId, Report, State};
+use crate::engine::{OpId, Report, STALE_TICKET, State};
 use crate::{Buffer, Error, Gone, Message, Peer, Result};
-
-const STALE: Error =
-    Error::Invalid("this ticket was redeemed already, or belongs to another endpoint");
 
 /// Names a posted operation. It owns nothing, so losing it is safe; the operation's buffer then
 /// stays with the endpoint.
@@ -90,15 +87,24 @@ impl<T: Transport> Endpoint<T> {
         if !self.engine.state.ops.is_over(ticket.0) {
             self.await_ticket(ticket)?;
         }
-        match self.engine.state.ops.collect(ticket.0) {
-            Some(completion) => Ok(completion),
-            None => Err(STALE),
-        }
+        self.engine.state.ops.collect(ticket.0).ok_or(STALE_TICKET)
     }
 
     #[inline(never)]
     fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
         self.await_op(ticket.0)
+    }
+
+    /// Ends an operation as its blocking form would, and drops its buffer. Unlike
+    /// [`wait`](Endpoint::wait), it abandons the operation if the deadline passes, so the memory of
+    /// a raw one is free whatever the result. It is also the quickest way to collect one.
+    ///
+    /// # Errors
+    ///
+    /// Those of the blocking form.
+    #[inline(always)]
+    pub fn finish(&mut self, ticket: Ticket) -> Result<Message> {
+        self.see_through(ticket.0)
     }
 
     /// Makes progress if need be, and gives the operation's completion if it has ended.
@@ -115,7 +121,7 @@ impl<T: Transport> Endpoint<T> {
         let ops = &mut self.engine.state.ops;
         ops.is_over(ticket.0).then(|| {
             ops.collect(ticket.0)
-                .unwrap_or_else(|| Completion::failed(STALE))
+                .unwrap_or_else(|| Completion::failed(STALE_TICKET))
         })
     }
 

@@ -53,7 +53,7 @@ impl<T: Transport> Endpoint<T> {
         let label = label.into();
         if !self.engine.send_at_once(to, label, bytes.into()) {
             // SAFETY: `send_lent` sees it through.
-            return self.send_lent(to, label, Lent::One(unsafe { lend(bytes) }));
+            return self.send_lent(to, label.aside(), Lent::One(unsafe { lend(bytes) }));
         }
         if self.engine.link.has_backlog(to.id()) {
             return self.clear_backlog(to);
@@ -83,7 +83,7 @@ impl<T: Transport> Endpoint<T> {
             return self.send_to_self(to, label, lent);
         }
         let id = self.engine.post_send(to, label, lent);
-        self.see_through(id).result?;
+        self.see_through(id)?;
         self.clear_backlog(to)
     }
 
@@ -108,7 +108,7 @@ impl<T: Transport> Endpoint<T> {
                 "a send to this endpoint itself can be matched only by a receive posted before it",
             ));
         }
-        self.see_through(id).result.map(drop)
+        self.see_through(id).map(drop)
     }
 
     /// A send that has returned must not depend on the program polling again.
@@ -141,7 +141,7 @@ impl<T: Transport> Endpoint<T> {
         if self.engine.send_at_once(to, label, bytes.into()) {
             return Ok(());
         }
-        self.retry_send(to, label, bytes.into())
+        self.retry_send(to, label.aside(), bytes.into())
     }
 
     #[cold]
@@ -178,10 +178,10 @@ impl<T: Transport> Endpoint<T> {
         self.recv_view(filter.into(), unsafe { lend_mut(into) })
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn recv_view(&mut self, filter: Filter, into: View) -> Result<Message> {
         let id = self.engine.post_receive(filter, Lent::One(into));
-        self.see_through(id).result
+        self.see_through(id)
     }
 
     /// As [`Endpoint::recv`], filling the pieces in turn.
@@ -199,7 +199,7 @@ impl<T: Transport> Endpoint<T> {
         let id = self
             .engine
             .post_receive(filter.into(), Lent::Pieces(&mut views));
-        self.see_through(id).result
+        self.see_through(id)
     }
 
     /// Receives a message if one has begun to arrive. It waits only for the rest of a long one.
@@ -290,7 +290,7 @@ impl<T: Transport> Endpoint<T> {
         let id = self
             .engine
             .post_claimed(&claim.id, Lent::One(unsafe { lend_mut(into) }));
-        self.see_through(id).result
+        self.see_through(id)
     }
 
     /// Drops a claimed message unread. Its send completes as usual.

@@ -1,6 +1,8 @@
 //! Operations on memory that the caller keeps alive, for bindings and for buffers used many times
 //! at once.
 
+use std::hint::black_box;
+
 use tautline_hw::{Access, Transport};
 
 use super::{Claim, Endpoint, Key, Target, Ticket};
@@ -66,7 +68,17 @@ impl<T: Transport> Endpoint<T> {
             {
                 return None;
             }
-            Some(self.queue_send_raw(to, label, pieces))
+            Some(match *pieces {
+                [RawBytes { start, len }] => self.queue_send_raw(
+                    to,
+                    label.aside(),
+                    &[RawBytes {
+                        start: black_box(start),
+                        len,
+                    }],
+                ),
+                _ => self.queue_send_raw(to, label.aside(), pieces),
+            })
         }
     }
 

@@ -48,7 +48,7 @@ impl<T: Transport> Endpoint<T> {
             for at in 0..endpoint.scoped.len() {
                 let id = endpoint.scoped[at];
                 if endpoint.engine.state.ops.is_uncollected(id) {
-                    endpoint.see_through(id).result?;
+                    endpoint.see_through(id)?;
                 }
             }
             Ok(value)

@@ -132,7 +132,7 @@ impl<T: Transport> Endpoint<T> {
     pub fn put(&mut self, at: Target, bytes: &[u8]) -> Result<()> {
         // SAFETY: it is seen through before this returns.
         let id = self.start_put(at, None, Lent::One(unsafe { lend(bytes) }));
-        self.see_through(id).result.map(drop)
+        self.see_through(id).map(drop)
     }
 
     /// As [`Endpoint::put`], and then sends an empty message with `label`. When the peer receives
@@ -144,7 +144,7 @@ impl<T: Transport> Endpoint<T> {
     pub fn put_notify(&mut self, at: Target, bytes: &[u8], label: impl Into<Label>) -> Result<()> {
         // SAFETY: it is seen through before this returns.
         let id = self.start_put(at, Some(label.into()), Lent::One(unsafe { lend(bytes) }));
-        self.see_through(id).result.map(drop)
+        self.see_through(id).map(drop)
     }
 
     /// Fills `into` from a peer's window.
@@ -155,7 +155,7 @@ impl<T: Transport> Endpoint<T> {
     pub fn get(&mut self, at: Target, into: &mut [u8]) -> Result<()> {
         // SAFETY: it is seen through before this returns.
         let id = self.start_get(at, Lent::One(unsafe { lend_mut(into) }));
-        self.see_through(id).result.map(drop)
+        self.see_through(id).map(drop)
     }
 
     /// Applies an operation to a `u32` or `u64` in a peer's window, in that peer's byte order, and
@@ -167,7 +167,8 @@ impl<T: Transport> Endpoint<T> {
     /// As [`Endpoint::put`].
     pub fn atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Result<I> {
         let ticket = self.post_atomic(at, operation);
-        let completion = self.see_through(ticket.0);
+        self.await_end(ticket.0);
+        let completion = self.wait(ticket)?;
         completion.result.map(|_| I::truncate(completion.fetched))
     }
 }

@@ -18,23 +18,36 @@ const NO_CREDIT: Offence = "more than it had credit for";
 const TOO_EAGER: Offence = "a message too long to send unasked";
 
 impl State {
-    #[inline(never)]
-    pub(super) fn hold_whole(&mut self, from: PeerId, label: Label, payload: Payload<'_>) {
+    #[inline(always)]
+    pub(super) fn arrived_whole(
+        &mut self,
+        from: PeerId,
+        mut label: Label,
+        mut payload: Payload<'_>,
+    ) -> Result<(), Offence> {
+        if label.has_data() {
+            let (data, rest) = payload.read().ok_or(SHORT_FRAME)?;
+            (label.data, payload) = (u64::from_le_bytes(data), rest);
+        }
         let (len, cost) = (payload.len(), payload.len() + MESSAGE_COST);
-        if self.closing {
-            return self.repay(from, cost);
+        if let Some(index) = self.posted.take(Envelope::new(from.0, label)) {
+            let op = &mut self.ops[index];
+            (op.peer, op.label, op.len) = (self.peers.handle(from), label, len);
+            op.memory.write(0, payload);
+            self.repay(from, cost);
+            self.received(index);
+            self.sated = self.posted.is_empty();
+        } else if self.closing {
+            self.repay(from, cost);
+        } else if len <= MAX_EAGER {
+            let mut bytes = self.holding.vector(len);
+            payload.append_to(&mut bytes);
+            self.hold(from, label, len, cost, Body::Bytes(bytes))
+                .ok_or(NO_CREDIT)?;
+        } else {
+            return Err(TOO_EAGER);
         }
-        if len > MAX_EAGER {
-            return self.condemn(from, TOO_EAGER);
-        }
-        let mut bytes = self.holding.vector(len);
-        payload.append_to(&mut bytes);
-        if self
-            .hold(from, label, len, cost, Body::Bytes(bytes))
-            .is_none()
-        {
-            self.condemn(from, NO_CREDIT);
-        }
+        Ok(())
     }
 
     pub(super) fn opened(

@@ -1,28 +1,33 @@
-//! Choosing between frames and the kernel's copy by how each has been doing.
+//! Choosing how a long message crosses shared memory, by how each way has been doing.
 //!
-//! Which is faster depends on the size and on whether the two processors share a cache, and a
+//! Which is fastest depends on the size and on whether the two processors share a cache, and a
 //! scheduler or a hypervisor can change that at any time.
 
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
 
-/// One message in so many goes the slower way, to notice when it no longer is.
+/// One message in so many goes a slower way, to notice when it no longer is.
 const EXPLORE_EVERY: u32 = 64;
-/// Both ways are tried in turn for so many messages at first.
-const TRIALS: u32 = 4;
-const SMALLEST_LOG: u32 = 15;
+/// The ways are tried in turn for so many messages at first.
+const TRIALS: u32 = 6;
+const SMALLEST_LOG: u32 = 14;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Way {
+    #[default]
     Frames,
+    /// Frames that the sender writes past its caches.
+    ColdFrames,
     Kernel,
 }
+
+const WAYS: [Way; 3] = [Way::Frames, Way::ColdFrames, Way::Kernel];
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Record {
     /// Nanoseconds a byte, for each way. It is 0 until measured.
-    cost: [f32; 2],
+    cost: [f32; WAYS.len()],
     choices: u32,
 }
 
@@ -43,22 +48,20 @@ impl Chooser {
     }
 
     pub fn choose(&mut self, len: usize) -> Way {
-        if self.kernel_ruled_out {
-            return Way::Frames;
-        }
+        let count = WAYS.len() - usize::from(self.kernel_ruled_out);
         let record = self.record_for(len);
         let turn = record.choices;
         record.choices = turn.wrapping_add(1);
-        let [frames, kernel] = record.cost;
-        let kernel_goes = match turn {
-            0..TRIALS => turn.is_multiple_of(2),
-            _ => (kernel < frames) != turn.is_multiple_of(EXPLORE_EVERY),
+        let by_cost = |a: &usize, b: &usize| record.cost[*a].total_cmp(&record.cost[*b]);
+        let best = (0..count).min_by(by_cost).unwrap_or(0);
+        let way = match turn {
+            0..TRIALS => turn as usize,
+            _ if turn.is_multiple_of(EXPLORE_EVERY) => {
+                best + 1 + (turn / EXPLORE_EVERY) as usize % (count - 1)
+            }
+            _ => best,
         };
-        if kernel_goes {
-            Way::Kernel
-        } else {
-            Way::Frames
-        }
+        WAYS[way % count]
     }
 
     /// A sample can be slow for reasons that have nothing to do with the way, but never fast, so
@@ -78,23 +81,28 @@ impl Chooser {
 mod tests {
     use super::*;
 
-    fn share_of_kernel(chooser: &mut Chooser, frames: u64, kernel: u64) -> usize {
-        let by_kernel = |_: &usize| {
+    /// How many of 1,000 messages go each way, given what each takes.
+    fn shares(chooser: &mut Chooser, micros: [u64; 3]) -> [usize; 3] {
+        let mut shares = [0; 3];
+        for _ in 0..1000 {
             let way = chooser.choose(1 << 20);
-            let took = Duration::from_micros(if way == Way::Kernel { kernel } else { frames });
-            chooser.record(way, 1 << 20, took);
-            way == Way::Kernel
-        };
-        (0..1000).filter(by_kernel).count()
+            chooser.record(way, 1 << 20, Duration::from_micros(micros[way as usize]));
+            shares[way as usize] += 1;
+        }
+        shares
     }
 
     #[test]
-    fn follows_the_faster_way_as_it_changes() {
+    fn follows_the_fastest_way_as_it_changes() {
         let mut chooser = Chooser::default();
-        assert!(share_of_kernel(&mut chooser, 50, 90) < 50);
-        assert!(share_of_kernel(&mut chooser, 200, 90) > 900);
-        assert!(share_of_kernel(&mut chooser, 50, 90) < 100);
+        assert!(shares(&mut chooser, [50, 70, 90])[0] > 950);
+        assert!(shares(&mut chooser, [200, 70, 90])[1] > 900);
+        assert!(shares(&mut chooser, [200, 120, 90])[2] > 900);
+        assert!(shares(&mut chooser, [50, 120, 90])[0] > 850);
         chooser.rule_out_kernel();
-        assert_eq!(share_of_kernel(&mut chooser, 200, 90), 0);
+        assert!(matches!(
+            shares(&mut chooser, [200, 120, 10]),
+            [_, 900..1001, 0]
+        ));
     }
 }

@@ -31,6 +31,7 @@ impl State {
             op: u64::from(id).into(),
             offset: (range.start as u64).into(),
             len: (range.len() as u64).into(),
+            past_caches: (op.transfer.way == Some(Way::ColdFrames)).into(),
         };
         if let Some(conversation) = self.peers.conversation(op.peer.id()) {
             let theirs = op.transfer.theirs;
@@ -63,6 +64,7 @@ impl State {
         let range = start..end.ok_or("a request for bytes outside a message")?;
         let theirs = grant.op.get();
         op.transfer.steps += 1;
+        op.transfer.way = (grant.past_caches != 0).then_some(Way::ColdFrames);
         if into.is_some() && op.transfer.copy.is_empty() && !range.is_empty() {
             (op.transfer.remote, op.transfer.copy, op.transfer.theirs) = (into, range, theirs);
             conversation.copies.push_back(id);
@@ -152,10 +154,11 @@ impl State {
         let (source, theirs) = (Source::Op(id), op.transfer.theirs);
         let unsupported = outcome == Started::Unsupported;
         self.counters.fallbacks += u64::from(unsupported);
-        let remote = op.transfer.remote.take();
+        let way = op.transfer.way.take();
+        op.transfer.remote = None;
         match op.task {
             Task::Receive => {
-                if unsupported && remote.is_some_and(|remote| remote.medium == Medium::Kernel) {
+                if unsupported && way == Some(Way::Kernel) {
                     conversation.chooser.rule_out_kernel();
                 }
                 self.ask_for(id, range, None);
@@ -198,12 +201,13 @@ impl<T: Transport> Engine<T> {
                     all.and_then(|all| all.expose(&mut self.link, from, Access::Write));
             }
             let into = op.transfer.exposure.as_ref().map(|open| open.remote);
+            if (medium, into) == (Some(Medium::Kernel), None) {
+                op.transfer.way = Some(conversation.chooser.choose(len));
+            }
             let ours = match (medium, into) {
                 (Some(Medium::Mapped), Some(_)) => len / 2 / PAGE * PAGE,
                 (Some(Medium::Mapped | Medium::Device), _) => len,
-                (Some(Medium::Kernel), None) if conversation.chooser.choose(len) == Way::Kernel => {
-                    len
-                }
+                _ if op.transfer.way == Some(Way::Kernel) => len,
                 _ => 0,
             };
             op.transfer.copy = 0..ours;
@@ -243,8 +247,7 @@ impl<T: Transport> Engine<T> {
             let place = (peer, remote, op.transfer.offset + copy.start as u64);
             // The peer can act on what we have said while we copy.
             self.link.flush();
-            let timed = remote.medium == Medium::Kernel && op.task == Task::Receive;
-            let began = timed.then(Instant::now);
+            let began = (op.transfer.way == Some(Way::Kernel)).then(Instant::now);
             let outcome = start_one_sided(&mut self.link, place, operation, id.into());
             if outcome == Started::Busy {
                 pass.link_full = true;

@@ -40,7 +40,7 @@ pub(super) struct Inflow {
     left: usize,
     len: usize,
     /// Set if the chooser wants to know how long it takes.
-    began: Option<Instant>,
+    began: Option<(Way, Instant)>,
 }
 
 impl Inflow {
@@ -94,7 +94,7 @@ impl State {
         let (offset, len) = (part.offset.get() as usize, part.len.get() as usize);
         let mut inflow = Inflow::new(Destination::Part(id), offset, len);
         if let Some(op) = self.ops.with_peer(id, from, &[Stage::Fetching]) {
-            inflow.began = op.transfer.remote.map(|_| Instant::now());
+            inflow.began = op.transfer.way.map(|way| (way, Instant::now()));
         }
         self.begin_inflow(from, inflow, first)
     }
@@ -181,10 +181,10 @@ impl State {
         let Some(inflow) = conversation.inflow.take_if(|inflow| inflow.left == 0) else {
             return;
         };
-        if let Some(began) = inflow.began {
+        if let Some((way, began)) = inflow.began {
             conversation
                 .chooser
-                .record(Way::Frames, inflow.len, began.elapsed());
+                .record(way, inflow.len, began.elapsed());
         }
         match inflow.destination {
             Destination::Message(id)

@@ -66,6 +66,7 @@ pub(crate) enum Lent<'a> {
 
 /// An operation's bytes, in one piece or several.
 #[derive(Debug)]
+#[repr(C)]
 pub(super) struct Memory {
     /// The only piece. With several it is empty.
     whole: View,
@@ -131,6 +132,12 @@ impl Memory {
     #[inline(always)]
     pub fn whole(&self) -> Option<View> {
         (self.whole.0.len() == self.len).then_some(self.whole)
+    }
+
+    /// The first `len` bytes, if there is one piece and it has that many.
+    #[inline(always)]
+    pub fn start(&self, len: usize) -> Option<Landing<'static>> {
+        self.whole.0.range(0, len)
     }
 
     /// From `offset` to the end of its piece. It is empty past the end.

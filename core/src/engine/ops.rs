@@ -5,8 +5,12 @@ use std::ops::{Index, IndexMut, Range};
 use tautline_hw::{Atomic, Exposure, PeerId, Remote, Width};
 
 use super::State;
+use super::chooser::Way;
 use super::memory::{Lent, Memory};
-use crate::{Buffer, Completion, Error, Label, Peer};
+use crate::{Buffer, Completion, Error, Label, Message, Peer};
+
+pub(crate) const STALE_TICKET: Error =
+    Error::Invalid("this ticket was redeemed already, or belongs to another endpoint");
 
 /// Names an operation. Once that has been collected, the name means nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,21 +101,28 @@ pub(super) struct Transfer {
     pub steps: u64,
     /// The link declined it, so it goes by frames.
     pub emulated: bool,
+    /// How the chooser wanted it moved, if it was asked.
+    pub way: Option<Way>,
 }
 
+/// The fields that a short message needs come first, to share two cache lines.
 #[derive(Debug)]
+#[repr(C, align(64))]
 pub(crate) struct Op {
     generation: u32,
     pub(super) stage: Stage,
     report: Report,
+    /// Whether `collect` has more to hand over than a message: a buffer, an error or a value.
+    laden: bool,
     /// Whether its conversation counts it as unflushed.
     pub(super) outgoing: bool,
     pub(super) peer: Peer,
-    pub(super) label: Label,
     /// The message's whole length, or an atomic's result.
     pub(super) len: usize,
-    pub(super) memory: Memory,
+    pub(super) label: Label,
+    next_free: u32,
     pub(super) task: Task,
+    pub(super) memory: Memory,
     buffer: Buffer,
     error: Option<Error>,
     context: u64,
@@ -121,7 +132,8 @@ pub(crate) struct Op {
 #[derive(Debug, Default)]
 pub(crate) struct Ops {
     table: Vec<Op>,
-    free: Vec<u32>,
+    /// The list of free entries ends with the table's length.
+    first_free: u32,
 }
 
 impl Index<u32> for Ops {
@@ -150,20 +162,26 @@ impl Ops {
         peer: Peer,
         lent: Lent<'_>,
     ) -> (OpId, &mut Op) {
-        let index = match self.free.pop() {
-            Some(index) => index,
-            None => self.grow(),
+        let index = self.first_free;
+        let op = if (index as usize) < self.table.len() {
+            &mut self.table[index as usize]
+        } else {
+            Self::grow(&mut self.table)
         };
-        let op = &mut self[index];
+        self.first_free = op.next_free;
         (op.task, op.stage, op.peer, op.report) = (task, stage, peer, Report::Ticket);
+        op.laden = matches!(lent, Lent::Owned(_)) || matches!(task, Task::Atomic(..));
         op.memory.set(lent, &mut op.buffer);
         let generation = op.generation;
         (OpId { index, generation }, op)
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
-        self.table.push(Op {
+    fn grow(table: &mut Vec<Op>) -> &mut Op {
+        let next_free = table.len() as u32 + 1;
+        table.push_mut(Op {
+            next_free,
+            laden: false,
             generation: 1,
             stage: Stage::Free,
             report: Report::Ticket,
@@ -177,9 +195,7 @@ impl Ops {
             error: None,
             context: 0,
             transfer: Transfer::default(),
-        });
-        self.free.reserve(self.table.len());
-        self.table.len() as u32 - 1
+        })
     }
 
     pub(super) fn capacity(&self) -> usize {
@@ -234,6 +250,7 @@ impl Ops {
             let mut copy = Vec::with_capacity(op.memory.len());
             op.memory.gather(op.memory.len(), &mut copy);
             op.memory.set(Lent::Owned(copy.into()), &mut op.buffer);
+            op.laden = true;
         }
     }
 
@@ -250,37 +267,54 @@ impl Ops {
         op.map_or(0, |op| op.transfer.steps)
     }
 
-    /// Frees a finished operation and gives its outcome.
+    /// Frees a finished operation that has only a message to report, as most do.
     #[inline(always)]
-    pub fn collect(&mut self, id: OpId) -> Option<Completion> {
-        let op = self.get(id).filter(|op| op.stage == Stage::Done)?;
-        let (len, fetched) = match op.task {
-            Task::Atomic(_, width) => (width as usize, op.len as u64),
-            _ => (op.len, 0),
-        };
-        let message = op.label.describe(op.peer, len);
-        let completion = Completion {
-            result: if op.error.is_none() {
-                Ok(message)
-            } else {
-                Err(op.take_error())
-            },
-            buffer: match op.buffer {
-                Buffer::Empty => Buffer::Empty,
-                _ => std::mem::take(&mut op.buffer),
-            },
-            fetched,
-        };
-        self.release(id.index);
-        Some(completion)
+    pub fn collect_plain(&mut self, id: OpId) -> Option<Message> {
+        let op = self.table.get_mut(id.index as usize)?;
+        let plain = op.generation == id.generation && op.stage == Stage::Done && !op.laden;
+        plain.then(|| op.release(id, &mut self.first_free))
     }
 
+    /// Readies a finished operation for `collect_plain`, or frees it and gives its error.
     #[inline(always)]
-    fn release(&mut self, index: u32) {
-        let op = &mut self[index];
-        op.stage = Stage::Free;
-        op.generation = op.generation.wrapping_add(1);
-        self.free.push(index);
+    pub fn unload(&mut self, id: OpId) -> Result<(), Error> {
+        match self.table.get(id.index as usize) {
+            Some(op) if op.generation == id.generation && op.stage == Stage::Done && !op.laden => {
+                Ok(())
+            }
+            _ => self.unload_laden(id),
+        }
+    }
+
+    fn unload_laden(&mut self, id: OpId) -> Result<(), Error> {
+        let op = self
+            .get(id)
+            .filter(|op| op.stage == Stage::Done)
+            .ok_or(STALE_TICKET)?;
+        (op.buffer, op.laden) = (Buffer::Empty, false);
+        if let Task::Atomic(_, width) = op.task {
+            op.len = width as usize;
+        }
+        let error = op.error.take();
+        error
+            .inspect(|_| _ = self.collect_plain(id))
+            .map_or(Ok(()), Err)
+    }
+
+    /// Frees a finished operation and gives its outcome.
+    #[inline]
+    pub fn collect(&mut self, id: OpId) -> Option<Completion> {
+        self.get(id).filter(|op| op.stage == Stage::Done)?;
+        let op = &mut self.table[id.index as usize];
+        let (mut message, mut fetched) = (op.release(id, &mut self.first_free), 0);
+        if let Task::Atomic(_, width) = op.task {
+            (message.len, fetched) = (width as usize, op.len as u64);
+        }
+        Some(Completion {
+            result: op.error.take().map_or(Ok(message), Err),
+            buffer: std::mem::take(&mut op.buffer),
+            fetched,
+        })
     }
 
     pub fn context(&self, id: OpId) -> u64 {
@@ -289,9 +323,23 @@ impl Ops {
 }
 
 impl Op {
-    #[cold]
-    fn take_error(&mut self) -> Error {
-        self.error.take().unwrap_or(Error::Cancelled)
+    #[inline(always)]
+    fn release(&mut self, id: OpId, first_free: &mut u32) -> Message {
+        let message = self.label.describe(self.peer, self.len);
+        (self.stage, self.generation) = (Stage::Free, id.generation.wrapping_add(1));
+        self.next_free = std::mem::replace(first_free, id.index);
+        message
+    }
+
+    fn set_error(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+        self.laden = true;
+    }
+
+    /// Whether its end needs no announcing.
+    #[inline(always)]
+    pub(super) fn is_ticketed(&self) -> bool {
+        self.report == Report::Ticket
     }
 
     /// How many of the message's bytes the buffer takes.
@@ -318,7 +366,7 @@ impl State {
     fn truncated(&mut self, index: u32) {
         let op = &mut self.ops[index];
         let (message, capacity) = (op.label.describe(op.peer, op.len), op.memory.len());
-        op.error = Some(Error::Truncated { message, capacity });
+        op.set_error(Error::Truncated { message, capacity });
         self.done(index);
     }
 
@@ -362,7 +410,7 @@ impl State {
 
     #[cold]
     pub(super) fn fail(&mut self, index: u32, error: Error) {
-        self.ops[index].error.get_or_insert(error);
+        self.ops[index].set_error(error);
         self.end(index);
     }
 

@@ -7,6 +7,7 @@ use std::ops::Range;
 use tautline_hw::shared::Payload;
 use tautline_hw::{Access, Frame, PeerId, Transport};
 
+use super::chooser::Way;
 use super::ops::{OpId, Stage};
 use super::wire::{self, Head};
 use super::{Engine, Pass, State};
@@ -57,6 +58,20 @@ impl State {
         Ok(rest.payload().take(limit.min(end - start)))
     }
 
+    fn hint(&mut self, source: Source) -> u64 {
+        match source {
+            Source::Op(id)
+                if self
+                    .ops
+                    .get(id)
+                    .is_some_and(|op| op.transfer.way == Some(Way::ColdFrames)) =>
+            {
+                Frame::PAST_CACHES
+            }
+            _ => 0,
+        }
+    }
+
     fn outflow_ended(&mut self, to: PeerId, flow: &Outflow, outcome: Result<u64, Denial>) {
         match flow.source {
             Source::Window(key) => self.reply(to, flow.theirs, outcome, Some(key)),
@@ -93,12 +108,13 @@ impl<T: Transport> Engine<T> {
                 sizes.after_head
             };
             let piece = self.state.next_piece(to, &flow, limit);
+            let hint = self.state.hint(flow.source);
             let went = match (piece, begun) {
                 (Ok(body), true) => self.emit(
                     to,
                     Frame {
                         body,
-                        ..Head::EMPTY.frame(Frame::STREAM, 0)
+                        ..Head::EMPTY.frame(Frame::STREAM, hint)
                     },
                     pass,
                 ),

@@ -8,6 +8,7 @@ use super::Engine;
 use super::held::HeldId;
 use super::memory::Lent;
 use super::ops::{OpId, Stage, Task};
+use crate::message::Class;
 use crate::{Error, Filter, Message, Peer, Result};
 
 impl<T: Transport> Engine<T> {
@@ -22,13 +23,21 @@ impl<T: Transport> Engine<T> {
         if watched && self.state.holding.queue.is_empty() {
             self.state.posted.push(id.index, filter.into());
         } else {
-            self.match_or_post(id.index, filter);
+            self.match_or_post(id.index, filter.class, filter.tag, filter.ignore);
         }
         id
     }
 
+    /// The filter comes in parts, so that the fast path need not store it.
     #[inline(never)]
-    fn match_or_post(&mut self, index: u32, filter: Filter) {
+    fn match_or_post(&mut self, index: u32, class: Class, tag: u64, ignore: u64) {
+        let source = self.state.ops[index].peer;
+        let filter = Filter {
+            tag,
+            ignore,
+            source,
+            class,
+        };
         let held = self
             .check_source(filter.source)
             .map(|()| self.state.holding.queue.find(filter.into()));

@@ -19,7 +19,7 @@ fn whole_frame<'a>(label: Label, data: &'a [u8; 8], body: Payload<'a>) -> Frame<
     Frame {
         kind: wire::kind(wire::WHOLE, label),
         word: label.tag,
-        head: if label.has_data { data } else { &[] },
+        head: if label.has_data() { data } else { &[] },
         body,
     }
 }
@@ -307,7 +307,7 @@ impl<T: Transport> Engine<T> {
         {
             // These two wait for an empty queue, so that a peer cannot make them pile up.
             if conversation.control.is_empty() {
-                if conversation.owed >= conversation.instalment {
+                if conversation.owed >= conversation.instalment.max(1) {
                     let owed = std::mem::take(&mut conversation.owed);
                     conversation.say(wire::CREDIT, owed as u64);
                 }

@@ -6,9 +6,11 @@ use tautline_hw::shared::{Landing, Payload};
 use tautline_hw::{Address, Frame, Loss, PeerId, Sink, Started};
 
 use super::State;
+use super::ops::Stage;
 use super::peers::{OWN, Standing};
 use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
 use crate::matching::Envelope;
+use crate::message::HAS_DATA;
 use crate::{Error, Event};
 
 /// What a peer sent that no correct peer would.
@@ -31,36 +33,34 @@ impl Sink for State {
         Some(id)
     }
 
+    /// A plain message for the oldest receive is handled here, and all else out of line.
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, mut payload: Payload<'_>) {
-        let Some((peer, conversation)) = self.peers.current(from) else {
-            return;
-        };
-        if conversation.doom.is_some() {
-            return;
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        let (label, len) = (wire::label(kind, word), payload.len());
+        if kind & (wire::FORM | HAS_DATA) == wire::WHOLE
+            && let Some((peer, conversation)) = self.peers.current(from)
+            && let owed = conversation.owed + len + MESSAGE_COST
+            && owed < conversation.instalment
+            && let Some(index) = self.posted.next_in_line(Envelope::new(from.0, label))
+            && let op = &mut self.ops[index]
+            && let Some(into) = op.memory.start(len).filter(|_| op.is_ticketed())
+        {
+            self.posted.advance();
+            self.sated = self.posted.is_empty();
+            (conversation.owed, conversation.heard) = (owed, true);
+            (op.peer, op.len, op.stage) = (peer, len, Stage::Done);
+            (op.label.tag, op.label.marks) = (label.tag, label.marks);
+            self.counters.messages_received += 1;
+            self.counters.bytes_received += len as u64;
+            into.copy_from(payload);
+        } else {
+            self.any_frame(from, kind, word, payload);
         }
-        conversation.heard = true;
-        if kind & wire::FORM != wire::WHOLE {
-            return self.other_frame(from, kind, word, payload);
-        }
-        let mut label = wire::label(kind, word);
-        if label.has_data {
-            let Some((data, rest)) = payload.read() else {
-                return self.condemn(from, SHORT_FRAME);
-            };
-            (label.data, payload) = (u64::from_le_bytes(data), rest);
-        }
-        let Some(index) = self.posted.take(Envelope::new(from.0, label)) else {
-            return self.hold_whole(from, label, payload);
-        };
-        let op = &mut self.ops[index];
-        (op.peer, op.label, op.len) = (peer, label, payload.len());
-        op.memory.write(0, payload);
-        conversation.owed += payload.len() + MESSAGE_COST;
-        if conversation.owed >= conversation.instalment {
-            self.attend(from);
-        }
-        self.received(index);
+    }
+
+    #[inline(always)]
+    fn is_sated(&self) -> bool {
+        self.sated
     }
 
     fn landing(&mut self, from: PeerId) -> Option<Landing<'_>> {
@@ -78,7 +78,8 @@ impl Sink for State {
     fn lost(&mut self, peer: PeerId, loss: Loss) {
         if let Some(conversation) = self.peers.conversation(peer) {
             conversation.doom.get_or_insert(loss);
-            conversation.gate = 0;
+            // These close the two fast paths.
+            (conversation.gate, conversation.instalment) = (0, 0);
             self.attend(peer);
         }
     }
@@ -89,21 +90,24 @@ impl Sink for State {
 }
 
 impl State {
-    #[cold]
-    pub(super) fn condemn(&mut self, peer: PeerId, offence: Offence) {
-        self.lost(peer, Loss::misbehaved(offence));
-    }
-
     #[inline(never)]
-    fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+    fn any_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        self.sated = false;
+        match self.peers.conversation(from) {
+            Some(conversation) if conversation.doom.is_none() => conversation.heard = true,
+            _ => return,
+        }
         let outcome = match kind {
+            _ if kind & wire::FORM == wire::WHOLE => {
+                self.arrived_whole(from, wire::label(kind, word), payload)
+            }
             Frame::STREAM => self.pour(from, payload),
             _ => self
                 .dispatch(from, kind, word, payload)
                 .and_then(|()| self.check_backlog(from)),
         };
         if let Err(offence) = outcome {
-            self.condemn(from, offence);
+            self.lost(from, Loss::misbehaved(offence));
         }
     }
 

@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Denial;
-use crate::message::{Class, Label};
+use crate::message::Label;
 
 /// The credit that a sender starts with. The receiver grants the rest on first contact.
 pub(crate) const FIRST_CREDIT: usize = 512 << 10;
@@ -28,8 +28,6 @@ pub(super) const OPENING: u8 = 0x20;
 /// [`Announcement`], then perhaps a [`Reachable`].
 pub(super) const ANNOUNCE: u8 = 0x30;
 pub(super) const FORM: u8 = 0xf8;
-const CLASS: u8 = 0x03;
-const HAS_DATA: u8 = 0x04;
 
 /// `word` is credit that comes back.
 pub(super) const CREDIT: u8 = 0x80;
@@ -64,20 +62,15 @@ pub(super) const PONG: u8 = 0x90;
 
 #[inline(always)]
 pub(super) fn kind(form: u8, label: Label) -> u8 {
-    form | label.class as u8 | if label.has_data { HAS_DATA } else { 0 }
+    form | label.marks
 }
 
 /// The label that [`kind`] encoded, with its data still to be filled in.
 #[inline(always)]
 pub(super) fn label(kind: u8, tag: u64) -> Label {
-    let class = match kind & CLASS {
-        0 => Class::Untagged,
-        1 => Class::Tagged,
-        _ => Class::Notice,
-    };
     Label {
-        has_data: kind & HAS_DATA != 0,
-        ..Label::new(class, tag)
+        marks: kind & !FORM,
+        ..Label::tag(tag)
     }
 }
 
@@ -128,7 +121,7 @@ macro_rules! layouts {
 layouts! {
     Opening { len: U64, data: U64 }
     Announcement { len: U64, data: U64, op: U64 }
-    Grant { op: U64, offset: U64, len: U64 }
+    Grant { op: U64, offset: U64, len: U64, past_caches: u8 }
     Part { offset: U64, len: U64 }
     Request { key: U64, offset: U64, len: U64 }
     AtomicRequest { key: U64, offset: U64, operand: U64, new: U64, code: u8, width: u8 }

@@ -81,6 +81,11 @@ impl<S: Sink> Sink for Routed<'_, S> {
         self.sink.frame(from, kind, word, payload);
     }
 
+    #[inline(always)]
+    fn is_sated(&self) -> bool {
+        self.sink.is_sated()
+    }
+
     fn landing(&mut self, from: PeerId) -> Option<Landing<'_>> {
         self.sink.landing(from)
     }

@@ -18,11 +18,11 @@ enum Step {
 fn class() -> impl Strategy<Value = Class> {
     select(
         &[
-            Class::Tagged,
-            Class::Tagged,
-            Class::Tagged,
-            Class::Untagged,
-            Class::Notice,
+            Class::TAGGED,
+            Class::TAGGED,
+            Class::TAGGED,
+            Class::UNTAGGED,
+            Class::NOTICE,
         ][..],
     )
 }
@@ -53,7 +53,7 @@ fn step(posts: u32, arrivals: u32) -> impl Strategy<Value = Step> {
 }
 
 fn naive_match(filter: &Filter, source: u32, label: &Label) -> bool {
-    filter.class == label.class
+    filter.class == label.class()
         && (filter.tag ^ label.tag) & !filter.ignore == 0
         && [source, ANY_SOURCE].contains(&filter.source.number)
 }
@@ -93,7 +93,9 @@ proptest! {
                 Step::Arrive(from, label) => {
                     let at = receives.iter().position(|(_, filter)| naive_match(filter, from, &label));
                     let expected = at.map(|at| receives.remove(at).0);
-                    prop_assert_eq!(posted.take(Envelope::new(from, label)), expected);
+                    let envelope = Envelope::new(from, label);
+                    let next = posted.next_in_line(envelope).inspect(|_| posted.advance());
+                    prop_assert_eq!(next.or_else(|| posted.take(envelope)), expected);
                     if let Some(id) = expected {
                         ids.remove(id as usize);
                     } else {
@@ -114,6 +116,7 @@ proptest! {
                 }
                 _ => {}
             }
+            prop_assert_eq!(posted.is_empty(), receives.is_empty());
             prop_assert_eq!(unexpected.is_empty(), messages.is_empty());
         }
     }

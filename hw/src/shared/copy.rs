@@ -50,6 +50,51 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     }
 }
 
+/// As [`copy`] for ranges that do not overlap, but leaves the bytes in memory and not in a cache.
+///
+/// # Safety
+///
+/// As [`copy`].
+pub(super) unsafe fn copy_past_caches(to: *mut u8, from: *const u8, len: usize) {
+    const LINE: usize = 64;
+    let suitable = cfg!(target_arch = "x86_64") && to.addr().is_multiple_of(LINE);
+    let lines = if suitable { len - len % LINE } else { 0 };
+    // SAFETY: the loop covers the first `lines` bytes, whose stores are aligned, and `copy` the
+    // rest. The fence orders the stores, which are otherwise exempt from x86's ordering.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if lines > 0 {
+            asm!(
+                "2:",
+                ".irp part, 0, 16, 32, 48",
+                "movdqu {bytes}, [{from} + {at} + \\part]",
+                "movntdq [{to} + {at} + \\part], {bytes}",
+                ".endr",
+                "add {at}, 64",
+                "cmp {at}, {lines}",
+                "jb 2b",
+                "sfence",
+                to = in(reg) to, from = in(reg) from, lines = in(reg) lines,
+                at = inout(reg) 0usize => _, bytes = out(xmm_reg) _,
+                options(nostack),
+            );
+        }
+        copy(to.add(lines), from.add(lines), len - lines);
+    }
+}
+
+/// Asks for the cache line at `at` in a state that allows writing.
+#[inline(always)]
+pub(super) fn prefetch_for_write(at: *const u8) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// The C library's copy is tuned for each processor. Called from assembly, it is opaque to the
 /// compiler, which can therefore assume nothing about races.
 #[inline(always)]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Atomics;
-use super::copy::copy;
+use super::copy::{copy, copy_past_caches, prefetch_for_write};
 use crate::{Atomic, Width};
 
 /// Bytes that can be read but may be changing. Copy first, then check, then use.
@@ -169,6 +169,20 @@ impl<'a> Landing<'a> {
         len
     }
 
+    /// As [`Landing::copy_from`], for a reader that shares no cache with this processor.
+    pub fn copy_past_caches(self, from: Payload<'_>) -> usize {
+        let len = self.len.min(from.len);
+        // SAFETY: both views are valid for at least `len` bytes.
+        unsafe { copy_past_caches(self.start, from.start, len) };
+        len
+    }
+
+    /// Starts to take the first cache line from other processors, ahead of a write.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch_for_write(self.start);
+    }
+
     /// Applies an atomic operation to the first bytes. `None` if they are too few or misaligned.
     pub fn atomic(self, operation: Atomic<u64>, width: Width) -> Option<u64> {
         let size = width as usize;
@@ -218,6 +232,17 @@ mod tests {
             let landing = Landing::from(&mut target[3..]);
             assert_eq!(landing.copy_from(source[5..5 + len].into()), len);
             assert_eq!(target[3..3 + len], source[5..5 + len]);
+            assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
+        }
+    }
+
+    #[test]
+    fn copies_past_caches_at_any_alignment() {
+        let source: Vec<u8> = (1..=250).collect();
+        for (offset, len) in (0..70).flat_map(|offset| [0, 63, 64, 200].map(|len| (offset, len))) {
+            let mut target = [0; 300];
+            Landing::from(&mut target[offset..]).copy_past_caches(source[..len].into());
+            assert_eq!(target[offset..offset + len], source[..len]);
             assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
         }
     }

@@ -47,7 +47,7 @@ impl Ring {
         let slot = index as usize % SLOTS as usize;
         // SAFETY: the checker verifies that nothing races with this.
         self.payloads[slot].with_mut(|payload| unsafe { *payload = 100 + index });
-        lane::publish::<Lane, _>(
+        lane::publish::<Lane, _, _>(
             &self.heads[slot],
             Slot::new().with_word(7 + index),
             index,
@@ -57,7 +57,7 @@ impl Ring {
 
     fn read(&self, index: u64) -> bool {
         let slot = index as usize % SLOTS as usize;
-        let Some(entry) = lane::peek::<Lane, _>(&self.heads[slot], index, SLOTS) else {
+        let Some(entry) = lane::peek::<Lane, _, _>(&self.heads[slot], index, SLOTS) else {
             return false;
         };
         assert_eq!(entry.word(), 7 + index);

@@ -13,10 +13,10 @@ use super::Shm;
 use super::handshake::{self, Greeting, Heard, Introduction};
 use super::link::{Link, drain_wake_ups};
 use super::spec::Hello;
-use super::spec::limits::MAX_PEERS;
+use super::spec::limits::{MAX_PEERS, WIDE_SLOTS};
 
 /// Enough rounds of reading to empty any lanes that a peer can leave behind.
-const FINAL_DRAINS: usize = 64;
+const FINAL_DRAINS: usize = 4 * WIDE_SLOTS;
 
 /// A connection whose hello has been heard.
 #[derive(Debug)]
@@ -159,9 +159,7 @@ impl Shm {
             let Some(link) = self.links.get_mut(peer) else {
                 continue;
             };
-            for _ in 0..FINAL_DRAINS {
-                link.drain(peer, &self.segment, sink);
-            }
+            let _ = (0..FINAL_DRAINS).all(|_| link.drain(peer, &self.segment, sink));
             if let Some(loss) = link.ending.clone() {
                 sink.lost(peer, loss);
             }

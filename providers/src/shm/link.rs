@@ -181,13 +181,13 @@ impl Link {
             return false;
         };
         let Some(entry) = far.inbound.peek(&far.segment) else {
+            self.outbound.prepare(own);
             return false;
         };
+        // A reply like the message often follows, and its lines take as long to fetch as handling this.
+        self.outbound.prefetch(own, entry.length().into());
         let progress = own.consumed(self.seat);
-        if let Err(why) = far
-            .inbound
-            .deliver(entry, peer, &far.segment, progress, sink)
-        {
+        if let Err(why) = far.inbound.deliver(peer, &far.segment, progress, sink) {
             self.interrupted(why);
         }
         true

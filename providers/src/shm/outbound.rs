@@ -1,16 +1,23 @@
 //! Writing frames for one peer, and the lanes and blocks that all peers draw on.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use tautline_hw::shared::Landing;
 use tautline_hw::{Frame, lane};
 
-use super::segment::{HEAD_WORDS, Segment, Span};
+use super::segment::{Segment, Span};
 use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
 use super::spec::{Lane, Marker, Slot};
 
 /// Slots kept back from frames, for one marker of each kind.
 const MARKER_SLOTS: u64 = 2;
+/// How many slots ahead of itself the writer prefetches.
+const LOOKAHEAD: u64 = 4;
+/// More than this would only delay reading the message that has come.
+const MAX_PREFETCH: usize = 1024;
+/// A processor drops prefetches that come faster than it can serve them.
+const LINES_PER_IDLE_POLL: usize = 2;
 /// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
 const PAYLOAD_ALIGN: usize = 128;
 
@@ -18,7 +25,10 @@ const PAYLOAD_ALIGN: usize = 128;
 #[derive(Debug)]
 pub(super) struct Stock {
     lanes: Vec<usize>,
-    blocks: Vec<usize>,
+    /// One bit for each free block.
+    blocks: u128,
+    /// The blocks that some peer has had.
+    used: u128,
     lane_wanted: bool,
 }
 
@@ -26,13 +36,14 @@ impl Stock {
     pub fn new() -> Self {
         Self {
             lanes: (MAX_PEERS..MAX_PEERS + WIDE_LANES).rev().collect(),
-            blocks: (0..BLOCKS).rev().collect(),
+            blocks: const { u128::MAX >> (u128::BITS as usize - BLOCKS) },
+            used: 0,
             lane_wanted: false,
         }
     }
 
     pub fn is_low(&self) -> bool {
-        self.blocks.len() < 8 * BLOCKS_PER_PEER
+        (self.blocks.count_ones() as usize) < 8 * BLOCKS_PER_PEER
     }
 
     pub fn take_want_of_lanes(&mut self) -> bool {
@@ -40,9 +51,18 @@ impl Stock {
     }
 
     /// A peer's share shrinks with the stock, so that peers who stop reading cannot drain it.
-    fn take_block(&mut self, held: usize) -> Option<usize> {
-        let share = (self.blocks.len() / 8).clamp(1, BLOCKS_PER_PEER);
-        (held < share).then(|| self.blocks.pop())?
+    /// It gets blocks that it has had before, whose pages it has mapped and perhaps cached.
+    fn take_block(&mut self, held: usize, familiar: &mut u128) -> Option<usize> {
+        let share = (self.blocks.count_ones() as usize / 8).clamp(1, BLOCKS_PER_PEER);
+        let choices = [*familiar, !self.used, u128::MAX].map(|wanted| wanted & self.blocks);
+        let number = choices
+            .into_iter()
+            .find(|choice| held < share && *choice != 0)?
+            .trailing_zeros();
+        self.blocks &= !(1 << number);
+        self.used |= 1 << number;
+        *familiar |= 1 << number;
+        Some(number as usize)
     }
 }
 
@@ -62,6 +82,10 @@ pub(super) struct Outbound {
     /// The unused part of the newest block, as offsets into the pool.
     cursor: usize,
     end: usize,
+    /// The slot after the one that answers the peer's last frame.
+    burst_from: u64,
+    /// What the next payload would occupy if it were like the last, less what has been prefetched.
+    likely_next: Range<usize>,
     /// Whether the last frame offered found no room.
     pub blocked: bool,
     seat: usize,
@@ -71,6 +95,7 @@ pub(super) struct Outbound {
     consumed: u64,
     /// Oldest first. The newest is needed until everything has been consumed.
     blocks: VecDeque<Held>,
+    familiar: u128,
     left_lane: Option<Held>,
     wake_asked_at: u64,
     written_at_review: u64,
@@ -83,19 +108,26 @@ impl Outbound {
         Self {
             span,
             index: 0,
-            limit: u64::from(span.slots) - MARKER_SLOTS,
+            limit: u64::from(span.slots()) - MARKER_SLOTS,
             cursor: 0,
             end: 0,
+            burst_from: 0,
+            likely_next: 0..0,
             blocked: false,
             seat,
             lane: seat,
             base: 0,
             consumed: 0,
             blocks: VecDeque::with_capacity(BLOCKS_PER_PEER),
+            familiar: 0,
             left_lane: None,
             wake_asked_at: 0,
             written_at_review: 0,
         }
+    }
+
+    pub fn has_room(&self, len: usize) -> bool {
+        self.index < self.limit && len <= Slot::PAYLOAD.size.max(self.end - self.cursor)
     }
 
     /// Publishes a frame if the room already secured is enough.
@@ -104,29 +136,70 @@ impl Outbound {
         if self.index >= self.limit {
             return false;
         }
-        let len = frame.payload_len();
+        let (len, span, index) = (frame.payload_len(), self.span, self.index);
+        let slot = segment.slot(span, index);
         let mut entry = Slot::new()
             .with_kind(frame.kind)
             .with_length(len as u16)
             .with_word(frame.word);
         if len <= Slot::PAYLOAD.size {
-            let slot = Landing::of(segment.slot(self.span, self.index));
-            frame.copy_to(slot.skip(Slot::PAYLOAD.offset));
+            frame.copy_to(Landing::of(&slot.payload));
         } else if len <= self.end - self.cursor {
-            frame.copy_to(Landing::of(&segment.pool).skip(self.cursor));
+            let place = Landing::of(&segment.pool).skip(self.cursor);
+            if frame.kind == Frame::STREAM
+                && frame.word == Frame::PAST_CACHES
+                && frame.head.is_empty()
+            {
+                place.copy_past_caches(frame.body);
+            } else {
+                frame.copy_to(place);
+            }
             entry = entry.with_place(self.cursor as u32);
             self.cursor += len.next_multiple_of(PAYLOAD_ALIGN);
+            self.likely_next = self.cursor..self.end.min(self.cursor + len);
         } else {
             return false;
         }
-        self.publish(segment, entry);
+        lane::publish::<Lane, _, _>(&slot.head, entry, index, span.slots());
+        self.index = index + 1;
+        // In a burst, the reader has left this slot and will not be looking at it yet.
+        if index >= self.burst_from {
+            Landing::of(&segment.slot(span, index + LOOKAHEAD).head).prefetch();
+        }
         true
     }
 
+    /// Starts to take over the cache lines that a frame of `len` bytes would be written to.
     #[inline(always)]
+    pub fn prefetch(&mut self, segment: &Segment, len: usize) {
+        self.burst_from = self.index + 1;
+        if len > Slot::PAYLOAD.size {
+            self.prefetch_pool(segment, len);
+        }
+        Landing::of(&segment.slot(self.span, self.index).head).prefetch();
+    }
+
+    /// Uses an idle poll to take over a few lines of the pool, so that the next copy need not wait.
+    #[inline(always)]
+    pub fn prepare(&mut self, segment: &Segment) {
+        if self.likely_next.start < self.likely_next.end {
+            let next = Landing::of(&segment.pool).skip(self.likely_next.start);
+            (0..LINES_PER_IDLE_POLL).for_each(|line| next.skip(line * Slot::SIZE).prefetch());
+            self.likely_next.start += LINES_PER_IDLE_POLL * Slot::SIZE;
+        }
+    }
+
+    #[inline(never)]
+    fn prefetch_pool(&self, segment: &Segment, len: usize) {
+        let next = Landing::of(&segment.pool).take(self.end).skip(self.cursor);
+        for at in (0..next.len().min(len).min(MAX_PREFETCH)).step_by(Slot::SIZE) {
+            next.skip(at).prefetch();
+        }
+    }
+
     fn publish(&mut self, segment: &Segment, entry: Slot) {
-        let head = &segment.slot(self.span, self.index)[..HEAD_WORDS];
-        lane::publish::<Lane, _>(head, entry, self.index, self.span.slots);
+        let head = &segment.slot(self.span, self.index).head;
+        lane::publish::<Lane, _, _>(head, entry, self.index, self.span.slots());
         self.index += 1;
     }
 
@@ -145,13 +218,14 @@ impl Outbound {
             return false;
         }
         self.consumed = consumed;
-        self.limit = consumed.saturating_sub(self.base) + u64::from(self.span.slots) - MARKER_SLOTS;
+        self.limit =
+            consumed.saturating_sub(self.base) + u64::from(self.span.slots()) - MARKER_SLOTS;
         let idle = consumed == self.written();
         while let Some(block) = self
             .blocks
             .pop_front_if(|held| idle || held.until <= consumed)
         {
-            stock.blocks.push(block.number);
+            stock.blocks |= 1 << block.number;
         }
         if self.blocks.is_empty() {
             (self.cursor, self.end) = (0, 0);
@@ -164,7 +238,7 @@ impl Outbound {
 
     /// Secures what a payload of `len` bytes needs, as far as the stock allows.
     pub fn provide(&mut self, len: usize, segment: &Segment, stock: &mut Stock) {
-        let outgrown = self.index >= u64::from(self.span.slots) - MARKER_SLOTS;
+        let outgrown = self.index >= u64::from(self.span.slots()) - MARKER_SLOTS;
         if self.lane == self.seat && outgrown {
             match stock.lanes.pop() {
                 Some(wide) => self.move_to(wide, segment),
@@ -179,7 +253,7 @@ impl Outbound {
             newest.until = newest.until.min(written);
         }
         (self.cursor, self.end) = (0, 0);
-        if let Some(number) = stock.take_block(self.blocks.len()) {
+        if let Some(number) = stock.take_block(self.blocks.len(), &mut self.familiar) {
             let until = u64::MAX;
             self.blocks.push_back(Held { number, until });
             (self.cursor, self.end) = (number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE);
@@ -194,9 +268,9 @@ impl Outbound {
         segment.clear(span);
         let marker = Slot::new().with_marker(Marker::MOVE_ON);
         self.publish(segment, marker.with_word(lane as u64));
-        (self.base, self.index) = (self.written(), 0);
+        (self.base, self.index, self.burst_from) = (self.written(), 0, 0);
         (self.lane, self.span) = (lane, span);
-        self.limit = u64::from(span.slots) - MARKER_SLOTS;
+        self.limit = u64::from(span.slots()) - MARKER_SLOTS;
     }
 
     /// Goes back to the narrow lane if nothing was written since the last call. True if it did.
@@ -229,9 +303,10 @@ impl Outbound {
 
     /// Returns everything, once the reader has stopped for good.
     pub fn return_to(&mut self, stock: &mut Stock) {
-        stock
-            .blocks
-            .extend(self.blocks.drain(..).map(|held| held.number));
+        self.blocks
+            .drain(..)
+            .for_each(|held| stock.blocks |= 1 << held.number);
+        stock.used &= !self.familiar;
         stock
             .lanes
             .extend(self.left_lane.take().map(|held| held.number));

@@ -22,8 +22,6 @@ const LARGEST_PAGE: usize = 64 << 10;
 const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
 const SLOT_TOTAL: usize = NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS;
 
-/// The words of a slot that come before its payload.
-pub(super) const HEAD_WORDS: usize = Slot::PAYLOAD.offset / WORD;
 pub(super) const BELL_BITS: usize = u64::BITS as usize;
 
 /// A word with two cache lines to itself, since processors fetch lines in pairs.
@@ -40,6 +38,15 @@ impl Deref for Apart {
     }
 }
 
+#[derive(Debug)]
+#[repr(C)]
+pub(super) struct SlotWords {
+    pub head: [AtomicU64; Slot::PAYLOAD.offset / WORD],
+    pub payload: [AtomicU64; Slot::PAYLOAD.size / WORD],
+}
+
+const _: () = assert!(size_of::<SlotWords>() == Slot::SIZE);
+
 /// Peers write only `asleep` and `bell`, and the worst that garbage there costs is a wake-up.
 #[derive(Debug)]
 #[repr(C, align(4096))]
@@ -48,7 +55,8 @@ pub(super) struct Segment {
     /// One bit for each class of seats whose cold lane has news.
     pub bell: Apart,
     _gap: [Apart; LARGEST_PAGE / size_of::<Apart>() - 2],
-    slots: [[AtomicU64; Slot::SIZE / WORD]; SLOT_TOTAL],
+    /// A power of two in number, so that a mask stands in for a bounds check.
+    slots: [SlotWords; SLOT_TOTAL.next_power_of_two()],
     /// The blocks, then each seat's reserve.
     pub pool: [AtomicU64; (BLOCKS * BLOCK_SIZE + MAX_PEERS * MAX_STREAM_FRAME) / WORD],
     pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
@@ -68,8 +76,8 @@ impl Segment {
     }
 
     #[inline(always)]
-    pub fn slot(&self, lane: Span, index: u64) -> &[AtomicU64; Slot::SIZE / WORD] {
-        &self.slots[(lane.first + (index as u32 & (lane.slots - 1))) as usize]
+    pub fn slot(&self, lane: Span, index: u64) -> &SlotWords {
+        &self.slots[(lane.first + (index as u32 & (lane.slots() - 1))) as usize % self.slots.len()]
     }
 
     /// The start and end in the pool of a seat's own room for one frame.
@@ -110,8 +118,8 @@ impl Segment {
 
     /// Readies a lane for its first lap. Publishing the way into it orders these stores.
     pub fn clear(&self, lane: Span) {
-        for index in 0..lane.slots {
-            self.slot(lane, index.into())[0].store(0, Relaxed);
+        for index in 0..lane.slots() {
+            self.slot(lane, index.into()).head[0].store(0, Relaxed);
         }
     }
 }
@@ -120,10 +128,15 @@ impl Segment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Span {
     first: u32,
-    pub slots: u32,
+    log_slots: u32,
 }
 
 impl Span {
+    #[inline(always)]
+    pub fn slots(self) -> u32 {
+        1 << (self.log_slots % u32::BITS)
+    }
+
     /// Lanes are numbered as seats are, and the wide ones follow.
     pub fn of_lane(number: usize) -> Option<Self> {
         let (first, slots) = match number.checked_sub(MAX_PEERS) {
@@ -134,7 +147,7 @@ impl Span {
         const { assert!(NARROW_SLOTS.is_power_of_two() && WIDE_SLOTS.is_power_of_two()) };
         Some(Self {
             first: first as u32,
-            slots: slots as u32,
+            log_slots: slots.ilog2(),
         })
     }
 }
