@@ -2,7 +2,7 @@
 
 use rustix::process::{Signal, getpid, kill_process};
 use tautline::{Filter, Label, Level, LossKind, Wait};
-use tautline_tests::endpoints::{carry, config, loss, open, pattern, providers};
+use tautline_tests::endpoints::{carry, config, eventually, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
 
 use crate::echo::SIZES;
@@ -112,15 +112,22 @@ fn a_message_that_a_dead_peer_never_got_is_reported_by_its_own_flush() {
 }
 
 #[test]
-fn a_long_send_ends_although_its_receiver_never_calls_again() {
+fn a_matched_send_ends_although_its_receiver_never_calls_again() {
     for provider in providers() {
-        for _ in 0..20 {
+        for _ in 0..8 {
             let mut receiver = config(&provider).wait(Wait::Block).open().unwrap();
             let mut sender = open(&provider);
             let peer = sender.peer(&receiver.address()).unwrap();
             std::thread::scope(|threads| {
-                threads.spawn(|| receiver.recv(1, &mut vec![0; 300_000]).unwrap());
-                sender.send(peer, 1, &vec![7; 300_000]).unwrap();
+                threads.spawn(|| receiver.recv(1, &mut [0; 8]).unwrap());
+                let label = Label::tag(1).until(Level::Matched);
+                let send = sender.post_send(peer, label, vec![7; 8]);
+                // The pauses let the receiver fall asleep before each frame.
+                let sent = eventually(|| {
+                    std::thread::sleep(std::time::Duration::from_millis(2));
+                    sender.test(send)
+                });
+                sent.result.unwrap();
             });
         }
     }

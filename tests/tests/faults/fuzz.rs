@@ -8,14 +8,14 @@ use fastrand::Rng;
 use tautline::providers::tcp::spec::SPEC;
 use tautline::{
     Access, Address, Atomic, Buffer, Config, Endpoint, Error, Event, Filter, Label, Level, Loss,
-    Peer, SharedBuffer, Target, Ticket, Transport, Wait,
+    LossKind, Peer, SharedBuffer, Target, Ticket, Transport, Wait,
 };
 use tautline_hw::shared::Landing;
 use tautline_hw::{
     Arm, Busy, Exposure, Frame, Identity, LinkCounters, Medium, OneSided, PeerId, Remote, Route,
     Sink, Started,
 };
-use tautline_tests::endpoints::pattern;
+use tautline_tests::endpoints::{loss, pattern};
 
 const LENS: [usize; 7] = [0, 8, 120, 300, 1000, 1001, 40_000];
 const WINDOW: usize = 40_000;
@@ -266,7 +266,7 @@ impl Side {
     }
 }
 
-fn pair(rng: &mut Rng, mangling: Option<u32>) -> [Side; 2] {
+fn pair(rng: &mut Rng, mangling: Option<u32>) -> ([Side; 2], [Queue; 2]) {
     let queues = [Queue::default(), Queue::default()];
     let address = |id| {
         Address::new(Identity {
@@ -276,7 +276,7 @@ fn pair(rng: &mut Rng, mangling: Option<u32>) -> [Side; 2] {
         })
     };
     let config = Config::new().wait(Wait::Spin).timeout(Duration::ZERO);
-    [0, 1].map(|side| {
+    let sides = [0, 1].map(|side| {
         let wire = Wire {
             outgoing: queues[side].clone(),
             incoming: queues[1 - side].clone(),
@@ -301,12 +301,13 @@ fn pair(rng: &mut Rng, mangling: Option<u32>) -> [Side; 2] {
             received: Vec::new(),
             honest: mangling.is_none(),
         }
-    })
+    });
+    (sides, queues)
 }
 
 fn play(seed: u64, mangling: Option<u32>) {
     let mut rng = Rng::with_seed(seed);
-    let mut sides = pair(&mut rng, mangling);
+    let (mut sides, _) = pair(&mut rng, mangling);
     for _ in 0..300 {
         rng.shuffle(&mut sides);
         let [side, other] = &mut sides;
@@ -379,6 +380,24 @@ pub fn play_all(seeds: u64, mangling: Option<u32>) {
 #[test]
 fn random_operations_and_cancellations_lose_and_repeat_nothing() {
     play_all(150, None);
+}
+
+#[test]
+fn a_reply_in_the_middle_of_a_put_ends_the_connection() {
+    const PUT: u8 = 0x8b;
+    const REPLY: u8 = 0x8e;
+    let ([mut side, _other], queues) = pair(&mut Rng::with_seed(0), None);
+    let label = Label::tag(0).until(Level::Matched);
+    let at = Target::new(side.peer, 0);
+    let put = side.endpoint.post_put_notify(at, vec![0; WINDOW], label);
+    let frames = std::mem::take(&mut *queues[0].lock().unwrap());
+    let &(_, word, _) = frames.iter().find(|frame| frame.0 == PUT).unwrap();
+    queues[1]
+        .lock()
+        .unwrap()
+        .push_back((REPLY, word, vec![0; 9]));
+    let done = side.endpoint.test(put).unwrap();
+    assert_eq!(loss(done.result), LossKind::Misbehaved);
 }
 
 #[test]

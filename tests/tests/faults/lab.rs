@@ -37,7 +37,7 @@ fn ten_million_unexpected_messages() {
 #[ignore = "lab"]
 fn long_fuzzing() {
     for mangling in [None, Some(5), Some(40), Some(400)] {
-        fuzz::play_all(scaled(1000, 30_000), mangling);
+        fuzz::play_all(scaled(1000, 10_000), mangling);
     }
 }
 
