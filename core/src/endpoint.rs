@@ -17,7 +17,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use tautline_hw::shared::Mapping;
-use tautline_hw::{Address, Caps, Transport};
+use tautline_hw::{Address, Caps, Spec, Transport};
 
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::AsyncEndpoint;
@@ -175,7 +175,12 @@ impl<T: Transport> Endpoint<T> {
         let (max_try_send, max_eager) = self.engine.message_limits(peer)?;
         let link = (peer.id() != OWN).then(|| self.engine.link.route(peer.id()));
         let (provider, device, mode, native) = match link {
-            Some(route) => (route.spec.name, route.device, route.mode, route.spec.caps),
+            Some(route) => (
+                route.spec.name,
+                route.device,
+                route.mode,
+                self.native_caps(route.spec),
+            ),
             None => (OWN_ROUTE, "memory".into(), "", Caps::NONE),
         };
         Ok(Route {
@@ -186,6 +191,13 @@ impl<T: Transport> Endpoint<T> {
             max_try_send,
             max_eager,
         })
+    }
+
+    /// Opening a provider may have found less than its spec claims.
+    fn native_caps(&self, spec: &Spec) -> Caps {
+        let mut candidates = self.report.candidates().iter();
+        let found = candidates.find(|candidate| candidate.spec.name == spec.name);
+        found.map_or(spec.caps, |found| found.native)
     }
 
     /// The link's own account of the way to a peer that [`Endpoint::route`] has described.

@@ -3,3 +3,9 @@
 pub mod endpoints;
 pub mod process;
 pub mod simulation;
+
+/// The code in the manual compiles and runs.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/guide.md")]
+mod manual {}

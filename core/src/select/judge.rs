@@ -47,6 +47,7 @@ impl Judge<'_> {
                 spec,
                 device: None,
                 caps: spec.offered(),
+                native: spec.caps,
                 verdict: Verdict::Usable,
                 reason: String::new(),
             },
@@ -112,6 +113,7 @@ impl Judge<'_> {
         match self.probes.get(spec.name) {
             Some(Err(cause)) => return Err((Verdict::Failed, cause.clone())),
             Some(&Ok(caps)) => {
+                judged.candidate.native = spec.caps.intersection(caps);
                 let probed = Spec { caps, ..*spec }.offered();
                 judged.candidate.caps = judged.candidate.caps.intersection(probed);
                 self.check_caps(judged.candidate.caps, " once opened")?;

@@ -74,6 +74,8 @@ pub struct Candidate {
     pub device: Option<Device>,
     /// What it offers on that device.
     pub caps: Caps,
+    /// What it does without the engine's help, as far as opening it has shown.
+    pub native: Caps,
     /// What became of it.
     pub verdict: Verdict,
     /// Why.

@@ -3,7 +3,21 @@
 use std::time::Duration;
 
 use acme_provider::Acme;
+use tautline::conformance::{self, Options};
 use tautline::{Config, Error, Filter};
+
+#[test]
+fn conforms() {
+    let summary =
+        conformance::run_in_threads(&Config::new(), Config::open_on::<Acme>, Options::default())
+            .unwrap();
+    assert_eq!(
+        (summary.route.provider, summary.failed()),
+        ("acme", 0),
+        "{summary:?}"
+    );
+    assert!(summary.passed() > 30);
+}
 
 #[test]
 fn carries_messages_and_reports_an_exit() {
