@@ -14,6 +14,7 @@ mod event_queue;
 mod fabric;
 mod info;
 mod messages;
+mod poll_set;
 mod queue;
 mod rma;
 mod vector;

@@ -88,6 +88,7 @@ constants! {
             FI_CLASS_EQ = 13,
             FI_CLASS_CQ = 14,
             FI_CLASS_CNTR = 15,
+            FI_CLASS_POLL = 17,
         }
         c_int {
             FI_GETOPSFLAG = 2,

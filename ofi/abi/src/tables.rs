@@ -59,7 +59,7 @@ structures! {
         endpoint: slot!(*mut fid_domain, *mut fi_info, *mut Ep, Void => c_int),
         scalable_ep: Unused,
         cntr_open: slot!(*mut fid_domain, *mut fi_cntr_attr, *mut *mut fid_cntr, Void => c_int),
-        poll_open: Unused,
+        poll_open: slot!(*mut fid_domain, Void, *mut *mut fid_poll => c_int),
         stx_ctx: Unused,
         srx_ctx: Unused,
         query_atomic: slot!(*mut fid_domain, c_int, c_int, *mut fi_atomic_attr, u64 => c_int),
@@ -118,6 +118,14 @@ structures! {
         wait: slot!(*mut fid_cntr, u64, c_int => c_int),
         adderr: slot!(*mut fid_cntr, u64 => c_int),
         seterr: slot!(*mut fid_cntr, u64 => c_int),
+    }
+
+    fixed fid_poll { fid: fid, ops: *const fi_ops_poll }
+    growing fi_ops_poll {
+        size: usize,
+        poll: slot!(*mut fid_poll, *mut Void, c_int => c_int),
+        poll_add: slot!(*mut fid_poll, *mut fid, u64 => c_int),
+        poll_del: slot!(*mut fid_poll, *mut fid, u64 => c_int),
     }
 
     fixed fid_ep {

@@ -7,7 +7,7 @@ use tautline_ofi_abi::*;
 use super::waiting::{Deadline, answer_wait_query, relax};
 use super::{Object, base, closing_with, code};
 use crate::domain::{Counter, Domain};
-use crate::status::{Status, ensure};
+use crate::status::ensure;
 
 type Handle = Object<fid_cntr>;
 
@@ -58,12 +58,6 @@ unsafe extern "C" fn close(counter: *mut fid) -> c_int {
 
 unsafe extern "C" fn control(counter: *mut fid, command: c_int, argument: Void) -> c_int {
     code(|| answer_wait_query(Handle::own(counter).bell.as_deref(), command, argument))
-}
-
-/// A program may sleep on a counter that has not changed since it last read it.
-pub(super) unsafe fn arm(counter: *mut fid) -> Status<bool> {
-    let member = Handle::own(counter);
-    member.arm(|outputs| outputs.counters[member.index].is_fresh)
 }
 
 unsafe fn poll(counter: *mut fid_cntr) -> Counter {

@@ -8,8 +8,8 @@ use tautline::RawBytes;
 use tautline_ofi_abi::*;
 
 use super::{
-    Member, Object, atomic, base, closing_with, code, counter, endpoint, info, name_at, queue,
-    text, unsupported, vector,
+    Member, Object, atomic, base, closing_with, code, counter, endpoint, info, name_at, poll_set,
+    queue, text, unsupported, vector,
 };
 use crate::domain::Domain;
 use crate::gate::Gate;
@@ -32,7 +32,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     endpoint: endpoint::open,
     scalable_ep: unsupported,
     cntr_open: counter::open,
-    poll_open: unsupported,
+    poll_open: poll_set::open,
     stx_ctx: unsupported,
     srx_ctx: unsupported,
     query_atomic: atomic::query,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tautline::Error;
 use tautline_ofi_abi::*;
 
+use super::waiting::output;
 use super::{
     Member, Object, atomic, base, closing_with, code, copy_out, info, messages, name_at, post, rma,
     unsupported,
@@ -126,9 +127,7 @@ unsafe extern "C" fn bind(endpoint: *mut fid, object: *mut fid, flags: u64) -> c
         let other = match class {
             FI_CLASS_EQ => return Ok(()),
             FI_CLASS_AV => Object::<fid_av>::own(object),
-            FI_CLASS_CQ => Object::<fid_cq>::own(object),
-            FI_CLASS_CNTR => Object::<fid_cntr>::own(object),
-            _ => return Err(FI_EINVAL),
+            _ => output(object)?,
         };
         ensure(Arc::ptr_eq(&member.gate, &other.gate), FI_EDOMAIN)?;
         member.control(|domain| {

@@ -4,7 +4,8 @@ use std::ffi::c_int;
 
 use tautline_ofi_abi::*;
 
-use super::{Object, base, closing_with, code, counter, domain, event_queue, queue, unsupported};
+use super::waiting::output;
+use super::{Object, base, closing_with, code, domain, event_queue, unsupported};
 use crate::status::ensure;
 
 type Fabric = Object<fid_fabric, ()>;
@@ -41,10 +42,8 @@ unsafe extern "C" fn trywait(_: *mut fid_fabric, objects: *mut *mut fid, count: 
         (0..count.max(0) as usize).try_for_each(|at| {
             let object = *objects.add(at);
             let may_sleep = match (*object).fclass {
-                FI_CLASS_CQ => queue::arm(object),
-                FI_CLASS_CNTR => counter::arm(object),
                 FI_CLASS_EQ => event_queue::arm(object),
-                _ => Err(FI_EINVAL),
+                class => output(object)?.arm(class),
             };
             ensure(may_sleep?, FI_EAGAIN)
         })

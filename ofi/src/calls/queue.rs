@@ -10,7 +10,7 @@ use tautline_ofi_abi::*;
 use super::waiting::{Deadline, answer_wait_query, relax};
 use super::{Object, base, closing_with, code, count, describe_error, guarded};
 use crate::domain::{Domain, Entry};
-use crate::status::{Status, ensure};
+use crate::status::ensure;
 
 type Queue = Object<fid_cq>;
 
@@ -74,11 +74,6 @@ unsafe extern "C" fn close(queue: *mut fid) -> c_int {
 
 unsafe extern "C" fn control(queue: *mut fid, command: c_int, argument: Void) -> c_int {
     code(|| answer_wait_query(Queue::own(queue).bell.as_deref(), command, argument))
-}
-
-pub(super) unsafe fn arm(queue: *mut fid) -> Status<bool> {
-    let member = Queue::own(queue);
-    member.arm(|outputs| !outputs.queues[member.index].is_empty())
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tautline_ofi_abi::*;
 
-use super::Member;
+use super::{Member, Object};
 use crate::bell::Bell;
 use crate::domain::{Domain, Outputs};
 use crate::status::Status;
@@ -52,6 +52,15 @@ pub(super) unsafe fn answer_wait_query(bell: Option<&Bell>, command: c_int, to: 
     Ok(())
 }
 
+/// The object, if it is a completion queue or a counter.
+pub(super) unsafe fn output<'a>(object: *mut fid) -> Status<&'a Member> {
+    match (*object).fclass {
+        FI_CLASS_CQ => Ok(Object::<fid_cq>::own(object)),
+        FI_CLASS_CNTR => Ok(Object::<fid_cntr>::own(object)),
+        _ => Err(FI_EINVAL),
+    }
+}
+
 impl Member {
     /// Adds a queue or a counter, with a wait object of this kind.
     pub(super) fn add_waitable(
@@ -70,7 +79,8 @@ impl Member {
     }
 
     /// Prepares for the program's own sleep on the wait object. False if it must not sleep.
-    pub(super) unsafe fn arm(&self, is_met: impl Fn(&Outputs) -> bool) -> Status<bool> {
+    pub(super) unsafe fn arm(&self, class: usize) -> Status<bool> {
+        let is_met = |outputs: &Outputs| outputs.is_ready(class, self.index);
         let bell = self.bell.as_ref().ok_or(FI_EINVAL)?;
         Ok(self.transfer(|domain| Ok(domain.arm(bell, is_met)))? && !bell.take_signal())
     }

@@ -7,7 +7,7 @@ use std::ffi::c_int;
 
 use slab::Slab;
 use tautline::Peer;
-use tautline_ofi_abi::fi_cq_tagged_entry;
+use tautline_ofi_abi::{FI_CLASS_CQ, fi_cq_tagged_entry};
 
 /// A completion. Every other format is a prefix of the tagged one.
 #[derive(Clone, Copy, Default)]
@@ -45,6 +45,20 @@ pub struct Outlet {
 }
 
 impl Outputs {
+    /// Whether the queue or counter of this class and index has something new for the program.
+    pub fn is_ready(&self, class: usize, index: usize) -> bool {
+        match class {
+            FI_CLASS_CQ => self
+                .queues
+                .get(index)
+                .is_some_and(|queue| !queue.is_empty()),
+            _ => self
+                .counters
+                .get(index)
+                .is_some_and(|counter| counter.is_fresh),
+        }
+    }
+
     #[inline(always)]
     pub fn count(&mut self, outlet: &Outlet, is_success: bool) {
         if let Some(counter) = outlet.counter {

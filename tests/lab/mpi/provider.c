@@ -247,6 +247,23 @@ static void descriptors_and_signals(void) {
     close(set);
 }
 
+static void poll_sets(void) {
+    struct fid_poll *set;
+    void *ready[2];
+    OK(fi_poll_open(domain, &(struct fi_poll_attr){0}, &set));
+    OK(fi_poll_add(set, &a.cq->fid, 0));
+    OK(fi_poll_add(set, &b.cq->fid, 0));
+    b.cq->fid.context = &second;
+    receive_with(1, 0);
+    CHECK(fi_poll(set, ready, 2) == 0);
+    POST(fi_tinject(a.ep, out, 8, b.address, 1));
+    while (fi_poll(set, ready, 2) == 0) {}
+    CHECK(fi_poll(set, ready, 2) == 1 && ready[0] == &second);
+    OK(fi_poll_del(set, &b.cq->fid, 0));
+    CHECK(fi_poll(set, ready, 2) == 0);
+    OK(fi_close(&set->fid));
+}
+
 enum { THREADS = 4, EACH = 2000 };
 
 static void *send_and_receive(void *total) {
@@ -328,7 +345,8 @@ int main(void) {
     } cases[] = {CASE(vectors_data_and_source), CASE(every_format_and_no_overrun), CASE(truncation),
                  CASE(peek_claim_and_discard), CASE(multi_receive), CASE(selective_completion_and_levels),
                  CASE(remote_memory), CASE(descriptors_and_signals), CASE(threads_share_endpoints),
-                 CASE(a_closed_peer_is_an_error), CASE(bad_arguments), CASE(node_and_service)};
+                 CASE(a_closed_peer_is_an_error), CASE(bad_arguments), CASE(node_and_service),
+                 CASE(poll_sets)};
     for (size_t at = 0; at < sizeof out; at++)
         out[at] = (char)(at % 251 + 1);
     OK(ask(NULL, NULL, 0, 0, &info));
