@@ -13,6 +13,7 @@ const ENDPOINTS: u32 = 1024;
 const INCAST: u32 = 256;
 const MIN_UTILISATION: f64 = 0.85;
 const MIN_FAIRNESS: f64 = 0.9;
+const MIN_SLOWEST: f64 = 0.25;
 const IDLE_PEERS: u32 = 100_000;
 const MAX_IDLE_BYTES: f64 = 256.0;
 
@@ -55,7 +56,9 @@ fn main() -> anyhow::Result<ExitCode> {
             outcome.slowest,
             100.0 * outcome.overflow
         );
-        is_met &= outcome.utilisation >= MIN_UTILISATION && outcome.fairness >= MIN_FAIRNESS;
+        is_met &= outcome.utilisation >= MIN_UTILISATION
+            && outcome.fairness >= MIN_FAIRNESS
+            && outcome.slowest >= MIN_SLOWEST;
     }
     let bytes = traffic::bytes_per_idle_peer(IDLE_PEERS);
     println!("{bytes:.0} bytes for each of {IDLE_PEERS} idle peers");
@@ -63,7 +66,8 @@ fn main() -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     eprintln!(
-        "missed: utilisation {MIN_UTILISATION}, fairness {MIN_FAIRNESS} or {MAX_IDLE_BYTES} bytes"
+        "missed: utilisation {MIN_UTILISATION}, fairness {MIN_FAIRNESS}, slowest {MIN_SLOWEST} or \
+         {MAX_IDLE_BYTES} bytes"
     );
     Ok(ExitCode::FAILURE)
 }

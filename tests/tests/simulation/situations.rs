@@ -270,6 +270,21 @@ fn a_faultless_path_sees_one_packet_a_message_and_no_repeat() {
 }
 
 #[test]
+fn repeats_stop_on_a_path_that_has_become_slow() {
+    let mut pair = Pair::new(Conditions::default());
+    pair.idle(SECOND);
+    pair.world
+        .change(|conditions| conditions.delay = SECOND / 100);
+    let mut repeats = Vec::new();
+    for tag in 1..=30 {
+        pair.exchange(tag);
+        pair.idle(SECOND / 20);
+        repeats.push(pair.near.endpoint.counters().retransmits);
+    }
+    assert!(repeats[0] > 0 && repeats[29] == repeats[19], "{repeats:?}");
+}
+
+#[test]
 fn one_percent_loss_leaves_most_of_the_bandwidth() {
     let conditions = Conditions {
         loss: 0.01,

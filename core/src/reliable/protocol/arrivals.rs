@@ -182,7 +182,11 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
             let mut bits = [0; MIN_BODY];
             let len = Landing::from(&mut bits[..]).copy_from(body);
             let sender = &mut connection.sender;
+            let owed = sender.unconfirmed();
             sender.acknowledge(context.ack, &bits[..len], now, D::LINK, pool);
+            if head.word() == 1 && sender.unconfirmed() < owed {
+                sender.end_backoff();
+            }
             if purpose == Purpose::Close {
                 connection.end(loss_for(head.kind()), now);
             }
@@ -198,6 +202,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let can_wait = purpose == Purpose::Data && is_routine;
         let ack_at = if can_wait { now + ACK_DELAY } else { now };
         receiver.ack_at = receiver.ack_at.min(ack_at);
+        receiver.saw_repeat |= purpose == Purpose::Repeat;
         let mut verdict = Some(());
         if let Some(peer) = taker {
             receiver.pass();

@@ -6,6 +6,8 @@ use super::{ACK_DELAY, MAX_TIMEOUT, MICROSECOND, MILLISECOND, NEVER, Nanos};
 const FIRST_TIMEOUT: Nanos = MILLISECOND;
 /// The least allowance for a round trip that is slower than usual.
 const MIN_MARGIN: Nanos = 20 * MICROSECOND;
+/// Doubling at each miss would let the luckier senders of an incast starve the rest.
+const MISSES_PER_DOUBLING: u8 = 4;
 
 const FIRST_WINDOW: u32 = 16;
 const MIN_WINDOW: u32 = 2;
@@ -33,7 +35,7 @@ impl RoundTrip {
             (self.smoothed, self.variation) = (sample, sample / 2);
         } else {
             // A very long sample says that one side was not polling, and little about the path.
-            let sample = sample.min(2 * self.timeout());
+            let sample = sample.min(8 * self.timeout());
             self.variation = (3 * self.variation + self.smoothed.abs_diff(sample)) / 4;
             self.smoothed = (7 * self.smoothed + sample) / 8;
         }
@@ -53,7 +55,8 @@ impl RoundTrip {
         if misses == 0 {
             return timeout;
         }
-        let doubled = (timeout << misses.min(16)).min(MAX_TIMEOUT.max(timeout));
+        let doubled =
+            (timeout << (misses / MISSES_PER_DOUBLING).min(16)).min(MAX_TIMEOUT.max(timeout));
         doubled - dice % (doubled / 4)
     }
 
@@ -160,7 +163,7 @@ mod tests {
         let mut trip = RoundTrip::UNKNOWN;
         (0..50).for_each(|_| trip.record(10 * MICROSECOND));
         trip.record(5000 * MILLISECOND);
-        assert!(trip.timeout() < MILLISECOND);
+        assert!(trip.timeout() < 2 * MILLISECOND);
         (0..50).for_each(|_| trip.record(30 * MILLISECOND));
         assert!((30 * MILLISECOND..40 * MILLISECOND).contains(&trip.timeout()));
     }

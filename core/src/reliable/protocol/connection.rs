@@ -379,10 +379,11 @@ impl<D: Datagram> Connection<D> {
     fn acknowledge(&mut self, link: &mut D, purpose: Purpose, reason: Reason) -> Result<(), Busy> {
         let mut bits = [0; MIN_BODY];
         let held = self.receiver.describe(&mut bits);
-        let packet = Packet::new(reason as u8, 0, 0, Vec::new(), sum::<D>(held));
+        let word = self.receiver.saw_repeat.into();
+        let packet = Packet::new(reason as u8, word, 0, Vec::new(), sum::<D>(held));
         let (sender, mut outlet) = self.split(link);
         outlet.emit(purpose, sender.next_seq(), &packet, held.into())?;
-        self.receiver.ack_at = NEVER;
+        (self.receiver.ack_at, self.receiver.saw_repeat) = (NEVER, false);
         Ok(())
     }
 

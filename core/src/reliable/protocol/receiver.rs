@@ -24,6 +24,8 @@ pub struct Receiver {
     weight: usize,
     /// When an acknowledgement must leave.
     pub ack_at: Nanos,
+    /// Whether a repeated packet has come since the last acknowledgement.
+    pub saw_repeat: bool,
 }
 
 impl Receiver {
@@ -33,6 +35,7 @@ impl Receiver {
             held: VecDeque::new(),
             weight: 0,
             ack_at: NEVER,
+            saw_repeat: false,
         }
     }
 

@@ -150,7 +150,12 @@ impl Sender {
 
     /// Whether the peer has every packet, delivered or not.
     pub fn is_settled(&self) -> bool {
-        !self.has_unsent() && self.in_flight == 0 && self.lost == 0
+        !self.has_unsent() && self.unconfirmed() == 0
+    }
+
+    /// How many transmitted packets are not known to have arrived.
+    pub fn unconfirmed(&self) -> u32 {
+        self.in_flight + self.lost
     }
 
     #[inline(always)]
@@ -357,6 +362,12 @@ impl Sender {
         self.waiting_since = now;
         self.misses = self.misses.saturating_add(1);
         Ok(latest.is_none())
+    }
+
+    /// Notes that the answer to a repeat brought news. So packets were lost, and the path has not
+    /// become slower than the timeout: it would have answered the first copy first.
+    pub fn end_backoff(&mut self) {
+        self.misses = 0;
     }
 
     /// Frees the queue's memory if it is empty.

@@ -18,6 +18,7 @@ pub enum Purpose {
     /// The same, sent before.
     Repeat,
     /// The body has a bit for each packet from `ack` on that has arrived but is not delivered.
+    /// The word is 1 if it answers a `Repeat`.
     Ack,
     /// A last `Ack`. The kind is a [`Reason`].
     Close,
