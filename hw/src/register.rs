@@ -80,9 +80,14 @@ pub struct BadBlock {
 }
 
 /// A mapped block of registers. Each method takes the register from the type of its value.
-#[derive(Debug)]
 pub struct Registers<B> {
     block: NonNull<B>,
+}
+
+impl<B> std::fmt::Debug for Registers<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Registers({:p})", self.block)
+    }
 }
 
 // SAFETY: a mapping belongs to no thread, and `new`'s caller rules out races between handles.

@@ -2,18 +2,28 @@
 //!
 //! A provider is one spec and one module. It moves bytes, and cannot see the engine.
 
+#[cfg(feature = "rdma")]
+#[macro_use]
+pub mod rdma;
+
 #[cfg(feature = "ofi")]
 pub mod bridge;
 #[cfg(feature = "cxi-direct")]
 pub mod cxi;
+#[cfg(feature = "efa-direct")]
+pub mod efa_direct;
 #[cfg(feature = "hfi1-direct")]
 pub mod hfi1;
+#[cfg(feature = "mlx5-direct")]
+pub mod mlx5_direct;
 #[cfg(feature = "shm")]
 pub mod shm;
 #[cfg(feature = "tcp")]
 pub mod tcp;
 #[cfg(feature = "udp")]
 pub mod udp;
+#[cfg(feature = "verbs")]
+pub mod verbs;
 #[cfg(feature = "xdp")]
 pub mod xdp;
 
@@ -23,6 +33,10 @@ pub const COMPILED: &[&str] = &[
     cxi::spec::SPEC.name,
     #[cfg(feature = "hfi1-direct")]
     hfi1::spec::SPEC.name,
+    #[cfg(feature = "efa-direct")]
+    efa_direct::spec::SPEC.name,
+    #[cfg(feature = "mlx5-direct")]
+    mlx5_direct::spec::SPEC.name,
     #[cfg(feature = "shm")]
     shm::spec::SPEC.name,
     #[cfg(feature = "tcp")]
@@ -31,4 +45,6 @@ pub const COMPILED: &[&str] = &[
     udp::spec::SPEC.name,
     #[cfg(feature = "xdp")]
     xdp::spec::SPEC.name,
+    #[cfg(feature = "verbs")]
+    verbs::spec::SPEC.name,
 ];

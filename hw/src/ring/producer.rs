@@ -6,7 +6,7 @@ use super::slots::{Slots, total_len, word_of};
 use super::{
     BadIndex, BadMemory, Doorbell, Memory, Ownership, PushError, ToDevice, Unindexed, Variable,
 };
-use crate::shared::Payload;
+use crate::shared::{Landing, Payload};
 use crate::{Barrier, Field};
 
 /// Fills a ring.
@@ -170,6 +170,27 @@ impl<R: ToDevice + Unindexed> Producer<R> {
         } else {
             Err(PushError::TooLong)
         }
+    }
+
+    /// Moves past `slots` for an entry that the driver writes in place, and returns the memory from
+    /// their start to the ring's end, and from the ring's start for what wraps. It is for a driver
+    /// that keeps its own account of room: the slots do not count as taken.
+    ///
+    /// # Safety
+    ///
+    /// The device must be done with those slots.
+    #[inline(always)]
+    pub unsafe fn claim(&mut self, slots: u32) -> [Landing<'_>; 2]
+    where
+        R: Variable,
+    {
+        const {
+            assert!(
+                !R::SHAPE.write_only,
+                "a write-only ring takes whole entries"
+            )
+        };
+        self.slots.claim(slots)
     }
 
     #[inline(always)]

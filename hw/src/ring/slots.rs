@@ -245,6 +245,15 @@ impl<R: RingLayout> Slots<R> {
         unsafe { Payload::from_raw(self.start.wrapping_add(self.offset), len) }
     }
 
+    /// Moves the cursor on by `slots`, and returns the ring from where it was and from its start.
+    #[inline(always)]
+    pub fn claim(&mut self, slots: u32) -> [Landing<'_>; 2] {
+        let starts = [self.offset, self.first()];
+        self.advance(slots);
+        // SAFETY: both ranges are in the ring, which outlives the borrow of `self`.
+        starts.map(|at| unsafe { Landing::from_raw(self.start.wrapping_add(at), self.end - at) })
+    }
+
     /// Zeroes the slot at the cursor.
     #[inline(always)]
     pub fn zero(&mut self) {

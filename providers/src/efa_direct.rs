@@ -1,0 +1,479 @@
+//! AWS EFA, on the NIC's own rings.
+//!
+//! One SRD queue pair reaches every peer. The device delivers each packet once, in any order; the
+//! engine orders them and cuts messages into packets.
+
+pub mod abi;
+mod device;
+mod lane;
+mod paths;
+mod rings;
+
+/// What `specs/efa-direct.toml` generates.
+pub mod spec {
+    tautline_hw::provider!(builtin = "efa-direct");
+}
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use device::Efa;
+pub use paths::Path;
+pub use rings::Rings;
+use tautline_hw::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{
+    Access, Address, Arm, Busy, Caps, Described, Exposure, Link, Loss, LossKind, OneSided,
+    OpenError, PeerId, Remote, Route, Setup, Spec, Started,
+};
+use zerocopy::IntoBytes;
+
+use self::abi::{EFADV_DEVICE_ATTR_CAPS_RDMA_READ, EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE};
+use self::lane::Lane;
+use self::paths::Paths;
+use self::spec::{Completion, Locator, Queue, Request, Status, limits};
+use crate::rdma::abi::{IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE};
+use crate::rdma::{Buffers, Channel, Registry, queue_key, target_of};
+
+const MIN_PACKET: usize = HEADER + MIN_BODY;
+/// The most completions that one poll takes.
+const BUDGET: usize = 32;
+/// A path may have one packet in flight for each this many requests that are free, so that
+/// stalled peers leave some for the others.
+const FREE_PER_HELD: usize = 4;
+/// How soon a sleeper tries refused packets again, or looks at a device that raises no events.
+const NAP: Duration = Duration::from_millis(1);
+/// How long the last packets may wait for the device when the link closes.
+const PATIENCE: Duration = Duration::from_millis(200);
+/// The owner of a request that is not in flight.
+const NO_PATH: usize = usize::MAX;
+
+/// A packet in flight, kept in case its receiver is not ready.
+#[derive(Clone, Copy, Debug)]
+struct Sent {
+    request: Request,
+    path: usize,
+}
+
+/// The `efa-direct` provider.
+#[derive(Debug)]
+pub struct EfaDirect {
+    // The rings come first, so that the device has stopped before what it uses is freed.
+    rings: Rings,
+    lane: Option<Lane>,
+    /// By request id, which is also the index of its buffer in `outgoing`.
+    sent: Box<[Sent; limits::SEND_DEPTH]>,
+    free: Vec<u16>,
+    /// The requests that found their receiver not ready, for the next tick.
+    refused: Vec<u16>,
+    /// The paths and tokens of operations that were stopped along with another path's.
+    stopped: Vec<(usize, u64)>,
+    paths: Paths,
+    outgoing: Buffers,
+    incoming: Buffers,
+    max_inline: usize,
+    max_packet: usize,
+    registry: Registry,
+    channel: Arc<Channel>,
+    efa: Efa,
+}
+
+impl Described for EfaDirect {
+    const SPEC: &'static Spec = &spec::SPEC;
+}
+
+impl EfaDirect {
+    fn attach(efa: Efa, setup: &Setup) -> io::Result<Self> {
+        let channel = Channel::new(&efa.nic)?;
+        let max_packet = limits::BUFFER_SIZE.min(efa.nic.link.max_msg_sz as usize);
+        if max_packet < MIN_PACKET {
+            return Err(io::Error::other("its packets are too short"));
+        }
+        let qkey = queue_key(setup.identity);
+        let mut link = Self {
+            rings: Rings::new(
+                &efa,
+                limits::SEND_DEPTH,
+                limits::RECEIVE_DEPTH,
+                qkey,
+                Some(&channel),
+            )?,
+            lane: None,
+            sent: Box::new(
+                [Sent {
+                    request: Request::new(),
+                    path: NO_PATH,
+                }; _],
+            ),
+            free: (0..limits::SEND_DEPTH as u16).collect(),
+            refused: Vec::with_capacity(limits::SEND_DEPTH),
+            stopped: Vec::new(),
+            paths: Paths::default(),
+            outgoing: Buffers::new(&efa.nic, limits::SEND_DEPTH, limits::BUFFER_SIZE)?,
+            incoming: Buffers::new(&efa.nic, limits::RECEIVE_DEPTH, limits::BUFFER_SIZE)?,
+            max_inline: Request::INLINE
+                .size
+                .min(efa.features.inline_buf_size.into()),
+            max_packet,
+            registry: Registry::new(&efa.nic),
+            channel,
+            efa,
+        };
+        for id in 0..limits::RECEIVE_DEPTH as u16 {
+            // SAFETY: the buffers outlive the rings, which have room for each.
+            unsafe { link.rings.offer(id, link.incoming.piece(id, max_packet)) };
+        }
+        link.rings.give_back();
+        link.open_lane();
+        Ok(link)
+    }
+
+    /// Without a lane, the engine uses frames.
+    fn open_lane(&mut self) {
+        if self.remote_rights() != 0 {
+            let need = limits::LANE_DEPTH * limits::MAX_STAGED;
+            let lane = Lane::new(&self.efa, &self.channel);
+            self.lane = lane
+                .inspect_err(|error| {
+                    self.registry
+                        .warn_of_frames("making a queue pair", error, need)
+                })
+                .ok();
+        }
+    }
+
+    /// Fills in a request whose packet is too long to go inline.
+    #[inline(never)]
+    fn stage(&mut self, request: Request, header: &Header, body: Payload<'_>) -> Request {
+        let buffer = self.outgoing.get(request.id());
+        buffer.copy_from(header[..].into());
+        buffer.skip(HEADER).copy_from(body);
+        request.sending(self.outgoing.piece(request.id(), HEADER + body.len()))
+    }
+
+    #[inline(always)]
+    fn take_completions(&mut self, arrivals: &mut impl Arrivals<Path>) {
+        for _ in 0..BUDGET {
+            let Some(completion) = self.rings.take() else {
+                break;
+            };
+            match completion.queue() {
+                Queue::SEND if completion.status() == Status::OK => self.finish(completion.id()),
+                Queue::SEND => self.fail(completion.id(), completion.status(), arrivals),
+                _ => self.receive(completion, arrivals),
+            }
+        }
+        self.rings.give_back();
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, completion: Completion, arrivals: &mut impl Arrivals<Path>) {
+        let id = completion.id();
+        let packet = self
+            .incoming
+            .get(id)
+            .payload()
+            .take(completion.length().into());
+        match (completion.status(), packet.read::<Header>()) {
+            (Status::OK, Some((header, body))) => arrivals.packet(&header, body, || None),
+            // Offering a buffer to a queue pair that has failed would only fail again.
+            (Status::FLUSHED, _) => return,
+            _ => arrivals.rejected(),
+        }
+        if usize::from(id) < limits::RECEIVE_DEPTH {
+            // SAFETY: the buffer outlives the rings, and has just left them.
+            unsafe {
+                self.rings
+                    .offer(id, self.incoming.piece(id, self.max_packet))
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, id: u16) {
+        if let Some(sent) = self
+            .sent
+            .get_mut(usize::from(id))
+            .filter(|sent| sent.path != NO_PATH)
+        {
+            self.paths.land(std::mem::replace(&mut sent.path, NO_PATH));
+            self.free.push(id);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, id: u16, status: Status, arrivals: &mut impl Arrivals<Path>) {
+        let state = self
+            .sent
+            .get(usize::from(id))
+            .and_then(|sent| self.paths.states.get(sent.path));
+        if let Some(state) = state.filter(|state| !state.is_forgotten) {
+            let unreachable = |why| Loss::new(LossKind::Unreachable, why);
+            let loss = match status {
+                Status::RECEIVER_NOT_READY if self.refused.contains(&id) => return,
+                Status::RECEIVER_NOT_READY => return self.refused.push(id),
+                Status::BAD_DESTINATION | Status::ABORTED => Loss::exited(),
+                Status::RECEIVER_TOO_SHORT => Loss::misbehaved("an address that overstates its buffers"),
+                Status::STOPPED_ANSWERING => unreachable("its EFA has stopped answering".into()),
+                Status::NEVER_ANSWERED => unreachable("its EFA never answered; the security group must allow all traffic to and from itself".into()),
+                other => unreachable(format!("the EFA reported status {other:?}; see the kernel's log")),
+            };
+            arrivals.bounced(&state.path, None, loss);
+        }
+        self.finish(id);
+    }
+
+    fn repeat_refused(&mut self) {
+        while let Some(id) = self.refused.pop() {
+            let Sent { request, path } = self.sent[usize::from(id)];
+            if self
+                .paths
+                .states
+                .get(path)
+                .is_some_and(|state| !state.is_forgotten)
+            {
+                // SAFETY: it has kept its buffer and its share of the ring.
+                unsafe { self.rings.post(request) };
+            } else {
+                self.finish(id);
+            }
+        }
+        self.rings.ring();
+    }
+
+    #[inline(never)]
+    fn poll_operations(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let had_stopped = !self.stopped.is_empty();
+        for (_, token) in self.stopped.drain(..) {
+            arrivals.finished(token, Started::Unsupported);
+        }
+        self.lane.as_mut().is_some_and(|lane| lane.poll(arrivals)) | had_stopped
+    }
+
+    /// The rights that the device's generation lets peers use.
+    fn remote_rights(&self) -> i32 {
+        let right = |capability, right| if self.efa.has(capability) { right } else { 0 };
+        right(EFADV_DEVICE_ATTR_CAPS_RDMA_READ, IBV_ACCESS_REMOTE_READ)
+            | right(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE, IBV_ACCESS_REMOTE_WRITE)
+    }
+}
+
+impl Drop for EfaDirect {
+    fn drop(&mut self) {
+        // Destroying the queue pair would discard the goodbyes that are still in it.
+        self.rings.ring();
+        let (began, mut in_flight) = (
+            self.now(),
+            limits::SEND_DEPTH - self.free.len() - self.refused.len(),
+        );
+        while in_flight > 0 && self.now() < began + PATIENCE {
+            match self.rings.take() {
+                Some(completion) => in_flight -= usize::from(completion.queue() == Queue::SEND),
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+}
+
+// SAFETY: packets are copied before `send` returns. Only the lane touches the application's
+// memory, `forget` destroys it if it must, and `conceal` deregisters.
+unsafe impl Datagram for EfaDirect {
+    const LINK: Link = spec::SPEC.link;
+
+    type Path = Path;
+
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let efa = Efa::open(&setup.device)?;
+        let (nic, need) = (
+            efa.nic.clone(),
+            (limits::SEND_DEPTH + limits::RECEIVE_DEPTH) * limits::BUFFER_SIZE,
+        );
+        Self::attach(efa, setup)
+            .map_err(|error| OpenError(nic.explain("making queues", &error, need)))
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        let locator = Locator::new()
+            .with_gid(self.efa.nic.port.gid)
+            .with_queue_pair(self.rings.number());
+        locator
+            .with_max_packet(self.max_packet as u16)
+            .as_bytes()
+            .to_vec()
+    }
+
+    fn lacks(&self) -> Option<Caps> {
+        (!self.rings.raises_events()).then_some(Caps::WAIT_FD)
+    }
+
+    fn reaches(&self, address: &Address) -> bool {
+        address.locator(spec::SPEC.wire_id).is_some()
+    }
+
+    fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
+        self.paths.resolve(&self.efa, address, self.max_packet)
+    }
+
+    fn forget(&mut self, path: Path) {
+        self.rings.ring();
+        if let Some(lane) = self.lane.take_if(|lane| lane.serves(&path)) {
+            self.stopped.extend(lane.stop());
+            self.open_lane();
+        }
+        self.stopped.retain(|(index, _)| *index != path.index);
+        self.paths.forget(path.index);
+    }
+
+    fn route(&self, path: &Path) -> Route {
+        Route {
+            spec: &spec::SPEC,
+            device: self.efa.nic.name.clone(),
+            mode: match (
+                self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ),
+                self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE),
+            ) {
+                (_, true) => "",
+                (true, false) => "no RDMA write",
+                (false, false) => "no RDMA",
+            },
+            max_frame: path.max_packet - HEADER,
+            max_stream_frame: limits::MAX_STREAM_FRAME,
+            max_eager: limits::MAX_EAGER,
+            max_copy: self.efa.features.max_rdma_size as usize,
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+        let state = self.paths.states.get_mut(to.index).ok_or(Busy)?;
+        if state.in_flight * FREE_PER_HELD >= self.free.len() {
+            return Err(Busy);
+        }
+        let id = self.free.pop().ok_or(Busy)?;
+        state.in_flight += 1;
+        let (len, request) = (HEADER + body.len(), to.blank.with_id(id));
+        let request = if len <= self.max_inline {
+            let mut request = request.sending_inline(len);
+            let (start, rest) = request.inline_mut().split_at_mut(HEADER);
+            start.copy_from_slice(header);
+            Landing::from(rest).copy_from(body);
+            request
+        } else {
+            self.stage(request, header, body)
+        };
+        self.sent[usize::from(id) % limits::SEND_DEPTH] = Sent {
+            request,
+            path: to.index,
+        };
+        // SAFETY: its buffer is its own until it completes, and there is an id for each slot.
+        unsafe { self.rings.post(request) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        self.rings.ring();
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let moved = self.rings.is_ready();
+        if moved {
+            self.take_completions(arrivals);
+        }
+        if self.lane.as_ref().is_some_and(Lane::is_busy) || !self.stopped.is_empty() {
+            return self.poll_operations(arrivals) | moved;
+        }
+        moved
+    }
+
+    fn tick(&mut self, _now: Duration, _arrivals: &mut impl Arrivals<Path>) {
+        self.repeat_refused();
+    }
+
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.channel.as_fd()]
+    }
+
+    fn arm(&mut self) -> Arm {
+        self.rings.ring();
+        let mut all = [
+            Some(&mut self.rings),
+            self.lane.as_mut().map(|lane| &mut lane.rings),
+        ];
+        while let Some(queue) = self.channel.take_event() {
+            all.iter_mut()
+                .flatten()
+                .for_each(|rings| rings.note_event(queue));
+        }
+        let (mut is_ready, mut must_nap) = (!self.stopped.is_empty(), !self.refused.is_empty());
+        for rings in all.into_iter().flatten() {
+            if rings.raises_events() {
+                rings.arm();
+            } else {
+                must_nap = true;
+            }
+            is_ready |= rings.is_ready();
+        }
+        if is_ready {
+            Arm::Ready
+        } else {
+            Arm::Sleep(must_nap.then_some(NAP))
+        }
+    }
+
+    unsafe fn register(&mut self, memory: Landing<'_>) {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.registry.announce(memory) };
+    }
+
+    fn release(&mut self, memory: Landing<'_>) {
+        self.registry.release(memory);
+    }
+
+    unsafe fn expose(
+        &mut self,
+        _to: PeerId,
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.registry.expose(memory, access, self.remote_rights()) }
+    }
+
+    fn conceal(&mut self, _to: PeerId, exposure: Exposure) {
+        self.registry.conceal(&exposure);
+    }
+
+    unsafe fn one_sided(
+        &mut self,
+        path: &Path,
+        remote: Remote,
+        offset: u64,
+        operation: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        let right = match operation {
+            OneSided::Get(_) => IBV_ACCESS_REMOTE_READ,
+            OneSided::Put(_) => IBV_ACCESS_REMOTE_WRITE,
+            OneSided::Atomic(..) => 0,
+        };
+        // The two devices may be of different generations.
+        if remote.key & (right & self.remote_rights()) as u64 == 0
+            || operation.needs().0 > self.efa.features.max_rdma_size as usize
+        {
+            return Started::Unsupported;
+        }
+        let target = match target_of(remote, offset, operation) {
+            Ok(target) => target,
+            Err(outcome) => return outcome,
+        };
+        let Some(lane) = &mut self.lane else {
+            return Started::Unsupported;
+        };
+        // SAFETY: the caller makes the same promise.
+        unsafe { lane.start(path, target, operation, token, &mut self.registry) }
+    }
+}

@@ -1,0 +1,303 @@
+//! Memory that the device may reach.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use slab::Slab;
+use tautline_hw::shared::{Landing, Mapping, Payload};
+use tautline_hw::{Access, Exposure, Medium, Remote};
+
+use super::Nic;
+use super::abi::*;
+
+/// The bits of an exposed region's address that are drawn at random. The lower ones must match
+/// the real address for the device to use huge pages.
+const RANDOM_BITS: u64 = (1 << 46) - (1 << 21);
+
+/// Part of a region, as a request names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Piece {
+    /// Where it starts.
+    pub address: u64,
+    /// Its length in bytes.
+    pub len: u32,
+    /// The region's local key.
+    pub key: u32,
+}
+
+impl From<Piece> for ibv_sge {
+    #[inline(always)]
+    fn from(piece: Piece) -> Self {
+        Self {
+            addr: piece.address,
+            length: piece.len,
+            lkey: piece.key,
+        }
+    }
+}
+
+/// A registration. Once it is dropped, the device no longer reaches the memory through it.
+#[derive(Debug)]
+pub struct Region {
+    raw: NonNull<ibv_mr>,
+    /// The key for this process's requests.
+    pub local_key: u32,
+    /// The key for peers' requests.
+    pub remote_key: u32,
+    nic: Arc<Nic>,
+}
+
+// SAFETY: a registration belongs to no thread.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// Pins `memory`, which requests then know by the address `known_as`.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid for `access` while the device can use the region.
+    ///
+    /// # Errors
+    ///
+    /// If the memory-lock limit is too low, or such memory cannot be pinned.
+    pub unsafe fn new(
+        nic: &Arc<Nic>,
+        memory: Payload<'_>,
+        known_as: u64,
+        access: c_int,
+    ) -> io::Result<Self> {
+        let start = memory.as_ptr().cast_mut();
+        // SAFETY: the caller vouches for the memory, and the domain lives on through `nic`.
+        let raw = unsafe {
+            (nic.verbs.ibv_reg_mr_iova)(nic.domain(), start, memory.len(), known_as, access)
+        };
+        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
+        // SAFETY: the library has just filled it in.
+        let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
+        Ok(Self {
+            raw,
+            local_key: lkey,
+            remote_key: rkey,
+            nic: nic.clone(),
+        })
+    }
+
+    /// Names bytes of a region that is known by its real address.
+    #[inline(always)]
+    pub fn piece(&self, bytes: Payload<'_>) -> Piece {
+        Piece {
+            address: bytes.as_ptr() as u64,
+            len: bytes.len() as u32,
+            key: self.local_key,
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the registration is ours.
+        let code = unsafe { (self.nic.verbs.ibv_dereg_mr)(self.raw.as_ptr()) };
+        // EIO means that the device was unplugged, which stops it too.
+        if code != 0 && code != libc::EIO {
+            tracing::error!(
+                code,
+                "aborting: the NIC keeps access to memory that is about to be freed"
+            );
+            std::process::abort();
+        }
+    }
+}
+
+/// Registered buffers of one size.
+#[derive(Debug)]
+pub struct Buffers {
+    region: Region,
+    pages: Mapping,
+    size: usize,
+}
+
+impl Buffers {
+    /// `count` buffers of `size` bytes, closed to peers.
+    ///
+    /// # Errors
+    ///
+    /// If the memory-lock limit is too low.
+    pub fn new(nic: &Arc<Nic>, count: usize, size: usize) -> io::Result<Self> {
+        let pages = Mapping::anonymous(count * size)?;
+        let all = pages.view().payload();
+        // SAFETY: the pages outlive the region by the order of the fields.
+        let region = unsafe { Region::new(nic, all, all.as_ptr() as u64, IBV_ACCESS_LOCAL_WRITE) }?;
+        Ok(Self {
+            region,
+            pages,
+            size,
+        })
+    }
+
+    /// One buffer, which is empty if there is no such.
+    #[inline(always)]
+    pub fn get(&self, index: u16) -> Landing<'_> {
+        self.pages
+            .view()
+            .range(usize::from(index) * self.size, self.size)
+            .unwrap_or(Landing::EMPTY)
+    }
+
+    /// Names the first `len` bytes of a buffer, or all of it.
+    #[inline(always)]
+    pub fn piece(&self, index: u16, len: usize) -> Piece {
+        self.region.piece(self.get(index).take(len).payload())
+    }
+}
+
+/// The registrations of the application's memory. Each ends with the buffer, exposure or
+/// operation that it was made for, so none can outlive its address.
+#[derive(Debug)]
+pub struct Registry {
+    /// Library memory by address: its length and, after its first use, its region.
+    announced: BTreeMap<usize, (usize, Option<Region>)>,
+    exposed: Slab<Region>,
+    has_warned: bool,
+    nic: Arc<Nic>,
+}
+
+impl Registry {
+    /// No registrations.
+    pub fn new(nic: &Arc<Nic>) -> Self {
+        Self {
+            announced: BTreeMap::new(),
+            exposed: Slab::new(),
+            has_warned: false,
+            nic: nic.clone(),
+        }
+    }
+
+    /// Notes memory that is worth keeping registered.
+    ///
+    /// # Safety
+    ///
+    /// It must stay mapped until [`release`](Self::release) or the registry's drop.
+    pub unsafe fn announce(&mut self, memory: Landing<'_>) {
+        self.announced
+            .insert(memory.as_ptr().addr(), (memory.len(), None));
+    }
+
+    /// Forgets announced memory.
+    pub fn release(&mut self, memory: Landing<'_>) {
+        self.announced.remove(&memory.as_ptr().addr());
+    }
+
+    /// Names the local memory of an operation. Unless it was announced, it comes with a region to
+    /// keep until the operation is over. `None` if it cannot be pinned.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid until then, and be writable if `is_written`.
+    pub unsafe fn pin(
+        &mut self,
+        bytes: Payload<'_>,
+        is_written: bool,
+    ) -> Option<(Piece, Option<Region>)> {
+        let at = bytes.as_ptr().addr();
+        if let Some((&start, (len, region))) = self.announced.range_mut(..=at).next_back()
+            && at + bytes.len() <= start + *len
+        {
+            if region.is_none() {
+                // SAFETY: `announce`'s caller keeps the whole buffer mapped.
+                *region = unsafe {
+                    let whole = Payload::from_raw(bytes.as_ptr().with_addr(start), *len);
+                    Region::new(&self.nic, whole, start as u64, IBV_ACCESS_LOCAL_WRITE).ok()
+                };
+            }
+            if let Some(region) = region {
+                return Some((region.piece(bytes), None));
+            }
+        }
+        let access = if is_written {
+            IBV_ACCESS_LOCAL_WRITE
+        } else {
+            0
+        };
+        // SAFETY: the caller vouches for the memory.
+        let region = unsafe { self.register(bytes, at as u64, access) }?;
+        Some((region.piece(bytes), Some(region)))
+    }
+
+    /// Opens exactly `memory` to peers, with those of the remote rights in `possible` that `access`
+    /// allows. The rights are the `key` of the result.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid until [`conceal`](Self::conceal) or the registry's drop.
+    pub unsafe fn expose(
+        &mut self,
+        memory: Landing<'_>,
+        access: Access,
+        possible: c_int,
+    ) -> Option<Exposure> {
+        let rights = possible
+            & match access {
+                Access::Read => IBV_ACCESS_REMOTE_READ,
+                Access::Write => IBV_ACCESS_REMOTE_WRITE,
+                Access::ReadWrite => !0,
+            };
+        if rights == 0 || memory.is_empty() {
+            return None;
+        }
+        let local = if rights == IBV_ACCESS_REMOTE_READ {
+            0
+        } else {
+            IBV_ACCESS_LOCAL_WRITE
+        };
+        // Devices soon use a key again. A random address keeps an old one from fitting, and a
+        // peer from guessing.
+        let address = memory.as_ptr() as u64 ^ (tautline_hw::random() & RANDOM_BITS);
+        // SAFETY: the caller vouches for the memory.
+        let region = unsafe { self.register(memory.payload(), address, rights | local) }?;
+        let remote = Remote {
+            medium: Medium::Device,
+            region: region.remote_key,
+            key: rights as u64,
+            address,
+        };
+        Some(Exposure {
+            handle: self.exposed.insert(region) as u64,
+            remote,
+        })
+    }
+
+    /// Closes exposed memory.
+    pub fn conceal(&mut self, exposure: &Exposure) {
+        self.exposed.try_remove(exposure.handle as usize);
+    }
+
+    /// # Safety
+    ///
+    /// As [`Region::new`].
+    unsafe fn register(
+        &mut self,
+        memory: Payload<'_>,
+        known_as: u64,
+        access: c_int,
+    ) -> Option<Region> {
+        // SAFETY: the caller vouches for the memory.
+        let region = unsafe { Region::new(&self.nic, memory, known_as, access) };
+        region
+            .inspect_err(|error| self.warn_of_frames("registering memory", error, memory.len()))
+            .ok()
+    }
+
+    /// Says, the first time, that a failure keeps transfers from using RDMA.
+    #[cold]
+    pub fn warn_of_frames(&mut self, doing: &str, error: &io::Error, need: usize) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!(
+                "copying through frames instead of RDMA: {}",
+                self.nic.explain(doing, error, need)
+            );
+        }
+    }
+}

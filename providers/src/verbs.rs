@@ -1,0 +1,403 @@
+//! InfiniBand and RoCE, over reliable connections.
+//!
+//! A datagram queue pair, the door, carries the notes that make a connection. Frames then travel on
+//! one queue pair a peer, into buffers that all peers share. A NIC breaks a queue pair that makes a
+//! forbidden access, so one-sided operations get one of their own, a lane, which can be replaced.
+//!
+//! [`Connected`] does all this over any [`Queues`]: libibverbs's here, and the NIC's own rings in
+//! `mlx5-direct`.
+
+mod completions;
+mod connection;
+mod door;
+mod handshake;
+mod lanes;
+mod library_queues;
+mod pairs;
+mod queues;
+
+/// What `specs/verbs.toml` generates.
+pub mod spec {
+    tautline_hw::provider!(builtin = "verbs");
+}
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+pub use library_queues::LibraryQueues;
+pub use pairs::{End, Purpose, Way};
+pub use queues::{Completion, Failure, Queues, Request, Shared};
+use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::{
+    Access, Address, Arm, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss, OneSided,
+    OpenError, PeerId, PeerMap, Remote, Route, Setup, Sink, Spec, Started, Transport,
+};
+use zerocopy::IntoBytes;
+
+use self::connection::{Connection, Phase};
+use self::door::Door;
+use self::pairs::Pairs;
+use self::spec::limits;
+use crate::rdma::abi::*;
+use crate::rdma::{Channel, Nic, Registry};
+
+/// The bytes of a frame's word, which precedes its payload.
+pub const WORD: usize = size_of::<u64>();
+const PROBE_INTERVAL: Duration = Duration::from_millis(limits::PROBE_INTERVAL_MS as u64);
+/// How soon a sleeper looks again at a handshake or a retired queue pair.
+const CHORE_INTERVAL: Duration = Duration::from_millis(20);
+
+/// The `verbs` provider.
+pub type Verbs = Connected<LibraryQueues>;
+
+/// Reliable connections over the queues `Q`.
+#[derive(Debug)]
+pub struct Connected<Q: Queues> {
+    // Queue pairs come first, so that they are destroyed before what they use.
+    connections: PeerMap<Connection<Q>>,
+    pairs: Pairs<Q>,
+    /// Peers with frames that were sent with `more`.
+    unrung: Vec<PeerId>,
+    /// Peers that wait for a handshake, for room for a control frame, or to be reported lost.
+    unsettled: Vec<PeerId>,
+    by_identity: HashMap<u64, PeerId>,
+    /// The identities and serials of the latest connections to end, whose hellos may still arrive.
+    closed: VecDeque<(u64, u64)>,
+    serial: u64,
+    next_probe: Duration,
+    rejected: u64,
+    door: Door,
+    registry: Registry,
+    channel: Arc<Channel>,
+    nic: Arc<Nic>,
+    setup: Setup,
+}
+
+impl<Q: Queues> Described for Connected<Q> {
+    const SPEC: &'static Spec = Q::SPEC;
+}
+
+impl<Q: Queues> Driver for Connected<Q> {
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let nic = Nic::open(&setup.device)?;
+        let failed = |error: io::Error| {
+            OpenError(nic.explain("making queues", &error, Shared::LOCKED_BYTES))
+        };
+        let channel = Channel::new(&nic).map_err(failed)?;
+        let shared = Shared::new(&nic, &channel).map_err(failed)?;
+        Ok(Self {
+            connections: PeerMap::default(),
+            door: Door::new(&nic, &channel, setup.identity).map_err(failed)?,
+            pairs: Pairs::new(Q::open(shared)?).map_err(failed)?,
+            unrung: Vec::new(),
+            unsettled: Vec::new(),
+            by_identity: HashMap::default(),
+            closed: VecDeque::new(),
+            serial: 0,
+            next_probe: Duration::ZERO,
+            rejected: 0,
+            registry: Registry::new(&nic),
+            channel,
+            nic,
+            setup: setup.clone(),
+        })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        self.door.locator().as_bytes().to_vec()
+    }
+}
+
+impl<Q: Queues> Connected<Q> {
+    /// Notes that a peer is gone. It is reported after the frames that it sent.
+    #[cold]
+    fn lose(&mut self, peer: PeerId, loss: Loss) {
+        if let Some(connection) = self.connections.get_mut(peer) {
+            connection.end(loss);
+            self.unsettle(peer);
+        }
+    }
+
+    fn unsettle(&mut self, peer: PeerId) {
+        if !self.unsettled.contains(&peer) {
+            self.unsettled.push(peer);
+        }
+    }
+
+    /// Sends a frame that asks for a completion or does not fit inline.
+    #[inline(never)]
+    fn send_signalled(
+        &mut self,
+        to: PeerId,
+        kind: u8,
+        word: u64,
+        head: &[u8],
+        body: Payload<'_>,
+        more: bool,
+    ) -> Result<(), Busy> {
+        let connection = self.connections.get_mut(to).ok_or(Busy)?;
+        let immediate = connection.label.with_kind(kind);
+        let sent = connection.send(
+            &mut self.pairs,
+            immediate,
+            Frame {
+                kind,
+                word,
+                head,
+                body,
+            },
+            more,
+        )?;
+        if more && !std::mem::replace(&mut connection.is_unrung, true) {
+            self.unrung.push(to);
+        }
+        sent.map_err(|loss| {
+            self.lose(to, loss);
+            Busy
+        })
+    }
+
+    /// Has the NIC find out whether a peer is alive and holds every frame sent so far.
+    fn probe(&mut self, peer: PeerId) {
+        if let Some(connection) = self.connections.get_mut(peer)
+            && let Err(loss) = connection.probe(&mut self.pairs)
+        {
+            self.lose(peer, loss);
+        }
+    }
+
+    #[cold]
+    fn attend_to_unsettled(&mut self, sink: &mut impl Sink) -> bool {
+        let mut moved = self.read_notes(sink);
+        for peer in std::mem::take(&mut self.unsettled) {
+            self.send_controls(peer);
+            let Some(connection) = self.connections.get(peer) else {
+                continue;
+            };
+            match connection.phase {
+                Phase::Ended(Some(_)) => {
+                    self.drain(sink);
+                    if let Some(loss) = self
+                        .connections
+                        .get_mut(peer)
+                        .and_then(Connection::take_loss)
+                    {
+                        sink.lost(peer, loss);
+                    }
+                    moved = true;
+                }
+                Phase::Calling | Phase::Answering => self.unsettle(peer),
+                Phase::Open if connection.owes_control() => self.unsettle(peer),
+                Phase::Open | Phase::Ended(None) => {}
+            }
+        }
+        moved
+    }
+
+    fn peers(&mut self) -> Vec<PeerId> {
+        self.connections.iter_mut().map(|(peer, _)| peer).collect()
+    }
+}
+
+impl<Q: Queues> Drop for Connected<Q> {
+    fn drop(&mut self) {
+        for peer in self.peers() {
+            self.disconnect(peer);
+        }
+    }
+}
+
+// SAFETY: frames are copied before `try_send` returns. Only lanes touch the application's memory,
+// `disconnect` resets them, and `conceal` deregisters.
+unsafe impl<Q: Queues> Transport for Connected<Q> {
+    fn reaches(&self, address: &Address) -> bool {
+        door::locator_in(address)
+            .is_some_and(|theirs| door::same_network(&theirs, &self.door.locator()))
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
+        self.call(peer, address, own)
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.flush();
+        self.hang_up(peer);
+    }
+
+    fn route(&self, _peer: PeerId) -> Route {
+        Route {
+            spec: Q::SPEC,
+            device: self.nic.name.clone(),
+            mode: "",
+            max_frame: limits::BUFFER_SIZE - WORD,
+            max_stream_frame: limits::BUFFER_SIZE - WORD,
+            max_eager: limits::MAX_EAGER,
+            max_copy: (self.nic.link.max_msg_sz as usize).min(1 << 30),
+        }
+    }
+
+    #[inline(always)]
+    fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
+        let connection = self.connections.get_mut(to).ok_or(Busy)?;
+        let messages = &mut connection.messages;
+        if messages.unsignalled == 0 || frame.payload_len() > messages.max_inline_payload {
+            return self.send_signalled(to, frame.kind, frame.word, frame.head, frame.body, more);
+        }
+        messages.unsignalled -= 1;
+        let immediate = zerocopy::transmute!(connection.label.with_kind(frame.kind));
+        // SAFETY: the sender is this queue's, the frame fits inline, and `unsignalled` counted room.
+        let posted = unsafe {
+            self.pairs
+                .queues
+                .send_inline(&mut messages.sender, immediate, frame, false, more)
+        };
+        if more && !std::mem::replace(&mut connection.is_unrung, true) {
+            self.unrung.push(to);
+        }
+        posted.map_err(|error| {
+            self.lose(to, pairs::refused_post(error));
+            Busy
+        })
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        while let Some(peer) = self.unrung.pop() {
+            if let Some(connection) = self.connections.get_mut(peer) {
+                connection.is_unrung = false;
+                self.pairs.queues.ring(&mut connection.messages.sender);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let moved = self.pairs.queues.is_ready() && self.take_completions(sink) > 0;
+        if self.unsettled.is_empty() {
+            moved
+        } else {
+            self.attend_to_unsettled(sink) | moved
+        }
+    }
+
+    fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
+        self.attend_to_unsettled(sink);
+        self.repeat_notes(now);
+        if now >= self.next_probe {
+            self.next_probe = now + PROBE_INTERVAL;
+            let failed: Vec<_> = (self.connections.iter_mut())
+                .filter_map(|(peer, connection)| {
+                    Some((peer, connection.probe(&mut self.pairs).err()?))
+                })
+                .collect();
+            failed
+                .into_iter()
+                .for_each(|(peer, loss)| self.lose(peer, loss));
+        }
+        if self.pairs.has_retired_since(now) {
+            self.drain(sink);
+            self.pairs.destroy_retired(now);
+        }
+    }
+
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.channel.as_fd()]
+    }
+
+    fn arm(&mut self) -> Arm {
+        while let Some(queue) = self.channel.take_event() {
+            if queue == self.pairs.queues.shared().completions.raw() {
+                self.pairs.queues.note_event();
+            }
+        }
+        // A queue announces only what arrives after it is armed, so each is looked at afterwards.
+        let is_quiet = self.pairs.queues.arm() && !self.pairs.queues.is_ready() && self.door.arm();
+        let has_ended = |peer: &PeerId| {
+            self.connections
+                .get(*peer)
+                .is_some_and(|it| matches!(it.phase, Phase::Ended(Some(_))))
+        };
+        if !is_quiet || self.unsettled.iter().any(has_ended) {
+            Arm::Ready
+        } else if !self.unsettled.is_empty() || self.pairs.has_retired() {
+            Arm::Sleep(Some(CHORE_INTERVAL))
+        } else {
+            let until_probe = self
+                .next_probe
+                .saturating_sub(self.now())
+                .max(CHORE_INTERVAL);
+            Arm::Sleep((!self.connections.is_empty()).then_some(until_probe))
+        }
+    }
+
+    fn is_settled(&mut self, peer: PeerId) -> bool {
+        self.flush();
+        let is_settled = self
+            .connections
+            .get(peer)
+            .is_none_or(Connection::is_settled);
+        if !is_settled {
+            self.probe(peer);
+        }
+        is_settled
+    }
+
+    fn counters(&self) -> LinkCounters {
+        LinkCounters {
+            rejected: self.rejected,
+            ..LinkCounters::default()
+        }
+    }
+
+    unsafe fn register(&mut self, memory: Landing<'_>) {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.registry.announce(memory) };
+    }
+
+    fn release(&mut self, memory: Landing<'_>) {
+        self.registry.release(memory);
+    }
+
+    unsafe fn expose(
+        &mut self,
+        to: PeerId,
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure> {
+        self.invite(to);
+        // Most NICs' atomics are atomic only with each other, and the engine uses the processor's.
+        let atomics = if self.nic.limits.atomic_cap == IBV_ATOMIC_GLOB {
+            IBV_ACCESS_REMOTE_ATOMIC
+        } else {
+            0
+        };
+        // SAFETY: the caller makes the same promise.
+        unsafe {
+            self.registry.expose(
+                memory,
+                access,
+                IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
+            )
+        }
+    }
+
+    fn conceal(&mut self, _to: PeerId, exposure: Exposure) {
+        self.registry.conceal(&exposure);
+    }
+
+    unsafe fn one_sided(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        offset: u64,
+        operation: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.start(peer, remote, offset, operation, token) }
+    }
+}

@@ -1,0 +1,259 @@
+//! The data path beneath reliable connections: posting and polling.
+
+use std::fmt::Debug;
+use std::io;
+use std::sync::Arc;
+
+use tautline_hw::shared::Payload;
+use tautline_hw::{Frame, OpenError, Spec};
+
+use super::spec::limits;
+use super::{Purpose, WORD};
+use crate::rdma::abi::*;
+use crate::rdma::{Buffers, Channel, CompletionQueue, Nic, Object, Piece, QueuePair};
+
+/// What all of an endpoint's queue pairs share.
+#[derive(Debug)]
+pub struct Shared {
+    /// The shared receive queue, which starts empty.
+    pub receives: Object,
+    /// One buffer for each entry of that queue.
+    pub buffers: Buffers,
+    /// Where every request completes.
+    pub completions: Arc<CompletionQueue>,
+    /// How many entries that holds.
+    pub capacity: usize,
+    /// The device.
+    pub nic: Arc<Nic>,
+}
+
+impl Shared {
+    /// About how much memory an endpoint locks before it has peers.
+    pub(super) const LOCKED_BYTES: usize = (limits::RECEIVE_BUFFERS + limits::SEND_BUFFERS)
+        * limits::BUFFER_SIZE
+        + (limits::COMPLETIONS + 2048) * 64;
+
+    /// Makes the queues and buffers.
+    ///
+    /// # Errors
+    ///
+    /// If the device or the memory-lock limit does not allow it.
+    pub fn new(nic: &Arc<Nic>, channel: &Arc<Channel>) -> io::Result<Self> {
+        let capacity = limits::COMPLETIONS.min(nic.limits.max_cqe as usize);
+        if capacity < 4 * limits::RECEIVE_BUFFERS
+            || (nic.limits.max_srq_wr as usize) < limits::RECEIVE_BUFFERS
+        {
+            return Err(io::Error::other(
+                "its completion queue or shared receive queue is too short",
+            ));
+        }
+        // Rings keep one entry empty.
+        let max_wr = limits::RECEIVE_BUFFERS as u32 - 1;
+        let mut wanted = ibv_srq_init_attr {
+            max_wr,
+            max_sge: 1,
+            ..Default::default()
+        };
+        Ok(Self {
+            buffers: Buffers::new(nic, limits::RECEIVE_BUFFERS, limits::BUFFER_SIZE)?,
+            // SAFETY: the domain outlives the queue by the order of the fields.
+            receives: unsafe {
+                Object::new(
+                    (nic.verbs.ibv_create_srq)(nic.domain(), &mut wanted),
+                    nic.verbs.ibv_destroy_srq,
+                )
+            }?,
+            completions: CompletionQueue::new(nic, capacity, Some(channel))?,
+            capacity,
+            nic: nic.clone(),
+        })
+    }
+
+    /// What to ask for in a queue pair.
+    pub fn wanted(&self, purpose: Purpose) -> ibv_qp_init_attr {
+        let is_for_messages = purpose == Purpose::Messages;
+        ibv_qp_init_attr {
+            send_cq: self.completions.raw(),
+            recv_cq: self.completions.raw(),
+            srq: if is_for_messages {
+                self.receives.raw()
+            } else {
+                std::ptr::null_mut()
+            },
+            cap: ibv_qp_cap {
+                max_send_wr: purpose.depth() as u32,
+                max_recv_wr: (!is_for_messages).into(),
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: if is_for_messages {
+                    limits::MAX_INLINE as u32
+                } else {
+                    0
+                },
+            },
+            qp_type: IBV_QPT_RC,
+            ..Default::default()
+        }
+    }
+}
+
+const _: () =
+    assert!(limits::MAX_INLINE >= WORD && limits::BUFFER_SIZE >= WORD + Frame::MIN_CAPACITY);
+
+/// A request on registered memory. Immediates are in the order of the wire, and an empty `local`
+/// names no memory.
+#[allow(missing_docs)]
+#[derive(Clone, Copy, Debug)]
+pub enum Request {
+    Send {
+        immediate: [u8; 4],
+    },
+    Write {
+        address: u64,
+        key: u32,
+    },
+    Read {
+        address: u64,
+        key: u32,
+    },
+    FetchAdd {
+        address: u64,
+        key: u32,
+        add: u64,
+    },
+    CompareSwap {
+        address: u64,
+        key: u32,
+        expected: u64,
+        new: u64,
+    },
+}
+
+/// Why a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The queue pair had failed or was closed.
+    Flushed,
+    /// A message was longer than its buffer.
+    TooLong,
+    /// The peer's NIC refused the key, the range or the kind of access.
+    Forbidden,
+    /// The peer's NIC never answered.
+    Unanswered,
+    /// Something else, with the status and the vendor's code.
+    Other(u32, u32),
+}
+
+/// What a completion queue reports of the queue pair numbered `pair`.
+#[allow(missing_docs)]
+#[derive(Clone, Copy, Debug)]
+pub enum Completion<'a> {
+    /// A message took `buffer`, which waits for [`Queues::recycle`].
+    Received {
+        pair: u32,
+        buffer: u16,
+        immediate: Option<[u8; 4]>,
+        bytes: Payload<'a>,
+    },
+    /// The oldest signalled request is done, and with it all before it.
+    Done { pair: u32 },
+    /// A request failed. A receive gives its buffer back.
+    Failed {
+        pair: u32,
+        buffer: Option<u16>,
+        failure: Failure,
+    },
+}
+
+/// A way to post and poll.
+///
+/// # Safety
+///
+/// Buffers are reused on the strength of completions, which must be the device's.
+pub unsafe trait Queues: Debug + Send + Sized {
+    /// The provider that this makes of reliable connections.
+    const SPEC: &'static Spec;
+
+    /// What it takes to post to one queue pair.
+    type Sender: Debug + Send;
+
+    /// Takes the shared queues over, and posts the buffers.
+    ///
+    /// # Errors
+    ///
+    /// If the library or the device does not allow it.
+    fn open(shared: Shared) -> Result<Self, OpenError>;
+
+    /// The shared queues.
+    fn shared(&self) -> &Shared;
+
+    /// Makes a queue pair. Returns it with its sender and how many bytes that sends inline.
+    ///
+    /// # Safety
+    ///
+    /// The queue pair must be dropped before `self`, and the sender not be used after it.
+    ///
+    /// # Errors
+    ///
+    /// If the device or the memory-lock limit does not allow it.
+    unsafe fn create(&mut self, purpose: Purpose) -> io::Result<(QueuePair, Self::Sender, usize)>;
+
+    /// Sends a frame's word and payload inside the request. With `more`, it may wait for
+    /// [`ring`](Self::ring).
+    ///
+    /// # Safety
+    ///
+    /// They must fit inline, and fewer requests than the queue's depth must be unreleased.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    unsafe fn send_inline(
+        &mut self,
+        to: &mut Self::Sender,
+        immediate: [u8; 4],
+        frame: Frame<'_>,
+        is_signalled: bool,
+        more: bool,
+    ) -> io::Result<()>;
+
+    /// Posts a signalled request.
+    ///
+    /// # Safety
+    ///
+    /// `local` must stay valid until it completes or the queue pair is reset, and fewer requests
+    /// than the queue's depth must be unreleased.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    unsafe fn post(
+        &mut self,
+        to: &mut Self::Sender,
+        request: Request,
+        local: Piece,
+        more: bool,
+    ) -> io::Result<()>;
+
+    /// Hands the device what was posted with `more`.
+    fn ring(&mut self, to: &mut Self::Sender);
+
+    /// Whether [`take`](Self::take) would find a completion.
+    fn is_ready(&mut self) -> bool;
+
+    /// Takes the next completion.
+    fn take(&mut self) -> Option<Completion<'_>>;
+
+    /// Posts a buffer again.
+    ///
+    /// # Safety
+    ///
+    /// It must come from the last completion.
+    unsafe fn recycle(&mut self, buffer: u16);
+
+    /// Asks for an event at the next completion, and says whether that worked.
+    fn arm(&mut self) -> bool;
+
+    /// Learns that such an event came.
+    fn note_event(&mut self) {}
+}
