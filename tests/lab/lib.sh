@@ -81,6 +81,15 @@ lab_example() {
     echo "$LAB_TARGET/debug/examples/$1"
 }
 
+# tests=$(lab_faults): a release build of the fault tests, or the one that LAB_FAULTS names.
+lab_faults() {
+    [[ -z ${LAB_FAULTS:-} ]] || { realpath -e "$LAB_FAULTS" && return; }
+    lab_apt jq
+    cargo test --manifest-path "$LAB_ROOT/Cargo.toml" --workspace --release --test faults \
+        --no-run --quiet --message-format json-render-diagnostics |
+        jq -ern 'inputs | select(.target.name == "faults") | .executable'
+}
+
 # Selecting the whole workspace keeps the features the same, so every suite shares one build.
 lab_cargo_build() {
     lab_quietly cargo build --manifest-path "$LAB_ROOT/Cargo.toml" --workspace "$@"

@@ -47,3 +47,13 @@ lab_conda() (
     fi
     echo "$prefix"
 )
+
+# lab_download PACKAGE FOLDER: unpacks a Debian package there, without installing it.
+lab_download() (
+    mkdir -p "$2" "$LAB_CACHE"
+    cd "$2" || exit
+    apt-cache show "$1" >/dev/null 2>&1 || lab_quietly flock "$LAB_CACHE/apt.lock" apt-get update
+    lab_quietly apt-get download "$1"
+    dpkg --extract ./*.deb .
+    rm ./*.deb
+)

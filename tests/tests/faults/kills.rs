@@ -267,5 +267,6 @@ fn a_loop_of_direct_operations_notices_that_its_target_is_gone() {
 
 #[test]
 fn every_operation_ends_once_and_nothing_is_left() {
-    kill_peers(5 * KINDS.len() * SIZES.len());
+    let rounds = std::env::var("TAUTLINE_TEST_KILLS").map(|rounds| rounds.parse().unwrap());
+    kill_peers(rounds.unwrap_or(5 * KINDS.len() * SIZES.len()));
 }

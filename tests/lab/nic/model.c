@@ -1,0 +1,206 @@
+/* The model's main loop and its DMA.
+ *
+ * usage: model SOCKET [stepped] [reorder] [faults=PERCENT] [generation=N] [trace=FILE]
+ */
+#include "model.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "wire.h"
+
+#define CLIENTS 256
+/* A client may be descheduled between writing a request and ringing, but hardly for this many
+ * checks, which are a tenth of a second apart. */
+#define UNRUNG_CHECKS 100
+
+struct options options = {.generation = 3};
+static struct client clients[CLIENTS];
+static volatile sig_atomic_t is_stopping;
+
+void violation(const char *format, ...) {
+  va_list rest;
+  va_start(rest, format);
+  fputs("VIOLATION: ", stderr);
+  vfprintf(stderr, format, rest);
+  fputc('\n', stderr);
+  exit(3);
+}
+
+double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+bool happens(unsigned percent) { return percent && (unsigned)(random() % 100) < percent; }
+
+void trace(const char *label, const void *bytes, size_t size) {
+  if (!options.trace) return;
+  fputs(label, options.trace);
+  for (size_t at = 0; at < size; at++)
+    fprintf(options.trace, at % 4 ? "%02x" : " %02x", ((const unsigned char *)bytes)[at]);
+  fputc('\n', options.trace);
+}
+
+bool try_dma(struct client *client, bool is_write, uint64_t address, void *bytes, size_t size) {
+  struct iovec here = {bytes, size}, there = {(void *)address, size};
+  ssize_t done = (is_write ? process_vm_writev : process_vm_readv)(client->pid, &here, 1, &there, 1, 0);
+  if (done < 0 && errno == ESRCH) client->is_dead = true;
+  return done == (ssize_t)size;
+}
+
+void dma_read(struct client *client, uint64_t address, void *bytes, size_t size) {
+  if (try_dma(client, false, address, bytes, size)) return;
+  REQUIRE(client->is_dead, "reading %zu bytes at %#lx, which is no longer mapped", size, address);
+  memset(bytes, 0, size);
+}
+
+void dma_write(struct client *client, uint64_t address, const void *bytes, size_t size) {
+  REQUIRE(try_dma(client, true, address, (void *)bytes, size) || client->is_dead,
+          "writing %zu bytes at %#lx, which is no longer mapped", size, address);
+}
+
+void dma_copy(struct client *to, uint64_t target, struct client *from, uint64_t source, size_t size) {
+  static char piece[1 << 18];
+  for (size_t at = 0; at < size; at += sizeof piece) {
+    size_t length = size - at < sizeof piece ? size - at : sizeof piece;
+    dma_read(from, source + at, piece, length);
+    if (from->is_dead) return;
+    dma_write(to, target + at, piece, length);
+  }
+}
+
+void raise_event(struct object *cq) {
+  if (!cq->cq.is_armed || cq->cq.channel < 0) return;
+  cq->cq.is_armed = false;
+  cq->cq.events++;
+  struct ib_uverbs_comp_event_desc event = {cq->cq.user_handle};
+  REQUIRE(write(cq->cq.channel, &event, sizeof event) == sizeof event, "events are never read");
+}
+
+void check_rung(struct object *qp, bool is_unrung, bool is_settled) {
+  qp->qp.unrung_checks = is_unrung && !qp->client->is_dead ? qp->qp.unrung_checks + 1 : 0;
+  REQUIRE(qp->qp.unrung_checks < (is_settled ? 1 : UNRUNG_CHECKS),
+          "missing doorbell on queue pair %u", NUMBER(qp));
+}
+
+static void dismiss(struct client *client) {
+  for (unsigned index = 0; index < object_limit; index++)
+    if (objects[index].kind != FREE && objects[index].client == client) destroy(&objects[index]);
+  if (client->memory) munmap(client->memory, DEVICE_MEMORY);
+  close(client->socket);
+  *client = (struct client){0};
+}
+
+static void admit(int listener) {
+  struct client *client = clients;
+  while (client->socket) REQUIRE(++client < clients + CLIENTS, "too many clients");
+  struct ucred who;
+  client->socket = accept(listener, NULL, NULL);
+  getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &who, &(socklen_t){sizeof who});
+  client->pid = who.pid;
+}
+
+static int map_memory(struct client *client, int theirs) {
+  char path[64];
+  snprintf(path, sizeof path, "/proc/%d/fd/%d", client->pid, theirs);
+  int fd = open(path, O_RDWR);
+  void *memory = mmap(NULL, DEVICE_MEMORY, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  close(fd);
+  client->memory = memory == MAP_FAILED ? NULL : memory;
+  return client->memory ? 0 : EIO;
+}
+
+static void serve(struct client *client) {
+  uint64_t command[128] = {0};
+  struct wire_message message;
+  if (recv(client->socket, command, sizeof command, 0) <= 0) return dismiss(client);
+  memcpy(&message, command, sizeof message);
+  int32_t error = 0;
+  switch (message.command) {
+    case WIRE_OPEN:
+      error = map_memory(client, message.argument);
+      break;
+    case WIRE_CLOSE:
+      for (struct object *object = objects; object < objects + object_limit; object++)
+        REQUIRE(object->kind == FREE || object->client != client,
+                "the device was closed with an object of kind %d left", object->kind);
+      break;
+    case WIRE_STEP:
+      while (nic_work()) continue;
+      if (message.argument) nic_check_doorbells(true);
+      break;
+    default:
+      error = run_command(client, command);
+  }
+  send(client->socket, &error, sizeof error, MSG_NOSIGNAL);
+}
+
+static void read_options(char **words) {
+  for (; *words; words++) {
+    if (!strcmp(*words, "stepped")) options.is_stepped = true;
+    else if (!strcmp(*words, "reorder")) options.reorders = true;
+    else if (!strncmp(*words, "trace=", 6)) options.trace = fopen(*words + 6, "w");
+    else if (!sscanf(*words, "faults=%u", &options.faults) &&
+             !sscanf(*words, "generation=%u", &options.generation))
+      violation("unknown option %s", *words);
+  }
+}
+
+static void stop(int number) { is_stopping = number; }
+
+int main(int count, char **words) {
+  REQUIRE(count >= 2, "usage: model SOCKET [OPTION...]");
+  read_options(words + 2);
+  signal(SIGTERM, stop);
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  prctl(PR_SET_TIMERSLACK, 1000);
+
+  /* The socket gets its name only once it listens, since its name is what others wait for. */
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  snprintf(address.sun_path, sizeof address.sun_path, "%s.new", words[1]);
+  int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+  REQUIRE(!bind(listener, (struct sockaddr *)&address, sizeof address) &&
+              !listen(listener, CLIENTS) && !rename(address.sun_path, words[1]),
+          "listening at %s: %m", words[1]);
+
+  /* Doorbells are plain stores, so the model polls, and naps longer the longer nothing happens. */
+  long nap = 0;
+  for (double next_check = 0; !is_stopping;) {
+    struct pollfd watched[CLIENTS + 1] = {{listener, POLLIN, 0}};
+    struct client *watched_clients[CLIENTS + 1];
+    nfds_t used = 1;
+    for (struct client *client = clients; client < clients + CLIENTS; client++)
+      if (client->socket) {
+        watched_clients[used] = client;
+        watched[used++] = (struct pollfd){client->socket, POLLIN, 0};
+      }
+    struct timespec timeout = {.tv_nsec = options.is_stepped ? 100000000 : nap};
+    bool moved = ppoll(watched, used, &timeout, NULL) > 0;
+    for (nfds_t index = 1; index < used; index++)
+      if (watched[index].revents) serve(watched_clients[index]);
+    if (watched[0].revents) admit(listener);
+    if (options.is_stepped) continue;
+
+    moved |= nic_work();
+    nap = moved ? 0 : nap < 20000 ? 20000 : nap < 500000 ? nap + nap / 32 : nap;
+    if (now() > next_check) {
+      nic_check_doorbells(false);
+      next_check = now() + 0.1;
+    }
+  }
+  return 0;
+}
