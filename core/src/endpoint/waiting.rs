@@ -14,11 +14,11 @@ use super::Endpoint;
 use crate::engine::{Engine, State};
 use crate::{Config, Error, Peer, Result, Stall, Wait};
 
-/// Polls between looks at the clock.
+/// The most polls between looks at the clock.
 const POLLS_PER_LOOK: u32 = 64;
 /// About what a sleep and its wake-up cost.
 const MAX_SPIN: Duration = Duration::from_micros(50);
-/// Each spin in vain halves the next. One that pays restores it, and so does every so-manyth sleep.
+/// Each spin in vain halves the next. One that pays restores it, and so do this many sleeps.
 const SLEEPS_PER_FULL_SPIN: u64 = 16;
 /// How often to look for a change that no descriptor announces.
 pub(super) const POLITE_PAUSE: Duration = Duration::from_micros(500);
@@ -35,8 +35,9 @@ pub(super) struct Waiter {
     pub silence: Duration,
     deadline: Option<Instant>,
     spin: Duration,
-    /// Until the next look at the clock.
-    polls: u32,
+    /// Polls between looks at the clock. A short spin needs frequent looks.
+    stride: u32,
+    waits: u8,
     /// Whether the last wait that grew long has not slept.
     spinning: bool,
     armed: bool,
@@ -67,7 +68,12 @@ impl Waiter {
             silence: config.silence,
             deadline: None,
             spin: MAX_SPIN,
-            polls: POLLS_PER_LOOK,
+            stride: if config.wait == Wait::Block {
+                1
+            } else {
+                POLLS_PER_LOOK
+            },
+            waits: 0,
             spinning: false,
             armed: false,
             last_tick: Duration::MAX,
@@ -75,6 +81,13 @@ impl Waiter {
             watched: None,
             starved_since: None,
         })
+    }
+
+    fn set_spin(&mut self, spin: Duration) {
+        if self.policy == Wait::Adaptive {
+            self.spin = spin;
+            self.stride = ((POLLS_PER_LOOK as f32 * spin.div_duration_f32(MAX_SPIN)) as u32).max(2);
+        }
     }
 
     fn audit_gap(&self) -> Duration {
@@ -197,19 +210,26 @@ impl<T: Transport> Endpoint<T> {
             self.engine.link.flush();
         }
         let mut vigil = Vigil::default();
-        let mut moved = false;
+        let (mut moved, stride) = (false, self.waiter.stride);
+        self.waiter.waits = self.waiter.waits.wrapping_add(1);
+        // A run of short waits must tick too, and a reply cannot be here yet.
+        let mut polls = if self.waiter.waits == 0 {
+            1
+        } else {
+            stride + stride / 2
+        };
         while !done(&mut self.engine) {
-            self.waiter.polls -= 1;
             if self.engine.turn() {
                 moved = true;
-            } else if self.waiter.policy == Wait::Block {
-                self.waiter.polls = 0;
-            } else {
+            } else if polls <= stride {
+                // A pause is longer than a near peer takes to answer, so the first polls make none.
                 std::hint::spin_loop();
             }
-            if self.waiter.polls == 0 {
+            polls -= 1;
+            if polls == 0 {
                 let awaiting = awaiting(&mut self.engine);
                 self.look_up(&mut vigil, std::mem::take(&mut moved), awaiting, &mut done)?;
+                polls = self.waiter.stride;
             }
         }
         Ok(())
@@ -255,9 +275,6 @@ impl<T: Transport> Endpoint<T> {
         done: &mut dyn FnMut(&mut Engine<T>) -> bool,
     ) -> Result<()> {
         let (ticks, now) = (self.engine.link.now(), Instant::now());
-        // A short spin needs frequent looks.
-        let share = self.waiter.spin.div_duration_f32(MAX_SPIN);
-        self.waiter.polls = ((POLLS_PER_LOOK as f32 * share) as u32).max(2);
         let waiter = &self.waiter;
         let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
         let deadline = *vigil
@@ -297,7 +314,7 @@ impl<T: Transport> Endpoint<T> {
             return Ok(());
         }
         if vigil.idle_since.is_none() && std::mem::replace(&mut self.waiter.spinning, true) {
-            self.waiter.spin = MAX_SPIN;
+            self.waiter.set_spin(MAX_SPIN);
         }
         let idle = now.duration_since(*vigil.idle_since.get_or_insert(now));
         match self.waiter.policy {
@@ -324,10 +341,12 @@ impl<T: Transport> Endpoint<T> {
                 .poller
                 .wait(time.unwrap_or(Duration::MAX))
                 .for_each(drop);
-            self.waiter.spin = match self.engine.state.counters.sleeps % SLEEPS_PER_FULL_SPIN {
-                0 => MAX_SPIN,
-                _ => self.waiter.spin / 2,
-            };
+            self.waiter.set_spin(
+                match self.engine.state.counters.sleeps % SLEEPS_PER_FULL_SPIN {
+                    0 => MAX_SPIN,
+                    _ => self.waiter.spin / 2,
+                },
+            );
         }
         self.tick(self.engine.link.now());
         // What the tick read may end the call, and its sender may be waiting for our answer.
