@@ -39,7 +39,7 @@ impl<T: Transport> Drop for Unwinding<'_, T> {
 }
 
 impl<T: Transport> Endpoint<T> {
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn await_op(&mut self, id: OpId) -> Result<()> {
         let awaiting = |engine: &mut Engine<T>| {
             engine
@@ -59,8 +59,18 @@ impl<T: Transport> Endpoint<T> {
             if let Some(message) = self.engine.state.ops.collect_plain(id) {
                 return Ok(message);
             }
-            self.make_plain(id)?;
+            if !self.rush_borrowed(id) {
+                self.make_plain(id)?;
+            }
         }
+    }
+
+    #[inline(never)]
+    fn rush_borrowed(&mut self, id: OpId) -> bool {
+        let guard = Unwinding(self, id);
+        let moved = !guard.0.engine.state.ops.is_over(id) && guard.0.rush();
+        std::mem::forget(guard);
+        moved
     }
 
     /// Leaves the operation with only a message to report, or collects its error.

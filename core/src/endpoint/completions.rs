@@ -92,6 +92,9 @@ impl<T: Transport> Endpoint<T> {
 
     #[inline(never)]
     fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
+        if self.rush() && self.engine.state.ops.is_over(ticket.0) {
+            return Ok(());
+        }
         self.await_op(ticket.0)
     }
 

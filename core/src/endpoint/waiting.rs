@@ -37,7 +37,8 @@ pub(super) struct Waiter {
     spin: Duration,
     /// Polls between looks at the clock. A short spin needs frequent looks.
     stride: u32,
-    waits: u8,
+    /// Short waits that may pass before one looks at the clock.
+    rushes: u8,
     /// Whether the last wait that grew long has not slept.
     spinning: bool,
     armed: bool,
@@ -73,7 +74,7 @@ impl Waiter {
             } else {
                 POLLS_PER_LOOK
             },
-            waits: 0,
+            rushes: 0,
             spinning: false,
             armed: false,
             last_tick: Duration::MAX,
@@ -210,19 +211,18 @@ impl<T: Transport> Endpoint<T> {
             self.engine.link.flush();
         }
         let mut vigil = Vigil::default();
-        let (mut moved, stride) = (false, self.waiter.stride);
-        self.waiter.waits = self.waiter.waits.wrapping_add(1);
-        // A run of short waits must tick too, and a reply cannot be here yet.
-        let mut polls = if self.waiter.waits == 0 {
+        let mut moved = false;
+        // A run of short waits must tick too.
+        let mut polls = if self.waiter.rushes == 0 {
             1
         } else {
-            stride + stride / 2
+            self.waiter.stride
         };
+        self.waiter.rushes = self.waiter.rushes.wrapping_sub(1);
         while !done(&mut self.engine) {
             if self.engine.turn() {
                 moved = true;
-            } else if polls <= stride {
-                // A pause is longer than a near peer takes to answer, so the first polls make none.
+            } else {
                 std::hint::spin_loop();
             }
             polls -= 1;
@@ -233,6 +233,22 @@ impl<T: Transport> Endpoint<T> {
             }
         }
         Ok(())
+    }
+
+    /// Polls with no pause and no clock, for about as long as a peer on a near core takes to
+    /// answer. True if something moved. False leaves the waiting to `block`.
+    #[inline(always)]
+    pub(super) fn rush(&mut self) -> bool {
+        if self.waiter.rushes == 0 || self.engine.batching {
+            return false;
+        }
+        self.waiter.rushes -= 1;
+        for _ in 0..self.waiter.stride / 2 {
+            if self.engine.turn() {
+                return true;
+            }
+        }
+        false
     }
 
     /// For conditions that can come true with no traffic, such as the kernel's queue running empty.

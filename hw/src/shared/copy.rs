@@ -83,6 +83,18 @@ pub(super) unsafe fn copy_past_caches(to: *mut u8, from: *const u8, len: usize) 
     }
 }
 
+/// Asks for the cache line at `at`.
+#[inline(always)]
+pub(super) fn prefetch_for_read(at: *const u8) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// Asks for the cache line at `at` in a state that allows writing.
 #[inline(always)]
 pub(super) fn prefetch_for_write(at: *const u8) {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Atomics;
-use super::copy::{copy, copy_past_caches, prefetch_for_write};
+use super::copy::{copy, copy_past_caches, prefetch_for_read, prefetch_for_write};
 use crate::{Atomic, Width};
 
 /// Bytes that can be read but may be changing. Copy first, then check, then use.
@@ -107,6 +107,12 @@ slicing!(Payload, *const u8);
 slicing!(Landing, *mut u8);
 
 impl<'a> Payload<'a> {
+    /// Starts to fetch the first cache line.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch_for_read(self.start);
+    }
+
     /// Copies a value off the front, and returns it with the rest.
     #[inline(always)]
     pub fn read<T: FromBytes + IntoBytes>(self) -> Option<(T, Payload<'a>)> {

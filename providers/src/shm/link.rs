@@ -14,7 +14,7 @@ use super::handshake::{self, Greeting, Heard, Introduction};
 use super::inbound::{Inbound, Interruption};
 use super::outbound::{Outbound, Stock};
 use super::reach::Reach;
-use super::segment::{Segment, Span};
+use super::segment::{Cursor, Segment};
 use super::spec::limits::MAX_PEERS;
 
 /// How soon to look again when no peer's wake-up can announce what we wait for.
@@ -83,14 +83,17 @@ impl Link {
     /// Maps the peer's segment.
     pub fn meet(&mut self, Introduction { hello, file, pid }: Introduction) {
         let seat = usize::from(hello.seat());
-        let Some(span) = Span::of_lane(seat).filter(|_| seat < MAX_PEERS) else {
+        let Some(cursor) = Cursor::start_of_lane(seat).filter(|_| seat < MAX_PEERS) else {
             return self.end(Loss::misbehaved("a hello with an impossible seat"));
         };
         match Segment::of_peer(&file) {
             Ok(segment) => {
                 self.far = Some(Far {
                     segment,
-                    inbound: Inbound::new(span),
+                    inbound: Inbound {
+                        cursor,
+                        consumed: 0,
+                    },
                     seat,
                     sleeps: hello.sleeps(),
                     session: hello.session().into(),
@@ -180,14 +183,17 @@ impl Link {
         let Some(far) = &mut self.far else {
             return false;
         };
-        let Some(entry) = far.inbound.peek(&far.segment) else {
+        let Some(entry) = far.segment.peek(far.inbound.cursor) else {
             self.outbound.prepare(own);
             return false;
         };
         // A reply like the message often follows, and its lines take as long to fetch as handling this.
         self.outbound.prefetch(own, entry.length().into());
         let progress = own.consumed(self.seat);
-        if let Err(why) = far.inbound.deliver(peer, &far.segment, progress, sink) {
+        if let Err(why) = far
+            .inbound
+            .deliver(entry, peer, &far.segment, progress, sink)
+        {
             self.interrupted(why);
         }
         true
@@ -207,7 +213,7 @@ impl Link {
     /// Says whose slots we count. It must precede the first `drain`, whose report publishes it.
     pub fn name_partner(&self, own: &Segment) {
         if let Some(far) = &self.far
-            && far.inbound.consumed() == 0
+            && far.inbound.consumed == 0
         {
             own.partner(self.seat).store(far.session, Relaxed);
         }
@@ -215,11 +221,11 @@ impl Link {
 
     pub fn has_arrivals(&self) -> bool {
         let far = self.far.as_ref();
-        far.is_some_and(|far| far.inbound.peek(&far.segment).is_some())
+        far.is_some_and(|far| far.segment.peek(far.inbound.cursor).is_some())
     }
 
     pub fn read_since_last_asked(&mut self) -> bool {
-        let consumed = self.far.as_ref().map_or(0, |far| far.inbound.consumed());
+        let consumed = self.far.as_ref().map_or(0, |far| far.inbound.consumed);
         std::mem::replace(&mut self.consumed_at_review, consumed) != consumed
     }
 

@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use tautline_hw::Frame;
 use tautline_hw::shared::Landing;
-use tautline_hw::{Frame, lane};
 
-use super::segment::{Segment, Span};
+use super::segment::{Cursor, Segment};
 use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
-use super::spec::{Lane, Marker, Slot};
+use super::spec::{Marker, Slot};
 
 /// Slots kept back from frames, for one marker of each kind.
 const MARKER_SLOTS: u64 = 2;
 /// How many slots ahead of itself the writer prefetches.
-const LOOKAHEAD: u64 = 4;
+const LOOKAHEAD: u32 = 4;
 /// More than this would only delay reading the message that has come.
 const MAX_PREFETCH: usize = 1024;
 /// A processor drops prefetches that come faster than it can serve them.
@@ -75,12 +75,12 @@ struct Held {
 
 #[derive(Debug)]
 pub(super) struct Outbound {
-    span: Span,
+    cursor: Cursor,
     /// Slots written in this lane, and how far that may go before looking at the reader again.
     index: u64,
     limit: u64,
     /// The unused part of the newest block, as offsets into the pool.
-    cursor: usize,
+    free: usize,
     end: usize,
     /// The slot after the one that answers the peer's last frame.
     burst_from: u64,
@@ -103,13 +103,13 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub fn new(segment: &Segment, seat: usize) -> Self {
-        let span = own_lane(seat);
-        segment.clear(span);
+        let cursor = own_lane(seat);
+        segment.clear(cursor);
         Self {
-            span,
+            cursor,
             index: 0,
-            limit: u64::from(span.slots()) - MARKER_SLOTS,
-            cursor: 0,
+            limit: u64::from(cursor.slots()) - MARKER_SLOTS,
+            free: 0,
             end: 0,
             burst_from: 0,
             likely_next: 0..0,
@@ -127,7 +127,7 @@ impl Outbound {
     }
 
     pub fn has_room(&self, len: usize) -> bool {
-        self.index < self.limit && len <= Slot::PAYLOAD.size.max(self.end - self.cursor)
+        self.index < self.limit && len <= Slot::PAYLOAD.size.max(self.end - self.free)
     }
 
     /// Publishes a frame if the room already secured is enough.
@@ -136,16 +136,15 @@ impl Outbound {
         if self.index >= self.limit {
             return false;
         }
-        let (len, span, index) = (frame.payload_len(), self.span, self.index);
-        let slot = segment.slot(span, index);
+        let (len, cursor, index) = (frame.payload_len(), self.cursor, self.index);
         let mut entry = Slot::new()
             .with_kind(frame.kind)
             .with_length(len as u16)
             .with_word(frame.word);
         if len <= Slot::PAYLOAD.size {
-            frame.copy_to(Landing::of(&slot.payload));
-        } else if len <= self.end - self.cursor {
-            let place = Landing::of(&segment.pool).skip(self.cursor);
+            frame.copy_to(Landing::of(&segment.slot(cursor).payload));
+        } else if len <= self.end - self.free {
+            let place = Landing::of(&segment.pool).skip(self.free);
             if frame.kind == Frame::STREAM
                 && frame.word == Frame::PAST_CACHES
                 && frame.head.is_empty()
@@ -154,17 +153,17 @@ impl Outbound {
             } else {
                 frame.copy_to(place);
             }
-            entry = entry.with_place(self.cursor as u32);
-            self.cursor += len.next_multiple_of(PAYLOAD_ALIGN);
-            self.likely_next = self.cursor..self.end.min(self.cursor + len);
+            entry = entry.with_place(self.free as u32);
+            self.free += len.next_multiple_of(PAYLOAD_ALIGN);
+            self.likely_next = self.free..self.end.min(self.free + len);
         } else {
             return false;
         }
-        lane::publish::<Lane, _, _>(&slot.head, entry, index, span.slots());
-        self.index = index + 1;
+        segment.publish(cursor, entry);
+        (self.cursor, self.index) = (cursor.next(), index + 1);
         // In a burst, the reader has left this slot and will not be looking at it yet.
         if index >= self.burst_from {
-            Landing::of(&segment.slot(span, index + LOOKAHEAD).head).prefetch();
+            Landing::of(&segment.slot(cursor.ahead(LOOKAHEAD)).head).prefetch();
         }
         true
     }
@@ -176,7 +175,7 @@ impl Outbound {
         if len > Slot::PAYLOAD.size {
             self.prefetch_pool(segment, len);
         }
-        Landing::of(&segment.slot(self.span, self.index).head).prefetch();
+        Landing::of(&segment.slot(self.cursor).head).prefetch();
     }
 
     /// Uses an idle poll to take over a few lines of the pool, so that the next copy need not wait.
@@ -191,16 +190,15 @@ impl Outbound {
 
     #[inline(never)]
     fn prefetch_pool(&self, segment: &Segment, len: usize) {
-        let next = Landing::of(&segment.pool).take(self.end).skip(self.cursor);
+        let next = Landing::of(&segment.pool).take(self.end).skip(self.free);
         for at in (0..next.len().min(len).min(MAX_PREFETCH)).step_by(Slot::SIZE) {
             next.skip(at).prefetch();
         }
     }
 
     fn publish(&mut self, segment: &Segment, entry: Slot) {
-        let head = &segment.slot(self.span, self.index).head;
-        lane::publish::<Lane, _, _>(head, entry, self.index, self.span.slots());
-        self.index += 1;
+        segment.publish(self.cursor, entry);
+        (self.cursor, self.index) = (self.cursor.next(), self.index + 1);
     }
 
     fn written(&self) -> u64 {
@@ -219,7 +217,7 @@ impl Outbound {
         }
         self.consumed = consumed;
         self.limit =
-            consumed.saturating_sub(self.base) + u64::from(self.span.slots()) - MARKER_SLOTS;
+            consumed.saturating_sub(self.base) + u64::from(self.cursor.slots()) - MARKER_SLOTS;
         let idle = consumed == self.written();
         while let Some(block) = self
             .blocks
@@ -228,7 +226,7 @@ impl Outbound {
             stock.blocks |= 1 << block.number;
         }
         if self.blocks.is_empty() {
-            (self.cursor, self.end) = (0, 0);
+            (self.free, self.end) = (0, 0);
         }
         if let Some(lane) = self.left_lane.take_if(|held| held.until <= consumed) {
             stock.lanes.push(lane.number);
@@ -238,39 +236,39 @@ impl Outbound {
 
     /// Secures what a payload of `len` bytes needs, as far as the stock allows.
     pub fn provide(&mut self, len: usize, segment: &Segment, stock: &mut Stock) {
-        let outgrown = self.index >= u64::from(self.span.slots()) - MARKER_SLOTS;
+        let outgrown = self.index >= u64::from(self.cursor.slots()) - MARKER_SLOTS;
         if self.lane == self.seat && outgrown {
             match stock.lanes.pop() {
                 Some(wide) => self.move_to(wide, segment),
                 None => stock.lane_wanted = true,
             }
         }
-        if len <= Slot::PAYLOAD.size.max(self.end - self.cursor) {
+        if len <= Slot::PAYLOAD.size.max(self.end - self.free) {
             return;
         }
         let written = self.written();
         if let Some(newest) = self.blocks.back_mut() {
             newest.until = newest.until.min(written);
         }
-        (self.cursor, self.end) = (0, 0);
+        (self.free, self.end) = (0, 0);
         if let Some(number) = stock.take_block(self.blocks.len(), &mut self.familiar) {
             let until = u64::MAX;
             self.blocks.push_back(Held { number, until });
-            (self.cursor, self.end) = (number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE);
+            (self.free, self.end) = (number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE);
         } else if !self.awaits_reader() {
             // Other peers hold every block, and may never read.
-            (self.cursor, self.end) = Segment::reserve(self.seat);
+            (self.free, self.end) = Segment::reserve(self.seat);
         }
     }
 
     fn move_to(&mut self, lane: usize, segment: &Segment) {
-        let span = own_lane(lane);
-        segment.clear(span);
+        let cursor = own_lane(lane);
+        segment.clear(cursor);
         let marker = Slot::new().with_marker(Marker::MOVE_ON);
         self.publish(segment, marker.with_word(lane as u64));
         (self.base, self.index, self.burst_from) = (self.written(), 0, 0);
-        (self.lane, self.span) = (lane, span);
-        self.limit = u64::from(span.slots()) - MARKER_SLOTS;
+        (self.lane, self.cursor) = (lane, cursor);
+        self.limit = u64::from(cursor.slots()) - MARKER_SLOTS;
     }
 
     /// Goes back to the narrow lane if nothing was written since the last call. True if it did.
@@ -316,6 +314,6 @@ impl Outbound {
     }
 }
 
-fn own_lane(number: usize) -> Span {
-    Span::of_lane(number).expect("seats and the stock hold only lanes that exist")
+fn own_lane(number: usize) -> Cursor {
+    Cursor::start_of_lane(number).expect("seats and the stock hold only lanes that exist")
 }

@@ -9,18 +9,20 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+use tautline_hw::lane;
 use tautline_hw::shared::{Atomics, Mapped};
 
 use super::spec::limits::{
     BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_FRAME, MAX_PEERS, MAX_STREAM_FRAME, NARROW_SLOTS,
     WIDE_LANES, WIDE_SLOTS,
 };
-use super::spec::{Grant, Slot};
+use super::spec::{Grant, Lane, Slot};
 
 const WORD: usize = size_of::<u64>();
 const LARGEST_PAGE: usize = 64 << 10;
 const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
-const SLOT_TOTAL: usize = NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS;
+/// The number of slots, rounded up to a power of two.
+const LAP: u32 = (NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS).next_power_of_two() as u32;
 
 pub(super) const BELL_BITS: usize = u64::BITS as usize;
 
@@ -55,8 +57,7 @@ pub(super) struct Segment {
     /// One bit for each class of seats whose cold lane has news.
     pub bell: Apart,
     _gap: [Apart; LARGEST_PAGE / size_of::<Apart>() - 2],
-    /// A power of two in number, so that a mask stands in for a bounds check.
-    slots: [SlotWords; SLOT_TOTAL.next_power_of_two()],
+    slots: [SlotWords; LAP as usize],
     /// The blocks, then each seat's reserve.
     pub pool: [AtomicU64; (BLOCKS * BLOCK_SIZE + MAX_PEERS * MAX_STREAM_FRAME) / WORD],
     pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
@@ -76,8 +77,19 @@ impl Segment {
     }
 
     #[inline(always)]
-    pub fn slot(&self, lane: Span, index: u64) -> &SlotWords {
-        &self.slots[(lane.first + (index as u32 & (lane.slots() - 1))) as usize % self.slots.len()]
+    pub fn slot(&self, cursor: Cursor) -> &SlotWords {
+        &self.slots[(cursor.at % LAP) as usize]
+    }
+
+    /// The entry at the cursor, once it has been published.
+    #[inline(always)]
+    pub fn peek(&self, cursor: Cursor) -> Option<Slot> {
+        lane::peek::<Lane, _, _>(&self.slot(cursor).head, cursor.at.into(), LAP)
+    }
+
+    #[inline(always)]
+    pub fn publish(&self, cursor: Cursor, entry: Slot) {
+        lane::publish::<Lane, _, _>(&self.slot(cursor).head, entry, cursor.at.into(), LAP);
     }
 
     /// The start and end in the pool of a seat's own room for one frame.
@@ -117,38 +129,57 @@ impl Segment {
     }
 
     /// Readies a lane for its first lap. Publishing the way into it orders these stores.
-    pub fn clear(&self, lane: Span) {
-        for index in 0..lane.slots() {
-            self.slot(lane, index.into()).head[0].store(0, Relaxed);
+    pub fn clear(&self, lane: Cursor) {
+        for step in 0..lane.slots() {
+            self.slot(lane.ahead(step)).head[0].store(0, Relaxed);
         }
     }
 }
 
-/// Where a lane lies among the slots.
+/// A place in a lane. Each lane starts at a multiple of its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Span {
-    first: u32,
-    log_slots: u32,
+pub(super) struct Cursor {
+    /// The slot's number in the segment, plus `LAP` on every other lap. So all lanes are stamped as
+    /// parts of one ring, and no more than a mask stands between a cursor and its slot.
+    at: u32,
+    mask: u32,
 }
 
-impl Span {
-    #[inline(always)]
-    pub fn slots(self) -> u32 {
-        1 << (self.log_slots % u32::BITS)
-    }
-
+impl Cursor {
     /// Lanes are numbered as seats are, and the wide ones follow.
-    pub fn of_lane(number: usize) -> Option<Self> {
+    pub fn start_of_lane(number: usize) -> Option<Self> {
+        const { assert!(NARROW_SLOTS.is_power_of_two() && WIDE_SLOTS.is_power_of_two()) };
+        const { assert!(NARROW_TOTAL.is_multiple_of(WIDE_SLOTS)) };
         let (first, slots) = match number.checked_sub(MAX_PEERS) {
             None => (number * NARROW_SLOTS, NARROW_SLOTS),
             Some(wide) if wide < WIDE_LANES => (NARROW_TOTAL + wide * WIDE_SLOTS, WIDE_SLOTS),
             Some(_) => return None,
         };
-        const { assert!(NARROW_SLOTS.is_power_of_two() && WIDE_SLOTS.is_power_of_two()) };
         Some(Self {
-            first: first as u32,
-            log_slots: slots.ilog2(),
+            at: first as u32,
+            mask: slots as u32 - 1,
         })
+    }
+
+    pub fn slots(self) -> u32 {
+        self.mask + 1
+    }
+
+    #[inline(always)]
+    pub fn next(self) -> Self {
+        let mut at = self.at + 1;
+        if at & self.mask == 0 {
+            std::hint::cold_path();
+            at = (at - self.slots()) ^ LAP;
+        }
+        Self { at, ..self }
+    }
+
+    /// A later slot, without regard to the lap.
+    #[inline(always)]
+    pub fn ahead(self, steps: u32) -> Self {
+        let at = self.at & !self.mask | (self.at + steps) & self.mask;
+        Self { at, ..self }
     }
 }
 
