@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::num::NonZero;
+
 use tautline_hw::shared::Payload;
 use tautline_hw::{PeerId, Remote};
 
@@ -76,7 +78,9 @@ impl State {
             let body = Body::Bytes(self.holding.vector(len));
             Destination::Held(self.hold(from, label, len, cost, body).ok_or(NO_CREDIT)?)
         };
-        self.begin_inflow(from, Inflow::new(destination, 0, len), first)
+        let mut inflow = Inflow::new(destination, 0, len);
+        inflow.confirm = NonZero::new(opening.confirm.get());
+        self.begin_inflow(from, inflow, first)
     }
 
     pub(super) fn announced(

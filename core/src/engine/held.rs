@@ -48,6 +48,8 @@ pub(super) struct Held {
 pub(super) struct Holding {
     pub messages: Slab<Held>,
     pub queue: Unexpected,
+    /// The cost of the messages whose senders have gone.
+    pub orphaned: usize,
     last_arrival: u64,
     /// By the logarithm of their capacity.
     spares: [Vec<Vec<u8>>; 20],
@@ -131,8 +133,9 @@ impl State {
             self.holding.queue.remove(index);
         }
         self.peers.at(held.from).messages -= 1;
-        if let Some(conversation) = self.peers.conversation(held.from) {
-            conversation.held -= held.cost;
+        match self.peers.conversation(held.from) {
+            Some(conversation) => conversation.held -= held.cost,
+            None => self.holding.orphaned -= held.cost,
         }
         self.repay(held.from, held.cost);
         held

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::num::NonZero;
 use std::time::Instant;
 
 use tautline_hw::shared::{Landing, Payload};
@@ -37,6 +38,8 @@ pub(super) struct Inflow {
     pub destination: Destination,
     /// Where in the destination the next byte goes.
     pub offset: usize,
+    /// The sender's operation, if it waits to hear that the stream has arrived.
+    pub confirm: Option<NonZero<u64>>,
     left: usize,
     len: usize,
     /// Set if the chooser wants to know how long it takes.
@@ -48,6 +51,7 @@ impl Inflow {
         Self {
             destination,
             offset,
+            confirm: None,
             left: len,
             len,
             began: None,
@@ -185,6 +189,14 @@ impl State {
             conversation
                 .chooser
                 .record(way, inflow.len, began.elapsed());
+        }
+        if let Some(theirs) = inflow.confirm {
+            let dropped = matches!(inflow.destination, Destination::Nowhere);
+            self.say(
+                from,
+                if dropped { wire::DECLINED } else { wire::TAKEN },
+                theirs.get(),
+            );
         }
         match inflow.destination {
             Destination::Message(id)

@@ -220,6 +220,7 @@ impl<T: Transport> Engine<T> {
         }
         self.conceal_finished();
         let state = &mut self.state;
+        state.holding.orphaned += state.peers.conversation(id).map_or(0, |with| with.held);
         state.peers.end(id, Arc::clone(&why), settled);
         if why.loss.kind != LossKind::Disconnected {
             state.deserted = state.peers.are_all_gone().then(|| error.clone());

@@ -59,7 +59,7 @@ pub(super) enum Stage {
     Streaming,
     /// A send that the peer must ask for.
     Announced,
-    /// A send that is out, and has yet to ask whether it was delivered.
+    /// A send that is out, and waits to hear that it was delivered.
     Sent,
     /// A request that awaits its reply.
     Requested,

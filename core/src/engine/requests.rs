@@ -1,4 +1,4 @@
-//! The initiator's side of one-sided operations, and of asking whether a message was delivered.
+//! The initiator's side of one-sided operations.
 //!
 //! A window is first reached by frames. If the link could do better, the target's reply says how.
 
@@ -160,7 +160,7 @@ impl<T: Transport> Engine<T> {
                     let request = wire::AtomicRequest::new(key, offset, atomic, width);
                     (wire::ATOMIC, Head::of(&request), Payload::EMPTY)
                 }
-                Task::Send | Task::Receive => (wire::SYNC, Head::EMPTY, Payload::EMPTY),
+                Task::Send | Task::Receive => unreachable!("messages never join the requests"),
             };
             if !self.emit(
                 to,

@@ -9,7 +9,7 @@ use zerocopy::little_endian::U64;
 use super::conversation::{Control, Shortage};
 use super::memory::Lent;
 use super::ops::{OpId, Stage, Task};
-use super::outflow::{Outflow, Source};
+use super::outflow::{Outflow, Source, lead};
 use super::wire::{self, Head, MESSAGE_COST};
 use super::{Engine, Pass, State};
 use crate::{Error, Label, Level, Peer, Result};
@@ -34,11 +34,8 @@ impl State {
     /// All of a message has gone to the link.
     pub(super) fn sent(&mut self, id: OpId) {
         let op = &mut self.ops[id.index];
-        match self.peers.conversation(op.peer.id()) {
-            Some(conversation) if op.label.level == Level::Delivered => {
-                op.stage = Stage::Sent;
-                conversation.requests.push_back(id);
-            }
+        match op.label.level {
+            Level::Delivered => op.stage = Stage::Sent,
             _ => self.end(id.index),
         }
     }
@@ -54,9 +51,13 @@ impl State {
         }
     }
 
-    /// The receiver has said how an announced send ended.
+    /// The receiver has said how a send ended.
     pub(super) fn answered(&mut self, from: PeerId, id: OpId, kind: u8) {
-        if self.ops.with_peer(id, from, &[Stage::Announced]).is_none() {
+        if self
+            .ops
+            .with_peer(id, from, &[Stage::Announced, Stage::Sent])
+            .is_none()
+        {
             return;
         }
         match kind {
@@ -177,9 +178,12 @@ impl<T: Transport> Engine<T> {
             let (len, sizes) = (op.len, conversation.sizes);
             let unasked = len <= sizes.eager && op.label.level != Level::Matched;
             let went = if unasked && conversation.affords(len) {
-                match len <= sizes.whole {
+                match len <= sizes.whole && op.label.level == Level::Local {
                     true => self.send_whole(to, id, pass),
-                    false => conversation.may_start_stream() && self.open_stream(to, id, pass),
+                    false => {
+                        conversation.may_start_stream()
+                            && self.open_stream(to, id, sizes.after_head, pass)
+                    }
                 }
             } else if conversation.credit < MESSAGE_COST || (unasked && len <= wire::SMALL) {
                 // Announcing a small message would save no credit.
@@ -233,23 +237,33 @@ impl<T: Transport> Engine<T> {
         went
     }
 
-    fn open_stream(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+    /// The request to confirm travels ahead of the bytes, so that the answer leaves in the turn that
+    /// delivers them, before the receiver can exit.
+    fn open_stream(&mut self, to: PeerId, id: OpId, after_head: usize, pass: &mut Pass) -> bool {
         let op = &self.state.ops[id.index];
         let (label, len) = (op.label, op.len);
+        let confirm = if label.level == Level::Delivered {
+            id.into()
+        } else {
+            0
+        };
         let head = Head::of(&wire::Opening {
             len: (len as u64).into(),
             data: label.data.into(),
+            confirm: U64::new(confirm),
         });
-        if !self.emit(
-            to,
-            head.frame(wire::kind(wire::OPENING, label), label.tag),
-            pass,
-        ) {
+        let body = lead(op.memory.at(0).payload().take(after_head), len);
+        let frame = head.frame(wire::kind(wire::OPENING, label), label.tag);
+        if !self.emit(to, Frame { body, ..frame }, pass) {
             return false;
         }
         self.charge(to, len, len);
-        self.state.ops[id.index].stage = Stage::Streaming;
-        self.start_own_stream(to, id, 0..len);
+        if body.len() == len {
+            self.state.sent(id);
+        } else {
+            self.state.ops[id.index].stage = Stage::Streaming;
+            self.start_own_stream(to, id, 0..len);
+        }
         true
     }
 

@@ -13,16 +13,26 @@ use crate::matching::Envelope;
 use crate::message::HAS_DATA;
 use crate::{Error, Event};
 
+/// New peers are refused while those that have gone hold this many times one peer's credit.
+const MAX_ORPHANED_LIMITS: usize = 32;
+
 /// What a peer sent that no correct peer would.
 pub(super) type Offence = &'static str;
 pub(super) const SHORT_FRAME: Offence = "a frame that is too short";
 
 impl Sink for State {
     fn admit(&mut self, address: &Address) -> Option<PeerId> {
-        let id = self
-            .peers
-            .find(address, false)
-            .or_else(|| self.peers.add(*address));
+        let id = match self.peers.find(address, false) {
+            None if self.holding.orphaned / MAX_ORPHANED_LIMITS >= self.credit_limit => {
+                tracing::warn!(
+                    "a new peer was refused: peers that have gone left {} bytes of messages; receive or discard them",
+                    self.holding.orphaned
+                );
+                None
+            }
+            None => self.peers.add(*address),
+            known => known,
+        };
         let id = id.filter(|id| *id != OWN)?;
         if matches!(self.peers.at(id).standing, Standing::Known) {
             self.peers.begin(id, self.credit_limit);
@@ -132,7 +142,6 @@ impl State {
             wire::CUT => self.cut(from),
             wire::TAKEN | wire::RETURNED | wire::DECLINED => self.answered(from, word.into(), kind),
             wire::WITHDRAW | wire::RECALL => self.called_off(from, word, kind),
-            wire::SYNC => self.reply(from, word, Ok(0), None),
             wire::PUT => self.serve_put(from, word, payload)?,
             wire::GET => self.serve_get(from, word, payload)?,
             wire::ATOMIC => self.serve_atomic(from, word, payload)?,

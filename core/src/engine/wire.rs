@@ -23,7 +23,8 @@ pub(super) const MAX_REQUESTS: usize = 256;
 
 /// The frames that begin a message. Their `word` is the tag, and the low bits hold the label.
 pub(super) const WHOLE: u8 = 0x10;
-/// [`Opening`], then the first bytes. Stream frames bring the rest.
+/// [`Opening`], then the first bytes. Stream frames bring the rest. Unless `confirm` is 0, that
+/// operation is told when the last has arrived.
 pub(super) const OPENING: u8 = 0x20;
 /// [`Announcement`], then perhaps a [`Reachable`].
 pub(super) const ANNOUNCE: u8 = 0x30;
@@ -39,7 +40,7 @@ pub(super) const PART: u8 = 0x82;
 pub(super) const WRITTEN: u8 = 0x83;
 /// The stream in progress ends here, unfinished.
 pub(super) const CUT: u8 = 0x84;
-/// Three ends of the announced send in `word`.
+/// Three ends of the announced or confirmed send in `word`.
 pub(super) const TAKEN: u8 = 0x85;
 pub(super) const RETURNED: u8 = 0x86;
 pub(super) const DECLINED: u8 = 0x87;
@@ -47,9 +48,7 @@ pub(super) const DECLINED: u8 = 0x87;
 pub(super) const WITHDRAW: u8 = 0x88;
 /// The sender would like the announced send in `word` back, if it is still unmatched.
 pub(super) const RECALL: u8 = 0x89;
-/// Requests, each answered by a `REPLY` with the same `word`. The first asks only for that.
-pub(super) const SYNC: u8 = 0x8a;
-/// [`Request`], then the first bytes.
+/// Three requests, each answered by a `REPLY` with the same `word`. [`Request`], then the first bytes.
 pub(super) const PUT: u8 = 0x8b;
 /// [`Request`]. A `PART` comes before the reply.
 pub(super) const GET: u8 = 0x8c;
@@ -119,7 +118,7 @@ macro_rules! layouts {
 }
 
 layouts! {
-    Opening { len: U64, data: U64 }
+    Opening { len: U64, data: U64, confirm: U64 }
     Announcement { len: U64, data: U64, op: U64 }
     Grant { op: U64, offset: U64, len: U64, past_caches: u8 }
     Part { offset: U64, len: U64 }

@@ -132,3 +132,16 @@ fn a_matched_send_ends_although_its_receiver_never_calls_again() {
         }
     }
 }
+
+#[test]
+fn delivery_is_confirmed_even_if_the_receiver_closes_at_once() {
+    for provider in providers() {
+        let (mut sender, mut receiver) = (open(&provider), open(&provider));
+        let (peer, _) = carry(&mut sender, &mut receiver, 8);
+        let label = Label::tag(1).until(Level::Delivered);
+        let ticket = sender.post_send(peer, label, vec![1; 8]);
+        let receiving = std::thread::spawn(move || receiver.recv(1, &mut [0; 8]));
+        assert_eq!(sender.finish(ticket).unwrap().len, 8, "{provider}");
+        receiving.join().unwrap().unwrap();
+    }
+}
