@@ -7,10 +7,10 @@ source "$LAB_ROOT/tests/lab/model/lib.sh"
 HFI1=$LAB_ROOT/tests/lab/hfi1
 PSM2_HEADERS=(-isystem /usr/include/hfi1diag -isystem /usr/include/hfi1diag/linux-x86_64)
 
-# The model has neither send DMA nor expected receives.
+# The model has neither send DMA nor expected receives. Two processes on one unit go through it too.
 model_environment=(
     "LD_PRELOAD=$LAB_TMP/shim.so" "PSM2_DEVICES=self,hfi" PSM2_SDMA=0 PSM2_TID=0 PSM2_RCVTHREAD=0
-    PSM2_SHAREDCONTEXTS=0 HFI_NO_CPUAFFINITY=1 FI_PSM2_AFFINITY=0
+    PSM2_HFI_LOOPBACK=1 PSM2_SHAREDCONTEXTS=0 HFI_NO_CPUAFFINITY=1 FI_PSM2_AFFINITY=0
 )
 
 # Describes the fabric of nic.h in sysfs.
