@@ -2,12 +2,18 @@
 //
 // The two processes take turns, and each starts only when its message has arrived, so no waiting is
 // counted. Unlike callgrind, this sees the vDSO as the program does.
+#include <dirent.h>
 #include <err.h>
 #include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <sys/user.h>
+#include <sys/wait.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -15,6 +21,8 @@
 
 #define WARM_UP 600
 #define TURNS 201
+// Only one turn in so many is counted, since a clock cannot be calibrated while single-stepping.
+#define SPACING 2
 // Ample for a device model to deliver a packet.
 #define DELIVERY_US 1500
 #define TRAP_FLAG 0x100
@@ -46,6 +54,35 @@ static void count(void (*turn)(void *), void *context, long result[MEASURES]) {
         result[measure] = counts[measure];
 }
 
+// Single-stepping is so slow that a library's helper thread would take the program for absent, and
+// do its work. So a child process, which this returns, holds the other threads in their sleep.
+static pid_t hold_other_threads(void) {
+    pid_t own = getpid();
+    DIR *threads = opendir("/proc/self/task");
+    pid_t holder = fork();
+    if (holder) {
+        closedir(threads);
+        return holder;
+    }
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (struct dirent *entry; (entry = readdir(threads));) {
+        pid_t thread = atoi(entry->d_name);
+        struct user_regs_struct registers = {0};
+        if (thread == 0 || thread == own)
+            continue;
+        if (ptrace(PTRACE_SEIZE, thread, 0, 0))
+            err(1, "ptrace");
+        for (; !ptrace(PTRACE_INTERRUPT, thread, 0, 0); ptrace(PTRACE_CONT, thread, 0, 0)) {
+            waitpid(thread, NULL, __WALL);
+            ptrace(PTRACE_GETREGS, thread, 0, &registers);
+            if (registers.orig_rax == SYS_futex)
+                break;
+        }
+    }
+    for (;;)
+        pause();
+}
+
 static void nothing(void *context) { (void)context; }
 
 static int ascending(const void *left, const void *right) {
@@ -59,20 +96,23 @@ void steps_run(int rank, int socket, void (*turn)(void *), void *context) {
     sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_step, .sa_flags = SA_SIGINFO}, NULL);
     void (*volatile opaque)(void *) = nothing;
     count(opaque, NULL, overhead);
-    for (int index = -WARM_UP; index < TURNS; index++) {
+    pid_t holder = hold_other_threads();
+    for (int index = -WARM_UP; index < SPACING * TURNS; index++) {
         if ((rank == 1 || index > -WARM_UP) && read(socket, &token, 1) != 1)
             errx(1, "the other process has gone");
         usleep(DELIVERY_US);
-        if (rank == 0 && index >= 0) {
+        if (rank == 0 && index >= 0 && index % SPACING == 0) {
             count(turn, context, result);
             for (int measure = 0; measure < MEASURES; measure++)
-                samples[measure][index] = result[measure] - overhead[measure];
+                samples[measure][index / SPACING] = result[measure] - overhead[measure];
         } else {
             turn(context);
         }
         if (write(socket, &token, 1) != 1)
             errx(1, "the other process has gone");
     }
+    kill(holder, SIGKILL);
+    waitpid(holder, NULL, 0);
     if (rank == 1)
         return;
     for (int measure = 0; measure < MEASURES; measure++) {
