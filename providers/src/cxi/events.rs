@@ -91,18 +91,27 @@ impl EventQueue {
     /// Takes the next event, once all of it has been written.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Report> {
-        let (start, rest) = self.ring.peek()?;
-        let len = 8usize << start.size_code();
-        let event = rest.range(0, len)?;
+        let (start, _) = self.ring.peek()?;
+        // With a constant length, the copying and the zeroing are a few plain moves.
+        match start.size_code() {
+            1 => self.take::<16>(start.kind()),
+            2 => self.take::<32>(start.kind()),
+            _ => self.take::<64>(start.kind()),
+        }
+    }
+
+    #[inline(always)]
+    fn take<const LEN: usize>(&mut self, kind: EventType) -> Option<Report> {
+        let event = self.ring.peek()?.1.range(0, LEN)?;
         // An event's last bytes hold its code just where the shortest kind does.
-        let (end, _) = event.skip(len.checked_sub(Event::SIZE)?).read::<Event>()?;
+        let (end, _) = event.skip(LEN - Event::SIZE).read::<Event>()?;
         if end.code() == Code::PENDING {
             return None;
         }
         Barrier::DmaRead.issue();
         let mut target = TargetEvent::new();
-        Landing::from(target.as_mut_bytes()).copy_from(event);
-        self.ring.advance_by(len).ok()?;
+        Landing::from(&mut target.as_mut_bytes()[..LEN]).copy_from(event);
+        self.ring.advance_by(LEN).ok()?;
         self.unreleased += 1;
         if self.unreleased == limits::EVENT_BATCH {
             self.unreleased = 0;
@@ -110,7 +119,7 @@ impl EventQueue {
             unsafe { self.state.write(self.ring.doorbell()) };
         }
         Some(Report {
-            kind: start.kind(),
+            kind,
             code: end.code(),
             target,
         })
