@@ -1,5 +1,6 @@
 //! The few kernel services that the engine and several providers share.
 
+mod clock;
 mod door;
 mod poller;
 mod socket;
@@ -9,6 +10,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+pub use clock::FineClock;
 pub use door::{Door, Verdict};
 pub use poller::{Interest, Poller};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};

@@ -12,6 +12,7 @@ use std::{fmt, io};
 
 use rustix::event::{EventfdFlags, eventfd};
 use tautline_hw::datagram::Datagram;
+use tautline_hw::os::FineClock;
 use tautline_hw::shared::Landing;
 use tautline_hw::{
     Access, Address, Arm, Busy, Caps, Described, Driver, Exposure, Frame, LinkCounters, Loss,
@@ -35,6 +36,8 @@ pub struct Reliable<D: Datagram> {
     minder: Option<JoinHandle<()>>,
     /// Whether the engine too must go by the link's clock.
     has_own_clock: bool,
+    /// The peer of the last send, if that left no backlog. Only another send can make one.
+    cleared: Option<PeerId>,
 }
 
 struct Shared<D: Datagram> {
@@ -49,6 +52,7 @@ struct Shared<D: Datagram> {
 struct State<D: Datagram> {
     link: D,
     board: Switchboard<D>,
+    clock: FineClock,
     is_armed: bool,
     /// Whether the minder has taken packets since the last poll.
     was_minded: bool,
@@ -57,8 +61,8 @@ struct State<D: Datagram> {
 
 impl<D: Datagram> State<D> {
     #[inline(always)]
-    fn now(&self) -> Nanos {
-        self.link.now().as_nanos() as Nanos
+    fn now(&mut self) -> Nanos {
+        self.clock.now(|| self.link.now().as_nanos() as Nanos)
     }
 }
 
@@ -93,8 +97,7 @@ impl<D: Datagram> Reliable<D> {
     /// Wraps a simulated link. It starts no thread, opens no descriptor, and takes all its time
     /// from [`Datagram::now`]. Also returns one step of the thread's work, for the caller to run.
     pub fn simulated(link: D, setup: &Setup) -> (Self, impl Fn() + use<D>) {
-        let mut reliable = Self::around(link, setup, None);
-        reliable.has_own_clock = true;
+        let reliable = Self::around(link, setup, None);
         let shared = Arc::downgrade(&reliable.shared);
         let mind = move || {
             if let Some(shared) = shared.upgrade() {
@@ -105,8 +108,10 @@ impl<D: Datagram> Reliable<D> {
     }
 
     fn around(link: D, setup: &Setup, bell: Option<OwnedFd>) -> Self {
+        let is_simulated = bell.is_none();
         let state = State {
             link,
+            clock: FineClock::new(is_simulated),
             board: Switchboard::new(setup),
             is_armed: false,
             was_minded: false,
@@ -121,7 +126,8 @@ impl<D: Datagram> Reliable<D> {
             }),
             fds: Vec::new(),
             minder: None,
-            has_own_clock: false,
+            has_own_clock: is_simulated,
+            cleared: None,
         }
     }
 
@@ -208,7 +214,8 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
         if !more {
             state.link.flush();
         }
-        outcome
+        self.cleared = (outcome == Ok(true)).then_some(to);
+        outcome.map(drop)
     }
 
     #[inline]
@@ -223,7 +230,7 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
         let now = state.now();
         let State { link, board, .. } = state;
         let mut moved = link.poll(&mut board.intake(&mut *sink, now));
-        if board.is_active() {
+        if board.is_active(now, moved) {
             board.advance(link, now);
             if board.has_reports() {
                 moved |= board.report(link, sink, now, !moved);
@@ -277,7 +284,7 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
 
     #[inline]
     fn has_backlog(&self, peer: PeerId) -> bool {
-        self.shared.lock().board.has_backlog(peer)
+        self.cleared != Some(peer) && self.shared.lock().board.has_backlog(peer)
     }
 
     fn is_settled(&mut self, peer: PeerId) -> bool {

@@ -151,6 +151,57 @@ fn loss_for(reason: u8) -> Loss {
 }
 
 impl<D: Datagram, A: Audience> Intake<'_, D, A> {
+    /// Takes a packet if it is the next frame of a connection on which all is well. Nothing is then
+    /// left to do but the acknowledgement.
+    #[inline(always)]
+    fn routine(&mut self, head: Head, body: Payload<'_>) -> Option<()> {
+        let (board, now) = (&mut *self.board, self.now);
+        let connection = board.connections.get_mut(head.slot())?;
+        let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
+        let context = Context {
+            key: connection.far.inbound_key,
+            seq: receiver.next_seq(),
+            ack: head.ack(sender.next_seq()),
+            sum: 0,
+        };
+        let peer = connection.peer?;
+        let is_well = connection.is_open && connection.ending.is_none() && sender.is_calm();
+        let is_next = head.has_seq(context.seq) && receiver.holds_nothing();
+        (is_well && is_next && head.is_genuine(context)).then_some(())?;
+        sender.acknowledge_calmly(context.ack, now, D::LINK, &mut board.common.pool);
+        receiver.pass_alone();
+        receiver.ack_at = receiver.ack_at.min(now + ACK_DELAY);
+        connection.was_heard = true;
+        (board.timers).set(&mut connection.is_timed, head.slot(), receiver.ack_at);
+        self.audience.frame(peer, head.kind(), head.word(), body);
+        Some(())
+    }
+
+    /// Takes any packet.
+    #[inline(never)]
+    fn examine(&mut self, head: Head, body: Payload<'_>, origin: impl FnOnce() -> Option<D::Path>) {
+        let purpose = head.purpose().filter(|_| body.len() <= MAX_BODY);
+        let verdict = match purpose {
+            None => None,
+            Some(purpose @ (Purpose::Hello | Purpose::Probe | Purpose::Reset)) => {
+                self.greeting(head, purpose, body, origin)
+            }
+            Some(purpose) if D::LINK.checked => self.numbered(head, purpose, body, 0),
+            Some(purpose) => {
+                // The checksum must be of the very bytes that are used.
+                let mut copy = self.board.common.pool.take(body.len());
+                body.append_to(&mut copy);
+                let verdict = self.numbered(head, purpose, copy[..].into(), sum::<D>(&copy));
+                self.board.common.pool.give(copy);
+                verdict
+            }
+        };
+        // The spare copies of a close find their connection gone.
+        if verdict.is_none() && purpose != Some(Purpose::Close) {
+            self.rejected();
+        }
+    }
+
     /// Takes a packet of a connection. `None` rejects it.
     #[inline(always)]
     fn numbered(
@@ -303,25 +354,9 @@ impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
         origin: impl FnOnce() -> Option<D::Path>,
     ) {
         let head = Head::of(header);
-        let purpose = head.purpose().filter(|_| body.len() <= MAX_BODY);
-        let verdict = match purpose {
-            None => None,
-            Some(purpose @ (Purpose::Hello | Purpose::Probe | Purpose::Reset)) => {
-                self.greeting(head, purpose, body, origin)
-            }
-            Some(purpose) if D::LINK.checked => self.numbered(head, purpose, body, 0),
-            Some(purpose) => {
-                // The checksum must be of the very bytes that are used.
-                let mut copy = self.board.common.pool.take(body.len());
-                body.append_to(&mut copy);
-                let verdict = self.numbered(head, purpose, copy[..].into(), sum::<D>(&copy));
-                self.board.common.pool.give(copy);
-                verdict
-            }
-        };
-        // The spare copies of a close find their connection gone.
-        if verdict.is_none() && purpose != Some(Purpose::Close) {
-            self.rejected();
+        let is_plain = A::IS_PRESENT && D::LINK.checked && head.is_data() && body.len() <= MAX_BODY;
+        if !is_plain || self.routine(head, body).is_none() {
+            self.examine(head, body, origin);
         }
     }
 

@@ -20,6 +20,7 @@ pub struct RoundTrip {
     smoothed: Nanos,
     variation: Nanos,
     least: Nanos,
+    timeout: Nanos,
 }
 
 impl RoundTrip {
@@ -27,9 +28,10 @@ impl RoundTrip {
         smoothed: FIRST_TIMEOUT,
         variation: 0,
         least: NEVER,
+        timeout: FIRST_TIMEOUT + MIN_MARGIN + ACK_DELAY,
     };
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, sample: Nanos) {
         if self.least == NEVER {
             (self.smoothed, self.variation) = (sample, sample / 2);
@@ -40,12 +42,13 @@ impl RoundTrip {
             self.smoothed = (7 * self.smoothed + sample) / 8;
         }
         self.least = self.least.min(sample);
+        self.timeout = self.smoothed + (4 * self.variation).max(MIN_MARGIN) + ACK_DELAY;
     }
 
     /// How long to wait for an acknowledgement.
-    #[inline]
+    #[inline(always)]
     pub fn timeout(&self) -> Nanos {
-        self.smoothed + (4 * self.variation).max(MIN_MARGIN) + ACK_DELAY
+        self.timeout
     }
 
     /// The timeout after `misses` in a row. `dice` spreads out senders that lost packets together.
@@ -115,7 +118,7 @@ impl Window {
     }
 
     /// Notes that `count` packets arrived, out of `in_flight`.
-    #[inline]
+    #[inline(always)]
     pub fn arrived(&mut self, count: u32, in_flight: u32) {
         // A window that is not used has not been shown to fit.
         if 2 * in_flight < self.size {

@@ -230,6 +230,34 @@ impl<D: Datagram> Connection<D> {
         (&mut self.sender, outlet)
     }
 
+    /// Sends a frame that is one packet and has nothing to wait for, and only then keeps a copy.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        link: &mut D,
+        frame: Frame<'_>,
+        now: Nanos,
+        pool: &mut Pool,
+    ) -> bool {
+        let len = frame.body.len();
+        let is_plain = D::LINK.checked && frame.head.is_empty() && len <= self.piece;
+        let is_ready = self.is_open && self.ending.is_none() && pool.outgoing <= OUTGOING_BUDGET;
+        if !(is_plain && is_ready && self.sender.can_launch(weight(len))) {
+            return false;
+        }
+        let packet = Packet::new(frame.kind, frame.word, len, 0);
+        let (sender, mut outlet) = self.split(link);
+        let purpose = sender.next_purpose();
+        if (outlet.emit(purpose, sender.next_seq(), &packet, frame.body)).is_err() {
+            return false;
+        }
+        let packet = sender.push_sent(packet, purpose, now, pool);
+        if !D::LINK.reliable {
+            packet.keep(frame.body, pool);
+        }
+        true
+    }
+
     /// Queues a frame whole, or not at all.
     #[inline(always)]
     pub fn accept(
@@ -269,23 +297,16 @@ impl<D: Datagram> Connection<D> {
 
     #[inline(always)]
     fn queue(&mut self, link: &mut D, piece: Frame<'_>, now: Nanos, pool: &mut Pool) {
-        let len = piece.payload_len();
-        let mut packet = Packet::new(piece.kind, piece.word, len, Vec::new(), 0);
-        let needs_no_copy = D::LINK.reliable && D::LINK.checked && piece.head.is_empty();
-        let is_open = self.is_open;
-        let (sender, mut outlet) = self.split(link);
-        if needs_no_copy && is_open && !sender.has_unsent() && sender.is_window_open() {
-            let (purpose, seq) = (sender.next_purpose(), sender.next_seq());
-            if outlet.emit(purpose, seq, &packet, piece.body).is_ok() {
-                sender.push(packet, pool);
-                return sender.mark_sent(now);
-            }
+        if self.send_at_once(link, piece, now, pool) {
+            return;
         }
-        packet.body = pool.take(len);
-        packet.body.extend_from_slice(piece.head);
-        piece.body.append_to(&mut packet.body);
-        packet.sum = sum::<D>(&packet.body);
-        sender.push(packet, pool);
+        let len = piece.payload_len();
+        let mut packet = Packet::new(piece.kind, piece.word, len, 0);
+        packet.long = pool.take(len);
+        packet.long.extend_from_slice(piece.head);
+        piece.body.append_to(&mut packet.long);
+        packet.sum = sum::<D>(&packet.long);
+        self.sender.push(packet, pool);
     }
 
     /// Sends whatever is due, and returns when more will be.
@@ -306,7 +327,7 @@ impl<D: Datagram> Connection<D> {
     fn exchange(&mut self, link: &mut D, now: Nanos, common: &mut Common) -> Result<Nanos, Busy> {
         let (sender, mut outlet) = self.split(link);
         let mut emit = |purpose, seq, packet: &Packet| {
-            outlet.emit(purpose, seq, packet, packet.body[..].into())?;
+            outlet.emit(purpose, seq, packet, packet.body().into())?;
             common.retransmits += u64::from(purpose == Purpose::Repeat);
             Ok(())
         };
@@ -380,7 +401,7 @@ impl<D: Datagram> Connection<D> {
         let mut bits = [0; MIN_BODY];
         let held = self.receiver.describe(&mut bits);
         let word = self.receiver.saw_repeat.into();
-        let packet = Packet::new(reason as u8, word, 0, Vec::new(), sum::<D>(held));
+        let packet = Packet::new(reason as u8, word, 0, sum::<D>(held));
         let (sender, mut outlet) = self.split(link);
         outlet.emit(purpose, sender.next_seq(), &packet, held.into())?;
         (self.receiver.ack_at, self.receiver.saw_repeat) = (NEVER, false);

@@ -15,6 +15,9 @@ pub const MAX_BODY: usize = capacity(SIZES - 1);
 /// The memory that a packet of `len` bytes takes.
 #[inline(always)]
 pub fn weight(len: usize) -> usize {
+    if len <= SMALL {
+        return SMALL + OVERHEAD;
+    }
     capacity(shelf(len)) + OVERHEAD
 }
 
@@ -44,7 +47,7 @@ pub struct Pool {
 
 impl Pool {
     /// An empty buffer with room for `len` bytes, which is at most [`MAX_BODY`].
-    #[inline]
+    #[inline(never)]
     pub fn take(&mut self, len: usize) -> Vec<u8> {
         let Some(buffer) = self.shelves[shelf(len)].pop() else {
             return Vec::with_capacity(capacity(shelf(len)));
@@ -53,7 +56,7 @@ impl Pool {
         buffer
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn give(&mut self, mut buffer: Vec<u8>) {
         if buffer.capacity() >= SMALL && self.spare < MAX_SPARE {
             buffer.clear();

@@ -79,6 +79,12 @@ impl Receiver {
         self.held.pop_front();
     }
 
+    /// As [`Receiver::pass`], when nothing is held.
+    #[inline(always)]
+    pub fn pass_alone(&mut self) {
+        self.next += 1;
+    }
+
     /// Keeps a new packet that is in the window.
     pub fn hold(&mut self, seq: u64, packet: Held, pool: &mut Pool) {
         let at = (seq - self.next) as usize;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use tautline_hw::shared::{Landing, Payload};
 use tautline_hw::{Busy, Link};
 
 use super::congestion::{RoundTrip, Window};
@@ -14,14 +15,18 @@ const FIRST_TOLERANCE: u8 = 3;
 const MAX_TOLERANCE: u8 = 96;
 /// An acknowledgement is asked for at least this often, in packets.
 const MAX_UNASKED: u32 = 64;
+/// A body up to this long needs no buffer.
+const SHORT: usize = 16;
 
 /// A frame, or a piece of one, on its way.
 #[derive(Debug)]
 pub struct Packet {
     pub kind: u8,
     pub word: u64,
-    /// Empty once it cannot be needed again.
-    pub body: Vec<u8>,
+    /// The body is in one of these two, until it cannot be needed again.
+    short: [u8; SHORT],
+    short_len: u8,
+    pub long: Vec<u8>,
     pub sum: u32,
     weight: u32,
     fate: Fate,
@@ -42,17 +47,39 @@ enum Fate {
 impl Packet {
     /// `len` is the length of the body, also if none is kept.
     #[inline(always)]
-    pub fn new(kind: u8, word: u64, len: usize, body: Vec<u8>, sum: u32) -> Self {
+    pub fn new(kind: u8, word: u64, len: usize, sum: u32) -> Self {
         Self {
             kind,
             word,
-            body,
+            short: [0; SHORT],
+            short_len: 0,
+            long: Vec::new(),
             sum,
             weight: weight(len) as u32,
             fate: Fate::Unsent,
             repeated: false,
             sent_at: 0,
             stamp: 0,
+        }
+    }
+
+    /// Keeps a copy of the body.
+    #[inline(always)]
+    pub fn keep(&mut self, body: Payload<'_>, pool: &mut Pool) {
+        if body.len() <= SHORT {
+            self.short_len = Landing::from(&mut self.short[..]).copy_from(body) as u8;
+        } else {
+            self.long = pool.take(body.len());
+            body.append_to(&mut self.long);
+        }
+    }
+
+    #[inline(always)]
+    pub fn body(&self) -> &[u8] {
+        if self.long.is_empty() {
+            &self.short[..self.short_len.into()]
+        } else {
+            &self.long
         }
     }
 }
@@ -84,6 +111,8 @@ pub struct Sender {
     stamp: u64,
     /// The highest stamp that is known to have arrived.
     confirmed: u64,
+    /// One past the highest sequence number that has been repeated.
+    repeated_to: u64,
     /// When the timeout began: at the last transmission or the last news.
     waiting_since: Nanos,
     /// When a packet that a later one overtook becomes overdue.
@@ -108,6 +137,7 @@ impl Sender {
             unasked: 0,
             stamp: 0,
             confirmed: 0,
+            repeated_to: 0,
             waiting_since: 0,
             overdue_at: NEVER,
             misses: 0,
@@ -163,11 +193,33 @@ impl Sender {
         self.in_flight < self.window.size()
     }
 
+    /// Whether a new packet may be transmitted now, with none to go before it.
     #[inline(always)]
-    pub fn push(&mut self, packet: Packet, pool: &mut Pool) {
+    pub fn can_launch(&self, weight: usize) -> bool {
+        !self.has_unsent() && self.lost == 0 && self.is_window_open() && self.has_room(1, weight)
+    }
+
+    /// Adds a packet that has just been transmitted, as [`Sender::can_launch`] allowed.
+    #[inline(always)]
+    pub fn push_sent(
+        &mut self,
+        mut packet: Packet,
+        purpose: Purpose,
+        now: Nanos,
+        pool: &mut Pool,
+    ) -> &mut Packet {
+        self.count_sent(purpose);
+        self.stamp += 1;
+        self.waiting_since = now;
+        (packet.fate, packet.stamp, packet.sent_at) = (Fate::InFlight, self.stamp, now);
+        self.push(packet, pool)
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, packet: Packet, pool: &mut Pool) -> &mut Packet {
         self.weight += packet.weight as usize;
         pool.outgoing += packet.weight as usize;
-        self.queue.push_back(packet);
+        self.queue.push_back_mut(packet)
     }
 
     /// The purpose of the next new packet. Four acknowledgements a window keep it moving.
@@ -183,14 +235,13 @@ impl Sender {
 
     /// Notes that the first unsent packet has been transmitted.
     #[inline(always)]
-    pub fn mark_sent(&mut self, now: Nanos) {
-        self.unasked = match self.next_purpose() {
+    fn count_sent(&mut self, purpose: Purpose) {
+        self.unasked = match purpose {
             Purpose::Data => self.unasked + 1,
             _ => 0,
         };
         self.in_flight += 1;
         self.sent += 1;
-        self.launch(self.sent - 1, now);
     }
 
     #[inline(always)]
@@ -199,6 +250,9 @@ impl Sender {
         self.waiting_since = now;
         let packet = &mut self.queue[at];
         packet.repeated = packet.fate != Fate::Unsent;
+        if packet.repeated {
+            self.repeated_to = self.repeated_to.max(self.base + at as u64 + 1);
+        }
         (packet.fate, packet.stamp, packet.sent_at) = (Fate::InFlight, self.stamp, now);
     }
 
@@ -220,15 +274,56 @@ impl Sender {
             at += 1;
         }
         while self.has_unsent() && self.is_window_open() {
-            emit(self.next_purpose(), self.next_seq(), &self.queue[self.sent])?;
-            self.mark_sent(now);
+            let purpose = self.next_purpose();
+            emit(purpose, self.next_seq(), &self.queue[self.sent])?;
+            self.launch(self.sent, now);
+            self.count_sent(purpose);
         }
         Ok(())
     }
 
+    /// Whether every packet of the queue is in flight for the first time, with no doubt about it.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        self.in_flight as usize == self.queue.len()
+            && self.repeated_to <= self.base
+            && self.overdue_at == NEVER
+    }
+
+    /// As [`Sender::acknowledge`] with nothing held, for a sender that [is calm](Sender::is_calm).
+    #[inline(always)]
+    pub fn acknowledge_calmly(&mut self, ack: u64, now: Nanos, link: Link, pool: &mut Pool) {
+        let count = ack.wrapping_sub(self.base);
+        if count == 0 || count > self.in_flight.into() {
+            return;
+        }
+        let (mut weight, mut latest) = (0, (0, 0));
+        for _ in 0..count {
+            let Some(packet) = self.queue.pop_front() else {
+                break;
+            };
+            weight += packet.weight as usize;
+            latest = (packet.stamp, packet.sent_at);
+            if packet.long.capacity() > 0 {
+                pool.give(packet.long);
+            }
+        }
+        self.weight -= weight;
+        pool.outgoing -= weight;
+        if !link.reliable {
+            (self.waiting_since, self.misses) = (now, 0);
+            self.confirmed = self.confirmed.max(latest.0);
+            self.trip.record(now.saturating_sub(latest.1));
+            self.window.arrived(count as u32, self.in_flight);
+        }
+        self.base = ack;
+        self.sent -= count as usize;
+        self.in_flight -= count as u32;
+        self.unasked = self.unasked.min(self.in_flight);
+    }
+
     /// Takes in that the peer has delivered everything before `ack`, and holds the packets from
     /// there on whose bits are set in `held`.
-    #[inline(always)]
     pub fn acknowledge(&mut self, ack: u64, held: &[u8], now: Nanos, link: Link, pool: &mut Pool) {
         if ack > self.next_seq() || (ack <= self.base && held.is_empty()) {
             return;
@@ -288,7 +383,7 @@ impl Sender {
             Fate::Lost => self.lost -= 1,
             Fate::Unsent | Fate::Arrived => return,
         }
-        pool.give(std::mem::take(&mut packet.body));
+        pool.give(std::mem::take(&mut packet.long));
         news.count += 1;
         news.any_repeated |= packet.repeated;
         let first_copy_arrived =
@@ -331,9 +426,10 @@ impl Sender {
         if self.sent == 0 {
             return NEVER;
         }
-        let timeout = self
-            .trip
-            .backed_off(self.misses, mix(self.base, self.stamp));
+        let timeout = match self.misses {
+            0 => self.trip.timeout(),
+            misses => self.trip.backed_off(misses, mix(self.base, self.stamp)),
+        };
         self.overdue_at.min(self.waiting_since + timeout)
     }
 

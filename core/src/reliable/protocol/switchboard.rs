@@ -24,6 +24,29 @@ const GRACE: Nanos = MILLISECOND;
 const BUSY_GRACE: Nanos = 100 * MILLISECOND;
 const NO_SLOT: u32 = u32::MAX;
 
+/// Timers that are due wait for a poll that delivers nothing, or for this many that do.
+const MAX_PUT_OFF: u8 = 8;
+
+/// The connections with a timer running.
+pub(super) struct Timers {
+    /// Like the switchboard's lists, it may name slots that have since been vacated.
+    slots: Vec<u32>,
+    /// No timer is due before this.
+    deadline: Nanos,
+    put_off: u8,
+}
+
+impl Timers {
+    #[inline(always)]
+    pub fn set(&mut self, is_timed: &mut bool, slot: usize, deadline: Nanos) {
+        self.deadline = self.deadline.min(deadline);
+        if !*is_timed {
+            *is_timed = true;
+            self.slots.push(slot as u32);
+        }
+    }
+}
+
 pub struct Switchboard<D: Datagram> {
     pub(super) identity: Identity,
     pub(super) connections: Slab<Connection<D>>,
@@ -34,10 +57,7 @@ pub struct Switchboard<D: Datagram> {
     /// Connections that the link serves as another provider would.
     fallbacks: u64,
     nonces: u64,
-    /// Connections with a timer running. The lists may name slots that have since been vacated.
-    timed: Vec<u32>,
-    /// No timer is due before this.
-    deadline: Nanos,
+    pub(super) timers: Timers,
     /// Connections that packets have come for since they were last served.
     pub(super) touched: Vec<u32>,
     /// Connections with something for the engine.
@@ -68,8 +88,11 @@ impl<D: Datagram> Switchboard<D> {
             rejected: 0,
             fallbacks: 0,
             nonces: 0,
-            timed: Vec::new(),
-            deadline: NEVER,
+            timers: Timers {
+                slots: Vec::new(),
+                deadline: NEVER,
+                put_off: 0,
+            },
             touched: Vec::new(),
             reportable: VecDeque::new(),
             errands: Vec::new(),
@@ -203,6 +226,7 @@ impl<D: Datagram> Switchboard<D> {
         self.operations.remove(&token);
     }
 
+    /// Takes a frame, and says whether it is certain that nothing waits to be sent to the peer.
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -210,12 +234,30 @@ impl<D: Datagram> Switchboard<D> {
         to: PeerId,
         frame: Frame<'_>,
         now: Nanos,
-    ) -> Result<(), Busy> {
+    ) -> Result<bool, Busy> {
         let slot = self.slot_of(to);
         let connection = self.connections.get_mut(slot).ok_or(Busy)?;
-        connection.accept(link, frame, now, &mut self.common.pool)?;
+        if !connection.send_at_once(link, frame, now, &mut self.common.pool) {
+            return self.send_in_turn(link, slot, frame, now);
+        }
+        if !D::LINK.reliable {
+            let deadline = connection.sender.deadline();
+            self.timers.set(&mut connection.is_timed, slot, deadline);
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn send_in_turn(
+        &mut self,
+        link: &mut D,
+        slot: usize,
+        frame: Frame<'_>,
+        now: Nanos,
+    ) -> Result<bool, Busy> {
+        self.connections[slot].accept(link, frame, now, &mut self.common.pool)?;
         self.serve(link, slot, now);
-        Ok(())
+        Ok(!self.connections[slot].sender.has_unsent())
     }
 
     /// Lets a connection send what is due, and lists it for what it needs next.
@@ -223,22 +265,25 @@ impl<D: Datagram> Switchboard<D> {
     pub(super) fn serve(&mut self, link: &mut D, slot: usize, now: Nanos) {
         let connection = &mut self.connections[slot];
         let deadline = connection.service(link, now, &mut self.common);
-        self.deadline = self.deadline.min(deadline);
-        if deadline != NEVER && !std::mem::replace(&mut connection.is_timed, true) {
-            self.timed.push(slot as u32);
+        if deadline != NEVER {
+            self.timers.set(&mut connection.is_timed, slot, deadline);
         }
         if connection.has_report() && !std::mem::replace(&mut connection.is_reportable, true) {
             self.reportable.push_back(slot as u32);
         }
     }
 
-    /// Whether [`Switchboard::advance`] or [`Switchboard::report`] could have anything to do.
+    /// Whether to call [`Switchboard::advance`] and [`Switchboard::report`] after a poll.
     #[inline(always)]
-    pub fn is_active(&self) -> bool {
-        self.deadline != NEVER
-            || !self.touched.is_empty()
-            || !self.errands.is_empty()
-            || self.has_reports()
+    pub fn is_active(&mut self, now: Nanos, has_delivered: bool) -> bool {
+        if self.timers.deadline <= now {
+            // What was just delivered comes first, and its answer may carry the acknowledgement.
+            if !has_delivered || self.timers.put_off == MAX_PUT_OFF {
+                return true;
+            }
+            self.timers.put_off += 1;
+        }
+        !self.touched.is_empty() || !self.errands.is_empty() || self.has_reports()
     }
 
     #[inline(always)]
@@ -247,11 +292,11 @@ impl<D: Datagram> Switchboard<D> {
     }
 
     /// Answers what has arrived, and serves the timers.
-    #[inline(always)]
+    #[inline(never)]
     pub fn advance(&mut self, link: &mut D, now: Nanos) {
         if !self.errands.is_empty() {
             self.run_errands(link, now);
-        } else if self.touched.is_empty() && now < self.deadline {
+        } else if self.touched.is_empty() && now < self.timers.deadline {
             return;
         }
         while let Some(slot) = self.touched.pop() {
@@ -260,15 +305,15 @@ impl<D: Datagram> Switchboard<D> {
                 self.serve(link, slot as usize, now);
             }
         }
-        if self.deadline <= now {
+        if self.timers.deadline <= now {
             self.serve_timers(link, now, false);
         }
         link.flush();
     }
 
     fn serve_timers(&mut self, link: &mut D, now: Nanos, hurry_acks: bool) {
-        self.deadline = NEVER;
-        self.timed.retain(|&slot| {
+        (self.timers.deadline, self.timers.put_off) = (NEVER, 0);
+        self.timers.slots.retain(|&slot| {
             let connection = self.connections.get_mut(slot as usize);
             let Some(connection) = connection.filter(|connection| connection.is_timed) else {
                 return false;
@@ -277,7 +322,7 @@ impl<D: Datagram> Switchboard<D> {
                 connection.receiver.ack_at = now;
             }
             let deadline = connection.service(link, now, &mut self.common);
-            self.deadline = self.deadline.min(deadline);
+            self.timers.deadline = self.timers.deadline.min(deadline);
             connection.is_timed = deadline != NEVER;
             connection.is_timed
         });
@@ -288,9 +333,9 @@ impl<D: Datagram> Switchboard<D> {
         self.serve_timers(link, now, true);
         link.flush();
         if self.connections.is_empty() {
-            return self.deadline;
+            return self.timers.deadline;
         }
-        self.deadline.min(self.upkeep.next_at)
+        self.timers.deadline.min(self.upkeep.next_at)
     }
 
     /// Admits new peers, delivers held frames and reports ends. Says whether it did any of that.

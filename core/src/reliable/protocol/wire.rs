@@ -5,6 +5,8 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const SLOT_BITS: u32 = 20;
+/// They keep small numbers and a key of 0 from making a product small.
+const SALTS: [u64; 2] = [0x243f_6a88_85a3_08d3, 0x9e37_79b9_7f4a_7c15];
 /// How many connections an endpoint can tell apart.
 pub const SLOTS: usize = 1 << SLOT_BITS;
 
@@ -88,9 +90,10 @@ impl Head {
     #[inline(always)]
     fn expected_check(&self, context: Context) -> u32 {
         let label = u64::from(self.label.get()) << 32 | u64::from(context.sum);
-        let numbers = mix(mix(context.key, context.seq), context.ack);
-        let contents = mix(mix(!context.key, self.word.get()), label);
-        (mix(numbers, contents) >> 32) as u32
+        let (left, right) = (context.key ^ SALTS[0], context.key ^ SALTS[1]);
+        let numbers = fold(left ^ context.seq, right ^ context.ack);
+        let contents = fold(left ^ self.word.get(), right ^ label);
+        (fold(left ^ numbers, right ^ contents) >> 32) as u32
     }
 
     #[inline(always)]
@@ -100,6 +103,17 @@ impl Head {
         [Data, Urgent, Repeat, Ack, Close, Hello, Probe, Reset]
             .get(code)
             .copied()
+    }
+
+    #[inline(always)]
+    pub fn is_data(&self) -> bool {
+        (self.label.get() >> SLOT_BITS) & 0xf == Purpose::Data as u32
+    }
+
+    /// Whether its sequence number could be `seq`.
+    #[inline(always)]
+    pub fn has_seq(&self, seq: u64) -> bool {
+        self.seq == seq as u16
     }
 
     #[inline(always)]
@@ -164,7 +178,12 @@ pub fn key(from_nonce: u64, to_nonce: u64) -> u64 {
 /// Stirs a value into a state. It guards against accidents and blind guesses, and is no cipher.
 #[inline(always)]
 pub fn mix(state: u64, value: u64) -> u64 {
-    let product = u128::from(state ^ value ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    fold(state ^ value ^ SALTS[0], SALTS[1])
+}
+
+#[inline(always)]
+fn fold(left: u64, right: u64) -> u64 {
+    let product = u128::from(left) * u128::from(right);
     product as u64 ^ (product >> 64) as u64
 }
 
