@@ -59,7 +59,8 @@ static struct fi_info *best_offer(const char *provider) {
     return offer;
 }
 
-void library_start(const char *transport, struct address *own) {
+void library_start(const char *transport, size_t longest, struct address *own) {
+    (void)longest;
     struct fi_info *offer = best_offer(transport);
     struct fi_av_attr table = {.type = FI_AV_TABLE};
     struct fi_cq_attr queue = {.format = FI_CQ_FORMAT_TAGGED};

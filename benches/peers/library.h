@@ -12,8 +12,8 @@ struct address {
     unsigned char bytes[4096];
 };
 
-/* Opens an endpoint that is reachable only from this host. */
-void library_start(const char *transport, struct address *own);
+/* Opens an endpoint that is reachable only from this host, for messages up to `longest`. */
+void library_start(const char *transport, size_t longest, struct address *own);
 void library_connect(const struct address *other);
 void library_stop(void);
 

@@ -1,37 +1,31 @@
 /* Times a library between two pinned, polling processes, and prints a line of JSON with the keys
- * that `tautline bench` uses. docs/comparison.md describes the method. */
-#define _GNU_SOURCE
+ * that `tautline bench` uses. docs/performance.md describes the method. */
 #include "library.h"
+#include "ranks.h"
 
 #include <err.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <time.h>
-#include <unistd.h>
 
 #define SAMPLES 15
+/* What a test that overruns its time still has to take. */
+#define MIN_SAMPLES 3
+#define MAX_SINGLE_ROUNDS (1L << 20)
 #define PAGE 4096
 
 /* The two ranks' meeting place, outside the library under test. */
 static struct {
     struct address addresses[2];
-    atomic_long rounds_per_sample;
+    atomic_long rounds;
     atomic_uint arrivals;
 } *board;
 
 static struct {
-    const char *transport, *kind;
     size_t size;
     double seconds;
     bool streaming;
@@ -86,26 +80,39 @@ static void run_round(void) {
         verify_incoming();
 }
 
-static double seconds_per_round(long rounds) {
-    struct timespec begin, end;
-    clock_gettime(CLOCK_MONOTONIC, &begin);
-    for (long left = rounds; left > 0; left--)
-        run_round();
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    return ((end.tv_sec - begin.tv_sec) + (end.tv_nsec - begin.tv_nsec) / 1e9) / rounds;
+/* Both ranks get the leader's number. */
+static long agree(long rounds) {
+    if (leading)
+        board->rounds = rounds;
+    meet(true);
+    rounds = board->rounds;
+    meet(true);
+    return rounds;
 }
 
-/* Warms up with ever longer trials, and returns how many rounds fill one sample. */
-static long calibrate(void) {
-    double wanted = test.seconds / SAMPLES;
-    seconds_per_round(2); /* Connecting is slow, and says nothing about what follows. */
-    for (long trial = 4; !board->rounds_per_sample; trial *= 2) {
-        double each = seconds_per_round(trial);
-        if (leading && each * trial >= wanted / 2)
-            board->rounds_per_sample = wanted / each + 1;
-        meet(true);
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static double ns_per_round(long rounds) {
+    int64_t begin = now_ns();
+    for (long left = rounds; left > 0; left--)
+        run_round();
+    return (double)(now_ns() - begin) / rounds;
+}
+
+/* Runs ever longer trials for about `ns`, and returns the fastest one's time for a round. */
+static double warm_up(double ns) {
+    ns_per_round(1); /* Connecting is slow, and says nothing about what follows. */
+    int64_t begin = now_ns();
+    double fastest = ns_per_round(1);
+    for (long trial = 2; agree(now_ns() - begin < ns); trial *= 2) {
+        double each = ns_per_round(trial);
+        fastest = each < fastest ? each : fastest;
     }
-    return board->rounds_per_sample;
+    return fastest;
 }
 
 static int by_value(const void *left, const void *right) {
@@ -113,14 +120,54 @@ static int by_value(const void *left, const void *right) {
     return difference < 0 ? -1 : difference > 0;
 }
 
-static void report(double round_seconds) {
-    double messages_per_second = STREAM_DEPTH / round_seconds;
-    if (!test.streaming)
-        printf("{\"latency_ns\": %g}\n", round_seconds / 2 * 1e9);
-    else if (strcmp(test.kind, "rate") == 0)
-        printf("{\"mmsg_per_s\": %g}\n", messages_per_second / 1e6);
-    else
-        printf("{\"gb_per_s\": %g}\n", messages_per_second * test.size / 1e9);
+/* The median time of a round, over samples that take about `ns` together. */
+static double median_round(double ns, double estimate) {
+    double samples[SAMPLES];
+    long rounds = agree(ns / SAMPLES / estimate + 1);
+    int64_t begin = now_ns();
+    int count = 0;
+    do
+        samples[count++] = ns_per_round(rounds);
+    while (count < SAMPLES && agree(count < MIN_SAMPLES || now_ns() - begin < 1.25 * ns));
+    qsort(samples, count, sizeof samples[0], by_value);
+    return samples[count / 2];
+}
+
+/* Times single rounds for about `ns`, each with one reading of the clock, and prints the result. */
+static void report_latency(double ns, double round_ns) {
+    long count = agree(ns / round_ns + 1);
+    count = count < MAX_SINGLE_ROUNDS ? count : MAX_SINGLE_ROUNDS;
+    static double halves[MAX_SINGLE_ROUNDS];
+    /* No page may fault in while the clock runs. */
+    memset(halves, 0xff, count * sizeof halves[0]);
+    meet(true);
+    if (!leading) {
+        ns_per_round(count);
+        return;
+    }
+    int64_t last = now_ns();
+    for (long index = 0; index < count; index++) {
+        run_round();
+        int64_t now = now_ns();
+        halves[index] = (now - last) / 2.0;
+        last = now;
+    }
+    qsort(halves, count, sizeof halves[0], by_value);
+    printf("{\"latency_ns\": %g, \"p50_ns\": %g, \"p99_ns\": %g, \"p999_ns\": %g}\n", round_ns / 2,
+           halves[count / 2], halves[count * 99 / 100], halves[count * 999 / 1000]);
+}
+
+/* Divides the time as `tautline bench` does. */
+static void measure(void) {
+    double ns = test.seconds * 1e9, estimate = warm_up(ns / 20);
+    if (!test.streaming) {
+        report_latency(0.2 * ns, median_round(0.7 * ns, estimate));
+        return;
+    }
+    double messages_per_ns = STREAM_DEPTH / median_round(0.9 * ns, estimate);
+    if (leading)
+        printf("{\"mmsg_per_s\": %g, \"gb_per_s\": %g}\n", messages_per_ns * 1e3,
+               messages_per_ns * test.size);
 }
 
 static unsigned char *touched_buffer(void) {
@@ -130,75 +177,27 @@ static unsigned char *touched_buffer(void) {
     return memset(buffer, 0xa5, test.size);
 }
 
-/* NAMESPACES="A B" puts each rank in a network namespace that `ip netns` made. */
-static void enter_namespace(int rank) {
-    char names[2][NAME_MAX + 1], path[PATH_MAX];
-    const char *wanted = getenv("NAMESPACES");
-    if (!wanted)
-        return;
-    if (sscanf(wanted, "%255s %255s", names[0], names[1]) != 2)
-        errx(2, "NAMESPACES must hold two names");
-    snprintf(path, sizeof path, "/run/netns/%s", names[rank]);
-    if (setns(open(path, O_RDONLY), CLONE_NEWNET))
-        err(1, "cannot enter %s", path);
-}
-
-static void run_rank(int rank, int cpu) {
-    cpu_set_t only;
-    CPU_ZERO(&only);
-    CPU_SET(cpu, &only);
-    if (sched_setaffinity(0, sizeof only, &only))
-        err(1, "cannot run on CPU %d", cpu);
-    enter_namespace(rank);
-    leading = rank == 0;
-    outgoing = touched_buffer();
-    incoming = touched_buffer();
-
-    library_start(test.transport, &board->addresses[rank]);
-    meet(false);
-    library_connect(&board->addresses[1 - rank]);
-    meet(false);
-
-    long rounds = calibrate();
-    double samples[SAMPLES];
-    for (int sample = 0; sample < SAMPLES; sample++)
-        samples[sample] = seconds_per_round(rounds);
-    qsort(samples, SAMPLES, sizeof samples[0], by_value);
-    meet(true);
-    if (leading)
-        report(samples[SAMPLES / 2]);
-    library_stop();
-}
-
 int main(int argc, char **argv) {
     int cpus[2];
     if (argc != 6 || sscanf(argv[3], "%zu", &test.size) != 1 || test.size < sizeof serial ||
         sscanf(argv[4], "%d,%d", &cpus[0], &cpus[1]) != 2 ||
         sscanf(argv[5], "%lf", &test.seconds) != 1)
         errx(2, "usage: TRANSPORT lat|rate|bw BYTES CPU,CPU SECONDS, with 8 bytes or more");
-    test.transport = argv[1];
-    test.kind = argv[2];
-    test.streaming = strcmp(test.kind, "lat") != 0;
+    test.streaming = strcmp(argv[2], "lat") != 0;
 
-    board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (board == MAP_FAILED)
-        err(1, "mmap");
-    for (int rank = 0; rank < 2; rank++) {
-        pid_t child = fork();
-        if (child < 0)
-            err(1, "fork");
-        if (child == 0) {
-            /* The parent leaves when one rank fails, and that stops the other's polling. */
-            prctl(PR_SET_PDEATHSIG, SIGTERM);
-            run_rank(rank, cpus[rank]);
-            return 0;
-        }
-    }
-    for (int status; wait(&status) > 0;) {
-        if (WIFSIGNALED(status))
-            errx(1, "a rank died: %s", strsignal(WTERMSIG(status)));
-        if (status)
-            return 1;
-    }
+    void *shared;
+    int rank = ranks_start(argv, cpus, sizeof *board, &shared);
+    board = shared;
+    leading = rank == 0;
+    outgoing = touched_buffer();
+    incoming = touched_buffer();
+
+    library_start(argv[1], test.size, &board->addresses[rank]);
+    meet(false);
+    library_connect(&board->addresses[1 - rank]);
+    meet(false);
+    measure();
+    meet(true);
+    library_stop();
     return 0;
 }

@@ -20,7 +20,8 @@ static void must(const char *action, ucs_status_t status) {
         errx(1, "UCX cannot %s: %s", action, ucs_status_string(status));
 }
 
-void library_start(const char *transport, struct address *own) {
+void library_start(const char *transport, size_t longest, struct address *own) {
+    (void)longest;
     ucp_config_t *config;
     must("read its settings", ucp_config_read(NULL, NULL, &config));
     must("choose the transport", ucp_config_modify(config, "TLS", transport));

@@ -1,20 +1,35 @@
 //! Builds and runs the programs that are compared.
 
-use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::Options;
-use crate::test::{Provider, Test, name};
+use crate::library::Library;
+use crate::placement::{self, Effort};
+use crate::report::Row;
+use crate::test::{Flag, Provider, Test, name};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Library {
-    Tautline,
-    Ucx,
-    Libfabric,
+/// How much to measure, where the options do not say.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub runs: u16,
+    pub seconds: f64,
+    /// After this long, one run of each entrant is enough.
+    pub limit: Duration,
+}
+
+impl Pace {
+    /// For one test.
+    pub const THOROUGH: Self = Self {
+        runs: 5,
+        seconds: 0.25,
+        limit: Duration::from_secs(12),
+    };
 }
 
 pub struct Contenders<'a> {
@@ -26,7 +41,8 @@ pub struct Contenders<'a> {
 impl<'a> Contenders<'a> {
     pub fn prepare(options: &'a Options) -> Result<Self> {
         let benches = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let clients = output(&mut Command::new(benches.join("peers/build")))?;
+        let mut build = Command::new(benches.join("peers/build"));
+        let clients = output(build.args(Library::peers().map(Library::program)))?;
         let tautline = match &options.tautline {
             None if options.peers_only => None,
             None => Some(build_tautline(benches)?),
@@ -39,54 +55,93 @@ impl<'a> Contenders<'a> {
         })
     }
 
-    pub fn of(&self, test: &Test) -> Vec<Entrant> {
-        let (ucx, libfabric) = match test.provider {
-            Provider::Shm => (Some("sm"), "shm"),
-            Provider::Tcp => (Some("tcp"), "tcp"),
-            Provider::Udp => (None, "udp;ofi_rxd"),
+    pub fn version(&self, peer: Library) -> Result<String> {
+        let path = self.clients.join(peer.program()).with_extension("version");
+        let version = fs::read_to_string(&path).with_context(|| format!("{path:?}"))?;
+        Ok(version.trim().to_owned())
+    }
+
+    /// Gives a row for each test, all from one placement.
+    pub fn measure(&self, tests: &[Test], libraries: &[Library], pace: Pace) -> Result<Vec<Row>> {
+        let options = self.options;
+        let seconds = options.seconds.unwrap_or(pace.seconds);
+        let entrants: Vec<_> = (tests.iter())
+            .flat_map(|test| {
+                let entrant = move |library: &Library| self.entrant(*library, *test, seconds);
+                libraries.iter().filter_map(entrant)
+            })
+            .collect();
+        let as_long_as_it_takes = options.runs.is_some() || options.seconds.is_some();
+        let effort = Effort {
+            runs: options.runs.unwrap_or(pace.runs).into(),
+            time: if as_long_as_it_takes {
+                Duration::MAX
+            } else {
+                pace.limit
+            },
+            within_ns: options.within.unwrap_or(f64::INFINITY),
         };
-        let libfabric = self.options.libfabric.as_deref().unwrap_or(libfabric);
-        let (provider, kind, size) = (name(test.provider), name(test.kind), test.size.to_string());
-        let [a, b] = self.options.cpus;
-        let (cpus, seconds) = (format!("{a},{b}"), self.options.seconds.to_string());
-        let entrant = |library, program: PathBuf, arguments: &[&str]| Entrant {
-            library,
+        let probe = || placement::cache_line_ns(options.cpus);
+        let run = |index: usize| entrants[index].run();
+        let steady = placement::sample_in_turns(entrants.len(), effort, probe, run)?;
+        let row = |test: &Test| Row {
             test: *test,
-            program,
-            arguments: arguments.iter().map(OsString::from).collect(),
-            limit_seconds: 60 + 4 * self.options.seconds as u64,
+            cache_line_ns: steady.cache_line_ns,
+            runs: (entrants.iter().zip(&steady.runs))
+                .filter(|(entrant, _)| entrant.test == *test)
+                .map(|(entrant, runs)| (entrant.library, runs.clone()))
+                .collect(),
         };
-        let peer = |library, client, transport: &str| {
-            let arguments = [transport, &kind, &size, &cpus, &seconds];
-            entrant(library, self.clients.join(client), &arguments)
+        Ok(tests.iter().map(row).collect())
+    }
+
+    fn entrant(&self, library: Library, test: Test, seconds: f64) -> Option<Entrant> {
+        let transport = match &self.options.libfabric {
+            Some(provider) if library == Library::Libfabric => provider,
+            _ => library.transport(test.provider)?,
         };
-        let ours = self.tautline.clone().map(|binary| {
-            let flag = test.flag.map(|flag| format!("--{}", name(flag)));
-            let mut arguments = vec!["bench", &kind, "--size", &size, "-p", &provider, "--json"];
-            arguments.extend(["--cpus", &cpus, "--seconds", &seconds]);
+        let [a, b] = self.options.cpus;
+        let (kind, size) = (name(test.kind), test.size.to_string());
+        let (cpus, duration) = (format!("{a},{b}"), seconds.to_string());
+        let flag = match library {
+            Library::TautlineAlloc => Some(Flag::Alloc),
+            _ => test.flag,
+        };
+        let flag = flag.map(|flag| format!("--{}", name(flag)));
+        let (program, arguments) = if library.is_ours() {
+            let mut arguments = vec!["bench", &kind, "--size", &size, "-p", transport, "--json"];
+            arguments.extend(["--cpus", &cpus, "--seconds", &duration]);
             if test.provider != Provider::Shm {
                 arguments.extend(["-d", "lo"]);
             }
             arguments.extend(flag.as_deref());
-            entrant(Library::Tautline, binary, &arguments)
-        });
-        let ucx = ucx.map(|transport| peer(Library::Ucx, "ucx", transport));
-        let libfabric = Some(peer(Library::Libfabric, "libfabric", libfabric));
-        [ours, ucx, libfabric].into_iter().flatten().collect()
+            (self.tautline.clone()?, arguments)
+        } else {
+            let arguments = vec![transport, &kind, &size, &cpus, &duration];
+            (self.clients.join(library.program()), arguments)
+        };
+        Some(Entrant {
+            library,
+            test,
+            program,
+            arguments: arguments.into_iter().map(String::from).collect(),
+            limit_seconds: 60 + 4 * seconds as u64,
+        })
     }
 }
 
 /// One library, ready to run one test.
-pub struct Entrant {
-    pub library: Library,
+struct Entrant {
+    library: Library,
     test: Test,
     program: PathBuf,
-    arguments: Vec<OsString>,
+    arguments: Vec<String>,
     limit_seconds: u64,
 }
 
 impl Entrant {
-    pub fn run(&self) -> Result<f64> {
+    /// Gives the line of JSON that the program printed.
+    fn run(&self) -> Result<Value> {
         let provider = name(self.test.provider);
         let mut command = Command::new("timeout");
         command.args(["--foreground", "--verbose", "--kill-after=5"]);
@@ -105,13 +160,14 @@ impl Entrant {
         let result: Value = serde_json::from_str(line.unwrap_or_default())
             .with_context(|| format!("{command:?} printed {text:?}"))?;
         ensure!(
-            self.library != Library::Tautline || result["provider"] == *provider,
+            !self.library.is_ours() || result["provider"] == *provider,
             "{command:?} ran on {}",
             result["provider"]
         );
         let key = self.test.kind.key();
-        let figure = result[key].as_f64().filter(|figure| *figure > 0.0);
-        figure.with_context(|| format!("{command:?} gave no {key} in {result}"))
+        let measured = result[key].as_f64().is_some_and(|figure| figure > 0.0);
+        ensure!(measured, "{command:?} gave no {key} in {result}");
+        Ok(result)
     }
 }
 

@@ -1,6 +1,9 @@
-//! Measures Tautline, UCX and libfabric in turns. See `docs/comparison.md`.
+//! Measures Tautline and other libraries in turns. See `docs/performance.md`.
 
+mod chart;
 mod contender;
+mod library;
+mod page;
 mod placement;
 mod report;
 mod test;
@@ -11,11 +14,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 
-use contender::Contenders;
-use report::Row;
+use contender::{Contenders, Pace};
+use library::Library;
 use test::Tests;
 
-/// Measure Tautline, UCX and libfabric in turns, and print each one's median.
+/// Measure Tautline, UCX, libfabric, MPICH and iceoryx2 in turns, and print each one's median.
 #[derive(Parser)]
 struct Options {
     /// What to measure, as PROVIDER[:lat|rate|bw[:SIZE][:batch|:alloc]]
@@ -24,10 +27,14 @@ struct Options {
     /// the powers of two from 8 B to 4 MiB. Examples: shm, tcp:lat, shm:bw:64K:alloc, udp:rate:8
     #[arg(default_values = ["shm", "tcp"], value_name = "TEST")]
     tests: Vec<Tests>,
+    /// Rewrite these parts of docs/performance.md, or all of them
+    #[arg(long, value_name = "PART", num_args = 0.., ignore_case = true)]
+    #[arg(conflicts_with_all = ["tests", "peers_only", "libfabric", "json"])]
+    page: Option<Vec<page::Part>>,
     /// The binary to measure, instead of a fresh release build
     #[arg(long, value_name = "PATH")]
     tautline: Option<PathBuf>,
-    /// Measure only UCX and libfabric
+    /// Measure only the other libraries
     #[arg(long, conflicts_with = "tautline")]
     peers_only: bool,
     /// The libfabric provider to measure, instead of the counterpart of ours
@@ -39,12 +46,12 @@ struct Options {
     /// Run only while a cache line crosses between the CPUs within this time
     #[arg(long, value_name = "NS")]
     within: Option<f64>,
-    /// How many runs of each library make a median
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
-    runs: u16,
-    /// How long a run measures
-    #[arg(long, default_value_t = 0.45, value_parser = run_length)]
-    seconds: f64,
+    /// How many runs of each library make a median [default: 5, or 3 in a chart by size]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: Option<u16>,
+    /// How long a run measures [default: 0.25, or 0.06 in a chart by size]
+    #[arg(long, value_parser = run_length)]
+    seconds: Option<f64>,
     /// Print a line of JSON for each test, instead of a Markdown table
     #[arg(long)]
     json: bool,
@@ -72,25 +79,22 @@ fn run_length(text: &str) -> Result<f64> {
 fn main() -> Result<()> {
     let options = Options::parse();
     let contenders = Contenders::prepare(&options)?;
+    if let Some(parts) = &options.page {
+        return page::rewrite(parts, &contenders);
+    }
     let mut out = io::stdout();
     if !options.json {
-        writeln!(out, "{}", report::HEADING)?;
+        writeln!(out, "{}", report::heading())?;
     }
     for test in options.tests.iter().flat_map(|tests| &tests.0) {
-        let entrants = contenders.of(test);
-        let steady = placement::sample_in_turns(
-            entrants.len(),
-            options.runs.into(),
-            options.within.unwrap_or(f64::INFINITY),
-            || placement::cache_line_ns(options.cpus),
-            |index| entrants[index].run(),
-        )
-        .with_context(|| format!("cannot measure {test}"))?;
-        let row = Row::new(test, &entrants, &steady);
-        if options.json {
-            writeln!(out, "{}", row.json())?;
-        } else {
-            writeln!(out, "{}", row.markdown())?;
+        for row in contenders
+            .measure(&[*test], &Library::COLUMNS, Pace::THOROUGH)
+            .with_context(|| format!("cannot measure {test}"))?
+        {
+            match options.json {
+                true => writeln!(out, "{}", row.json())?,
+                false => writeln!(out, "{}", row.markdown())?,
+            }
         }
     }
     Ok(())

@@ -16,37 +16,56 @@ const TOLERANCE: f64 = 1.5;
 /// How many times the wanted runs to try before giving up.
 const PATIENCE: usize = 8;
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
+/// Below this, the CPUs share a cache.
+const NEAR_NS: f64 = 100.0;
 
-/// The runs made in one placement.
-pub struct Steady {
-    pub cache_line_ns: f64,
-    /// For each entrant.
-    pub figures: Vec<Vec<f64>>,
+/// How much to measure.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    pub runs: usize,
+    /// After this long, one run of each entrant is enough.
+    pub time: Duration,
+    /// No run starts while a cache line takes longer.
+    pub within_ns: f64,
 }
 
-impl Steady {
-    fn neediest(&self) -> usize {
-        let entrants = 0..self.figures.len();
-        entrants
-            .min_by_key(|entrant| self.figures[*entrant].len())
-            .unwrap_or(0)
+/// The runs made in one placement.
+pub struct Steady<R> {
+    pub cache_line_ns: f64,
+    /// For each entrant.
+    pub runs: Vec<Vec<R>>,
+}
+
+impl<R> Steady<R> {
+    /// The first entrant with the fewest runs, and how many it has.
+    fn neediest(&self) -> (usize, usize) {
+        let counts = self.runs.iter().map(Vec::len).enumerate();
+        counts.min_by_key(|(_, count)| *count).unwrap_or_default()
     }
 }
 
-/// Runs the entrants in turns until each has `runs` figures from one placement.
-pub fn sample_in_turns(
+pub fn label(cache_line_ns: f64) -> String {
+    let word = if cache_line_ns < NEAR_NS {
+        "near"
+    } else {
+        "far"
+    };
+    format!("{word}, {cache_line_ns:.0} ns")
+}
+
+/// Runs the entrants in turns until each has enough runs from one and the same placement.
+pub fn sample_in_turns<R>(
     entrants: usize,
-    runs: usize,
-    within_ns: f64,
+    effort: Effort,
     mut probe: impl FnMut() -> f64,
-    mut run: impl FnMut(usize) -> Result<f64>,
-) -> Result<Steady> {
+    mut run: impl FnMut(usize) -> Result<R>,
+) -> Result<Steady<R>> {
     let alike = |a: f64, b: f64| a.max(b) <= a.min(b) * TOLERANCE;
-    let mut placements: Vec<Steady> = Vec::new();
-    let mut now = probe();
-    for _ in 0..PATIENCE * entrants * runs {
+    let mut placements: Vec<Steady<R>> = Vec::new();
+    let (start, mut now) = (Instant::now(), probe());
+    for _ in 0..PATIENCE * entrants * effort.runs {
         let waiting = Instant::now();
-        while now > within_ns {
+        while now > effort.within_ns {
             ensure!(
                 waiting.elapsed() < WAIT_LIMIT,
                 "the CPUs stayed {now:.0} ns apart: raise --within"
@@ -61,19 +80,27 @@ pub fn sample_in_turns(
         let index = known.unwrap_or_else(|| {
             placements.push(Steady {
                 cache_line_ns: now,
-                figures: vec![Vec::new(); entrants],
+                runs: (0..entrants).map(|_| Vec::new()).collect(),
             });
             placements.len() - 1
         });
         let placement = &mut placements[index];
-        let entrant = placement.neediest();
-        let figure = run(entrant)?;
+        let (entrant, _) = placement.neediest();
+        let result = run(entrant)?;
         now = probe();
         if alike(placement.cache_line_ns, now) {
-            placement.figures[entrant].push(figure);
-            if placement.figures[placement.neediest()].len() == runs {
-                return Ok(placements.swap_remove(index));
-            }
+            placement.runs[entrant].push(result);
+        }
+        let enough = if start.elapsed() < effort.time {
+            effort.runs
+        } else {
+            1
+        };
+        let depths = placements.iter().map(|seen| seen.neediest().1).enumerate();
+        if let Some((best, depth)) = depths.max_by_key(|(_, depth)| *depth)
+            && depth >= enough
+        {
+            return Ok(placements.swap_remove(best));
         }
     }
     bail!("the two CPUs never stayed the same distance apart: stop other work, or try other --cpus")
@@ -121,32 +148,49 @@ pub fn median(figures: &[f64]) -> f64 {
 mod tests {
     use super::*;
 
-    /// Each run's figure is its number.
-    fn sample(within_ns: f64, probes: impl IntoIterator<Item = f64>) -> Result<Steady> {
+    const TWO_RUNS: Effort = Effort {
+        runs: 2,
+        time: Duration::MAX,
+        within_ns: f64::INFINITY,
+    };
+
+    /// Each run's result is its number.
+    fn sample(effort: Effort, probes: impl IntoIterator<Item = f64>) -> Result<Steady<u32>> {
         let (mut probes, mut numbers) = (probes.into_iter(), 1..);
-        let run = |_| Ok(numbers.next().unwrap().into());
-        sample_in_turns(2, 2, within_ns, || probes.next().unwrap(), run)
+        let run = |_| Ok(numbers.next().unwrap());
+        sample_in_turns(2, effort, || probes.next().unwrap(), run)
     }
 
     #[test]
     fn runs_in_another_placement_or_across_a_move_do_not_count() {
-        let steady = sample(
-            f64::INFINITY,
-            [40.0, 45.0, 200.0, 210.0, 42.0, 38.0, 50.0, 41.0],
-        )
-        .unwrap();
+        let steady = sample(TWO_RUNS, [40.0, 45.0, 200.0, 210.0, 42.0, 38.0, 50.0, 41.0]).unwrap();
         assert_eq!(steady.cache_line_ns, 40.0);
-        assert_eq!(steady.figures, [[1.0, 6.0], [5.0, 7.0]]);
+        assert_eq!(steady.runs, [[1, 6], [5, 7]]);
+    }
+
+    #[test]
+    fn past_the_time_one_run_each_is_enough_but_from_one_placement() {
+        let effort = Effort {
+            time: Duration::ZERO,
+            ..TWO_RUNS
+        };
+        let steady = sample(effort, [40.0, 45.0, 200.0, 210.0, 190.0]).unwrap();
+        assert_eq!(label(steady.cache_line_ns), "far, 200 ns");
+        assert_eq!(steady.runs, [[3], [4]]);
     }
 
     #[test]
     fn no_run_starts_while_the_cpus_are_too_far_apart() {
-        let steady = sample(100.0, [200.0, 200.0, 40.0, 40.0, 40.0, 40.0, 40.0]).unwrap();
-        assert_eq!(steady.figures, [[1.0, 3.0], [2.0, 4.0]]);
+        let effort = Effort {
+            within_ns: 100.0,
+            ..TWO_RUNS
+        };
+        let steady = sample(effort, [200.0, 200.0, 40.0, 40.0, 40.0, 40.0, 40.0]).unwrap();
+        assert_eq!(steady.runs, [[1, 3], [2, 4]]);
     }
 
     #[test]
     fn cpus_that_never_settle_are_an_error() {
-        assert!(sample(f64::INFINITY, [40.0, 200.0].into_iter().cycle()).is_err());
+        assert!(sample(TWO_RUNS, [40.0, 200.0].into_iter().cycle()).is_err());
     }
 }

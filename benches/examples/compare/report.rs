@@ -2,50 +2,52 @@
 
 use serde_json::{Value, json};
 
-use crate::contender::{Entrant, Library};
-use crate::placement::{Steady, median};
+use crate::library::Library;
+use crate::placement::{self, median};
 use crate::test::{Kind, Test, name};
 
-pub const HEADING: &str = "\
-| Test | Unit | Tautline | UCX | libfabric | Ratio | Goal | Cache line, ns |
-|---|---|--:|--:|--:|--:|---|--:|";
+pub fn heading() -> String {
+    let titles = Library::COLUMNS.map(Library::title).join(" | ");
+    let numbers = "--:|".repeat(Library::COLUMNS.len());
+    format!("| Test | Unit | {titles} | Ratio | Goal | Placement |\n|---|---|{numbers}--:|---|---|")
+}
 
 pub struct Row {
-    test: Test,
-    tautline: Option<f64>,
-    ucx: Option<f64>,
-    libfabric: Option<f64>,
-    cache_line_ns: f64,
-    /// Every figure behind the medians.
-    runs: Value,
+    pub test: Test,
+    pub cache_line_ns: f64,
+    /// What each run printed.
+    pub runs: Vec<(Library, Vec<Value>)>,
 }
 
 impl Row {
-    pub fn new(test: &Test, entrants: &[Entrant], steady: &Steady) -> Self {
-        let runs_of = |library| {
-            let index = entrants.iter().position(|e| e.library == library)?;
-            Some(&steady.figures[index][..])
-        };
-        let median_of = |library| runs_of(library).map(median);
-        Self {
-            test: *test,
-            tautline: median_of(Library::Tautline),
-            ucx: median_of(Library::Ucx),
-            libfabric: median_of(Library::Libfabric),
-            cache_line_ns: steady.cache_line_ns,
-            runs: json!({
-                "tautline": runs_of(Library::Tautline),
-                "ucx": runs_of(Library::Ucx),
-                "libfabric": runs_of(Library::Libfabric),
-            }),
-        }
+    fn figures(&self, library: Library, key: &str) -> Option<Vec<f64>> {
+        let (_, runs) = self.runs.iter().find(|(each, _)| *each == library)?;
+        runs.iter().map(|run| run[key].as_f64()).collect()
     }
 
-    /// Our figure over the better peer's.
+    pub fn median(&self, library: Library, key: &str) -> Option<f64> {
+        Some(median(&self.figures(library, key)?))
+    }
+
+    pub fn figure(&self, library: Library) -> Option<f64> {
+        self.median(library, self.test.kind.key())
+    }
+
+    /// The better of UCX and libfabric, and our figure over its.
+    pub fn rival(&self) -> Option<(Library, f64)> {
+        let figure = |rival| Some((rival, self.figure(rival)?));
+        let (rival, better) = (Library::RIVALS.into_iter().filter_map(figure)).reduce(|a, b| {
+            if self.test.kind.no_worse(a.1, b.1) {
+                a
+            } else {
+                b
+            }
+        })?;
+        Some((rival, self.figure(Library::Tautline)? / better))
+    }
+
     fn ratio(&self) -> Option<f64> {
-        let peers = self.ucx.into_iter().chain(self.libfabric);
-        let better = peers.reduce(|a, b| if self.test.kind.no_worse(a, b) { a } else { b })?;
-        Some(self.tautline? / better)
+        Some(self.rival()?.1)
     }
 
     fn goal_met(&self) -> Option<bool> {
@@ -63,65 +65,71 @@ impl Row {
             Some(false) => ", **missed**",
             None => "",
         };
-        let cells = [
+        let mut cells = vec![
             Some(format!("`{}`", self.test)),
             Some(self.test.kind.unit().to_owned()),
-            self.tautline.map(rounded),
-            self.ucx.map(rounded),
-            self.libfabric.map(rounded),
-            self.ratio().map(|ratio| format!("{ratio:.2}×")),
-            self.test
-                .goal()
-                .map(|goal| format!("{bound} {goal}×{verdict}")),
-            Some(format!("{:.0}", self.cache_line_ns)),
         ];
-        format!("| {} |", cells.map(Option::unwrap_or_default).join(" | "))
+        cells.extend(Library::COLUMNS.map(|library| self.figure(library).map(rounded)));
+        cells.extend([
+            self.ratio().map(|ratio| format!("{ratio:.2}×")),
+            (self.test.goal()).map(|goal| format!("{bound} {goal}×{verdict}")),
+            Some(placement::label(self.cache_line_ns)),
+        ]);
+        let cells = Vec::from_iter(cells.into_iter().map(Option::unwrap_or_default));
+        format!("| {} |", cells.join(" | "))
     }
 
     pub fn json(&self) -> Value {
-        json!({
+        let key = self.test.kind.key();
+        let mut row = json!({
             "test": self.test.to_string(),
             "provider": name(self.test.provider),
             "size": self.test.size,
-            "figure": self.test.kind.key(),
-            "tautline": self.tautline,
-            "ucx": self.ucx,
-            "libfabric": self.libfabric,
+            "figure": key,
             "ratio": self.ratio(),
             "goal": self.test.goal(),
             "met": self.goal_met(),
             "cache_line_ns": self.cache_line_ns,
-            "runs": self.runs,
-        })
+        });
+        for library in Library::COLUMNS {
+            row[library.program()] = json!(self.figure(library));
+            row["runs"][library.program()] = json!(self.figures(library, key));
+        }
+        row
     }
 }
 
 /// Keeps at least three significant digits.
-fn rounded(figure: f64) -> String {
+pub fn rounded(figure: f64) -> String {
     let decimals = (2.0 - figure.log10().floor()).max(0.0) as usize;
     format!("{figure:.decimals$}")
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
     use crate::test::Tests;
 
-    #[test]
-    fn the_ratio_is_to_the_better_peer() {
-        let row = |test: &str| Row {
-            test: test.parse::<Tests>().unwrap().0[0],
-            tautline: Some(70.0),
-            ucx: Some(100.0),
-            libfabric: Some(175.0),
+    /// One run of each library, in the order of the columns.
+    pub fn row(test: &str, figures: &[f64]) -> Row {
+        let test = test.parse::<Tests>().unwrap().0[0];
+        let runs = figures
+            .iter()
+            .map(|figure| vec![json!({ test.kind.key(): figure })]);
+        Row {
+            test,
             cache_line_ns: 40.0,
-            runs: Value::Null,
-        };
+            runs: Library::COLUMNS.into_iter().zip(runs).collect(),
+        }
+    }
+
+    #[test]
+    fn the_ratio_is_to_the_better_of_ucx_and_libfabric() {
         assert_eq!(
-            row("shm:lat:8").markdown(),
-            "| `shm:lat:8` | ns | 70.0 | 100 | 175 | 0.70× | ≤ 0.75×, met | 40 |"
+            row("shm:lat:8", &[50.0, 100.0, 175.0, 20.0]).markdown(),
+            "| `shm:lat:8` | ns | 50.0 | 100 | 175 | 20.0 |  | 0.50× | ≤ 0.6×, met | near, 40 ns |"
         );
-        let rate = row("shm:rate:8").json();
+        let rate = row("shm:rate:8", &[70.0, 100.0, 175.0, 900.0]).json();
         assert_eq!([&rate["ratio"], &rate["met"]], [&json!(0.4), &json!(false)]);
     }
 }

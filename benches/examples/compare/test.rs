@@ -6,18 +6,18 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use clap::ValueEnum;
 
-/// Our figure over the better peer's: at most this for latency, at least this otherwise.
+/// Our figure over the better of UCX's and libfabric's: at most this for latency, at least this otherwise.
 const GOALS: [(&str, f64); 11] = [
-    ("shm:lat:8", 0.75),
-    ("shm:lat:256", 0.95),
-    ("shm:lat:4K", 0.95),
-    ("shm:rate:8", 1.5),
-    ("shm:bw:64K", 1.0),
-    ("shm:bw:1M", 1.0),
-    ("shm:bw:64K:alloc", 2.0),
-    ("shm:bw:1M:alloc", 2.0),
-    ("tcp:lat:8", 0.9),
-    ("tcp:bw:1M", 1.1),
+    ("shm:lat:8", 0.6),
+    ("shm:lat:256", 0.8),
+    ("shm:lat:4K", 0.8),
+    ("shm:rate:8", 2.2),
+    ("shm:bw:64K", 1.2),
+    ("shm:bw:1M", 1.2),
+    ("shm:bw:64K:alloc", 2.5),
+    ("shm:bw:1M:alloc", 2.5),
+    ("tcp:lat:8", 0.85),
+    ("tcp:bw:1M", 1.5),
     ("tcp:rate:8:batch", 10.0),
 ];
 
@@ -97,14 +97,19 @@ impl Test {
     }
 }
 
+/// Such as `256` or `4K`.
+pub fn short_size(size: u64) -> String {
+    let (suffix, unit) = UNITS
+        .into_iter()
+        .find(|unit| size.is_multiple_of(unit.1))
+        .expect("the last unit is one byte");
+    format!("{}{suffix}", size / unit)
+}
+
 impl fmt::Display for Test {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (suffix, unit) = UNITS
-            .into_iter()
-            .find(|unit| self.size.is_multiple_of(unit.1))
-            .expect("the last unit is one byte");
         let (provider, kind) = (name(self.provider), name(self.kind));
-        write!(f, "{provider}:{kind}:{}{suffix}", self.size / unit)?;
+        write!(f, "{provider}:{kind}:{}", short_size(self.size))?;
         self.flag
             .map_or(Ok(()), |flag| write!(f, ":{}", name(flag)))
     }
