@@ -84,3 +84,13 @@ model_with() {
 model_across() {
     model_run -- "$MODEL/across" "$tautline" "$@"
 }
+
+# model_faults PROVIDER SILENCE_MS: the fault tests that suit any provider pass on this one.
+model_faults() {
+    local faults kills=90 cases=(kills::every silence::a_stopped_peer exits::everything)
+    faults=$(lab_faults)
+    if lab_quick; then kills=6; else cases+=(exits:: floods::unexpected floods::two_peers servers:: waiting::); fi
+    model_run -- "TAUTLINE_TEST_PROVIDERS=$1" "TAUTLINE_TEST_KILLS=$kills" "TAUTLINE_TEST_SILENCE_MS=$2" \
+        "$faults" --test-threads=1 "${cases[@]}"
+    grep "^$1: $kills kills" "$LAB_TMP/stderr"
+}
