@@ -16,6 +16,7 @@ use crate::{Config, Error, Peer, Result, Stall, Wait};
 
 /// The most polls between looks at the clock.
 const POLLS_PER_LOOK: u32 = 64;
+const OPENING_PAUSES: u32 = 2;
 /// About what a sleep and its wake-up cost.
 const MAX_SPIN: Duration = Duration::from_micros(50);
 /// Each spin in vain halves the next. One that pays restores it, and so do this many sleeps.
@@ -243,9 +244,13 @@ impl<T: Transport> Endpoint<T> {
             return false;
         }
         self.waiter.rushes -= 1;
-        for _ in 0..self.waiter.stride / 2 {
+        for poll in 0..self.waiter.stride / 2 {
             if self.engine.turn() {
                 return true;
+            }
+            if poll == 0 {
+                // No answer can come this soon, and polling would take the line from its writer.
+                (0..OPENING_PAUSES).for_each(|_| std::hint::spin_loop());
             }
         }
         false

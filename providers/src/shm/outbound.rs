@@ -19,7 +19,8 @@ const MAX_PREFETCH: usize = 1024;
 /// A processor drops prefetches that come faster than it can serve them.
 const LINES_PER_IDLE_POLL: usize = 2;
 /// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
-const PAYLOAD_ALIGN: usize = 128;
+const PAYLOAD_ALIGN: usize = 2 * CACHE_LINE;
+const CACHE_LINE: usize = 64;
 
 /// The wide lanes and blocks that nobody holds.
 #[derive(Debug)]
@@ -183,15 +184,15 @@ impl Outbound {
     pub fn prepare(&mut self, segment: &Segment) {
         if self.likely_next.start < self.likely_next.end {
             let next = Landing::of(&segment.pool).skip(self.likely_next.start);
-            (0..LINES_PER_IDLE_POLL).for_each(|line| next.skip(line * Slot::SIZE).prefetch());
-            self.likely_next.start += LINES_PER_IDLE_POLL * Slot::SIZE;
+            (0..LINES_PER_IDLE_POLL).for_each(|line| next.skip(line * CACHE_LINE).prefetch());
+            self.likely_next.start += LINES_PER_IDLE_POLL * CACHE_LINE;
         }
     }
 
     #[inline(never)]
     fn prefetch_pool(&self, segment: &Segment, len: usize) {
         let next = Landing::of(&segment.pool).take(self.end).skip(self.free);
-        for at in (0..next.len().min(len).min(MAX_PREFETCH)).step_by(Slot::SIZE) {
+        for at in (0..next.len().min(len).min(MAX_PREFETCH)).step_by(CACHE_LINE) {
             next.skip(at).prefetch();
         }
     }
