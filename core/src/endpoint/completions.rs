@@ -156,6 +156,26 @@ impl<T: Transport> Endpoint<T> {
         self.engine.state.redirect(ticket.0, Report::Nobody, 0);
     }
 
+    /// The context and message of the next [`Event::Done`], if that is a send, receive, put or get
+    /// on raw memory that succeeded. It is much cheaper than [`Endpoint::take_event`], which gives
+    /// whatever this leaves.
+    #[inline(always)]
+    pub fn take_success(&mut self) -> Option<(u64, Message)> {
+        let state = &mut self.engine.state;
+        let id = *state.finished.front()?;
+        let context = state.ops.context(id);
+        let message = state.ops.collect_plain(id)?;
+        state.finished.pop_front();
+        Some((context, message))
+    }
+
+    /// Whether [`Endpoint::take_event`] may have something to give.
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        let state = &self.engine.state;
+        !state.finished.is_empty() || !state.peer_events.is_empty()
+    }
+
     /// Gives the next event if there is one, without making progress.
     #[inline(always)]
     pub fn take_event(&mut self) -> Option<Event> {
