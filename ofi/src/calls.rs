@@ -92,13 +92,21 @@ impl Member {
     /// Runs a data transfer call. After a panic the domain refuses every call.
     #[inline(always)]
     unsafe fn transfer<T>(&self, work: impl FnOnce(&mut Domain) -> Status<T>) -> Status<T> {
-        let run = AssertUnwindSafe(
-            #[inline(always)]
-            || work(&mut *self.gate.transfer()?),
-        );
-        catch_unwind(run).unwrap_or_else(|_| {
+        self.shield(|| work(&mut *self.gate.transfer()?), Err(FI_EOTHER))
+    }
+
+    /// Keeps a panic from crossing into C. The hot calls build their arguments inside `work`: a
+    /// structure that is stored in parts and then moved whole stalls until every earlier store,
+    /// and so the last message, has left the core.
+    #[inline(always)]
+    fn shield<T>(&self, work: impl FnOnce() -> T, if_panicked: T) -> T {
+        #[inline(never)]
+        fn apart<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        catch_unwind(AssertUnwindSafe(|| apart(work))).unwrap_or_else(|_| {
             self.gate.mark_broken();
-            Err(FI_EOTHER)
+            if_panicked
         })
     }
 
@@ -127,10 +135,16 @@ fn count(status: Status<usize>) -> isize {
 #[inline(always)]
 unsafe fn post(endpoint: *mut fid_ep, start: impl FnOnce(&mut Session<'_>) -> Status) -> isize {
     let member = Object::<fid_ep>::own(endpoint);
-    count(member.transfer(
+    member.shield(
         #[inline(always)]
-        |domain| start(&mut domain.session(member.index)?).map(|()| 0),
-    ))
+        move || {
+            count(member.gate.transfer().and_then(
+                #[inline(always)]
+                |mut domain| start(&mut domain.session(member.index)?).map(|()| 0),
+            ))
+        },
+        -FI_EOTHER as isize,
+    )
 }
 
 /// A buffer. C lets an empty one be null.

@@ -21,7 +21,7 @@ pub use self::endpoint::Endpoint;
 pub use self::memory::Place;
 pub use self::messages::Tag;
 pub use self::operations::{Call, Session};
-pub use self::outputs::{Counter, Entry, Outputs};
+pub use self::outputs::{Counter, Entries, Entry, Outputs};
 pub use self::vector::Vector;
 use crate::bell::Bell;
 use crate::status::{Status, ensure};

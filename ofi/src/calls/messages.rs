@@ -34,22 +34,15 @@ pub(super) static TAGGED: fi_ops_tagged = fi_ops_tagged {
     injectdata: tinjectdata,
 };
 
-#[inline(always)]
-unsafe fn send_one(ep: Ep, call: Call, tag: Tag, start: Bytes, len: usize) -> isize {
-    post(
-        ep,
-        #[inline(always)]
-        |session| session.send(call, tag, &[piece(start, len)]),
-    )
-}
-
-#[inline(always)]
-unsafe fn receive_one(ep: Ep, call: Call, tag: Tag, start: Void, len: usize) -> isize {
-    post(
-        ep,
-        #[inline(always)]
-        |session| session.receive(call, tag, &[piece(start, len)]),
-    )
+/// A macro, so that the arguments are put together inside the closure; see `Member::shield`.
+macro_rules! one {
+    ($ep:expr, $operation:ident, $call:expr, $tag:expr, $start:expr, $len:expr $(,)?) => {
+        post(
+            $ep,
+            #[inline(always)]
+            move |session| session.$operation($call, $tag, &[piece($start, $len)]),
+        )
+    };
 }
 
 #[inline(never)]
@@ -74,7 +67,7 @@ unsafe extern "C" fn recv(
     from: fi_addr_t,
     context: Void,
 ) -> isize {
-    receive_one(ep, Call::plain(from, context), None, to, len)
+    one!(ep, receive, Call::plain(from, context), None, to, len)
 }
 
 unsafe extern "C" fn recvv(
@@ -113,7 +106,7 @@ unsafe extern "C" fn send(
     to: fi_addr_t,
     context: Void,
 ) -> isize {
-    send_one(ep, Call::plain(to, context), None, from, len)
+    one!(ep, send, Call::plain(to, context), None, from, len)
 }
 
 unsafe extern "C" fn sendv(
@@ -146,7 +139,7 @@ unsafe extern "C" fn sendmsg(ep: Ep, message: *const fi_msg, flags: u64) -> isiz
 }
 
 unsafe extern "C" fn inject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t) -> isize {
-    send_one(ep, Call::inject(to), None, from, len)
+    one!(ep, send, Call::inject(to), None, from, len)
 }
 
 unsafe extern "C" fn senddata(
@@ -158,8 +151,9 @@ unsafe extern "C" fn senddata(
     to: fi_addr_t,
     context: Void,
 ) -> isize {
-    send_one(
+    one!(
         ep,
+        send,
         Call::plain(to, context).with_data(data),
         None,
         from,
@@ -174,7 +168,7 @@ unsafe extern "C" fn injectdata(
     data: u64,
     to: fi_addr_t,
 ) -> isize {
-    send_one(ep, Call::inject(to).with_data(data), None, from, len)
+    one!(ep, send, Call::inject(to).with_data(data), None, from, len)
 }
 
 unsafe extern "C" fn trecv(
@@ -187,7 +181,14 @@ unsafe extern "C" fn trecv(
     ignore: u64,
     context: Void,
 ) -> isize {
-    receive_one(ep, Call::plain(from, context), Some((tag, ignore)), to, len)
+    one!(
+        ep,
+        receive,
+        Call::plain(from, context),
+        Some((tag, ignore)),
+        to,
+        len
+    )
 }
 
 unsafe extern "C" fn trecvv(
@@ -230,7 +231,14 @@ unsafe extern "C" fn tsend(
     tag: u64,
     context: Void,
 ) -> isize {
-    send_one(ep, Call::plain(to, context), Some((tag, 0)), from, len)
+    one!(
+        ep,
+        send,
+        Call::plain(to, context),
+        Some((tag, 0)),
+        from,
+        len
+    )
 }
 
 unsafe extern "C" fn tsendv(
@@ -258,7 +266,7 @@ unsafe extern "C" fn tsendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64)
 }
 
 unsafe extern "C" fn tinject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, tag: u64) -> isize {
-    send_one(ep, Call::inject(to), Some((tag, 0)), from, len)
+    one!(ep, send, Call::inject(to), Some((tag, 0)), from, len)
 }
 
 unsafe extern "C" fn tsenddata(
@@ -271,8 +279,9 @@ unsafe extern "C" fn tsenddata(
     tag: u64,
     context: Void,
 ) -> isize {
-    send_one(
+    one!(
         ep,
+        send,
         Call::plain(to, context).with_data(data),
         Some((tag, 0)),
         from,
@@ -288,8 +297,9 @@ unsafe extern "C" fn tinjectdata(
     to: fi_addr_t,
     tag: u64,
 ) -> isize {
-    send_one(
+    one!(
         ep,
+        send,
         Call::inject(to).with_data(data),
         Some((tag, 0)),
         from,

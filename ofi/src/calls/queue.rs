@@ -1,6 +1,5 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::offset_of;
 use std::ptr::null_mut;
@@ -8,9 +7,9 @@ use std::ptr::null_mut;
 use tautline_ofi_abi::*;
 
 use super::waiting::{Deadline, answer_wait_query, relax};
-use super::{Object, base, closing_with, code, count, describe_error, guarded};
-use crate::domain::{Domain, Entry};
-use crate::status::ensure;
+use super::{Member, Object, base, closing_with, code, count, describe_error, guarded};
+use crate::domain::{Domain, Entries, Entry};
+use crate::status::{Status, ensure};
 
 type Queue = Object<fid_cq>;
 
@@ -51,7 +50,7 @@ pub(super) unsafe extern "C" fn open(
             _ => return Err(FI_ENOSYS),
         };
         let kind = (*attributes).wait_obj;
-        let add = |domain: &mut Domain| domain.outputs.queues.insert(VecDeque::new());
+        let add = |domain: &mut Domain| domain.outputs.queues.insert(Entries::default());
         let mut member = Object::<fid_domain>::own(domain).add_waitable(kind, add)?;
         member.sleeps = matches!(kind, FI_WAIT_UNSPEC | FI_WAIT_FD);
         Queue::give(
@@ -78,51 +77,54 @@ unsafe extern "C" fn control(queue: *mut fid, command: c_int, argument: Void) ->
 
 #[inline(always)]
 unsafe fn take<Format>(
-    queue: *mut fid_cq,
+    member: &Member,
     to: Void,
     room: usize,
     sources: *mut fi_addr_t,
-) -> isize {
-    let member = Queue::own(queue);
-    let mut idle_polls = 0;
-    let taken = member.transfer(
-        #[inline(always)]
-        |domain| {
-            if room == 0 || domain.outputs.queues[member.index].is_empty() {
-                domain.progress();
-                idle_polls = domain.idle_polls;
-            }
-            let mut taken = 0;
-            loop {
-                let entries = &mut domain.outputs.queues[member.index];
-                let entry = match entries.front() {
-                    Some(entry) if entry.error == 0 && taken < room => entry,
-                    _ if taken > 0 => return Ok(taken),
-                    Some(entry) => return ensure(entry.error == 0, FI_EAVAIL).map(|()| 0),
-                    None => return Err(FI_EAGAIN),
-                };
-                let prefix = (&raw const entry.tagged).cast::<Format>();
-                to.cast::<Format>()
-                    .add(taken)
-                    .write_unaligned(prefix.read());
-                let source = entry.source;
-                entries.pop_front();
-                if !sources.is_null() {
-                    let source = source.and_then(|source| domain.source(source));
-                    *sources.add(taken) = source.unwrap_or(FI_ADDR_NOTAVAIL);
-                }
-                taken += 1;
-            }
-        },
-    );
-    if taken == Err(FI_EAGAIN) {
-        relax(idle_polls);
+) -> Status<usize> {
+    let mut domain = member.gate.transfer()?;
+    if room == 0 || domain.outputs.queues[member.index].is_empty() {
+        domain.progress();
     }
-    count(taken)
+    let mut taken = 0;
+    loop {
+        let entries = &mut domain.outputs.queues[member.index];
+        let entry = match entries.front() {
+            Some(entry) if entry.error == 0 && taken < room => entry,
+            _ if taken > 0 => return Ok(taken),
+            Some(entry) => return ensure(entry.error == 0, FI_EAVAIL).map(|()| 0),
+            None => break,
+        };
+        let (from, to) = (
+            (&raw const entry.tagged).cast::<u64>(),
+            to.cast::<Format>().add(taken),
+        );
+        // Word by word, as it was written a moment ago.
+        for word in 0..size_of::<Format>() / size_of::<u64>() {
+            to.cast::<u64>()
+                .add(word)
+                .write_unaligned(from.add(word).read_volatile());
+        }
+        if sources.is_null() {
+            entries.pop();
+        } else {
+            let source = entry.source;
+            entries.pop();
+            let source = source.and_then(|source| domain.source(source));
+            *sources.add(taken) = source.unwrap_or(FI_ADDR_NOTAVAIL);
+        }
+        taken += 1;
+    }
+    let idle_polls = domain.idle_polls;
+    drop(domain);
+    relax(idle_polls);
+    Err(FI_EAGAIN)
 }
 
 unsafe extern "C" fn read<Format>(queue: *mut fid_cq, to: Void, room: usize) -> isize {
-    take::<Format>(queue, to, room, null_mut())
+    let member = Queue::own(queue);
+    let run = move || count(take::<Format>(member, to, room, null_mut()));
+    member.shield(run, -FI_EOTHER as isize)
 }
 
 unsafe extern "C" fn readfrom<Format>(
@@ -131,7 +133,9 @@ unsafe extern "C" fn readfrom<Format>(
     room: usize,
     sources: *mut fi_addr_t,
 ) -> isize {
-    take::<Format>(queue, to, room, sources)
+    let member = Queue::own(queue);
+    let run = move || count(take::<Format>(member, to, room, sources));
+    member.shield(run, -FI_EOTHER as isize)
 }
 
 unsafe extern "C" fn sread<Format>(
@@ -177,9 +181,11 @@ unsafe extern "C" fn readerr(queue: *mut fid_cq, to: *mut fi_cq_err_entry, _: u6
             source,
             error,
             overflow,
-        } = entries
-            .pop_front_if(|entry| entry.error != 0)
+        } = *entries
+            .front()
+            .filter(|entry| entry.error != 0)
             .ok_or(FI_EAGAIN)?;
+        entries.pop();
         const { assert!(offset_of!(fi_cq_err_entry, olen) == size_of::<fi_cq_tagged_entry>()) };
         to.cast::<fi_cq_tagged_entry>().write(tagged);
         ((*to).olen, (*to).err, (*to).prov_errno) = (overflow, error, error);

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use tautline::{Atomic, Completion};
+use tautline::{Atomic, Error, Message};
 use tautline_ofi_abi::*;
 
 use super::Place;
@@ -103,16 +103,16 @@ impl Session<'_> {
         Ok(())
     }
 
-    pub(super) fn fetched(&mut self, report: Report, completion: &Completion) {
-        let (into, value) = (report.buffer, completion.fetched);
+    pub(super) fn fetched(&mut self, report: Report, result: Result<&Message, &Error>, value: u64) {
+        let into = report.buffer;
         // SAFETY: the caller of `atomic` keeps room for one value there, whose size this is.
         unsafe {
-            match &completion.result {
+            match result {
                 Ok(done) if done.len == 4 => into.cast::<u32>().write_unaligned(value as u32),
                 Ok(_) => into.cast::<u64>().write_unaligned(value),
                 Err(_) => {}
             }
         }
-        self.finish(report, completion.result.as_ref());
+        self.finish(report, result);
     }
 }

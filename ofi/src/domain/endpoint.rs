@@ -11,7 +11,7 @@ use tautline::{Address, Claim, Config, Peer, Wait};
 use tautline_ofi_abi::*;
 
 use super::messages::Pool;
-use super::operations::{Pending, Session, Way};
+use super::operations::{Pendings, Session, Way};
 use super::outputs::Outlet;
 use super::{Domain, Outputs, Vector};
 use crate::status::{self, Status, ensure};
@@ -41,7 +41,7 @@ pub struct Books {
     pub(super) vector: Option<usize>,
     /// The engine's handles, by address, once they have been used.
     pub(super) peers: Vec<Option<Peer>>,
-    pub(super) pending: Slab<Pending>,
+    pub(super) pending: Pendings,
     /// How many of those hold a copy of the program's buffer.
     pub(super) copies: usize,
     /// Multi-receive buffers, oldest first.
@@ -211,14 +211,10 @@ impl Domain {
     pub fn remove_endpoint(&mut self, index: usize) -> Option<tautline::Endpoint> {
         let Endpoint { engine, books, .. } = self.endpoints.remove(index);
         for (_, queue) in &mut self.outputs.queues {
-            for entry in queue {
-                entry
-                    .source
-                    .take_if(|(endpoint, _)| *endpoint == books.index);
-            }
+            queue.forget_sources(books.index);
         }
         let mut engine = engine?;
-        for (_, pending) in books.pending.iter().filter(|(_, one)| !one.holds_copy) {
+        for pending in books.pending.iter().filter(|one| !one.holds_copy) {
             engine.abandon(pending.ticket);
         }
         for key in self.windows.keys() {

@@ -1,6 +1,6 @@
 //! Sends and receives, tagged or not.
 
-use tautline::{Error, Filter, Label, Level, Message, RawBytes, Ticket};
+use tautline::{Error, Filter, Label, Level, Message, Peer, RawBytes, Ticket};
 use tautline_hw::shared::Payload;
 use tautline_ofi_abi::*;
 
@@ -84,11 +84,14 @@ impl Session<'_> {
                 Err(error) => return Err(status::of(&error)),
             }
         }
-        self.ensure_room_for_copy()?;
         // SAFETY: the caller's promise.
-        let ticket = self
-            .engine
-            .post_send(to, label, unsafe { copy_of(pieces) }?);
+        self.send_copy(to, label, report, unsafe { copy_of(pieces) }?)
+    }
+
+    #[inline(never)]
+    fn send_copy(&mut self, to: Peer, label: Label, report: Report, copy: Vec<u8>) -> Status {
+        self.ensure_room_for_copy()?;
+        let ticket = self.engine.post_send(to, label, copy);
         self.track(ticket, report, Kind::Plain, true);
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use slab::Slab;
-use tautline::{Completion, Error, Event, Message, Peer, Ticket};
+use tautline::{Error, Event, Message, Peer, Ticket};
 use tautline_ofi_abi::*;
 use tracing::Level;
 
@@ -124,12 +124,45 @@ pub(super) enum Kind {
     Fetch,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Pending {
     pub report: Report,
     pub ticket: Ticket,
     pub kind: Kind,
     /// The program has its buffer back, so it counts on the operation being carried out.
     pub holds_copy: bool,
+}
+
+/// The operations under way. Unlike a `Slab`, it writes one in place.
+#[derive(Default)]
+pub(super) struct Pendings {
+    table: Vec<Option<Pending>>,
+    free: Vec<usize>,
+}
+
+impl Pendings {
+    #[inline(always)]
+    fn insert(&mut self, pending: Pending) -> usize {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        self.table[index] = Some(pending);
+        index
+    }
+
+    #[cold]
+    fn grow(&mut self) -> usize {
+        self.table.push(None);
+        self.table.len() - 1
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, index: usize) -> Option<Pending> {
+        self.free.push(index);
+        self.table[index].take()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Pending> {
+        self.table.iter().flatten()
+    }
 }
 
 /// An open endpoint, with what its operations need of the domain.
@@ -221,37 +254,53 @@ impl Session<'_> {
     /// Polls once, and reports whatever has ended. True if anything moved.
     #[inline(always)]
     pub(super) fn progress(&mut self) -> bool {
-        let mut moved = self.engine.progress();
+        let moved = self.engine.progress();
+        if !self.engine.has_events() {
+            return moved;
+        }
+        while let Some((index, message)) = self.engine.take_success() {
+            match self.books.pending.remove(index as usize) {
+                Some(Pending {
+                    report,
+                    kind: Kind::Plain,
+                    holds_copy: false,
+                    ..
+                }) => {
+                    self.finish(report, Ok(&message));
+                }
+                Some(pending) => self.conclude(pending, Ok(message), 0),
+                None => {}
+            }
+        }
+        if self.engine.has_events() {
+            self.take_events();
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn take_events(&mut self) {
         while let Some(event) = self.engine.take_event() {
-            moved = true;
             if let Event::Done {
                 context,
                 completion,
             } = event
+                && let Some(pending) = self.books.pending.remove(context as usize)
             {
-                self.conclude(context as usize, &completion);
+                self.conclude(pending, completion.result, completion.fetched);
             }
-        }
-        moved
-    }
-
-    #[inline(always)]
-    fn conclude(&mut self, index: usize, completion: &Completion) {
-        let pending = self.books.pending.remove(index);
-        self.books.copies -= usize::from(pending.holds_copy);
-        match (pending.kind, &completion.result) {
-            (Kind::Plain, result) => self.finish(pending.report, result.as_ref()),
-            _ => self.conclude_special(&pending, completion),
         }
     }
 
     #[inline(never)]
-    fn conclude_special(&mut self, pending: &Pending, completion: &Completion) {
-        let result = completion.result.as_ref();
+    fn conclude(&mut self, pending: Pending, result: Result<Message, Error>, fetched: u64) {
+        self.books.copies -= usize::from(pending.holds_copy);
+        let result = result.as_ref();
         match pending.kind {
+            Kind::Plain => self.finish(pending.report, result),
             Kind::Pooled => self.pooled(pending.ticket, result),
             Kind::Notice => self.noticed(result),
-            _ => self.fetched(pending.report, completion),
+            Kind::Fetch => self.fetched(pending.report, result, fetched),
         }
     }
 
@@ -307,10 +356,15 @@ impl Session<'_> {
 
     /// Asks for the end of an operation with this context. One that is too far along completes.
     pub fn cancel(&mut self, context: Void) {
-        let mut pending = self.books.pending.iter().map(|(_, pending)| pending);
         let is_named = |one: &&Pending| one.report.context == context && !one.holds_copy;
-        match pending.find(is_named).filter(|_| !context.is_null()) {
-            Some(pending) => drop(self.engine.cancel(pending.ticket)),
+        let named = self
+            .books
+            .pending
+            .iter()
+            .find(is_named)
+            .filter(|_| !context.is_null());
+        match named.map(|pending| pending.ticket) {
+            Some(ticket) => drop(self.engine.cancel(ticket)),
             None => self.cancel_idle_pool(context),
         }
     }

@@ -2,7 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 
 use slab::Slab;
@@ -20,6 +19,59 @@ pub struct Entry {
     pub overflow: usize,
 }
 
+/// A completion queue. Its size is only a hint to programs, so it grows and loses nothing.
+///
+/// Unlike a `VecDeque`, it writes an entry in place.
+#[derive(Default)]
+pub struct Entries {
+    /// Empty, or a power of two long.
+    ring: Vec<Entry>,
+    head: usize,
+    len: usize,
+}
+
+impl Entries {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline(always)]
+    pub fn front(&self) -> Option<&Entry> {
+        self.ring.get(self.head).filter(|_| self.len > 0)
+    }
+
+    /// Removes the entry that [`Entries::front`] gave.
+    #[inline(always)]
+    pub fn pop(&mut self) {
+        self.head = (self.head + 1) & (self.ring.len() - 1);
+        self.len -= 1;
+    }
+
+    #[inline(always)]
+    fn push(&mut self, entry: Entry) {
+        if self.len == self.ring.len() {
+            self.grow();
+        }
+        let at = (self.head + self.len) & (self.ring.len() - 1);
+        self.ring[at] = entry;
+        self.len += 1;
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.ring.rotate_left(std::mem::take(&mut self.head));
+        self.ring.resize((2 * self.len).max(16), Entry::default());
+    }
+
+    /// Forgets the sources that an endpoint knew.
+    pub fn forget_sources(&mut self, endpoint: u32) {
+        for entry in &mut self.ring {
+            entry.source.take_if(|(other, _)| *other == endpoint);
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Counter {
     pub done: u64,
@@ -30,8 +82,7 @@ pub struct Counter {
 
 #[derive(Default)]
 pub struct Outputs {
-    /// A queue's size is only a hint to programs, so these grow and lose nothing.
-    pub queues: Slab<VecDeque<Entry>>,
+    pub queues: Slab<Entries>,
     pub counters: Slab<Counter>,
 }
 
@@ -76,7 +127,27 @@ impl Outputs {
     #[inline(always)]
     pub fn push(&mut self, outlet: &Outlet, entry: Entry) {
         if let Some(queue) = outlet.queue {
-            self.queues[queue].push_back(entry);
+            self.queues[queue].push(entry);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_keeps_its_order_when_it_grows_while_wrapped() {
+        let (mut entries, mut expected) = (Entries::default(), 0..);
+        for overflow in 0..1000 {
+            entries.push(Entry {
+                overflow,
+                ..Entry::default()
+            });
+            if overflow % 3 == 0 {
+                assert_eq!(entries.front().map(|entry| entry.overflow), expected.next());
+                entries.pop();
+            }
         }
     }
 }
