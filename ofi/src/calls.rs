@@ -92,7 +92,7 @@ impl Member {
     /// Runs a data transfer call. After a panic the domain refuses every call.
     #[inline(always)]
     unsafe fn transfer<T>(&self, work: impl FnOnce(&mut Domain) -> Status<T>) -> Status<T> {
-        self.shield(|| work(&mut *self.gate.transfer()?), Err(FI_EOTHER))
+        self.shield(|| self.gate.transfer(work), Err(FI_EOTHER))
     }
 
     /// Keeps a panic from crossing into C. The hot calls build their arguments inside `work`: a
@@ -110,9 +110,9 @@ impl Member {
         })
     }
 
-    /// Runs a control call, which may come from any thread. A panic poisons the gate.
+    /// Runs a control call, which may come from any thread.
     fn control<T>(&self, work: impl FnOnce(&mut Domain) -> Status<T>) -> Status<T> {
-        guarded(|| work(&mut *self.gate.control()?))
+        self.shield(|| self.gate.control(work), Err(FI_EOTHER))
     }
 }
 
@@ -138,9 +138,9 @@ unsafe fn post(endpoint: *mut fid_ep, start: impl FnOnce(&mut Session<'_>) -> St
     member.shield(
         #[inline(always)]
         move || {
-            count(member.gate.transfer().and_then(
+            count(member.gate.transfer(
                 #[inline(always)]
-                |mut domain| start(&mut domain.session(member.index)?).map(|()| 0),
+                |domain| start(&mut domain.session(member.index)?).map(|()| 0),
             ))
         },
         -FI_EOTHER as isize,

@@ -5,7 +5,6 @@
 //! control call pays for the fence on both sides with `membarrier`.
 
 use std::cell::UnsafeCell;
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
 use std::sync::{Mutex, MutexGuard};
@@ -27,12 +26,17 @@ pub struct Gate<T> {
     value: UnsafeCell<T>,
 }
 
-// SAFETY: guards exclude each other, given what callers of `transfer` promise.
+// SAFETY: entries exclude each other, given what callers of `transfer` promise.
 unsafe impl<T: Send> Sync for Gate<T> {}
 
-pub struct Guard<'a, T> {
-    gate: &'a Gate<T>,
-    lock: Option<MutexGuard<'a, ()>>,
+/// Lowers a flag when an entry ends, also by a panic.
+struct Lower<'a>(&'a AtomicBool);
+
+impl Drop for Lower<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(false, Release);
+    }
 }
 
 impl<T> Gate<T> {
@@ -51,47 +55,59 @@ impl<T> Gate<T> {
 
     /// # Safety
     ///
-    /// If the gate was told that transfers are serial, no other guard from this call may exist.
+    /// If the gate was told that transfers are serial, no other such call may be under way.
     #[inline(always)]
-    pub unsafe fn transfer(&self) -> Status<Guard<'_, T>> {
-        if !self.is_contested.load(Relaxed) {
-            self.is_entered.store(true, Relaxed);
-            // `control`'s membarrier makes this a full fence.
-            compiler_fence(SeqCst);
-            // Pairs with the release in a locked guard's drop.
-            if !self.is_contested.load(Acquire) {
-                return Ok(Guard {
-                    gate: self,
-                    lock: None,
-                });
-            }
+    pub unsafe fn transfer<R>(&self, work: impl FnOnce(&mut T) -> Status<R>) -> Status<R> {
+        // These stay where they are: moving a guard would cost a stall on every call.
+        let mut lock = None;
+        let _entered;
+        if self.try_enter() {
+            _entered = Lower(&self.is_entered);
+        } else {
+            self.lock_into(&mut lock)?;
+        }
+        // SAFETY: the flag or the mutex keeps everyone else out.
+        work(unsafe { &mut *self.value.get() })
+    }
+
+    #[inline(always)]
+    fn try_enter(&self) -> bool {
+        if self.is_contested.load(Relaxed) {
+            return false;
+        }
+        self.is_entered.store(true, Relaxed);
+        // `control`'s membarrier makes this a full fence.
+        compiler_fence(SeqCst);
+        // Pairs with the lowering of this flag.
+        let is_free = !self.is_contested.load(Acquire);
+        if !is_free {
             self.is_entered.store(false, Release);
         }
-        self.lock()
+        is_free
     }
 
     #[inline(never)]
-    fn lock(&self) -> Status<Guard<'_, T>> {
-        let lock = self.mutex.lock().map_err(|_| FI_EOTHER)?;
-        ensure(!self.is_broken.load(Relaxed), FI_EOTHER)?;
-        Ok(Guard {
-            gate: self,
-            lock: Some(lock),
-        })
+    fn lock_into<'a>(&'a self, lock: &mut Option<MutexGuard<'a, ()>>) -> Status {
+        *lock = Some(self.mutex.lock().map_err(|_| FI_EOTHER)?);
+        ensure(!self.is_broken.load(Relaxed), FI_EOTHER)
     }
 
     /// Enters from any thread at any time.
-    pub fn control(&self) -> Status<Guard<'_, T>> {
-        let guard = self.lock()?;
+    pub fn control<R>(&self, work: impl FnOnce(&mut T) -> Status<R>) -> Status<R> {
+        let mut lock = None;
+        let _contested;
+        self.lock_into(&mut lock)?;
         if self.is_biased {
             self.is_contested.store(true, SeqCst);
+            _contested = Lower(&self.is_contested);
             membarrier(MembarrierCommand::PrivateExpedited).map_err(|_| FI_EOTHER)?;
-            // Pairs with the release in an unlocked guard's drop.
+            // Pairs with the lowering of this flag.
             while self.is_entered.load(Acquire) {
                 std::thread::yield_now();
             }
         }
-        Ok(guard)
+        // SAFETY: the mutex keeps out all but a transfer that has entered, and there is none.
+        work(unsafe { &mut *self.value.get() })
     }
 
     /// Refuses every later entry.
@@ -103,35 +119,6 @@ impl<T> Gate<T> {
     }
 }
 
-impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        match self.lock {
-            None => self.gate.is_entered.store(false, Release),
-            Some(_) if self.gate.is_biased => self.gate.is_contested.store(false, Release),
-            Some(_) => {}
-        }
-    }
-}
-
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        // SAFETY: this is the only guard.
-        unsafe { &*self.gate.value.get() }
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: this is the only guard.
-        unsafe { &mut *self.gate.value.get() }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::hint::black_box;
@@ -140,31 +127,34 @@ mod tests {
 
     #[test]
     fn control_calls_and_transfers_lose_no_update() {
-        let (gate, is_done) = (Gate::new(0u64, true), AtomicBool::new(false));
-        let add = |mut guard: Guard<'_, u64>| {
-            let before = *guard;
+        let (gate, is_done) = (Gate::new(0, true), AtomicBool::new(false));
+        let add = |value: &mut usize| {
+            let before = *value;
             (0..50).for_each(|_| std::hint::spin_loop());
-            *black_box(&mut *guard) = before + 1;
+            *black_box(value) = before + 1;
+            Ok(before)
         };
-        let transfers = std::thread::scope(|scope| {
+        let mut transfers = 0;
+        std::thread::scope(|scope| {
             scope.spawn(|| {
-                (0..300).for_each(|_| add(gate.control().unwrap()));
+                assert!((0..300).all(|_| gate.control(add).is_ok()));
                 is_done.store(true, Release);
             });
-            let rounds = std::iter::repeat(()).take_while(|()| !is_done.load(Acquire));
-            // SAFETY: only this thread makes transfers.
-            rounds
-                .map(|()| add(unsafe { gate.transfer() }.unwrap()))
-                .count()
+            while !is_done.load(Acquire) {
+                // SAFETY: only this thread makes transfers.
+                unsafe { gate.transfer(add) }.unwrap();
+                transfers += 1;
+            }
         });
-        assert_eq!(*gate.control().unwrap(), 300 + transfers as u64);
+        assert_eq!(gate.control(add), Ok(300 + transfers));
     }
 
     #[test]
     fn a_broken_gate_stays_shut() {
         let gate = Gate::new((), true);
         gate.mark_broken();
+        assert_eq!(gate.control(|()| Ok(())), Err(FI_EOTHER));
         // SAFETY: there is one thread.
-        assert!(gate.control().is_err() && unsafe { gate.transfer() }.is_err());
+        assert_eq!(unsafe { gate.transfer(|()| Ok(())) }, Err(FI_EOTHER));
     }
 }

@@ -82,43 +82,50 @@ unsafe fn take<Format>(
     room: usize,
     sources: *mut fi_addr_t,
 ) -> Status<usize> {
-    let mut domain = member.gate.transfer()?;
-    if room == 0 || domain.outputs.queues[member.index].is_empty() {
-        domain.progress();
+    let mut idle_polls = 0;
+    let taken = member.gate.transfer(
+        #[inline(always)]
+        |domain| {
+            if room == 0 || domain.outputs.queues[member.index].is_empty() {
+                domain.progress();
+            }
+            let mut taken = 0;
+            loop {
+                let entries = &mut domain.outputs.queues[member.index];
+                let entry = match entries.front() {
+                    Some(entry) if entry.error == 0 && taken < room => entry,
+                    _ if taken > 0 => return Ok(taken),
+                    Some(entry) => return ensure(entry.error == 0, FI_EAVAIL).map(|()| 0),
+                    None => break,
+                };
+                let (from, to) = (
+                    (&raw const entry.tagged).cast::<u64>(),
+                    to.cast::<Format>().add(taken),
+                );
+                // Word by word, as it was written a moment ago.
+                for word in 0..size_of::<Format>() / size_of::<u64>() {
+                    to.cast::<u64>()
+                        .add(word)
+                        .write_unaligned(from.add(word).read_volatile());
+                }
+                if sources.is_null() {
+                    entries.pop();
+                } else {
+                    let source = entry.source;
+                    entries.pop();
+                    let source = source.and_then(|source| domain.source(source));
+                    *sources.add(taken) = source.unwrap_or(FI_ADDR_NOTAVAIL);
+                }
+                taken += 1;
+            }
+            idle_polls = domain.idle_polls;
+            Err(FI_EAGAIN)
+        },
+    );
+    if taken == Err(FI_EAGAIN) {
+        relax(idle_polls);
     }
-    let mut taken = 0;
-    loop {
-        let entries = &mut domain.outputs.queues[member.index];
-        let entry = match entries.front() {
-            Some(entry) if entry.error == 0 && taken < room => entry,
-            _ if taken > 0 => return Ok(taken),
-            Some(entry) => return ensure(entry.error == 0, FI_EAVAIL).map(|()| 0),
-            None => break,
-        };
-        let (from, to) = (
-            (&raw const entry.tagged).cast::<u64>(),
-            to.cast::<Format>().add(taken),
-        );
-        // Word by word, as it was written a moment ago.
-        for word in 0..size_of::<Format>() / size_of::<u64>() {
-            to.cast::<u64>()
-                .add(word)
-                .write_unaligned(from.add(word).read_volatile());
-        }
-        if sources.is_null() {
-            entries.pop();
-        } else {
-            let source = entry.source;
-            entries.pop();
-            let source = source.and_then(|source| domain.source(source));
-            *sources.add(taken) = source.unwrap_or(FI_ADDR_NOTAVAIL);
-        }
-        taken += 1;
-    }
-    let idle_polls = domain.idle_polls;
-    drop(domain);
-    relax(idle_polls);
-    Err(FI_EAGAIN)
+    taken
 }
 
 unsafe extern "C" fn read<Format>(queue: *mut fid_cq, to: Void, room: usize) -> isize {

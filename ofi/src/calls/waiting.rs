@@ -14,7 +14,7 @@ use crate::status::Status;
 const SPIN: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(10);
 /// A program that polls in vain this often gives way, in case its peer needs this core.
-const POLLS_PER_YIELD: u32 = 128;
+const POLLS_PER_YIELD: u32 = 1024;
 
 pub(super) struct Deadline(Option<Instant>);
 
