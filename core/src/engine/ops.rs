@@ -379,7 +379,8 @@ impl State {
         }
     }
 
-    fn report(&mut self, index: u32) {
+    #[inline(never)]
+    pub(super) fn report(&mut self, index: u32) {
         let id = self.ops.id(index);
         if self.ops[index].report == Report::Event {
             return self.finished.push_back(id);

@@ -53,7 +53,7 @@ impl Sink for State {
             && owed < conversation.instalment
             && let Some(index) = self.posted.next_in_line(Envelope::new(from.0, label))
             && let op = &mut self.ops[index]
-            && let Some(into) = op.memory.start(len).filter(|_| op.is_ticketed())
+            && let Some(into) = op.memory.start(len)
         {
             self.posted.advance();
             self.sated = self.posted.is_empty();
@@ -63,6 +63,9 @@ impl Sink for State {
             self.counters.messages_received += 1;
             self.counters.bytes_received += len as u64;
             into.copy_from(payload);
+            if !self.ops[index].is_ticketed() {
+                self.report(index);
+            }
         } else {
             self.any_frame(from, kind, word, payload);
         }
