@@ -70,6 +70,20 @@ impl<T> Gate<T> {
         work(unsafe { &mut *self.value.get() })
     }
 
+    /// As [`Gate::transfer`], but false at once if that would take the mutex.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Gate::transfer`].
+    #[inline(always)]
+    pub unsafe fn try_transfer(&self, work: impl FnOnce(&mut T) -> bool) -> bool {
+        self.try_enter() && {
+            let _entered = Lower(&self.is_entered);
+            // SAFETY: the flag keeps everyone else out.
+            work(unsafe { &mut *self.value.get() })
+        }
+    }
+
     #[inline(always)]
     fn try_enter(&self) -> bool {
         if self.is_contested.load(Relaxed) {

@@ -1,9 +1,10 @@
 //! `fi_msg` and `fi_tagged`.
 #![allow(clippy::too_many_arguments, reason = "libfabric's signatures")]
 
+use tautline::Label;
 use tautline_ofi_abi::*;
 
-use super::{piece, post, post_vector};
+use super::{Object, piece, post, post_vector};
 use crate::domain::{Call, Tag};
 
 type Ep = *mut fid_ep;
@@ -43,6 +44,31 @@ macro_rules! one {
             move |session| session.$operation($call, $tag, &[piece($start, $len)]),
         )
     };
+}
+
+/// The short way for the calls that MPI sends small messages with. False leaves it to the long way.
+#[inline(always)]
+unsafe fn inject_at_once(
+    ep: Ep,
+    (from, len): (Bytes, usize),
+    to: fi_addr_t,
+    label: impl FnOnce() -> Label,
+) -> bool {
+    let member = Object::<fid_ep>::own(ep);
+    member.shield(
+        #[inline(always)]
+        move || {
+            let bytes = std::slice::from_raw_parts(piece(from, len).start, len);
+            member.gate.try_transfer(
+                #[inline(always)]
+                |domain| match domain.session(member.index) {
+                    Ok(mut session) => session.inject_at_once(to, label(), bytes),
+                    Err(_) => false,
+                },
+            )
+        },
+        false,
+    )
 }
 
 #[inline(never)]
@@ -266,6 +292,9 @@ unsafe extern "C" fn tsendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64)
 }
 
 unsafe extern "C" fn tinject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, tag: u64) -> isize {
+    if inject_at_once(ep, (from, len), to, move || Label::tag(tag)) {
+        return 0;
+    }
     one!(ep, send, Call::inject(to), Some((tag, 0)), from, len)
 }
 
@@ -297,6 +326,9 @@ unsafe extern "C" fn tinjectdata(
     to: fi_addr_t,
     tag: u64,
 ) -> isize {
+    if inject_at_once(ep, (from, len), to, move || Label::tag(tag).with_data(data)) {
+        return 0;
+    }
     one!(
         ep,
         send,

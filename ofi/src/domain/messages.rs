@@ -50,6 +50,17 @@ pub(super) unsafe fn copy_of(pieces: &[RawBytes]) -> Status<Vec<u8>> {
 }
 
 impl Session<'_> {
+    /// Injects a message if nothing at all is in the way. It keeps so little state that the stores
+    /// of several messages can be in flight together.
+    #[inline(always)]
+    pub fn inject_at_once(&mut self, to: fi_addr_t, label: Label, bytes: &[u8]) -> bool {
+        let Some(&Some(peer)) = self.books.peers.get(to as usize) else {
+            return false;
+        };
+        self.books.outlets[Way::Send as usize].counter.is_none()
+            && self.engine.try_send(peer, label, bytes).is_ok()
+    }
+
     /// # Safety
     ///
     /// The pieces must be readable until the completion, or during the call if they are injected.
