@@ -4,6 +4,7 @@
 mod asynchronous;
 mod borrowed;
 mod completions;
+mod descriptor;
 mod messages;
 mod posting;
 mod raw;
@@ -38,7 +39,7 @@ const LINGER_IN_PANIC: Duration = Duration::from_millis(200);
 /// One thread's place on the network. It may move between threads, and shares no lock with others.
 ///
 /// Matching, long messages and emulated one-sided operations move only during calls on the
-/// endpoint. The only background thread is that of a [`Reliable`](crate::Reliable) link. Dropping it does what [`Endpoint::close`] does.
+/// endpoint. Dropping it does what [`Endpoint::close`] does.
 ///
 /// It belongs to the process that opened it. A forked child may drop it, and must not use it.
 #[derive(Debug)]

@@ -16,6 +16,7 @@ mod lifecycle;
 mod loopback;
 mod memory;
 mod ops;
+mod outcomes;
 mod outflow;
 mod peers;
 mod receives;

@@ -1,12 +1,8 @@
 //! Making progress, and waiting for it.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
-};
 use tautline_hw::os::{Interest, Poller};
 use tautline_hw::{Arm, Transport};
 
@@ -23,14 +19,14 @@ const MAX_SPIN: Duration = Duration::from_micros(50);
 const SLEEPS_PER_FULL_SPIN: u64 = 16;
 /// How often to look for a change that no descriptor announces.
 pub(super) const POLITE_PAUSE: Duration = Duration::from_micros(500);
-const MAX_AUDIT_GAP: Duration = Duration::from_secs(1);
+pub(super) const MAX_AUDIT_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Waiter {
     /// Everything that can end a sleep. A spinning endpoint keeps it empty, as the kernel would
     /// otherwise tell it of every packet.
     pub poller: Poller,
-    timer: Option<OwnedFd>,
+    pub timer: Option<OwnedFd>,
     pub policy: Wait,
     pub timeout: Option<Duration>,
     pub silence: Duration,
@@ -43,7 +39,7 @@ pub(super) struct Waiter {
     /// Whether the last wait that grew long has not slept.
     spinning: bool,
     armed: bool,
-    last_tick: Duration,
+    pub last_tick: Duration,
     next_audit: Duration,
     /// A peer that a blocking call waits for without having an operation.
     watched: Option<Peer>,
@@ -375,59 +371,10 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Must follow a turn in which nothing moved.
-    fn prepare_sleep(&mut self) -> Arm {
+    pub(super) fn prepare_sleep(&mut self) -> Arm {
         self.waiter.armed = true;
         let door = self.server.as_ref().and_then(|server| server.retry_after());
         let own = Arm::Sleep(door).and(Arm::Sleep(Some(self.waiter.audit_gap())));
         self.engine.link.arm().and(own)
-    }
-
-    /// A descriptor for `poll`, `epoll` or an async runtime. Call [`Endpoint::arm`] before each
-    /// wait on it, and [`Endpoint::progress`] after. Never read from it.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Invalid`] for an endpoint opened with [`Wait::Spin`], whose peers do not wake it.
-    pub fn wait_fd(&mut self) -> Result<BorrowedFd<'_>> {
-        let waiter = &mut self.waiter;
-        if waiter.policy == Wait::Spin {
-            return Err(Error::Invalid(
-                "a spinning endpoint has no descriptor; open it with Wait::Adaptive or Wait::Block",
-            ));
-        }
-        if waiter.timer.is_none() {
-            let create = || {
-                let timer = timerfd_create(
-                    TimerfdClockId::Monotonic,
-                    TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-                )?;
-                waiter.poller.add(&timer, 0, Interest::Read).map(|()| timer)
-            };
-            waiter.timer = Some(create().map_err(|error| Error::os("creating a timer", error))?);
-        }
-        Ok(waiter.poller.as_fd())
-    }
-
-    /// Prepares to wait on [`Endpoint::wait_fd`]. If it returns false, something has happened or
-    /// is about to: look at your tickets and events again instead of waiting.
-    #[must_use]
-    pub fn arm(&mut self) -> bool {
-        self.engine.link.flush();
-        if self.engine.turn() {
-            return false;
-        }
-        let arm = self.prepare_sleep();
-        // The next progress ticks, whatever the clock says.
-        self.waiter.last_tick = Duration::MAX;
-        let (Arm::Sleep(time), Some(timer)) = (arm, &self.waiter.timer) else {
-            return false;
-        };
-        // A time of zero would stop the timer.
-        let time = time.unwrap_or(MAX_AUDIT_GAP).max(Duration::from_nanos(1));
-        let once = Itimerspec {
-            it_interval: Timespec::default(),
-            it_value: time.try_into().unwrap_or_default(),
-        };
-        timerfd_settime(timer, TimerfdTimerFlags::empty(), &once).is_ok()
     }
 }

@@ -1,0 +1,97 @@
+//! Ending operations, and telling whoever waits for them.
+
+#![forbid(unsafe_code)]
+
+use super::State;
+use super::ops::{OpId, Report, Stage, Task, Transfer};
+use crate::{Completion, Error};
+
+impl State {
+    /// Ends a receive that needs no clearing up.
+    #[inline(always)]
+    pub(super) fn received(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        self.counters.messages_received += 1;
+        self.counters.bytes_received += op.len as u64;
+        if op.len > op.memory.len() {
+            return self.truncated(index);
+        }
+        self.done(index);
+    }
+
+    #[cold]
+    fn truncated(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        let (message, capacity) = (op.label.describe(op.peer, op.len), op.memory.len());
+        op.set_error(Error::Truncated { message, capacity });
+        self.done(index);
+    }
+
+    #[inline(always)]
+    fn done(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        op.stage = Stage::Done;
+        if op.report != Report::Ticket {
+            self.report(index);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn report(&mut self, index: u32) {
+        let id = self.ops.id(index);
+        if self.ops[index].report == Report::Event {
+            return self.finished.push_back(id);
+        }
+        let is_receive = self.ops[index].task == Task::Receive;
+        if let Some(Completion {
+            result: Err(error), ..
+        }) = self.ops.collect(id)
+            && !is_receive
+            && !matches!(error, Error::Cancelled)
+        {
+            self.keep_for_flush(self.ops[index].peer, error);
+        }
+    }
+
+    /// Changes who learns of an operation's end, once. False if the name is stale.
+    #[inline]
+    pub fn redirect(&mut self, id: OpId, report: Report, context: u64) -> bool {
+        let Some(op) = self.ops.get(id).filter(|op| op.report == Report::Ticket) else {
+            return false;
+        };
+        (op.report, op.context) = (report, context);
+        if op.stage == Stage::Done {
+            self.report(id.index);
+        }
+        true
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, index: u32, error: Error) {
+        self.ops[index].set_error(error);
+        self.end(index);
+    }
+
+    /// Ends any operation that is out of the matcher, as soon as its memory is its own again.
+    pub(super) fn end(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        op.stage = Stage::Ending;
+        if op.transfer.in_flight.is_some() {
+            return;
+        }
+        if op.transfer.exposure.is_some() {
+            self.concealing.push(self.ops.id(index));
+            return self.attend(super::OWN);
+        }
+        op.transfer = Transfer::default();
+        if std::mem::take(&mut op.outgoing)
+            && let Some(conversation) = self.peers.conversation(op.peer.id())
+        {
+            conversation.unflushed -= 1;
+        }
+        match (op.task, &op.error) {
+            (Task::Receive, None) => self.received(index),
+            _ => self.done(index),
+        }
+    }
+}
