@@ -73,7 +73,8 @@ pub struct EfaDirect {
     paths: Paths,
     outgoing: Buffers,
     incoming: Buffers,
-    max_inline: usize,
+    /// Set while the lane may be busy, or `stopped` hold anything.
+    has_operations: bool,
     max_packet: usize,
     registry: Registry,
     channel: Arc<Channel>,
@@ -88,8 +89,12 @@ impl EfaDirect {
     fn attach(efa: Efa, setup: &Setup) -> io::Result<Self> {
         let channel = Channel::new(&efa.nic)?;
         let max_packet = limits::BUFFER_SIZE.min(efa.nic.link.max_msg_sz as usize);
-        if max_packet < MIN_PACKET {
-            return Err(io::Error::other("its packets are too short"));
+        if max_packet < MIN_PACKET
+            || usize::from(efa.features.inline_buf_size) < Request::INLINE.size
+        {
+            return Err(io::Error::other(
+                "its packets or its inline sends are too short",
+            ));
         }
         let qkey = queue_key(setup.identity);
         let mut link = Self {
@@ -113,9 +118,7 @@ impl EfaDirect {
             paths: Paths::default(),
             outgoing: Buffers::new(&efa.nic, limits::SEND_DEPTH, limits::BUFFER_SIZE)?,
             incoming: Buffers::new(&efa.nic, limits::RECEIVE_DEPTH, limits::BUFFER_SIZE)?,
-            max_inline: Request::INLINE
-                .size
-                .min(efa.features.inline_buf_size.into()),
+            has_operations: false,
             max_packet,
             registry: Registry::new(&efa.nic),
             channel,
@@ -144,28 +147,23 @@ impl EfaDirect {
         }
     }
 
-    /// Fills in a request whose packet is too long to go inline.
-    #[inline(never)]
-    fn stage(&mut self, request: Request, header: &Header, body: Payload<'_>) -> Request {
-        let buffer = self.outgoing.get(request.id());
-        buffer.copy_from(header[..].into());
-        buffer.skip(HEADER).copy_from(body);
-        request.sending(self.outgoing.piece(request.id(), HEADER + body.len()))
-    }
-
     #[inline(always)]
-    fn take_completions(&mut self, arrivals: &mut impl Arrivals<Path>) {
-        for _ in 0..BUDGET {
-            let Some(completion) = self.rings.take() else {
-                break;
-            };
+    fn take_completions(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let mut taken = 0;
+        while taken < BUDGET
+            && let Some(completion) = self.rings.take()
+        {
+            taken += 1;
             match completion.queue() {
                 Queue::SEND if completion.status() == Status::OK => self.finish(completion.id()),
                 Queue::SEND => self.fail(completion.id(), completion.status(), arrivals),
                 _ => self.receive(completion, arrivals),
             }
         }
-        self.rings.give_back();
+        if taken > 0 {
+            self.rings.give_back();
+        }
+        taken > 0
     }
 
     #[inline(always)]
@@ -249,7 +247,9 @@ impl EfaDirect {
         for (_, token) in self.stopped.drain(..) {
             arrivals.finished(token, Started::Unsupported);
         }
-        self.lane.as_mut().is_some_and(|lane| lane.poll(arrivals)) | had_stopped
+        let moved = self.lane.as_mut().is_some_and(|lane| lane.poll(arrivals));
+        self.has_operations = self.lane.as_ref().is_some_and(Lane::is_busy);
+        moved || had_stopped
     }
 
     /// The rights that the device's generation lets peers use.
@@ -258,6 +258,25 @@ impl EfaDirect {
         right(EFADV_DEVICE_ATTR_CAPS_RDMA_READ, IBV_ACCESS_REMOTE_READ)
             | right(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE, IBV_ACCESS_REMOTE_WRITE)
     }
+}
+
+/// Fills in a request whose packet is too long to go inline.
+#[inline(never)]
+fn stage(
+    request: &mut Request,
+    to: &Path,
+    id: u16,
+    outgoing: &Buffers,
+    header: &Header,
+    body: Payload<'_>,
+) {
+    let buffer = outgoing.get(id);
+    buffer.copy_from(header[..].into());
+    buffer.skip(HEADER).copy_from(body);
+    *request = to
+        .blank
+        .with_id(id)
+        .sending(outgoing.piece(id, HEADER + body.len()));
 }
 
 impl Drop for EfaDirect {
@@ -353,22 +372,20 @@ unsafe impl Datagram for EfaDirect {
         }
         let id = self.free.pop().ok_or(Busy)?;
         state.in_flight += 1;
-        let (len, request) = (HEADER + body.len(), to.blank.with_id(id));
-        let request = if len <= self.max_inline {
-            let mut request = request.sending_inline(len);
+        // The request is built where it is kept, which spares copies of it.
+        let Sent { request, path } = &mut self.sent[usize::from(id) % limits::SEND_DEPTH];
+        let len = HEADER + body.len();
+        *path = to.index;
+        if body.len() <= Request::INLINE.size - HEADER {
+            *request = to.blank.with_id(id).sending_inline(len);
             let (start, rest) = request.inline_mut().split_at_mut(HEADER);
             start.copy_from_slice(header);
             Landing::from(rest).copy_from(body);
-            request
         } else {
-            self.stage(request, header, body)
-        };
-        self.sent[usize::from(id) % limits::SEND_DEPTH] = Sent {
-            request,
-            path: to.index,
-        };
+            stage(request, to, id, &self.outgoing, header, body);
+        }
         // SAFETY: its buffer is its own until it completes, and there is an id for each slot.
-        unsafe { self.rings.post(request) };
+        unsafe { self.rings.post(*request) };
         Ok(())
     }
 
@@ -379,11 +396,8 @@ unsafe impl Datagram for EfaDirect {
 
     #[inline(always)]
     fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
-        let moved = self.rings.is_ready();
-        if moved {
-            self.take_completions(arrivals);
-        }
-        if self.lane.as_ref().is_some_and(Lane::is_busy) || !self.stopped.is_empty() {
+        let moved = self.take_completions(arrivals);
+        if self.has_operations {
             return self.poll_operations(arrivals) | moved;
         }
         moved
@@ -473,6 +487,7 @@ unsafe impl Datagram for EfaDirect {
         let Some(lane) = &mut self.lane else {
             return Started::Unsupported;
         };
+        self.has_operations = true;
         // SAFETY: the caller makes the same promise.
         unsafe { lane.start(path, target, operation, token, &mut self.registry) }
     }

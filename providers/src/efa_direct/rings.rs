@@ -112,8 +112,7 @@ impl Rings {
             max_send_sge: 1,
             max_recv_sge: 1,
             // More would make the library choose entries of 128 bytes.
-            max_inline_data: u32::from(efa.features.inline_buf_size)
-                .min(Request::INLINE.size as u32),
+            max_inline_data: Request::INLINE.size as u32,
         };
         let pair = efa.queue_pair(&queue, cap, qkey)?;
         let (mut send, mut receive, mut done): (efadv_wq_attr, efadv_wq_attr, efadv_cq_attr) =
@@ -247,7 +246,8 @@ impl Rings {
     #[inline(always)]
     pub fn give_back(&mut self) {
         self.report_consumed(false);
-        if std::mem::take(&mut self.has_unrung_receives) {
+        if self.has_unrung_receives {
+            self.has_unrung_receives = false;
             // SAFETY: whoever offered the buffers vouched for them.
             unsafe { self.receive_page.write(self.receives.doorbell()) };
         }

@@ -129,7 +129,9 @@ nic_instructions() {
     read -r _ instructions calls _ < <(grep '^totals:' "$counts")
     ((instructions > $1)) || lab_fail "callgrind counted nothing"
     ((${calls:-0} == 0)) || lab_fail "$2 made $calls system calls"
-    ! grep -E '^c?fn=(malloc|calloc|realloc|posix_memalign)' "$counts" || lab_fail "$2 allocated"
+    # Callgrind also lists the functions that ran only while it was not counting, with no cost.
+    awk '/^fn=/ {inside = /^fn=(malloc|calloc|realloc|posix_memalign)/} inside && /^[0-9+*-]/ && $2 {exit 1}' \
+        "$counts" || lab_fail "$2 allocated"
     echo $(((instructions + $1 / 2) / $1))
 }
 
