@@ -198,6 +198,7 @@ fn failure(syndrome: Syndrome, vendor: u8) -> Failure {
         Syndrome::FLUSHED => Failure::Flushed,
         Syndrome::LOCAL_LENGTH => Failure::TooLong,
         Syndrome::REMOTE_ACCESS => Failure::Forbidden,
+        Syndrome::REMOTE_INVALID_REQUEST => Failure::Invalid,
         Syndrome::RETRIES_EXHAUSTED => Failure::Unanswered,
         Syndrome(other) => Failure::Other(other.into(), vendor.into()),
     }

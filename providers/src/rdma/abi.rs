@@ -54,6 +54,7 @@ mirror! {
     const IBV_WC_SUCCESS: u32 = 0;
     const IBV_WC_LOC_LEN_ERR: u32 = 1;
     const IBV_WC_WR_FLUSH_ERR: u32 = 5;
+    const IBV_WC_REM_INV_REQ_ERR: u32 = 9;
     const IBV_WC_REM_ACCESS_ERR: u32 = 10;
     const IBV_WC_RETRY_EXC_ERR: u32 = 12;
     const IBV_WC_WITH_IMM: c_uint = 2;

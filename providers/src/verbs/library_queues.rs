@@ -231,6 +231,7 @@ unsafe impl Queues for LibraryQueues {
             (IBV_WC_WR_FLUSH_ERR, _) => Failure::Flushed,
             (IBV_WC_LOC_LEN_ERR, _) => Failure::TooLong,
             (IBV_WC_REM_ACCESS_ERR, _) => Failure::Forbidden,
+            (IBV_WC_REM_INV_REQ_ERR, _) => Failure::Invalid,
             (IBV_WC_RETRY_EXC_ERR, _) => Failure::Unanswered,
             (status, _) => Failure::Other(status, entry.vendor_err),
         };

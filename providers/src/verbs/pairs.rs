@@ -311,7 +311,9 @@ impl From<Failure> for Loss {
                     .into(),
             ),
             Failure::TooLong => Loss::misbehaved("a frame that is too long"),
-            Failure::Forbidden => Loss::misbehaved("a refusal of a probe"),
+            Failure::Forbidden | Failure::Invalid => {
+                Loss::misbehaved("a refusal of a valid request")
+            }
             Failure::Flushed => {
                 unreachable("the NIC closed the connection; see the kernel's log".into())
             }

@@ -138,6 +138,8 @@ pub enum Failure {
     TooLong,
     /// The peer's NIC refused the key, the range or the kind of access.
     Forbidden,
+    /// The peer's NIC found the request invalid, such as too long for its buffer.
+    Invalid,
     /// The peer's NIC never answered.
     Unanswered,
     /// Something else, with the status and the vendor's code.

@@ -75,7 +75,7 @@ pub fn run<Q: Queues>(requests: usize, longest_batch: usize) {
             if which == 0 {
                 run.send(sender, fails, left == 0, more)
             } else {
-                run.access(sender, fails, more)
+                run.access(sender, fails, left, more)
             }
             step(!more);
             posted += 1;
@@ -144,10 +144,12 @@ impl<Q: Queues> Run<Q> {
         .unwrap();
     }
 
-    fn access(&mut self, to: &mut Q::Sender, fails: bool, more: bool) {
+    fn access(&mut self, to: &mut Q::Sender, fails: bool, place: usize, more: bool) {
+        // The library copies a short read only when polled, so those of a batch must not overlap.
+        const ROOM: usize = 1024;
         let half = Arena::SIZE / 2;
         let (local, remote) = (
-            self.rng.usize(..half / 2),
+            place * ROOM + self.rng.usize(..ROOM / 4),
             half + self.rng.usize(..half / 16) * 8,
         );
         let (address, key) = (
@@ -156,7 +158,7 @@ impl<Q: Queues> Run<Q> {
         );
         let (first, _) = self.at_first[remote..].split_first_chunk().unwrap();
         let at_first = u64::from_ne_bytes(*first);
-        let (len, operand) = (self.length(half / 2), self.rng.u64(..));
+        let (len, operand) = (self.length(ROOM / 4 * 3), self.rng.u64(..));
         let (request, len) = match self.rng.u8(..4) {
             0 => (Request::Write { address, key }, len),
             1 => (Request::Read { address, key }, len),

@@ -318,6 +318,8 @@ static bool run_next(struct object *qp) {
   bool fetches = request.opcode == MLX5_OPCODE_RDMA_READ || request.opcode == MLX5_OPCODE_ATOMIC_CS ||
                  request.opcode == MLX5_OPCODE_ATOMIC_FA;
   bool is_signalled = request.control.fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE;
+  /* libmlx5 looks for a result in the wrong half of a 128-byte completion. */
+  fetches &= qp->qp.send_cq->cq.ring.stride == sizeof(struct mlx5_cqe64);
   char *fetched = fetches && is_signalled && scatters(qp, qp->qp.send_cq, request.length) ? small : NULL;
   int outcome = 0;
   if (qp->qp.state == IBV_QPS_ERR) outcome = MLX5_CQE_SYNDROME_WR_FLUSH_ERR;

@@ -24,9 +24,10 @@ guest_run() {
     echo "echo; PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/dev/shm ${*@Q}" >"$root/job"
     (cd "$root" && find . | cpio -o -H newc --quiet) >"$root.cpio"
 
+    # On a busy host the kernel's check of its timer fails, and it panics.
     qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 2048 -nic none -display none -serial stdio -no-reboot \
         -kernel "$kernel"/boot/vmlinuz-* -initrd "$root.cpio" \
-        -append 'console=ttyS0 loglevel=0 panic=-1 mitigations=off' \
+        -append 'console=ttyS0 loglevel=1 panic=-1 mitigations=off no_timer_check' \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null |
         stdbuf -oL tr -d '\r' | tee "$LAB_TMP/guest.log"
     grep -qx 'guest exit status 0' "$LAB_TMP/guest.log" || lab_fail "the guest failed"

@@ -216,7 +216,8 @@ pub fn survivor(line: &mut Line) {
     let mut endpoint = open(&provider);
     let mut bystander = open(&provider);
     let (_window, key) = open_window(&mut endpoint);
-    let (near, _) = carry(&mut endpoint, &mut bystander, 8);
+    // A long message, since a link may make queues for the first.
+    let (near, _) = carry(&mut endpoint, &mut bystander, WINDOW);
     carry(&mut bystander, &mut endpoint, 8);
     let baseline = Holdings::now();
     let mut slowest = Duration::ZERO;
@@ -233,7 +234,9 @@ pub fn survivor(line: &mut Line) {
         .expect("others' deaths are not its concern");
     let after = eventually(|| {
         endpoint.progress();
-        Some(Holdings::now()).filter(|now| now.descriptors <= baseline.descriptors)
+        Some(Holdings::now()).filter(|now| {
+            now.descriptors <= baseline.descriptors && now.mappings <= baseline.mappings
+        })
     });
     assert_eq!(after.mappings, baseline.mappings);
     // Up to 4 MiB of emptied buffers are kept for reuse.
