@@ -3,6 +3,7 @@
 //! Usage: `bridge_trial sockets|tcp|shm TRIAL [COMMAND...]`. Peers are copies of this program,
 //! started through COMMAND, which may put them on another host.
 
+mod conformance;
 mod peer;
 mod trials;
 
@@ -48,8 +49,7 @@ fn main() -> Result {
         launcher: rest.to_vec(),
     };
     match name.as_str() {
-        "conformance" => trial.conformance(false),
-        "quick-conformance" => trial.conformance(true),
+        "conformance" | "quick-conformance" => trial.conformance(name),
         "kills" => trial.kills(),
         "exit" => trial.exit(),
         "silence" => trial.silence(),

@@ -3,11 +3,10 @@
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
-use tautline::conformance::{Options, run_in_threads};
-use tautline::{Config, Denial, Error, Event, Filter, LossKind, Peer, Target};
+use tautline::{Denial, Error, Event, Filter, LossKind, Peer, Target};
 
 use crate::peer::{DATA, GREETING, LAST_MESSAGES, LONG, last_message, message};
-use crate::{Bridge, Endpoint, Result, Trial};
+use crate::{Endpoint, Result, Trial};
 
 fn echo(here: &mut Endpoint, peer: Peer, sent: &[u8]) -> tautline::Result<()> {
     let mut got = vec![!0; sent.len()];
@@ -18,14 +17,6 @@ fn echo(here: &mut Endpoint, peer: Peer, sent: &[u8]) -> tautline::Result<()> {
 }
 
 impl Trial {
-    pub fn conformance(&self, quick: bool) -> Result {
-        let open = |config: &Config| config.open_as::<Bridge>(self.spec);
-        let summary = run_in_threads(&self.config, open, Options::default().quick(quick))?;
-        println!("{summary}");
-        assert!(summary.conforms());
-        Ok(())
-    }
-
     /// A peer is killed at a random point of its traffic, and a bystander carries on.
     pub fn kills(&self) -> Result {
         // Only on this host is an exit sure to be reported; elsewhere it may pass for silence.
