@@ -69,14 +69,11 @@ constants! {
         c_int {
             FI_EP_UNSPEC = 0,
             FI_EP_RDM = 3,
-            FI_PROGRESS_UNSPEC = 0,
             FI_PROGRESS_AUTO = 1,
             FI_PROGRESS_MANUAL = 2,
-            FI_THREAD_UNSPEC = 0,
             FI_THREAD_SAFE = 1,
             FI_THREAD_DOMAIN = 3,
             FI_RM_ENABLED = 2,
-            FI_HMEM_SYSTEM = 0,
         }
         // Objects and their commands
         usize {
@@ -114,10 +111,6 @@ constants! {
         }
         // Atomics
         c_int {
-            FI_INT8 = 0,
-            FI_UINT8 = 1,
-            FI_INT16 = 2,
-            FI_UINT16 = 3,
             FI_INT32 = 4,
             FI_UINT32 = 5,
             FI_INT64 = 6,
@@ -127,12 +120,8 @@ constants! {
             FI_MIN = 0,
             FI_MAX = 1,
             FI_SUM = 2,
-            FI_PROD = 3,
-            FI_LOR = 4,
-            FI_LAND = 5,
             FI_BOR = 6,
             FI_BAND = 7,
-            FI_LXOR = 8,
             FI_BXOR = 9,
             FI_ATOMIC_READ = 10,
             FI_ATOMIC_WRITE = 11,
@@ -154,7 +143,6 @@ constants! {
             FI_EMSGSIZE = libc::EMSGSIZE,
             FI_ENETUNREACH = libc::ENETUNREACH,
             FI_ENODATA = libc::ENODATA,
-            FI_ENOENT = libc::ENOENT,
             FI_ENOMEM = libc::ENOMEM,
             FI_ENOMSG = libc::ENOMSG,
             FI_ENOPROTOOPT = libc::ENOPROTOOPT,
@@ -167,7 +155,6 @@ constants! {
             FI_EAVAIL = 259,
             FI_EBADFLAGS = 260,
             FI_EDOMAIN = 262,
-            FI_ENOCQ = 263,
             FI_ETRUNC = 265,
             FI_ENOKEY = 266,
             FI_ENOAV = 267,
