@@ -53,7 +53,12 @@ impl Chooser {
         let turn = record.choices;
         record.choices = turn.wrapping_add(1);
         let by_cost = |a: &usize, b: &usize| record.cost[*a].total_cmp(&record.cost[*b]);
-        let best = (0..count).min_by(by_cost).unwrap_or(0);
+        // Many messages can be matched before the first is timed, and this way is never far behind.
+        let measured = record.cost[..count].iter().all(|cost| *cost > 0.0);
+        let best = (0..count)
+            .min_by(by_cost)
+            .filter(|_| measured)
+            .unwrap_or(Way::ColdFrames as usize);
         let way = match turn {
             0..TRIALS => turn as usize,
             _ if turn.is_multiple_of(EXPLORE_EVERY) => {
