@@ -44,8 +44,7 @@ impl InfoArgs {
         let request = self.selection.request()?;
         let elsewhere = self.host.sysroot.is_some();
         if !elsewhere && !self.no_open && self.numa_node.is_none() {
-            // Only opening reveals a missing library or privilege.
-            return Ok(Config::new().request(request).open()?.report().clone());
+            return Config::new().request(request).explain();
         }
         let mut inventory = self.host.inventory()?;
         if let Some(node) = self.numa_node {

@@ -80,7 +80,7 @@ impl Config {
     /// As [`Config::open`].
     pub fn open_as<T: Driver>(&self, spec: &'static Spec) -> Result<Endpoint<T>> {
         let request = self.request.clone().providers(spec.name);
-        let mut opened = self.settle(std::slice::from_ref(spec), &|_| true, request)?;
+        let mut opened = self.settle(std::slice::from_ref(spec), &|_| true, &|_| true, request)?;
         let link = opened
             .links
             .pop()
@@ -88,19 +88,43 @@ impl Config {
         Endpoint::new(link, opened.address, opened.report, self)
     }
 
+    /// What [`Config::open`] would choose. It opens the winners and closes them again, as only that
+    /// reveals a missing library or privilege, but disturbs no device that was not named.
+    ///
+    /// # Errors
+    ///
+    /// As [`Config::open`].
+    pub fn explain(&self) -> Result<Report> {
+        let request = self.request.clone().with_env()?;
+        let named = request.names_device();
+        let opens = |spec: &Spec| named || !spec.select.intrusive;
+        Ok(self
+            .settle::<Link>(PROVIDERS, &select::is_compiled, &opens, request)?
+            .report)
+    }
+
     fn open_builtin(&self) -> Result<Opened<Link>> {
-        self.settle(PROVIDERS, &select::is_compiled, self.request.clone())
+        self.settle(
+            PROVIDERS,
+            &select::is_compiled,
+            &|_| true,
+            self.request.clone(),
+        )
     }
 
     fn settle<T: Driver>(
         &self,
         specs: &'static [Spec],
         compiled: &dyn Fn(&Spec) -> bool,
+        opens: &dyn Fn(&Spec) -> bool,
         request: Request,
     ) -> Result<Opened<T>> {
         let identity = Identity::generate()?;
         let mut opened: Vec<(&str, T)> = Vec::new();
         let mut try_open = |choice: &Choice| {
+            if !opens(&choice.spec) {
+                return Ok(choice.spec.caps);
+            }
             let spec = specs.iter().find(|spec| spec.name == choice.spec.name);
             let setup = Setup {
                 spec: spec.expect("selection chooses among the specs that it was given"),

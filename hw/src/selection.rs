@@ -79,6 +79,8 @@ pub struct Selection {
     pub library: Option<&'static str>,
     /// Whether it is opened beside a better provider, to reach peers that lack that one.
     pub fallback: bool,
+    /// Whether opening it can interrupt the device's other traffic.
+    pub intrusive: bool,
     /// The environment that it needs.
     pub variables: &'static [Variable],
 }

@@ -14,7 +14,7 @@ pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
         quote!(&[#(#hw::Fabric::#variants),*])
     });
     let (feature, library) = (optional(&select.feature), optional(&select.library));
-    let (hardware, fallback) = (&select.hardware, select.fallback);
+    let (hardware, fallback, intrusive) = (&select.hardware, select.fallback, select.intrusive);
     let variables = select
         .variables
         .iter()
@@ -30,6 +30,7 @@ pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
             feature: #feature,
             library: #library,
             fallback: #fallback,
+            intrusive: #intrusive,
             variables: &[#(#variables),*],
         }
     }

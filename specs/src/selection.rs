@@ -35,6 +35,8 @@ pub struct Selection {
     pub library: Option<String>,
     /// Whether it is opened beside a better provider, to reach peers that lack that one.
     pub fallback: bool,
+    /// Whether opening it can interrupt the device's other traffic.
+    pub intrusive: bool,
     /// The environment that it needs.
     pub variables: Vec<Variable>,
 }
@@ -60,6 +62,7 @@ impl Default for Selection {
             feature: None,
             library: None,
             fallback: false,
+            intrusive: false,
             variables: Vec::new(),
         }
     }
@@ -83,6 +86,7 @@ impl Selection {
             feature: table.optional("feature").and_then(Value::prose),
             library: table.optional("library").and_then(Value::prose),
             fallback: table.optional("fallback").and_then(Value::boolean) == Some(true),
+            intrusive: table.optional("intrusive").and_then(Value::boolean) == Some(true),
             variables: items(table.optional("variables"), |v| v.table(Variable::read)),
         })
     }

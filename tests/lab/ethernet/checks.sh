@@ -150,6 +150,12 @@ is_refused() {
     [[ $output == *"$2"* ]] || lab_fail "expected '$2' in: $output"
 }
 
+# info_leaves_the_interface_alone HOST: with no privilege, an attempt to attach would fail.
+info_leaves_the_interface_alone() {
+    ip netns exec "$1" setpriv --bounding-set=-all --inh-caps=-all "${tautline:?}" info --allow-beta |
+        grep -E "^remote: +xdp"
+}
+
 # respects_another_program HOST
 respects_another_program() {
     ip -n "$1" link set eth0 xdp object /usr/lib/*/bpf/xdp-dispatcher.o section xdp
