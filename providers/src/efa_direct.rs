@@ -324,7 +324,9 @@ unsafe impl Datagram for EfaDirect {
     }
 
     fn lacks(&self) -> Option<Caps> {
-        (!self.rings.raises_events()).then_some(Caps::WAIT_FD)
+        let unless = |has, caps| if has { Caps::NONE } else { caps };
+        let can_write = self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE);
+        Some(unless(self.rings.raises_events(), Caps::WAIT_FD) | unless(can_write, Caps::RMA))
     }
 
     fn reaches(&self, address: &Address) -> bool {
