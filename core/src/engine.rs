@@ -75,7 +75,7 @@ pub(crate) struct State {
     /// The credit that each peer gets in all.
     credit_limit: usize,
     closing: bool,
-    /// Whether the last frame took the last posted receive.
+    /// Whether the last frame took the last posted receive of its class.
     sated: bool,
 }
 

@@ -35,6 +35,13 @@ impl Class {
     pub const UNTAGGED: Class = Class(0);
     pub const TAGGED: Class = Class(1);
     pub const NOTICE: Class = Class(2);
+    /// As many as the wire can name.
+    pub const COUNT: usize = CLASS as usize + 1;
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        usize::from(self.0 & CLASS)
+    }
 }
 
 /// The bits of a label's marks, which go on the wire as they are.

@@ -38,7 +38,7 @@ impl State {
             op.memory.write(0, payload);
             self.repay(from, cost);
             self.received(index);
-            self.sated = self.posted.is_empty();
+            self.sated = self.posted.of(label.class()).is_empty();
         } else if self.closing {
             self.repay(from, cost);
         } else if len <= MAX_EAGER {

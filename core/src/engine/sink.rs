@@ -51,12 +51,13 @@ impl Sink for State {
             && let Some((peer, conversation)) = self.peers.current(from)
             && let owed = conversation.owed + len + MESSAGE_COST
             && owed < conversation.instalment
-            && let Some(index) = self.posted.next_in_line(Envelope::new(from.0, label))
+            && let queue = self.posted.of(label.class())
+            && let Some(index) = queue.next_in_line(Envelope::new(from.0, label))
             && let op = &mut self.ops[index]
             && let Some(into) = op.memory.start(len)
         {
-            self.posted.advance();
-            self.sated = self.posted.is_empty();
+            queue.advance();
+            self.sated = queue.is_empty();
             (conversation.owed, conversation.heard) = (owed, true);
             (op.peer, op.len, op.stage) = (peer, len, Stage::Done);
             (op.label.tag, op.label.marks) = (label.tag, label.marks);

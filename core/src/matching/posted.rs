@@ -5,8 +5,9 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use super::list::{self, Chains};
+use super::list::Chains;
 use super::{Envelope, Pattern, SHORT, Shape};
+use crate::message::Class;
 
 #[derive(Clone, Copy, Debug)]
 struct Hashed {
@@ -15,23 +16,43 @@ struct Hashed {
     rank: u64,
 }
 
+/// Each class has its own queue, so that a standing receive of one does not slow the others.
 #[derive(Debug, Default)]
-pub(crate) struct Posted {
+pub(crate) struct Posted([Queue; Class::COUNT]);
+
+impl Posted {
+    #[inline(always)]
+    pub fn of(&mut self, class: Class) -> &mut Queue {
+        &mut self.0[class.index()]
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, id: u32, pattern: Pattern) {
+        self.of(pattern.class).fresh.push_back((pattern, id));
+    }
+
+    /// Removes and returns the oldest receive that matches.
+    pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
+        self.of(envelope.class).take(envelope)
+    }
+
+    pub fn remove(&mut self, id: u32) {
+        let _ = self.0.iter_mut().any(|queue| queue.remove(id));
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Queue {
     /// The newest receives, oldest first. All that are hashed are older still.
     fresh: VecDeque<(Pattern, u32)>,
-    hashed: Vec<Hashed>,
+    hashed: Vec<Option<Hashed>>,
     chains: Chains,
     /// How many hashed receives have each shape.
     shapes: HashMap<Shape, usize>,
     last_rank: u64,
 }
 
-impl Posted {
-    #[inline(always)]
-    pub fn push(&mut self, id: u32, pattern: Pattern) {
-        self.fresh.push_back((pattern, id));
-    }
-
+impl Queue {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.fresh.is_empty() && self.shapes.is_empty()
@@ -50,8 +71,7 @@ impl Posted {
         self.fresh.pop_front();
     }
 
-    /// Removes and returns the oldest receive that matches.
-    pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
+    fn take(&mut self, envelope: Envelope) -> Option<u32> {
         if self.shapes.is_empty() {
             let mut oldest = self.fresh.iter().take(SHORT);
             match oldest.position(|(pattern, _)| pattern.matches(envelope)) {
@@ -63,12 +83,13 @@ impl Posted {
         self.hash_fresh();
         let shapes = self.shapes.keys();
         let candidates = shapes.filter_map(|shape| self.chains.first(&envelope.seen_as(*shape)));
-        let id = candidates.min_by_key(|id| self.hashed[*id as usize].rank)?;
+        let id = candidates.min_by_key(|id| self.hashed[*id as usize].map(|hashed| hashed.rank))?;
         self.unhash(id);
         Some(id)
     }
 
-    pub fn remove(&mut self, id: u32) {
+    /// False if the receive is not in this queue.
+    fn remove(&mut self, id: u32) -> bool {
         let newest = self
             .fresh
             .iter()
@@ -76,25 +97,31 @@ impl Posted {
             .take(SHORT)
             .position(|(_, other)| *other == id);
         if let Some(from_end) = newest {
-            self.fresh.remove(self.fresh.len() - 1 - from_end);
-        } else {
-            self.hash_fresh();
-            self.unhash(id);
+            return self.fresh.remove(self.fresh.len() - 1 - from_end).is_some();
         }
+        if self.fresh.len() > SHORT {
+            self.hash_fresh();
+        }
+        self.unhash(id)
     }
 
     fn hash_fresh(&mut self) {
         for (pattern, id) in self.fresh.drain(..) {
             self.last_rank += 1;
             let rank = self.last_rank;
-            list::set(&mut self.hashed, id, Hashed { pattern, rank });
+            self.hashed
+                .resize(self.hashed.len().max(id as usize + 1), None);
+            self.hashed[id as usize] = Some(Hashed { pattern, rank });
             self.chains.push(pattern, id);
             *self.shapes.entry(pattern.shape()).or_default() += 1;
         }
     }
 
-    fn unhash(&mut self, id: u32) {
-        let pattern = self.hashed[id as usize].pattern;
+    fn unhash(&mut self, id: u32) -> bool {
+        let Some(Hashed { pattern, .. }) = self.hashed.get_mut(id as usize).and_then(Option::take)
+        else {
+            return false;
+        };
         self.chains.remove(pattern, id);
         if let Entry::Occupied(mut count) = self.shapes.entry(pattern.shape()) {
             *count.get_mut() -= 1;
@@ -102,5 +129,6 @@ impl Posted {
                 count.remove();
             }
         }
+        true
     }
 }

@@ -94,7 +94,8 @@ proptest! {
                     let at = receives.iter().position(|(_, filter)| naive_match(filter, from, &label));
                     let expected = at.map(|at| receives.remove(at).0);
                     let envelope = Envelope::new(from, label);
-                    let next = posted.next_in_line(envelope).inspect(|_| posted.advance());
+                    let queue = posted.of(label.class());
+                    let next = queue.next_in_line(envelope).inspect(|_| queue.advance());
                     prop_assert_eq!(next.or_else(|| posted.take(envelope)), expected);
                     if let Some(id) = expected {
                         ids.remove(id as usize);
@@ -116,7 +117,8 @@ proptest! {
                 }
                 _ => {}
             }
-            prop_assert_eq!(posted.is_empty(), receives.is_empty());
+            let tagged = receives.iter().any(|(_, filter)| filter.class == Class::TAGGED);
+            prop_assert_eq!(posted.of(Class::TAGGED).is_empty(), !tagged);
             prop_assert_eq!(unexpected.is_empty(), messages.is_empty());
         }
     }
