@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
@@ -11,10 +12,11 @@ use tautline::bench::{self, Bench, Test, Traffic};
 use tautline::conformance::{Options, Summary, Verdict, run_in_threads};
 use tautline::providers::tcp::Tcp;
 use tautline::select::Request;
-use tautline::{Address, Caps, Config, Endpoint, Loss, Transport};
+use tautline::{Address, Caps, Config, Endpoint, Filter, Loss, Transport};
 use tautline_hw::{
     Arm, Busy, Described, Driver, Frame, LinkCounters, OpenError, PeerId, Route, Setup, Sink,
 };
+use tautline_tests::endpoints::{eventually, pattern};
 
 /// Only guards against hangs.
 const PATIENT: Duration = Duration::from_secs(60);
@@ -31,6 +33,8 @@ enum Vice {
     Duplicate(u32),
     /// Lets the next frame overtake each that has this tag.
     Reorder(u64),
+    /// Panics at the first frame.
+    Panic,
 }
 
 thread_local!(static VICE: Cell<Vice> = const { Cell::new(Vice::None) });
@@ -79,6 +83,7 @@ unsafe impl Transport for Faulty {
                 copy.3[frame.payload_len() / 2] ^= 1;
                 self.queue.push_back(copy);
             }
+            Vice::Panic if self.frames == 1 => panic!("a bug in the provider"),
             Vice::Drop(at) if at == self.frames => {}
             Vice::Duplicate(at) if at == self.frames => self.queue.extend([copy.clone(), copy]),
             Vice::Reorder(tag) if tag == frame.word => self.held = Some(copy),
@@ -228,6 +233,21 @@ fn a_duplicated_frame_fails() {
     let summary = run_in_threads(&config(), open_next, options(PATIENT)).unwrap();
     assert_eq!(summary.failed(), 1, "{summary}");
     assert_fails(&summary, "tagged-expected", "surplus message");
+}
+
+#[test]
+fn a_send_that_panics_as_it_starts_lets_go_of_its_bytes() {
+    let mut from = open(&config(), Vice::Panic).unwrap();
+    let mut to = open(&config(), Vice::None).unwrap();
+    let peer = from.peer(&to.address()).unwrap();
+    let send = AssertUnwindSafe(|| from.send(peer, 1, &pattern(1, 100)));
+    assert!(catch_unwind(send).is_err());
+    from.send(peer, 2, &[]).unwrap();
+    let first = eventually(|| {
+        from.progress();
+        to.try_recv(Filter::ANY_TAG, &mut [0; 100]).unwrap()
+    });
+    assert_eq!(first.tag, 2, "freed bytes were sent");
 }
 
 #[test]

@@ -53,11 +53,14 @@ impl<T: Transport> Endpoint<T> {
             }
             Ok(value)
         };
-        finally(self, run, |endpoint| {
-            while let Some(id) = endpoint.scoped.pop() {
+        let discard_all = |endpoint: &mut Self| {
+            while let Some(&id) = endpoint.scoped.last() {
                 endpoint.discard(id);
+                endpoint.scoped.pop();
             }
-        })
+        };
+        // Twice, because discarding may itself panic, in a log subscriber or a provider.
+        finally(self, |this| finally(this, run, discard_all), discard_all)
     }
 }
 

@@ -132,6 +132,22 @@ impl<T: Transport> Engine<T> {
         self.serve();
     }
 
+    /// Moves an operation on before its caller has learnt its name. If a log subscriber or a
+    /// provider panics meanwhile, nobody else could make it let go of borrowed memory.
+    #[inline(always)]
+    pub(super) fn starting(&mut self, index: u32, work: impl FnOnce(&mut Self)) {
+        struct Unwinding<'a, T: Transport>(&'a mut Engine<T>, u32);
+        impl<T: Transport> Drop for Unwinding<'_, T> {
+            fn drop(&mut self) {
+                self.0
+                    .abandon(self.0.state.ops.id(self.1), Error::Cancelled);
+            }
+        }
+        let guard = Unwinding(self, index);
+        work(guard.0);
+        std::mem::forget(guard);
+    }
+
     /// Stops receiving, so that peers who wait for this endpoint do not keep it from closing.
     pub fn begin_closing(&mut self) {
         let state = &mut self.state;

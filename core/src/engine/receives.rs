@@ -77,7 +77,7 @@ impl<T: Transport> Engine<T> {
             .conversation(from)
             .is_some_and(|with| with.attended)
         {
-            self.serve();
+            self.starting(index, |engine| _ = engine.serve());
         }
     }
 

@@ -109,7 +109,7 @@ impl<T: Transport> Engine<T> {
                 conversation.unflushed += 1;
                 self.state.ops[id.index].outgoing = true;
                 self.state.counters.one_sided += 1;
-                self.serve_now(at.peer.id());
+                self.starting(id.index, |engine| engine.serve_now(at.peer.id()));
             }
             Err(error) => self.state.fail(id.index, error),
         }

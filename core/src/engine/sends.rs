@@ -161,7 +161,7 @@ impl<T: Transport> Engine<T> {
             return self.state.fail(id.index, error);
         }
         self.state.queue_send(id);
-        self.serve_now(to.id());
+        self.starting(id.index, |engine| engine.serve_now(to.id()));
     }
 
     pub(super) fn send_outbox(&mut self, to: PeerId, pass: &mut Pass) {
