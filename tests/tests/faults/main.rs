@@ -14,6 +14,7 @@ mod lab;
 mod manners;
 mod servers;
 mod silence;
+mod soak;
 mod waiting;
 
 tautline_tests::roles![
@@ -35,4 +36,6 @@ tautline_tests::roles![
     manners::without_system_calls,
     servers::client,
     servers::server,
+    soak::keeper,
+    soak::partner,
 ];
