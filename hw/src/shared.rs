@@ -4,6 +4,7 @@
 //! and [`Landing`], whose copies are assembly and so behave as relaxed atomic accesses: a race
 //! gives mixed bytes, never undefined behaviour.
 
+mod atomic;
 mod copy;
 mod mapping;
 mod view;

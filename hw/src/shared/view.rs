@@ -1,7 +1,6 @@
 //! Views of bytes that never become slices.
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -133,24 +132,6 @@ impl<'a> Payload<'a> {
     }
 }
 
-macro_rules! apply_atomic {
-    ($cell:expr, $operation:expr) => {
-        match $operation {
-            Atomic::Load => $cell.load(SeqCst),
-            Atomic::Swap(value) => $cell.swap(value, SeqCst),
-            Atomic::Add(value) => $cell.fetch_add(value, SeqCst),
-            Atomic::And(value) => $cell.fetch_and(value, SeqCst),
-            Atomic::Or(value) => $cell.fetch_or(value, SeqCst),
-            Atomic::Xor(value) => $cell.fetch_xor(value, SeqCst),
-            Atomic::Min(value) => $cell.fetch_min(value, SeqCst),
-            Atomic::Max(value) => $cell.fetch_max(value, SeqCst),
-            Atomic::CompareSwap { expected, new } => $cell
-                .compare_exchange(expected, new, SeqCst, SeqCst)
-                .unwrap_or_else(|found| found),
-        }
-    };
-}
-
 impl<'a> Landing<'a> {
     /// The bytes of a value made of atomics.
     #[inline(always)]
@@ -195,17 +176,11 @@ impl<'a> Landing<'a> {
         if self.len < size || !self.start.addr().is_multiple_of(size) {
             return None;
         }
-        Some(match width {
-            Width::Four => {
-                // SAFETY: in bounds and aligned, as checked; views make no plain accesses.
-                let cell = unsafe { AtomicU32::from_ptr(self.start.cast()) };
-                apply_atomic!(cell, operation.map(|operand| operand as u32)).into()
-            }
-            Width::Eight => {
-                // SAFETY: as above.
-                let cell = unsafe { AtomicU64::from_ptr(self.start.cast()) };
-                apply_atomic!(cell, operation)
-            }
+        let mut guess = [0; size_of::<u64>()];
+        Landing::from(&mut guess[..size]).copy_from(self.payload());
+        // SAFETY: the view is writable, and the bytes are in bounds and aligned, as checked.
+        Some(unsafe {
+            super::atomic::apply(self.start, operation, width, u64::from_le_bytes(guess))
         })
     }
 }
@@ -228,6 +203,8 @@ impl<'a> From<&'a mut [u8]> for Landing<'a> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
     use super::*;
 
     #[test]
@@ -261,6 +238,22 @@ mod tests {
         assert!(view.range(usize::MAX, 2).is_none());
         assert!(view.skip(11).is_empty());
         assert!(view.read::<[u8; 11]>().is_none());
+    }
+
+    #[test]
+    fn racing_atomics_of_both_widths_lose_no_update() {
+        let cell = AtomicU64::new(0);
+        std::thread::scope(|scope| {
+            for (operand, width) in [(1, Width::Four), (1 << 32, Width::Eight)] {
+                let cell = &cell;
+                scope.spawn(move || {
+                    for _ in 0..100_000 {
+                        Landing::of(cell).atomic(Atomic::Add(operand), width);
+                    }
+                });
+            }
+        });
+        assert_eq!(cell.load(SeqCst), 100_000 << 32 | 100_000);
     }
 
     #[test]
