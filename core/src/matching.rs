@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod line;
 mod list;
 mod posted;
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
+use super::line::Line;
 use super::list::Chains;
 use super::{Envelope, Pattern, SHORT, Shape};
 use crate::message::Class;
@@ -28,7 +28,7 @@ impl Posted {
 
     #[inline(always)]
     pub fn push(&mut self, id: u32, pattern: Pattern) {
-        self.of(pattern.class).fresh.push_back((pattern, id));
+        self.of(pattern.class).fresh.push((pattern, id));
     }
 
     /// Removes and returns the oldest receive that matches.
@@ -44,7 +44,7 @@ impl Posted {
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     /// The newest receives, oldest first. All that are hashed are older still.
-    fresh: VecDeque<(Pattern, u32)>,
+    fresh: Line<(Pattern, u32)>,
     hashed: Vec<Option<Hashed>>,
     chains: Chains,
     /// How many hashed receives have each shape.
@@ -73,10 +73,10 @@ impl Queue {
 
     fn take(&mut self, envelope: Envelope) -> Option<u32> {
         if self.shapes.is_empty() {
-            let mut oldest = self.fresh.iter().take(SHORT);
+            let mut oldest = self.fresh.as_slice().iter().take(SHORT);
             match oldest.position(|(pattern, _)| pattern.matches(envelope)) {
-                Some(at) => return self.fresh.remove(at).map(|(_, id)| id),
-                None if self.fresh.len() <= SHORT => return None,
+                Some(at) => return Some(self.fresh.remove(at).1),
+                None if self.fresh.as_slice().len() <= SHORT => return None,
                 None => {}
             }
         }
@@ -90,23 +90,26 @@ impl Queue {
 
     /// False if the receive is not in this queue.
     fn remove(&mut self, id: u32) -> bool {
+        let waiting = self.fresh.as_slice().len();
         let newest = self
             .fresh
+            .as_slice()
             .iter()
             .rev()
             .take(SHORT)
             .position(|(_, other)| *other == id);
         if let Some(from_end) = newest {
-            return self.fresh.remove(self.fresh.len() - 1 - from_end).is_some();
+            self.fresh.remove(waiting - 1 - from_end);
+            return true;
         }
-        if self.fresh.len() > SHORT {
+        if waiting > SHORT {
             self.hash_fresh();
         }
         self.unhash(id)
     }
 
     fn hash_fresh(&mut self) {
-        for (pattern, id) in self.fresh.drain(..) {
+        for &(pattern, id) in self.fresh.as_slice() {
             self.last_rank += 1;
             let rank = self.last_rank;
             self.hashed
@@ -115,6 +118,7 @@ impl Queue {
             self.chains.push(pattern, id);
             *self.shapes.entry(pattern.shape()).or_default() += 1;
         }
+        self.fresh.clear();
     }
 
     fn unhash(&mut self, id: u32) -> bool {
