@@ -169,6 +169,7 @@ impl<T: Transport> Engine<T> {
         if self.state.attention.is_empty() {
             return moved;
         }
+        std::hint::cold_path();
         self.serve() | moved
     }
 

@@ -68,6 +68,7 @@ impl<T: Transport> Endpoint<T> {
             {
                 return None;
             }
+            std::hint::cold_path();
             Some(match *pieces {
                 [RawBytes { start, len }] => self.queue_send_raw(
                     to,

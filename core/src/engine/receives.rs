@@ -23,6 +23,7 @@ impl<T: Transport> Engine<T> {
         if watched && self.state.holding.queue.is_empty() {
             self.state.posted.push(id.index, filter.into());
         } else {
+            std::hint::cold_path();
             self.match_or_post(id.index, filter.class, filter.tag, filter.ignore);
         }
         id

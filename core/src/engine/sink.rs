@@ -56,6 +56,7 @@ impl Sink for State {
             && let op = &mut self.ops[index]
             && let Some(into) = op.memory.start(len)
         {
+            let ticketed = op.is_ticketed();
             queue.advance();
             self.sated = queue.is_empty();
             (conversation.owed, conversation.heard) = (owed, true);
@@ -64,10 +65,12 @@ impl Sink for State {
             self.counters.messages_received += 1;
             self.counters.bytes_received += len as u64;
             into.copy_from(payload);
-            if !self.ops[index].is_ticketed() {
+            if !ticketed {
+                std::hint::cold_path();
                 self.report(index);
             }
         } else {
+            std::hint::cold_path();
             self.any_frame(from, kind, word, payload);
         }
     }

@@ -41,8 +41,12 @@ macro_rules! ends {
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: each arm touches only the first `len` bytes of the ranges that the caller vouches for.
     unsafe {
+        if let 8..=16 = len {
+            return ends!(to, from, len, 8, reg, x86("mov", ":r"), arm("", ":x"));
+        }
+        // A longer copy hides the cost of the jump.
+        std::hint::cold_path();
         match len {
-            8..=16 => ends!(to, from, len, 8, reg, x86("mov", ":r"), arm("", ":x")),
             4..8 => ends!(to, from, len, 4, reg, x86("mov", ":e"), arm("", ":w")),
             0 => {}
             _ => call_memmove(to, from, len),

@@ -145,6 +145,7 @@ impl Outbound {
         if len <= Slot::PAYLOAD.size {
             frame.copy_to(Landing::of(&segment.slot(cursor).payload));
         } else if len <= self.end - self.free {
+            std::hint::cold_path();
             let place = Landing::of(&segment.pool).skip(self.free);
             if frame.kind == Frame::STREAM
                 && frame.word == Frame::PAST_CACHES
@@ -173,10 +174,11 @@ impl Outbound {
     #[inline(always)]
     pub fn prefetch(&mut self, segment: &Segment, len: usize) {
         self.burst_from = self.index + 1;
+        Landing::of(&segment.slot(self.cursor).head).prefetch();
         if len > Slot::PAYLOAD.size {
+            std::hint::cold_path();
             self.prefetch_pool(segment, len);
         }
-        Landing::of(&segment.slot(self.cursor).head).prefetch();
     }
 
     /// Uses an idle poll to take over a few lines of the pool, so that the next copy need not wait.
