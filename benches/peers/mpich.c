@@ -1,8 +1,10 @@
-/* MPI's point-to-point calls on MPICH. The one transport is "shm", its own shared memory. */
+/* MPI's point-to-point calls on MPICH. A transport is "shm", its own shared memory, or "ofi:" and
+ * the name of the libfabric provider that is to carry everything. */
 #include "library.h"
 
 #include <mpi.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* MPI's default error handler ends the job, so no call's result needs checking. */
 static struct {
@@ -12,11 +14,21 @@ static struct {
 } mpi;
 
 void library_start(const char *transport, size_t longest, struct address *own) {
-    (void)transport, (void)longest, (void)own;
-    /* MPICH always opens and polls a network module. This one is idle and stays on the host. */
-    setenv("MPIR_CVAR_CH4_NETMOD", "ucx", 1);
-    setenv("UCX_TLS", "self,posix", 1);
-    setenv("MPIR_CVAR_NOLOCAL", "0", 1);
+    (void)longest, (void)own;
+    const char *provider = strchr(transport, ':');
+    if (provider) {
+        setenv("MPIR_CVAR_CH4_NETMOD", "ofi", 1);
+        setenv("MPIR_CVAR_NOLOCAL", "1", 1);
+        setenv("FI_PROVIDER", provider + 1, 1);
+        setenv("FI_TCP_IFACE", "lo", 1);
+        /* Has MPICH print the provider that it opened. */
+        setenv("MPIR_CVAR_DEBUG_SUMMARY", "1", 1);
+    } else {
+        /* MPICH always opens and polls a network module. This one is idle and stays on the host. */
+        setenv("MPIR_CVAR_CH4_NETMOD", "ucx", 1);
+        setenv("UCX_TLS", "self,posix", 1);
+        setenv("MPIR_CVAR_NOLOCAL", "0", 1);
+    }
     MPI_Init(NULL, NULL);
 }
 

@@ -1,15 +1,17 @@
-//! Builds and runs the programs that are compared.
+//! Builds the programs that are compared, and enters them for tests.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::Options;
+use crate::entrant::Entrant;
 use crate::library::Library;
+use crate::page::Part;
 use crate::placement::{self, Effort};
 use crate::report::Row;
 use crate::test::{Flag, Provider, Test, name};
@@ -36,6 +38,7 @@ pub struct Contenders<'a> {
     options: &'a Options,
     clients: PathBuf,
     tautline: Option<PathBuf>,
+    plug_in: Option<PathBuf>,
 }
 
 impl<'a> Contenders<'a> {
@@ -48,10 +51,17 @@ impl<'a> Contenders<'a> {
             None => Some(build_tautline(benches)?),
             Some(path) => Some(path.canonicalize().with_context(|| format!("{path:?}"))?),
         };
+        let wanted = |parts: &Vec<Part>| parts.is_empty() || parts.contains(&Part::PlugIn);
+        let plug_in = match &options.plug_in {
+            None if options.page.as_ref().is_some_and(wanted) => Some(build_plug_in(benches)?),
+            None => None,
+            Some(path) => Some(path.canonicalize().with_context(|| format!("{path:?}"))?),
+        };
         Ok(Self {
             options,
             clients: clients.trim_end().into(),
             tautline,
+            plug_in,
         })
     }
 
@@ -125,49 +135,9 @@ impl<'a> Contenders<'a> {
             test,
             program,
             arguments: arguments.into_iter().map(String::from).collect(),
+            plug_in: self.plug_in.clone().filter(|_| library.is_over_plug_in()),
             limit_seconds: 60 + 4 * seconds as u64,
         })
-    }
-}
-
-/// One library, ready to run one test.
-struct Entrant {
-    library: Library,
-    test: Test,
-    program: PathBuf,
-    arguments: Vec<String>,
-    limit_seconds: u64,
-}
-
-impl Entrant {
-    /// Gives the line of JSON that the program printed.
-    fn run(&self) -> Result<Value> {
-        let provider = name(self.test.provider);
-        let mut command = Command::new("timeout");
-        command.args(["--foreground", "--verbose", "--kill-after=5"]);
-        command.arg(self.limit_seconds.to_string());
-        command.arg(&self.program).args(&self.arguments);
-        if self.library == Library::Libfabric {
-            // These steer our plug-in, if that is the provider.
-            command.env("TAUTLINE_PROVIDER", &provider);
-            if self.test.provider != Provider::Shm {
-                command.env("TAUTLINE_DEVICE", "lo");
-            }
-        }
-        let text = output(&mut command)?;
-        // UCX prints its warnings to standard output too.
-        let line = text.lines().find(|line| line.starts_with('{'));
-        let result: Value = serde_json::from_str(line.unwrap_or_default())
-            .with_context(|| format!("{command:?} printed {text:?}"))?;
-        ensure!(
-            !self.library.is_ours() || result["provider"] == *provider,
-            "{command:?} ran on {}",
-            result["provider"]
-        );
-        let key = self.test.kind.key();
-        let measured = result[key].as_f64().is_some_and(|figure| figure > 0.0);
-        ensure!(measured, "{command:?} gave no {key} in {result}");
-        Ok(result)
     }
 }
 
@@ -180,6 +150,13 @@ fn build_tautline(inside_workspace: &Path) -> Result<PathBuf> {
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .find_map(|message| message["executable"].as_str().map(PathBuf::from))
         .context("cargo built no binary")
+}
+
+/// Installs it beside this program, and gives the folder.
+fn build_plug_in(benches: &Path) -> Result<PathBuf> {
+    let folder = env::current_exe()?.with_file_name("plug-in");
+    output(Command::new(benches.join("../ofi/install")).arg(&folder))?;
+    Ok(folder)
 }
 
 fn output(command: &mut Command) -> Result<String> {

@@ -9,7 +9,12 @@ pub enum Library {
     TautlineAlloc,
     Ucx,
     Libfabric,
+    /// libfabric's client, over our plug-in.
+    PlugIn,
+    /// Over its own shared memory.
     Mpich,
+    MpichOverLibfabric,
+    MpichOverPlugIn,
     Iceoryx2,
     /// Without the copies into and out of its samples.
     Iceoryx2InPlace,
@@ -36,13 +41,17 @@ impl Library {
         matches!(self, Self::Tautline | Self::TautlineAlloc)
     }
 
+    pub fn is_over_plug_in(self) -> bool {
+        matches!(self, Self::PlugIn | Self::MpichOverPlugIn)
+    }
+
     pub fn title(self) -> &'static str {
         match self {
             Self::Tautline => "Tautline",
             Self::TautlineAlloc => "Tautline, --alloc",
             Self::Ucx => "UCX",
-            Self::Libfabric => "libfabric",
-            Self::Mpich => "MPICH",
+            Self::Libfabric | Self::PlugIn => "libfabric",
+            Self::Mpich | Self::MpichOverLibfabric | Self::MpichOverPlugIn => "MPICH",
             Self::Iceoryx2 => "iceoryx2",
             Self::Iceoryx2InPlace => "iceoryx2, in place",
         }
@@ -52,8 +61,8 @@ impl Library {
         match self {
             Self::Tautline | Self::TautlineAlloc => "tautline",
             Self::Ucx => "ucx",
-            Self::Libfabric => "libfabric",
-            Self::Mpich => "mpich",
+            Self::Libfabric | Self::PlugIn => "libfabric",
+            Self::Mpich | Self::MpichOverLibfabric | Self::MpichOverPlugIn => "mpich",
             Self::Iceoryx2 | Self::Iceoryx2InPlace => "iceoryx2",
         }
     }
@@ -61,6 +70,10 @@ impl Library {
     /// What its program calls the counterpart of our provider, if it has one.
     pub fn transport(self, provider: Provider) -> Option<&'static str> {
         match (self, provider) {
+            (Self::PlugIn, _) => Some("tautline"),
+            (Self::MpichOverPlugIn, _) => Some("ofi:tautline"),
+            (Self::MpichOverLibfabric, Provider::Shm) => Some("ofi:shm"),
+            (Self::MpichOverLibfabric, Provider::Tcp) => Some("ofi:tcp"),
             (Self::Ucx, Provider::Shm) => Some("sm"),
             (Self::Iceoryx2, Provider::Shm) => Some("copy"),
             (Self::Iceoryx2InPlace, Provider::Shm) => Some("in-place"),

@@ -2,9 +2,11 @@
 
 mod chart;
 mod contender;
+mod entrant;
 mod library;
 mod page;
 mod placement;
+mod plug_in;
 mod report;
 mod test;
 
@@ -34,6 +36,9 @@ struct Options {
     /// The binary to measure, instead of a fresh release build
     #[arg(long, value_name = "PATH")]
     tautline: Option<PathBuf>,
+    /// The folder with the libfabric plug-in to measure, instead of a fresh release build
+    #[arg(long, value_name = "FOLDER", requires = "page")]
+    plug_in: Option<PathBuf>,
     /// Measure only the other libraries
     #[arg(long, conflicts_with = "tautline")]
     peers_only: bool,

@@ -13,7 +13,7 @@ use crate::contender::{Contenders, Pace};
 use crate::library::Library;
 use crate::report::{self, Row};
 use crate::test::{Kind, Test, Tests, name, short_size};
-use crate::{chart, placement};
+use crate::{chart, placement, plug_in};
 
 /// How far behind a rival a size may be without being named.
 const MARGIN: f64 = 0.05;
@@ -32,6 +32,7 @@ pub enum Part {
     TcpLatency,
     TcpBandwidth,
     Tail,
+    PlugIn,
 }
 
 /// Measures the parts, or all if none is given. Each is saved as soon as it is done.
@@ -69,6 +70,7 @@ fn measure(part: Part, contenders: &Contenders) -> Result<String> {
     let tests = |text: &str| text.parse::<Tests>().map(|tests| tests.0);
     let (text, title, extra) = match part {
         Part::Goals => return goals(&[tests("shm")?, tests("tcp")?].concat(), contenders),
+        Part::PlugIn => return plug_in::table(contenders),
         Part::ShmLatency => (
             "shm:lat",
             "Shared memory: latency",

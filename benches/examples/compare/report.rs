@@ -55,16 +55,6 @@ impl Row {
     }
 
     pub fn markdown(&self) -> String {
-        let bound = if self.test.kind == Kind::Lat {
-            '≤'
-        } else {
-            '≥'
-        };
-        let verdict = match self.goal_met() {
-            Some(true) => ", met",
-            Some(false) => ", **missed**",
-            None => "",
-        };
         let mut cells = vec![
             Some(format!("`{}`", self.test)),
             Some(self.test.kind.unit().to_owned()),
@@ -72,7 +62,7 @@ impl Row {
         cells.extend(Library::COLUMNS.map(|library| self.figure(library).map(rounded)));
         cells.extend([
             self.ratio().map(|ratio| format!("{ratio:.2}×")),
-            (self.test.goal()).map(|goal| format!("{bound} {goal}×{verdict}")),
+            (self.test.goal()).map(|goal| verdict(self.test.kind, self.ratio(), goal)),
             Some(placement::label(self.cache_line_ns)),
         ]);
         let cells = Vec::from_iter(cells.into_iter().map(Option::unwrap_or_default));
@@ -99,6 +89,17 @@ impl Row {
     }
 }
 
+/// A goal for a ratio, and whether it is met.
+pub fn verdict(kind: Kind, ratio: Option<f64>, goal: f64) -> String {
+    let bound = if kind == Kind::Lat { '≤' } else { '≥' };
+    let verdict = match ratio.map(|ratio| kind.no_worse(ratio, goal)) {
+        Some(true) => ", met",
+        Some(false) => ", **missed**",
+        None => "",
+    };
+    format!("{bound} {goal}×{verdict}")
+}
+
 /// Keeps at least three significant digits.
 pub fn rounded(figure: f64) -> String {
     let decimals = (2.0 - figure.log10().floor()).max(0.0) as usize;
@@ -112,6 +113,10 @@ pub mod tests {
 
     /// One run of each library, in the order of the columns.
     pub fn row(test: &str, figures: &[f64]) -> Row {
+        row_of(&Library::COLUMNS, test, figures)
+    }
+
+    pub fn row_of(libraries: &[Library], test: &str, figures: &[f64]) -> Row {
         let test = test.parse::<Tests>().unwrap().0[0];
         let runs = figures
             .iter()
@@ -119,7 +124,7 @@ pub mod tests {
         Row {
             test,
             cache_line_ns: 40.0,
-            runs: Library::COLUMNS.into_iter().zip(runs).collect(),
+            runs: libraries.iter().copied().zip(runs).collect(),
         }
     }
 
