@@ -41,8 +41,8 @@ impl SelectionArgs {
         let mut request = Request::new()
             .providers(&self.provider.join(","))
             .device(self.device.as_deref().unwrap_or_default())
-            .require(union(&self.caps))
-            .prefer(union(&self.prefer));
+            .require(self.caps.iter().copied().collect())
+            .prefer(self.prefer.iter().copied().collect());
         if let Some(profile) = self.profile {
             request = request.profile(profile);
         }
@@ -68,10 +68,6 @@ impl HostArgs {
             None => Ok(Inventory::host()),
         }
     }
-}
-
-pub fn union(sets: &[Caps]) -> Caps {
-    sets.iter().copied().fold(Caps::NONE, Caps::union)
 }
 
 pub fn profile_help(purpose: &str) -> String {

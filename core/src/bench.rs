@@ -93,6 +93,12 @@ pub struct Timing {
 /// One side of a benchmark.
 pub struct Bench<'a>(Box<dyn Rounds + 'a>);
 
+impl std::fmt::Debug for Bench<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Bench").finish_non_exhaustive()
+    }
+}
+
 impl<'a> Bench<'a> {
     /// Takes over an endpoint, whose timeout bounds every wait for `peer`.
     pub fn new<T: Transport + 'a>(endpoint: Endpoint<T>, peer: Peer) -> Self {

@@ -22,6 +22,7 @@ pub enum Buffer {
 
 impl Buffer {
     /// The bytes as one vector. It copies only if the buffer was not one already.
+    #[must_use]
     pub fn into_vec(self) -> Vec<u8> {
         match self {
             Buffer::Empty => Vec::new(),

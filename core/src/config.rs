@@ -7,7 +7,7 @@ use crate::engine::FIRST_CREDIT;
 use crate::select::Request;
 
 /// What a blocking call does while there is nothing to do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Wait {
     /// Polls without pause. It is the fastest, also for senders, and occupies a core.
     Spin,
@@ -26,7 +26,7 @@ pub enum Wait {
 /// let endpoint = Config::new().providers("shm").wait(Wait::Spin).open()?;
 /// # Ok::<(), tautline::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Config {
     pub(crate) request: Request,

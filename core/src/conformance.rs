@@ -39,7 +39,7 @@ use crate::{Config, Endpoint, Transport};
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// How long a run may wait, and how much it does. Both sides must be given the same.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Options {
     timeout: Duration,

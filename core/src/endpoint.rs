@@ -36,13 +36,13 @@ use crate::{Auto, Config, Error, Peer, Result, Stall};
 /// How long a drop waits for peers while a panic unwinds.
 const LINGER_IN_PANIC: Duration = Duration::from_millis(200);
 
-/// One thread's place on the network. It may move between threads, and shares no lock with others.
+/// One thread's place on the network. It is [`Send`] but not [`Sync`], and shares no lock with
+/// other endpoints.
 ///
 /// Matching, long messages and emulated one-sided operations move only during calls on the
 /// endpoint. Dropping it does what [`Endpoint::close`] does.
 ///
 /// It belongs to the process that opened it. A forked child may drop it, and must not use it.
-#[derive(Debug)]
 pub struct Endpoint<T: Transport = Auto> {
     engine: ManuallyDrop<Engine<T>>,
     waiter: Waiter,

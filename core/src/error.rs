@@ -103,7 +103,7 @@ impl Error {
 }
 
 /// How far an operation had got when its deadline passed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Stall {
     /// Nothing has changed, and the call can be repeated.
@@ -120,7 +120,7 @@ pub enum Stall {
 }
 
 /// Why a one-sided operation was turned down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Denial {
     /// No window has the key.

@@ -25,6 +25,26 @@
 //! | find peers | [`Endpoint::peer`], [`Endpoint::listen`], [`Endpoint::dial`], [`launch`] |
 //! | run an event loop | [`Endpoint::next_event`], [`Endpoint::wait_fd`] |
 //! | choose providers, or learn why one was chosen | [`Config`], [`Endpoint::report`], [`select`] |
+//!
+//! # Threads
+//!
+//! An [`Endpoint`] and a [`launch::Job`] are [`Send`], and serve one thread at a time. Addresses,
+//! buffers, errors, settings and handles are [`Send`] and [`Sync`]. A [`Peer`], [`Ticket`] or
+//! [`Claim`] means something only to the endpoint that gave it.
+//!
+//! # Cargo features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `shm`, `tcp`, `udp`, `xdp`, `verbs`, `mlx5-direct`, `efa-direct`, `hfi1-direct`, `cxi-direct` | yes | The provider of that name |
+//! | `ofi` | yes | The providers that run on a site's libfabric |
+//! | `pmix` | yes | Joining a job through PMIx, as under Open MPI |
+//! | `tokio` | no | `AsyncEndpoint` |
+//! | `conformance`, `bench` | no | The modules behind `tautline check` and `tautline bench` |
+//!
+//! No feature links to a vendor's library: a provider loads its own when it is opened.
+
+#![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
 #[cfg(feature = "bench")]
 pub mod bench;
@@ -35,6 +55,7 @@ pub mod select;
 
 mod buffer;
 mod config;
+mod debug;
 mod endpoint;
 mod engine;
 mod error;
@@ -62,6 +83,7 @@ pub use open::App;
 pub use reliable::Reliable;
 pub use shared_buffer::{Integer, SharedBuffer};
 pub use tautline_hw::{
-    Access, Address, AddressError, Atomic, Caps, Loss, LossKind, Transport, native,
+    Access, Address, AddressError, Atomic, Caps, Described, Driver, Loss, LossKind, Transport,
+    UnknownCapability, native,
 };
 pub use tautline_providers as providers;

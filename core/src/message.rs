@@ -49,7 +49,7 @@ const CLASS: u8 = 0x03;
 pub(crate) const HAS_DATA: u8 = 0x04;
 
 /// When a send counts as complete.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Level {
     /// Its buffer may be used again.
     #[default]
@@ -61,7 +61,15 @@ pub enum Level {
 }
 
 /// What a send puts on its message. A plain `u64` converts to a tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// ```
+/// use tautline::{Label, Level};
+///
+/// let label = Label::tag(7).with_data(42).until(Level::Delivered);
+/// assert_eq!(Label::from(7), Label::tag(7));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
 pub struct Label {
     pub(crate) tag: u64,
     pub(crate) data: u64,
@@ -98,7 +106,6 @@ impl Label {
 
     /// Adds 64 bits of immediate data, which the receiver finds in [`Message::data`].
     #[inline(always)]
-    #[must_use]
     pub const fn with_data(mut self, data: u64) -> Self {
         (self.data, self.marks) = (data, self.marks | HAS_DATA);
         self
@@ -106,7 +113,6 @@ impl Label {
 
     /// Sets when the send completes.
     #[inline(always)]
-    #[must_use]
     pub const fn until(mut self, level: Level) -> Self {
         self.level = level;
         self
@@ -150,7 +156,20 @@ impl From<u64> for Label {
 }
 
 /// Which messages a receive takes. A plain `u64` converts to that tag from any source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// ```
+/// use tautline::{Config, Filter};
+///
+/// let mut endpoint = Config::new().providers("shm").open()?;
+/// let own = endpoint.peer(&endpoint.address())?;
+/// endpoint.send(own, 0x0107, b"")?;
+///
+/// let family = Filter::tag(0x0100).ignoring(0xff).from_peer(own);
+/// assert_eq!(endpoint.recv(family, &mut [])?.tag, 0x0107);
+/// # Ok::<(), tautline::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
 pub struct Filter {
     pub(crate) tag: u64,
     pub(crate) ignore: u64,
@@ -188,7 +207,6 @@ impl Filter {
 
     /// Leaves the bits that are set in `mask` out of the comparison.
     #[inline(always)]
-    #[must_use]
     pub const fn ignoring(mut self, mask: u64) -> Self {
         self.ignore = mask;
         self
@@ -196,7 +214,6 @@ impl Filter {
 
     /// Takes only one peer's messages. The receive fails if that peer goes.
     #[inline(always)]
-    #[must_use]
     pub const fn from_peer(mut self, peer: Peer) -> Self {
         self.source = peer;
         self
@@ -211,7 +228,7 @@ impl From<u64> for Filter {
 }
 
 /// A message, without its bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Message {
     /// The other side: the source of a received message, the destination of a sent one.

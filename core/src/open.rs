@@ -9,6 +9,25 @@ use crate::select::{self, Caps, Choice, Inventory, Report, Request};
 use crate::{Config, Endpoint, Error, Result, Wait};
 
 /// A program that [`Config::run`] compiles once for each provider.
+///
+/// ```
+/// use tautline::{App, Config, Endpoint, Transport};
+///
+/// struct Echo;
+///
+/// impl App for Echo {
+///     type Output = tautline::Result<usize>;
+///
+///     fn run<T: Transport>(self, mut endpoint: Endpoint<T>) -> Self::Output {
+///         let own = endpoint.peer(&endpoint.address())?;
+///         endpoint.send(own, 7, b"hello")?;
+///         Ok(endpoint.recv(7, &mut [0; 64])?.len)
+///     }
+/// }
+///
+/// assert_eq!(Config::new().providers("shm").run(Echo)??, 5);
+/// # Ok::<(), tautline::Error>(())
+/// ```
 pub trait App {
     /// What it returns.
     type Output;

@@ -28,6 +28,17 @@ impl Drop for Lease {
 ///
 /// Peers may change the bytes at any time, so they are copied in and out and never lent as a
 /// slice. Overlapping writes give mixed bytes and nothing worse.
+///
+/// ```
+/// use tautline::{Atomic, Config};
+///
+/// let mut endpoint = Config::new().providers("shm").open()?;
+/// let memory = endpoint.alloc(4096)?;
+/// memory.slice(8..16).write(0, b"hello");
+/// assert_eq!(&memory.to_vec()[8..13], b"hello");
+/// assert_eq!(memory.atomic(0, Atomic::Add(1u64))?, 0);
+/// # Ok::<(), tautline::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct SharedBuffer {
     lease: Arc<Lease>,
@@ -115,6 +126,7 @@ impl SharedBuffer {
     }
 
     /// A copy of all the bytes.
+    #[must_use]
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         self.view().payload().append_to(&mut bytes);

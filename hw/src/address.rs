@@ -57,6 +57,10 @@ impl fmt::Debug for Identity {
 }
 
 /// A number that nobody can guess. It costs a system call.
+///
+/// # Panics
+///
+/// If the kernel refuses `getrandom`.
 pub fn random() -> u64 {
     let mut bytes = [0; 8];
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))

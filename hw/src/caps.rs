@@ -1,6 +1,8 @@
 //! Sets of capabilities.
 
-use std::{fmt, ops::BitOr, str::FromStr};
+use std::fmt;
+use std::ops::{BitOr, BitOrAssign};
+use std::str::FromStr;
 
 /// A set of capabilities.
 ///
@@ -79,6 +81,19 @@ impl BitOr for Caps {
 
     fn bitor(self, other: Self) -> Self {
         self.union(other)
+    }
+}
+
+impl BitOrAssign for Caps {
+    fn bitor_assign(&mut self, other: Self) {
+        *self = self.union(other);
+    }
+}
+
+impl FromIterator<Caps> for Caps {
+    /// The union of the sets.
+    fn from_iter<I: IntoIterator<Item = Self>>(sets: I) -> Self {
+        sets.into_iter().fold(Self::NONE, Self::union)
     }
 }
 

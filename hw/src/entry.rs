@@ -47,12 +47,20 @@ impl Field {
     }
 
     /// Reads the field from its entry's `bytes`.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` ends before the field does.
     #[inline(always)]
     pub const fn get(self, bytes: &[u8]) -> u64 {
         (self.reorder(load(bytes, self.offset, self.size)) >> self.shift) & self.max()
     }
 
     /// Sets the field to the low bits of `value`, and leaves its neighbours alone.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` ends before the field does.
     #[inline(always)]
     pub const fn set(self, bytes: &mut [u8], value: u64) {
         // Changing a whole aligned word lets the compiler build the entry in registers. Byte stores
@@ -72,6 +80,10 @@ impl Field {
     }
 
     /// Borrows the `N` bytes at the field's offset.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` ends before the field does.
     #[inline(always)]
     pub const fn array<const N: usize>(self, bytes: &[u8]) -> &[u8; N] {
         bytes
@@ -82,6 +94,10 @@ impl Field {
     }
 
     /// Borrows the `N` bytes at the field's offset, to change them.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` ends before the field does.
     #[inline(always)]
     pub const fn array_mut<const N: usize>(self, bytes: &mut [u8]) -> &mut [u8; N] {
         bytes

@@ -52,7 +52,7 @@ impl Spec {
 }
 
 /// Whether a provider may be chosen unasked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Status {
     /// It may.
     Stable,
@@ -70,7 +70,7 @@ impl fmt::Display for Status {
 }
 
 /// What a link promises about the frames it carries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Link {
     /// Each arrives exactly once.
     pub reliable: bool,

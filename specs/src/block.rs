@@ -40,7 +40,7 @@ pub struct Register {
 }
 
 /// What software may do with a register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
     /// Read it.
     ReadOnly,
@@ -66,7 +66,7 @@ impl Access {
 }
 
 /// An ordering between the processor's accesses, as a device sees them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Barrier {
     /// Earlier stores before later stores.
     DmaWrite,

@@ -13,7 +13,11 @@ fn source((name, text): &(&str, &str)) -> Source {
     Source::new(format!("specs/{name}.toml"), *text)
 }
 
-/// The text of the built-in spec `name`, or a message that says which names exist.
+/// The text of the built-in spec `name`.
+///
+/// # Errors
+///
+/// If there is none, with a message that says which names exist.
 pub fn builtin_source(name: &str) -> Result<Source, String> {
     let file = FILES.iter().find(|(known, _)| *known == name);
     file.map(source)
@@ -21,6 +25,10 @@ pub fn builtin_source(name: &str) -> Result<Source, String> {
 }
 
 /// Every built-in spec in selection order: highest priority first.
+///
+/// # Errors
+///
+/// Every fault in the files under `specs/`.
 pub fn builtins() -> Result<Vec<Spec>, Errors> {
     let mut specs = check(FILES.iter().map(source))?;
     specs.sort_by_key(|spec| std::cmp::Reverse(spec.priority));

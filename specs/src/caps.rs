@@ -3,7 +3,7 @@
 use crate::reader::Value;
 
 /// Something a provider can do, and a program can ask for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Capability {
     /// The name in specs and on the command line.
     pub name: &'static str,

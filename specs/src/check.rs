@@ -6,6 +6,10 @@ use crate::tree::{Data, Node};
 use crate::{Errors, Source, Spec, inherit};
 
 /// Checks each spec, and that no two share a name or a priority. Returns them in the order given.
+///
+/// # Errors
+///
+/// Every fault in any of them.
 pub fn check(sources: impl IntoIterator<Item = Source>) -> Result<Vec<Spec>, Errors> {
     let errors = Sink::default();
     let roots: Vec<_> = sources
@@ -22,6 +26,10 @@ pub fn check(sources: impl IntoIterator<Item = Source>) -> Result<Vec<Spec>, Err
 }
 
 /// Checks one spec.
+///
+/// # Errors
+///
+/// Every fault in it.
 pub fn check_one(source: Source) -> Result<Spec, Errors> {
     check([source]).map(|mut specs| specs.remove(0))
 }

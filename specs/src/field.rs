@@ -6,7 +6,7 @@ use crate::reader::{Section, Table, Value};
 use crate::{Entry, Enum, Name};
 
 /// The order of a word's bytes in memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Endian {
     /// Least significant first.
     Little,

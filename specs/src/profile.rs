@@ -21,6 +21,10 @@ pub struct Profile {
 }
 
 /// The profiles that ship with Tautline.
+///
+/// # Errors
+///
+/// Every fault in their file.
 pub fn profiles() -> Result<Vec<Profile>, Errors> {
     let errors = Sink::default();
     let source = Source::new(

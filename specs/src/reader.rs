@@ -10,6 +10,10 @@ use crate::tree::{Data, Node};
 use crate::{Location, Name};
 
 /// How a spec spells `value`, given its type's `WORDS`.
+///
+/// # Panics
+///
+/// If `words` lacks the value.
 pub fn word<T: PartialEq>(words: &[(&'static str, T)], value: T) -> &'static str {
     let found = words.iter().find(|(_, known)| *known == value);
     found.expect("`WORDS` lists every value").0

@@ -31,7 +31,7 @@ pub struct Ring {
 }
 
 /// Which end of a ring the driver has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
     /// It produces.
     ToDevice,

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::{fmt, fs::File, ops::Range, path::Path, sync::Arc};
 
 /// The text of one spec, with the path that errors show for it.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Source {
     path: String,
     text: String,
@@ -24,6 +24,10 @@ impl Source {
     }
 
     /// Reads the file at `path`, which errors will call `shown_as`.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is longer than [`Source::MAX_LEN`], or is not UTF-8.
     pub fn read(path: &Path, shown_as: impl Into<String>) -> io::Result<Self> {
         let mut bytes = Vec::new();
         File::open(path)?

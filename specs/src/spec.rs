@@ -43,7 +43,7 @@ pub struct Spec {
 }
 
 /// Whether a provider may be chosen unasked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Status {
     /// It may.
     Stable,
@@ -57,7 +57,7 @@ impl Status {
 }
 
 /// What a link promises about the frames it carries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Link {
     /// Each arrives exactly once.
     pub reliable: bool,

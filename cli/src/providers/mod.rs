@@ -9,7 +9,7 @@ use tautline::select::{self, Caps, Fabric, PROVIDERS, Profile, Spec, Status, Var
 
 use crate::exit::NoMatch;
 use crate::output::{Output, columns};
-use crate::selection::{profile_help, union};
+use crate::selection::profile_help;
 
 #[derive(Args)]
 pub struct ProvidersArgs {
@@ -77,7 +77,7 @@ impl ProvidersArgs {
             StatusWord::Stable => Status::Stable,
             StatusWord::Beta => Status::Beta,
         });
-        spec.offered().contains(union(&self.caps))
+        spec.offered().contains(self.caps.iter().copied().collect())
             && status.is_none_or(|status| status == spec.status)
             && self.profile.is_none_or(|profile| profile.is_met_by(spec))
             && (!self.compiled || select::is_compiled(spec))

@@ -2,14 +2,14 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
-use std::{fs, vec};
+use std::{fmt, vec};
 
 use super::cases::{self, Case};
 use super::side::{Check, Failure, Fault, Side};
 use super::sizes::{self, Sizes};
 use super::{Error, Options, Outcome, Ranks, Summary, Verdict};
 use crate::select::Report;
-use crate::{Caps, Config, Endpoint, Transport, Wait};
+use crate::{Address, Caps, Config, Endpoint, Transport, Wait};
 
 /// A run that is older than this stops repeating cases in the other direction, and leaves the
 /// longest sizes out of the rest.
@@ -30,6 +30,14 @@ pub struct Session<'a, T: Transport> {
     report: Report,
     start: Instant,
     stalled: Option<&'static str>,
+}
+
+impl<T: Transport> fmt::Debug for Session<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("summary", &self.summary)
+            .finish_non_exhaustive()
+    }
 }
 
 struct Opener<'a, T: Transport> {
@@ -66,7 +74,8 @@ impl<T: Transport> Opener<'_, T> {
         let Options { timeout, quick } = self.options;
         let config = self.config.clone().wait(wait).timeout(timeout);
         let mut endpoint = (self.open)(&config.unexpected_limit(0))?;
-        let peer = endpoint.peer(&self.swap(endpoint.address().to_string())?.parse()?)?;
+        let address: Address = self.swap(endpoint.address().to_string())?.parse()?;
+        let peer = endpoint.peer(&address)?;
         let route = endpoint.route(peer)?;
         let link = (endpoint.link_route(peer)).ok_or("the two sides are one endpoint")?;
 
@@ -77,15 +86,10 @@ impl<T: Transport> Opener<'_, T> {
 
         let mut candidates = endpoint.report().candidates().iter();
         let probed = candidates.find(|candidate| candidate.spec.name == route.provider);
-        let host = format!(
-            "{:?} {:?}",
-            fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
-            fs::read_link("/proc/self/ns/net").ok()
-        );
         let offers = Offers {
             all: self.in_common(probed.map_or(link.spec.offered(), |probed| probed.caps))?,
             native: self.in_common(route.native)?,
-            reach: match self.swap(host.clone())? == host {
+            reach: match address.identity().host == endpoint.address().identity().host {
                 true => Caps::LOCAL_COMM,
                 false => Caps::REMOTE_COMM,
             },

@@ -53,6 +53,24 @@ impl<T: Transport> Drop for Shared<T> {
 ///
 /// It takes a lock for each call. Dropping the last handle blocks as dropping an [`Endpoint`] does,
 /// so [`flush`](Self::flush) first.
+///
+/// ```
+/// use tautline::{AsyncEndpoint, Config};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> tautline::Result<()> {
+/// let config = Config::new().providers("shm");
+/// let (mut here, there) = (config.open()?, config.open()?);
+/// let peer = here.peer(&there.address())?;
+/// let (here, there) = (AsyncEndpoint::new(here)?, AsyncEndpoint::new(there)?);
+///
+/// here.send(peer, 7, b"hello").await?;
+/// let mut bytes = Vec::new();
+/// there.recv(7, &mut bytes, 1 << 20).await?;
+/// assert_eq!(bytes, b"hello");
+/// here.flush(peer).await
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct AsyncEndpoint<T: Transport = Auto>(Arc<Shared<T>>);
 

@@ -17,6 +17,7 @@ pub struct Ticket(pub(super) OpId);
 
 /// How a posted operation ended.
 #[derive(Debug)]
+#[must_use = "the operation may have failed: look at `result`"]
 #[non_exhaustive]
 pub struct Completion {
     /// The message that was sent or received. A one-sided operation gives its peer and length.

@@ -249,6 +249,18 @@ impl<T: Transport> Endpoint<T> {
 
     /// As [`Endpoint::probe`], and sets the message aside.
     ///
+    /// ```
+    /// # let open = || tautline::Config::new().providers("shm").open();
+    /// # let (mut here, mut there) = (open()?, open()?);
+    /// # let peer = here.peer(&there.address())?;
+    /// # here.send(peer, 7, b"of unknown length")?;
+    /// let claim = there.claim(7)?;
+    /// let mut bytes = vec![0; claim.message.len];
+    /// there.recv_claimed(claim, &mut bytes)?;
+    /// assert_eq!(bytes, b"of unknown length");
+    /// # Ok::<(), tautline::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// As [`Endpoint::recv`].

@@ -26,6 +26,19 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Posts a receive. A message takes the oldest posted receive that matches it.
+    ///
+    /// ```
+    /// # let open = || tautline::Config::new().providers("shm").open();
+    /// # let (mut here, mut there) = (open()?, open()?);
+    /// # let peer = here.peer(&there.address())?;
+    /// let ticket = there.post_recv(7, vec![0; 64]);
+    /// here.send(peer, 7, b"hello")?;
+    ///
+    /// let done = there.wait(ticket)?;
+    /// let len = done.result?.len;
+    /// assert_eq!(&done.buffer.into_vec()[..len], b"hello");
+    /// # Ok::<(), tautline::Error>(())
+    /// ```
     #[inline]
     pub fn post_recv(&mut self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> Ticket {
         Ticket(

@@ -10,7 +10,7 @@ use crate::engine::{Lent, View};
 use crate::{Error, Filter, Label, Peer, Result};
 
 /// An address and a length.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawBytes {
     /// The first byte.
     pub start: *mut u8,

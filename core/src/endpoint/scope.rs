@@ -65,7 +65,7 @@ impl<T: Transport> Endpoint<T> {
 }
 
 /// Names an operation of a [`Scope`]. There is no need to keep it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scoped(Ticket);
 
 impl<'memory, T: Transport> Scope<'_, 'memory, T> {

@@ -131,6 +131,22 @@ impl<T: Transport> Endpoint<T> {
     /// Clients appear as [`Event::Arrived`](crate::Event::Arrived) and leave as
     /// [`Event::Gone`](crate::Event::Gone).
     ///
+    /// ```
+    /// let config = tautline::Config::new().providers("shm");
+    /// let mut server = config.open()?;
+    /// let at = server.listen("127.0.0.1:0", Some("a long secret"))?;
+    ///
+    /// let client = std::thread::spawn(move || {
+    ///     let mut client = config.open()?;
+    ///     let server = client.dial(at, Some("a long secret"))?;
+    ///     client.send(server, 7, b"hello")
+    /// });
+    /// assert_eq!(server.recv(7, &mut [0; 64])?.len, 5);
+    /// # drop(server);
+    /// # client.join().unwrap()?;
+    /// # Ok::<(), tautline::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::System`] if the port cannot be had, or [`Error::Invalid`] for a blank token.

@@ -120,6 +120,16 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Gives the blocking calls in `calls` one deadline between them, in place of the timeout.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tautline::{Config, Error};
+    ///
+    /// let mut endpoint = Config::new().providers("shm").open()?;
+    /// let late = endpoint.within(Duration::from_millis(1), |endpoint| endpoint.recv(7, &mut []));
+    /// assert!(matches!(late, Err(Error::TimedOut(_))));
+    /// # Ok::<(), tautline::Error>(())
+    /// ```
     pub fn within<R>(&mut self, limit: Duration, calls: impl FnOnce(&mut Self) -> R) -> R {
         let outer = (self.waiter.deadline, self.waiter.timeout.take());
         self.waiter.deadline = Instant::now()

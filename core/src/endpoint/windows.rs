@@ -27,7 +27,7 @@ impl From<Key> for u64 {
 }
 
 /// A place in a peer's window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     /// The window's owner.
     pub peer: Peer,
@@ -81,6 +81,20 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// A peer's first operation on the window is served by this endpoint's polling. Later ones need
     /// that only where the route emulates them.
+    ///
+    /// ```
+    /// use tautline::{Access, Config, Target};
+    ///
+    /// let mut endpoint = Config::new().providers("shm").open()?;
+    /// let memory = endpoint.alloc(4096)?;
+    /// let key = endpoint.register(&memory, Access::ReadWrite);
+    ///
+    /// // Usually another endpoint, which has been sent `u64::from(key)`.
+    /// let owner = endpoint.peer(&endpoint.address())?;
+    /// endpoint.put(Target::new(owner, key).at(8), b"hello")?;
+    /// assert_eq!(&memory.to_vec()[8..13], b"hello");
+    /// # Ok::<(), tautline::Error>(())
+    /// ```
     pub fn register(&mut self, buffer: &SharedBuffer, access: Access) -> Key {
         // SAFETY: the window keeps a handle, and so the pages, for as long as the view.
         let view = unsafe { View::new(buffer.as_ptr(), buffer.len()) };

@@ -157,6 +157,11 @@ impl Job {
     /// launcher's PMI or PMIx is used, which a process can join only once.
     ///
     /// Call it before starting threads: under PMIx it loads `libpmix`, which calls `setenv`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a bad variable or a second call, [`Error::NoInterface`] if the launcher
+    /// offers nothing usable, or as [`Job::barrier`].
     pub fn from_env() -> Result<Option<Self>> {
         let Some((launcher, timeout)) = environment::read(|name| env::var_os(name))? else {
             return Ok(None);
@@ -192,6 +197,11 @@ impl Job {
     ///
     /// Ranks may start in any order; the call returns once all have arrived. Only ranks that give
     /// rank 0's `token` are admitted. `timeout` bounds this call and each later one.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a bad argument, [`Error::TimedOut`] with the ranks that are missing, or
+    /// [`Error::Failed`] if the port cannot be had, this rank is refused or a rank joins twice.
     pub fn rendezvous(
         host_port: &str,
         rank: usize,
@@ -234,6 +244,10 @@ impl Job {
     /// Gives `mine` to every rank, and returns what each rank gave, in rank order.
     ///
     /// Lengths may differ between ranks, up to [`MAX_GATHER_LEN`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] past that length, which leaves the job usable, or as [`Job::barrier`].
     pub fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         if mine.len() > MAX_GATHER_LEN {
             return Err(Error::Invalid(format!(
@@ -246,6 +260,10 @@ impl Job {
     }
 
     /// Returns once every rank has called it. It does not drive any endpoint while it waits.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`], or [`Error::Failed`] if a rank or the launcher has gone or is out of step.
     pub fn barrier(&mut self) -> Result<()> {
         self.step(|backend, deadline| backend.barrier(deadline))
     }

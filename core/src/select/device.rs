@@ -167,6 +167,10 @@ impl<'a> Scope<'a> {
 
 impl Inventory {
     /// The ports that a name selects, as [`Request::device`] takes it.
+    ///
+    /// # Errors
+    ///
+    /// If the host has no such device. It suggests the nearest name.
     pub fn ports_named(&self, name: &str) -> Result<Vec<&Port>, InputError> {
         let Some(name) = DeviceName::parse(name, "the request") else {
             return Ok(self.ports().iter().collect());

@@ -60,6 +60,10 @@ pub(super) fn near_miss(name: &str) -> Option<String> {
 /// The log level that `TAUTLINE_LOG` asks for, else `FI_LOG_LEVEL`, else `warn`.
 ///
 /// The library only emits `tracing` events. This is for programs that install a subscriber.
+///
+/// # Errors
+///
+/// If `TAUTLINE_LOG` names no level.
 pub fn log_level() -> Result<LevelFilter, InputError> {
     let variables = variables();
     if let Some(level) = variables.get(LOG) {

@@ -95,7 +95,7 @@ impl Field<'_> {
                     .difference(REACH)
                     .difference(self.at(i).caps)
             };
-            dropped = dropped | role.map_or(self.request.preferred.intersection(reach), lacking);
+            dropped |= role.map_or(self.request.preferred.intersection(reach), lacking);
         }
         dropped
     }

@@ -19,6 +19,10 @@ impl InputError {
 }
 
 /// Finds a built-in profile by its name, in any letter case.
+///
+/// # Errors
+///
+/// If there is none. It suggests the nearest name.
 pub fn parse_profile(name: &str) -> Result<Profile, InputError> {
     let name = name.trim().to_lowercase().replace('_', "-");
     let found = Profile::ALL.iter().find(|profile| profile.name == name);
@@ -29,6 +33,10 @@ pub fn parse_profile(name: &str) -> Result<Profile, InputError> {
 }
 
 /// Finds the providers of a list such as `tcp,udp` or `^shm` in `specs`.
+///
+/// # Errors
+///
+/// If a name is misspelt, or the list includes only what libfabric alone has.
 pub fn parse_providers(list: &str, specs: &[Spec]) -> Result<Vec<Spec>, InputError> {
     let Some(list) = ProviderList::parse(list, "the list", false) else {
         return Ok(specs.to_vec());

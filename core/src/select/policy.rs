@@ -27,6 +27,10 @@ pub fn select(
 /// `try_open` returns the capabilities that it found, or the cause and remedy of a failure. It is
 /// called at most once a provider, and only for one that is about to win. A provider that opened
 /// can still lose, so keep only those that the report names.
+///
+/// # Errors
+///
+/// If no provider that meets the request could be opened.
 pub fn settle(
     specs: &[Spec],
     compiled: &dyn Fn(&Spec) -> bool,

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use tautline_hw::{Caps, Device, Spec};
 
 /// A provider and the device to open it on.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Choice {
     /// The provider.
     pub spec: Spec,
@@ -22,7 +22,7 @@ impl fmt::Display for Choice {
 }
 
 /// What became of a provider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Verdict {
     /// It serves peers on this host, on others, or both.
@@ -65,7 +65,7 @@ impl fmt::Display for Verdict {
 }
 
 /// One provider, as selection judged it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Candidate {
     /// The provider.
@@ -83,7 +83,7 @@ pub struct Candidate {
 }
 
 /// The outcome of selection. `Display` prints the whole explanation.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
     pub(super) local: Option<Choice>,
     pub(super) remote: Option<Choice>,
@@ -132,6 +132,10 @@ impl Report {
 
     /// Logs the verdicts and warnings, and makes an error of a failure. A process hears each
     /// warning once, however many endpoints it opens.
+    ///
+    /// # Errors
+    ///
+    /// If there is a [failure](Self::failure).
     pub fn conclude(self) -> Result<Self, NoProvider> {
         static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         for warning in &self.warnings {
@@ -225,7 +229,7 @@ impl fmt::Display for Report {
 }
 
 /// No provider meets the request. `Display` prints the cause and every candidate's verdict.
-#[derive(Clone, PartialEq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct NoProvider(Box<Report>);
 

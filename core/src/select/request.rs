@@ -17,6 +17,7 @@ use super::list::ProviderList;
 /// # Ok::<(), tautline::select::InputError>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
 pub struct Request {
     pub(super) providers: Option<ProviderList>,
     pub(super) device: Option<DeviceName>,
@@ -25,6 +26,7 @@ pub struct Request {
     pub(super) profiles: Vec<Profile>,
     pub(super) allow_beta: Option<bool>,
     pub(super) loopback_only: bool,
+    ignores_fi_provider: bool,
     pub(super) warnings: Vec<String>,
 }
 
@@ -35,16 +37,28 @@ impl Request {
     }
 
     /// What the environment asks for. Later settings replace the variables'.
+    ///
+    /// # Errors
+    ///
+    /// As [`with_env`](Self::with_env).
     pub fn from_env() -> Result<Self, InputError> {
         Self::new().with_env()
     }
 
     /// Takes from the environment whatever has not been set.
+    ///
+    /// # Errors
+    ///
+    /// If `TAUTLINE_ALLOW_BETA` is neither a yes nor a no. Names are checked later, by selection.
     pub fn with_env(self) -> Result<Self, InputError> {
         self.fill_from(&environment::variables())
     }
 
     /// Like [`with_env`](Self::with_env), with these variables in place of the process's.
+    ///
+    /// # Errors
+    ///
+    /// As [`with_env`](Self::with_env).
     pub fn with_variables<'a>(
         self,
         set: impl IntoIterator<Item = (&'a str, &'a str)>,
@@ -56,7 +70,7 @@ impl Request {
         let list = |name, filter| ProviderList::parse(variables.get(name)?, name, filter);
         self.providers = (self.providers)
             .or_else(|| list(PROVIDER, false))
-            .or_else(|| list(FI_PROVIDER, true));
+            .or_else(|| list(FI_PROVIDER, true).filter(|_| !self.ignores_fi_provider));
         self.device = (self.device).or_else(|| DeviceName::parse(variables.get(DEVICE)?, DEVICE));
         if let (None, Some(value)) = (self.allow_beta, variables.get(ALLOW_BETA)) {
             let unclear = || InputError::new(format!("{ALLOW_BETA} is {value:?}; use 1 or 0"));
@@ -83,13 +97,13 @@ impl Request {
 
     /// Adds capabilities that every provider used must have.
     pub fn require(mut self, caps: Caps) -> Self {
-        self.required = self.required | caps;
+        self.required |= caps;
         self
     }
 
     /// Adds capabilities that outweigh priority, but are dropped if no usable provider has them.
     pub fn prefer(mut self, caps: Caps) -> Self {
-        self.preferred = self.preferred | caps;
+        self.preferred |= caps;
         self
     }
 
@@ -126,8 +140,10 @@ impl Request {
         (self.required | self.preferred).contains(caps)
     }
 
-    /// Drops `FI_PROVIDER`, which inside libfabric is the filter that let our plug-in be loaded.
+    /// Leaves out `FI_PROVIDER`, whether the environment has been read yet or not. Inside libfabric
+    /// it is the filter that let our plug-in be loaded.
     pub fn ignore_fi_provider(mut self) -> Self {
+        self.ignores_fi_provider = true;
         self.providers.take_if(|list| list.filter);
         self
     }

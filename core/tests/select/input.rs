@@ -88,6 +88,9 @@ fn a_setting_beats_a_variable_and_an_empty_variable_is_unset() {
         "udp"
     );
 
+    let ignored_first = any().ignore_fi_provider().with_variables([both[1]]);
+    assert_eq!(roles(&judge(&host, ignored_first.unwrap()))[1], "psm2");
+
     let device = [("TAUTLINE_DEVICE", "lo")];
     assert_eq!(remote(&judge(&host, from(&device))), "tcp on lo");
     assert_eq!(

@@ -131,7 +131,7 @@ fn rule2_devices_are_known_by_what_they_are() {
 
 #[test]
 fn rule3_a_preference_is_weighed_only_among_the_providers_that_remain() {
-    let specs = table_with("shm", |spec| spec.caps = spec.caps | Caps::HMEM);
+    let specs = table_with("shm", |spec| spec.caps |= Caps::HMEM);
     let report = judge_with(
         &specs,
         &Host::with("efa_0", EFA),
@@ -144,7 +144,7 @@ fn rule3_a_preference_is_weighed_only_among_the_providers_that_remain() {
 
 #[test]
 fn rule3_a_preference_outweighs_priority_and_the_report_says_so() {
-    let specs = table_with("udp", |spec| spec.caps = spec.caps | Caps::HMEM);
+    let specs = table_with("udp", |spec| spec.caps |= Caps::HMEM);
     let report = judge_with(&specs, &Host::ethernet(), any().prefer(Caps::HMEM));
     assert_eq!(roles(&report), ["udp", "udp", "tcp"]);
     assert_eq!(report.dropped(), Caps::NONE);
@@ -157,7 +157,7 @@ fn rule3_a_preference_outweighs_priority_and_the_report_says_so() {
 #[test]
 fn rule3_a_required_capability_is_never_dropped() {
     let host = Host::with("efa_0", EFA);
-    let specs = table_with("shm", |spec| spec.caps = spec.caps | Caps::HMEM);
+    let specs = table_with("shm", |spec| spec.caps |= Caps::HMEM);
     assert_fails(
         &judge_with(&specs, &host, list("^shm").require(Caps::HMEM)),
         "hmem",

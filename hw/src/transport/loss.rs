@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The ways of losing a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LossKind {
     /// The kernel or the device reported that its endpoint closed or its process ended.

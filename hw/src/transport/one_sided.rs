@@ -3,7 +3,7 @@
 use crate::shared::{Landing, Payload};
 
 /// What peers may do to memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
     /// Get only.
     Read,
@@ -80,7 +80,7 @@ pub enum Width {
 }
 
 /// An atomic operation on an unsigned integer. Each yields the value from before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Atomic<T> {
     /// Changes nothing.
     Load,

@@ -38,6 +38,10 @@ impl Inventory {
 
     /// Another host, from a copy of its `/sys` in `root/sys`. Every interface is taken to have
     /// an address.
+    ///
+    /// # Errors
+    ///
+    /// If `root/sys` cannot be read.
     pub fn from_sysroot(root: impl AsRef<Path>) -> Result<Self, InputError> {
         let sys = Dir(root.as_ref().join("sys"));
         if let Err(error) = sys.0.read_dir() {
@@ -71,12 +75,14 @@ impl Inventory {
     }
 
     /// Judges for a caller on this NUMA node, not on those of the CPUs that it may run on.
+    #[must_use]
     pub fn on_numa_node(mut self, node: u32) -> Self {
         self.numa.place_caller(&[node]);
         self
     }
 
     /// Judges what providers need of the environment by these variables, not by the process's.
+    #[must_use]
     pub fn with_variables<'a>(mut self, set: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         self.variables = environment::non_empty(set);
         self

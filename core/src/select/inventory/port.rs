@@ -9,7 +9,7 @@ use tautline_hw::Fabric;
 use super::sysfs::{Dir, Hardware};
 
 /// What stands behind a port, best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Backing {
     /// A NIC, perhaps through a bond, a VLAN or a bridge.
     Hardware,
