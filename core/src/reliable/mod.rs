@@ -23,6 +23,8 @@ use self::protocol::{Away, NEVER, Nanos, Switchboard};
 
 /// How soon to look again at a peer whose end is about to be reported.
 const REPORT_PAUSE: Duration = Duration::from_millis(1);
+/// The same for a reliable link that is full, which it stays for as long as a peer is stopped.
+const STALL_PAUSE: Duration = Duration::from_millis(1);
 
 /// A [`Transport`] made of a [`Datagram`] link.
 ///
@@ -265,7 +267,9 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
         } else if state.board.has_reports() {
             Arm::Sleep(Some(REPORT_PAUSE))
         } else {
-            Arm::Sleep((due != NEVER).then(|| Duration::from_nanos(due.saturating_sub(now))))
+            let least = STALL_PAUSE * D::LINK.reliable.into();
+            let left = Duration::from_nanos(due.saturating_sub(now));
+            Arm::Sleep((due != NEVER).then_some(left.max(least)))
         };
         own.and(state.link.arm())
     }

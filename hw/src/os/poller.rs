@@ -6,6 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, poll};
+
+/// `epoll_wait` rounds up to whole milliseconds, which is too coarse for a wait below this.
+const FINE: Duration = Duration::from_millis(4);
 
 /// What makes a descriptor worth reporting. Errors and hang-ups always do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +79,11 @@ impl Poller {
 
     /// The tokens of ready members, after waiting up to `timeout` for one. A signal ends the wait.
     #[inline]
-    pub fn wait(&self, timeout: Duration) -> impl ExactSizeIterator<Item = u64> + use<> {
+    pub fn wait(&self, mut timeout: Duration) -> impl ExactSizeIterator<Item = u64> + use<> {
+        if !timeout.is_zero() && timeout < FINE {
+            let time = std::mem::take(&mut timeout).try_into().ok();
+            let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], time.as_ref());
+        }
         let mut events = [MaybeUninit::uninit(); Self::BATCH];
         // Longer waits need a system call that old kernels lack.
         let timeout = timeout.min(Duration::from_secs(3600)).try_into().ok();
@@ -92,5 +100,35 @@ impl Poller {
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+    use std::time::Instant;
+
+    use super::*;
+
+    const SHORT: Duration = Duration::from_micros(50);
+
+    #[test]
+    fn a_short_wait_is_not_stretched_to_a_millisecond() {
+        let poller = Poller::new().unwrap();
+        // One try that no other process delays is enough.
+        let mut times = (0..5000).map(|_| {
+            let began = Instant::now();
+            assert_eq!(poller.wait(SHORT).len(), 0);
+            began.elapsed()
+        });
+        assert!(times.any(|time| (SHORT..Duration::from_millis(1)).contains(&time)));
+    }
+
+    #[test]
+    fn a_short_wait_reports_what_is_ready() {
+        let (poller, (near, far)) = (Poller::new().unwrap(), UnixDatagram::pair().unwrap());
+        poller.add(&far, 7, Interest::Arrival).unwrap();
+        near.send(b"x").unwrap();
+        assert!(poller.wait(SHORT).eq([7]));
     }
 }

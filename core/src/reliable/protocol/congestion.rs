@@ -33,11 +33,11 @@ impl RoundTrip {
 
     #[inline(always)]
     pub fn record(&mut self, sample: Nanos) {
+        // A very long sample says that one side was not polling, and little about the path.
+        let sample = sample.min(8 * self.timeout());
         if self.least == NEVER {
             (self.smoothed, self.variation) = (sample, sample / 2);
         } else {
-            // A very long sample says that one side was not polling, and little about the path.
-            let sample = sample.min(8 * self.timeout());
             self.variation = (3 * self.variation + self.smoothed.abs_diff(sample)) / 4;
             self.smoothed = (7 * self.smoothed + sample) / 8;
         }
@@ -159,6 +159,13 @@ mod tests {
         assert_eq!(window.size(), 50);
         (101..=150).for_each(|stamp| window.lost(stamp, 150));
         assert_eq!(window.size(), 25);
+    }
+
+    #[test]
+    fn a_pause_in_the_first_round_trip_does_not_set_the_timeout() {
+        let mut trip = RoundTrip::UNKNOWN;
+        trip.record(60_000 * MILLISECOND);
+        assert!(trip.timeout() < MAX_TIMEOUT);
     }
 
     #[test]

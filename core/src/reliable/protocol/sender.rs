@@ -30,7 +30,7 @@ pub struct Packet {
     pub sum: u32,
     weight: u32,
     fate: Fate,
-    repeated: bool,
+    cause: Cause,
     sent_at: Nanos,
     /// Its last transmission's place among all of the sender's.
     stamp: u64,
@@ -42,6 +42,14 @@ enum Fate {
     InFlight,
     Lost,
     Arrived,
+}
+
+/// Why a packet was last transmitted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cause {
+    New,
+    Overtaken,
+    Timeout,
 }
 
 impl Packet {
@@ -57,7 +65,7 @@ impl Packet {
             sum,
             weight: weight(len) as u32,
             fate: Fate::Unsent,
-            repeated: false,
+            cause: Cause::New,
             sent_at: 0,
             stamp: 0,
         }
@@ -113,6 +121,8 @@ pub struct Sender {
     confirmed: u64,
     /// One past the highest sequence number that has been repeated.
     repeated_to: u64,
+    /// Transmissions up to this stamp were in flight while this endpoint was not running.
+    untimed_to: u64,
     /// When the timeout began: at the last transmission or the last news.
     waiting_since: Nanos,
     /// When a packet that a later one overtook becomes overdue.
@@ -138,6 +148,7 @@ impl Sender {
             stamp: 0,
             confirmed: 0,
             repeated_to: 0,
+            untimed_to: 0,
             waiting_since: 0,
             overdue_at: NEVER,
             misses: 0,
@@ -245,12 +256,12 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn launch(&mut self, at: usize, now: Nanos) {
+    fn launch(&mut self, at: usize, cause: Cause, now: Nanos) {
         self.stamp += 1;
         self.waiting_since = now;
         let packet = &mut self.queue[at];
-        packet.repeated = packet.fate != Fate::Unsent;
-        if packet.repeated {
+        packet.cause = cause;
+        if cause != Cause::New {
             self.repeated_to = self.repeated_to.max(self.base + at as u64 + 1);
         }
         (packet.fate, packet.stamp, packet.sent_at) = (Fate::InFlight, self.stamp, now);
@@ -269,14 +280,14 @@ impl Sender {
                 emit(Purpose::Repeat, self.base + at as u64, &self.queue[at])?;
                 self.lost -= 1;
                 self.in_flight += 1;
-                self.launch(at, now);
+                self.launch(at, Cause::Overtaken, now);
             }
             at += 1;
         }
         while self.has_unsent() && self.is_window_open() {
             let purpose = self.next_purpose();
             emit(purpose, self.next_seq(), &self.queue[self.sent])?;
-            self.launch(self.sent, now);
+            self.launch(self.sent, Cause::New, now);
             self.count_sent(purpose);
         }
         Ok(())
@@ -311,9 +322,8 @@ impl Sender {
         self.weight -= weight;
         pool.outgoing -= weight;
         if !link.reliable {
-            (self.waiting_since, self.misses) = (now, 0);
-            self.confirmed = self.confirmed.max(latest.0);
-            self.trip.record(now.saturating_sub(latest.1));
+            self.note_news(latest.0, now);
+            self.time_trip(latest, now);
             self.window.arrived(count as u32, self.in_flight);
         }
         self.base = ack;
@@ -345,16 +355,34 @@ impl Sender {
         if link.reliable || news.count == 0 {
             return;
         }
-        self.waiting_since = now;
-        self.confirmed = self.confirmed.max(news.latest.0);
+        self.note_news(news.latest.0, now);
         // The answer to a repeated packet may be to either copy, so it times nothing (Karn).
         if !news.latest_was_repeated {
-            self.trip.record(now.saturating_sub(news.latest.1));
-            self.misses = 0;
+            self.time_trip(news.latest, now);
         }
         self.window.arrived(news.count, was_in_flight);
         if !held.is_empty() || news.any_repeated || self.overdue_at != NEVER {
             self.find_losses(now);
+        }
+    }
+
+    /// Notes that the transmission `stamp` has arrived.
+    #[inline(always)]
+    fn note_news(&mut self, stamp: u64, now: Nanos) {
+        // A timeout that passed unnoticed shows that the delay was here, and not on the path.
+        if now > self.waiting_since + self.trip.timeout() && self.misses == 0 {
+            self.untimed_to = self.stamp;
+        }
+        self.waiting_since = now;
+        self.confirmed = self.confirmed.max(stamp);
+    }
+
+    /// Learns from the answer to a packet that was transmitted only once.
+    #[inline(always)]
+    fn time_trip(&mut self, (stamp, sent_at): (u64, Nanos), now: Nanos) {
+        self.misses = 0;
+        if stamp > self.untimed_to {
+            self.trip.record(now.saturating_sub(sent_at));
         }
     }
 
@@ -385,17 +413,18 @@ impl Sender {
         }
         pool.give(std::mem::take(&mut packet.long));
         news.count += 1;
-        news.any_repeated |= packet.repeated;
+        let is_repeated = packet.cause != Cause::New;
+        news.any_repeated |= is_repeated;
         let first_copy_arrived =
-            packet.repeated && self.trip.is_too_soon(now.saturating_sub(packet.sent_at));
-        if fate == Fate::Lost || first_copy_arrived {
+            is_repeated && self.trip.is_too_soon(now.saturating_sub(packet.sent_at));
+        if fate == Fate::Lost || (first_copy_arrived && packet.cause == Cause::Overtaken) {
             self.tolerance = (self.tolerance + 1).min(MAX_TOLERANCE);
         }
         if first_copy_arrived {
             news.latest_was_repeated = true;
         } else if packet.stamp > news.latest.0 {
             news.latest = (packet.stamp, packet.sent_at);
-            news.latest_was_repeated = packet.repeated;
+            news.latest_was_repeated = is_repeated;
         }
     }
 
@@ -453,7 +482,7 @@ impl Sender {
         let latest = latest.map(|(at, _)| at);
         if let Some(at) = latest {
             emit(Purpose::Repeat, self.base + at as u64, &self.queue[at])?;
-            self.launch(at, now);
+            self.launch(at, Cause::Timeout, now);
         }
         self.waiting_since = now;
         self.misses = self.misses.saturating_add(1);
@@ -471,5 +500,81 @@ impl Sender {
         if self.queue.is_empty() {
             self.queue = VecDeque::new();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{MICROSECOND, MILLISECOND};
+    use super::*;
+
+    const LOSSY: Link = Link {
+        reliable: false,
+        ordered: false,
+        checked: false,
+    };
+    const TRIP: Nanos = 20 * MICROSECOND;
+
+    struct Bench {
+        sender: Sender,
+        pool: Pool,
+        now: Nanos,
+    }
+
+    impl Bench {
+        /// A sender that has timed so many round trips.
+        fn after(trips: usize) -> Self {
+            let mut bench = Self {
+                sender: Sender::new(0, 1000, LOSSY),
+                pool: Pool::default(),
+                now: 0,
+            };
+            for _ in 0..trips {
+                bench.send(1);
+                bench.acknowledge_after(TRIP, 1);
+            }
+            bench
+        }
+
+        fn send(&mut self, count: usize) {
+            for _ in 0..count {
+                let packet = Packet::new(1, 0, 0, 0);
+                (self.sender).push_sent(packet, Purpose::Data, self.now, &mut self.pool);
+            }
+        }
+
+        fn acknowledge_after(&mut self, pause: Nanos, count: u64) {
+            self.now += pause;
+            let ack = self.sender.base + count;
+            (self.sender).acknowledge(ack, &[], self.now, LOSSY, &mut self.pool);
+        }
+
+        fn time_out(&mut self) {
+            self.now = self.sender.deadline();
+            assert_eq!(self.sender.expire(self.now, |_, _, _| Ok(())), Ok(false));
+        }
+    }
+
+    #[test]
+    fn its_own_absence_does_not_lengthen_the_timeout() {
+        for trips in [0, 50] {
+            let mut bench = Bench::after(trips);
+            let before = bench.sender.trip.timeout();
+            bench.send(3);
+            bench.acknowledge_after(60_000 * MILLISECOND, 1);
+            bench.acknowledge_after(0, 1);
+            let Bench { sender, pool, now } = &mut bench;
+            sender.acknowledge_calmly(sender.next_seq(), *now, LOSSY, pool);
+            assert_eq!(sender.trip.timeout(), before);
+        }
+    }
+
+    #[test]
+    fn a_needless_timeout_is_not_taken_for_reordering() {
+        let mut bench = Bench::after(50);
+        bench.send(1);
+        bench.time_out();
+        bench.acknowledge_after(TRIP / 4, 1);
+        assert_eq!(bench.sender.tolerance, FIRST_TOLERANCE);
     }
 }
