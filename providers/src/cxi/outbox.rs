@@ -24,7 +24,7 @@ pub struct Sent {
     pub is_probe: bool,
     /// How often its target has turned it away.
     pub refusals: u32,
-    /// The command's length, or 0 if the slot is free.
+    /// The command's length, or 0 unless the NIC has it.
     len: usize,
 }
 
@@ -34,7 +34,8 @@ pub struct Outbox {
     pages: Pages,
     sent: Box<[Sent; SEND_SLOTS]>,
     free: Vec<usize>,
-    refused: VecDeque<usize>,
+    /// The slots that wait to be sent again, with their commands' lengths.
+    refused: VecDeque<(usize, usize)>,
     /// What all DMA commands have in common.
     transfer: Transfer,
 }
@@ -194,7 +195,7 @@ impl Outbox {
         }
     }
 
-    /// The command that an event's `user` names, if there is one.
+    /// The command that an event's `user` names, if the NIC has one there.
     #[inline(always)]
     pub fn sent(&self, slot: usize) -> Option<Sent> {
         self.sent.get(slot).copied().filter(|sent| sent.len > 0)
@@ -208,14 +209,16 @@ impl Outbox {
 
     /// Keeps a command for [`resend`](Self::resend).
     pub fn postpone(&mut self, slot: usize) {
-        self.sent[slot].refusals = self.sent[slot].refusals.saturating_add(1);
-        self.refused.push_back(slot);
+        let Sent { refusals, len, .. } = &mut self.sent[slot];
+        *refusals = refusals.saturating_add(1);
+        self.refused.push_back((slot, std::mem::take(len)));
     }
 
     pub fn resend(&mut self) {
-        while let Some(&slot) = self.refused.front()
-            && self.queue_from(slot, self.sent[slot].len).is_ok()
+        while let Some(&(slot, len)) = self.refused.front()
+            && self.queue_from(slot, len).is_ok()
         {
+            self.sent[slot].len = len;
             self.refused.pop_front();
         }
         self.queue.ring_doorbell();

@@ -42,6 +42,10 @@ static void finish(const struct request *request, uint64_t queue, uint64_t user,
     set(event, event_length, code == code_ok ? request->len : 0);
     unsigned type = request->opcode == opcode_get ? event_type_reply : event_type_acknowledgement;
     event_post(events, event, sizeof event, type, code);
+    if (settings.stutter && code == code_entry_not_found && request->len) {
+        count("stuttered");
+        event_post(events, event, sizeof event, type, code);
+    }
 }
 
 static void send_inline(struct object *queue, uint8_t *command, size_t len) {

@@ -15,7 +15,8 @@ struct settings settings = {.retry_handler = 1, .list_entries = 16384, .portals 
 #define SETTING(name) {#name, &settings.name}
 const struct setting device_settings[] = {
     SETTING(retry_handler),  SETTING(list_entries), SETTING(portals), SETTING(refuse),
-    SETTING(overflow_after), SETTING(cut_after),    SETTING(decline), {0},
+    SETTING(overflow_after), SETTING(cut_after),    SETTING(decline), SETTING(stutter),
+    {0},
 };
 
 struct object objects[OBJECTS];

@@ -24,6 +24,8 @@ struct settings {
     long retry_handler, list_entries, portals;
     // One message in so many is turned away, as if no buffer had room.
     long refuse;
+    // Whether each refusal is reported twice, as no sound NIC would.
+    long stutter;
     // One receive buffer in so many finds no list entry when it is appended again.
     long decline;
     // After so many messages, the target's event is lost, or the fabric stops delivering.
