@@ -14,6 +14,7 @@ mod library;
 mod memory;
 mod nic;
 mod outbox;
+mod reports;
 mod target;
 
 /// What `specs/cxi-direct.toml` generates.
@@ -22,6 +23,7 @@ pub mod spec {
 }
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
@@ -34,20 +36,16 @@ use tautline_hw::{
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::commands::CommandQueue;
-use self::events::{EventQueue, Report};
+use self::events::EventQueue;
 use self::flows::{Flows, Place};
 use self::inbox::Inbox;
-use self::memory::{Ended, Memory};
+use self::memory::Memory;
 use self::nic::{Door, Nic};
 use self::outbox::Outbox;
-use self::spec::{Code, EventType, Locator, Note, Purpose, SPEC, TargetEvent, limits};
+use self::spec::{EventType, Locator, Note, Purpose, SPEC, limits};
 
 /// The flow of a path to a stranger.
 const NO_FLOW: usize = usize::MAX;
-/// How often a packet is sent again when no path leads to its target any more.
-const ORPHAN_TRIES: u32 = 100;
-/// The most answers about credit that wait for a send slot. Correct peers cannot reach it.
-const MAX_OWED: usize = 1 << 16;
 /// How long a closing endpoint waits for its last packets to be taken.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -90,199 +88,9 @@ fn unusable(cause: impl std::fmt::Display) -> OpenError {
     ))
 }
 
-/// The loss that an event's code stands for, if it says that the peer is out of reach.
-fn loss_for(code: Code) -> Option<Loss> {
-    match code {
-        Code::VNI_NOT_FOUND | Code::PORTAL_NOT_FOUND => Some(Loss::exited()),
-        Code::UNDELIVERABLE => Some(Loss::new(
-            LossKind::Unreachable,
-            "the fabric cannot deliver to its NIC; check its node and its link",
-        )),
-        _ => None,
-    }
-}
-
-impl Cxi {
-    /// Handles an event of the packets' queue.
-    #[inline(always)]
-    fn handle(&mut self, report: Report, arrivals: &mut impl Arrivals<Path>) {
-        match report.kind {
-            EventType::PUT => {
-                let verdict = self.receive(&report.target, report.code, arrivals);
-                verdict.unwrap_or_else(|| arrivals.rejected());
-            }
-            EventType::ACKNOWLEDGEMENT => self.acknowledged(&report),
-            EventType::LINK if report.code == Code::NO_SPACE => {
-                self.inbox.declined(report.target.buffer().into());
-            }
-            EventType::LINK | EventType::COMMAND_FAILURE if report.code != Code::OK => {
-                self.fail(target::refusal(report.code));
-            }
-            EventType::STATE_CHANGE => {
-                self.fail("the Slingshot NIC disabled this endpoint; see the kernel's log".into());
-            }
-            _ => {}
-        }
-    }
-
-    /// Takes a message from the receive buffers. `None` rejects it.
-    #[inline(always)]
-    fn receive(
-        &mut self,
-        event: &TargetEvent,
-        code: Code,
-        arrivals: &mut impl Arrivals<Path>,
-    ) -> Option<()> {
-        let note: Note = zerocopy::transmute!(event.note().to_le_bytes());
-        let nic = &self.nic;
-        let place = || Place {
-            nid: event.initiator() & ((1 << nic.nid_bits()) - 1),
-            pid: (event.initiator() >> nic.nid_bits()) as u16,
-            incarnation: note.incarnation(),
-        };
-        let (message, empties_buffer) = self.inbox.take(event)?;
-        let packet = message.read::<Header>().filter(|_| code == Code::OK);
-        match (packet, note.purpose()) {
-            (None, _) => {}
-            (Some((header, _)), Purpose::CREDIT) => {
-                let flow = self.flows.number_of(place());
-                if let Some(flow) = flow.and_then(|number| self.flows.get(number))
-                    && let Ok((window, _)) = u64::read_from_prefix(&header)
-                {
-                    flow.answered(note.stamp(), u64::from_le(window));
-                }
-            }
-            (Some((header, body)), purpose) => {
-                arrivals.packet(&header, body, || {
-                    Some(Path {
-                        place: place(),
-                        flow: NO_FLOW,
-                    })
-                });
-                if purpose == Purpose::PACKET_WANTING_CREDIT && self.owed.len() < MAX_OWED {
-                    self.owed.push_back((place(), note.stamp()));
-                }
-            }
-        }
-        let verdict = packet.map(drop);
-        if empties_buffer && !self.inbox.post(event.buffer().into(), &mut self.target) {
-            self.inbox.declined(event.buffer().into());
-        }
-        verdict
-    }
-
-    #[inline(always)]
-    fn acknowledged(&mut self, report: &Report) {
-        let slot = report.outcome().user() as usize;
-        if let Some(sent) = self.outbox.sent(slot)
-            && (report.code == Code::OK || !self.should_resend(slot, report.code))
-        {
-            self.outbox.finish(slot);
-            self.flows.vacate(sent.flow);
-        }
-    }
-
-    /// Deals with a packet or a probe that its target did not take.
-    #[cold]
-    fn should_resend(&mut self, slot: usize, code: Code) -> bool {
-        let Some(sent) = self.outbox.sent(slot) else {
-            return false;
-        };
-        let loss = match code {
-            // Another process has the PID now.
-            Code::ENTRY_NOT_FOUND | Code::NO_MATCH if sent.is_probe => Loss::exited(),
-            Code::ENTRY_NOT_FOUND
-            | Code::NO_MATCH
-            | Code::NO_SPACE
-            | Code::DROPPED
-            | Code::PORTAL_DISABLED => {
-                let again = match self.flows.get(sent.flow) {
-                    _ if sent.is_probe => false,
-                    Some(flow) if flow.is_lost => false,
-                    Some(flow) if flow.has_paths() => {
-                        flow.is_stuck = true;
-                        true
-                    }
-                    _ => sent.refusals < ORPHAN_TRIES,
-                };
-                if again {
-                    self.outbox.postpone(slot);
-                }
-                return again;
-            }
-            _ => loss_for(code).unwrap_or_else(|| {
-                let why = format!("a packet for it failed with {code:?}; see the kernel's log");
-                Loss::new(LossKind::Unreachable, why)
-            }),
-        };
-        self.lose(sent.flow, loss);
-        false
-    }
-
-    /// Tells peers that their packets have been read.
-    #[cold]
-    fn answer(&mut self) {
-        while let Some(&(place, stamp)) = self.owed.front() {
-            let flow = self.flows.number_of(place).unwrap_or(NO_FLOW);
-            let note = self.note(Purpose::CREDIT).with_stamp(stamp);
-            let mut header = [0; HEADER];
-            header[..8].copy_from_slice(&self.flows.grant(flow).to_le_bytes());
-            if (self
-                .outbox
-                .send((place, flow), note, &header, Payload::EMPTY))
-            .is_err()
-            {
-                break;
-            }
-            if let Some(flow) = self.flows.get(flow) {
-                flow.slots += 1;
-            }
-            self.owed.pop_front();
-        }
-        self.outbox.flush();
-    }
-
-    /// Reports the one-sided operations that have ended, and says whether there were any.
-    #[inline(never)]
-    fn report_operations(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
-        let mut moved = false;
-        while let Some(Ended { token, flow, code }) = self.memory.poll() {
-            moved = true;
-            match loss_for(code) {
-                // The operation ends with its peer.
-                Some(loss) => self.lose(flow, loss),
-                None if code == Code::OK => arrivals.finished(token, Started::Done(0)),
-                None => arrivals.finished(token, Started::Refused),
-            }
-        }
-        moved
-    }
-
-    #[inline(always)]
-    fn note(&self, purpose: Purpose) -> Note {
-        Note::new()
-            .with_incarnation(self.incarnation)
-            .with_purpose(purpose)
-    }
-
-    #[cold]
-    fn lose(&mut self, flow: usize, loss: Loss) {
-        if let Some(flow) = self.flows.get(flow)
-            && !std::mem::replace(&mut flow.is_lost, true)
-            && flow.has_paths()
-        {
-            self.losses.push((flow.place, loss));
-        }
-    }
-
-    /// Ends every flow, since packets or their outcomes may have been lost.
-    #[cold]
-    fn fail(&mut self, cause: String) {
-        for flow in self.flows.numbers() {
-            self.lose(flow, Loss::new(LossKind::Unreachable, &cause));
-        }
-        self.memory.abandon();
-        self.failure.get_or_insert(cause);
+impl fmt::Debug for Cxi {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cxi").field(&self.nic.name()).finish()
     }
 }
 

@@ -13,6 +13,7 @@ pub mod spec {
     tautline_hw::provider!(builtin = "hfi1-direct");
 }
 
+use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -109,6 +110,12 @@ impl Hfi1 {
             self.sender.use_lane(&settings);
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for Hfi1 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Hfi1").field(&self.port.name()).finish()
     }
 }
 

@@ -3,6 +3,7 @@
 //! It is `verbs` with another data path: libmlx5 makes the queues, and is then never called to
 //! post or poll on them. The two providers talk to each other.
 
+#[doc(hidden)]
 pub mod abi;
 mod receive;
 mod send;

@@ -1,18 +1,25 @@
 //! The control path that `verbs`, `mlx5-direct` and `efa-direct` share: rdma-core, loaded at run
 //! time, and owners for the objects that it makes.
+//!
+//! It is public only for the lab's probe, which compares our requests with the vendors'.
 
 #[macro_use]
 mod mirror;
 pub mod abi;
 
-mod library;
 mod memory;
 mod nic;
 mod objects;
 mod operation;
 
-pub use library::Library;
 pub use memory::{Buffers, Piece, Region, Registry};
 pub use nic::{Nic, Port, queue_key};
 pub use objects::{AddressHandle, Channel, CompletionQueue, Object, QueuePair, check};
 pub use operation::{Operation, target_of};
+
+/// Adds the remedy to the failure to load a library that rdma-core has had whole since `release`.
+pub(crate) fn needs(release: u32, cause: &str) -> tautline_hw::OpenError {
+    tautline_hw::OpenError(format!(
+        "needs rdma-core {release} or newer ({cause}); install it, or put it on LD_LIBRARY_PATH"
+    ))
+}

@@ -29,7 +29,9 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 pub use library_queues::LibraryQueues;
+#[doc(hidden)]
 pub use pairs::{End, Purpose, Way};
+#[doc(hidden)]
 pub use queues::{Completion, Failure, Queues, Request, Shared};
 use tautline_hw::shared::{Landing, Payload};
 use tautline_hw::{
@@ -46,6 +48,7 @@ use crate::rdma::abi::*;
 use crate::rdma::{Channel, Nic, Registry};
 
 /// The bytes of a frame's word, which precedes its payload.
+#[doc(hidden)]
 pub const WORD: usize = size_of::<u64>();
 const PROBE_INTERVAL: Duration = Duration::from_millis(limits::PROBE_INTERVAL_MS as u64);
 /// How soon a sleeper looks again at a handshake or a retired queue pair.
@@ -236,7 +239,7 @@ unsafe impl<Q: Queues> Transport for Connected<Q> {
             max_frame: limits::BUFFER_SIZE - WORD,
             max_stream_frame: limits::BUFFER_SIZE - WORD,
             max_eager: limits::MAX_EAGER,
-            max_copy: (self.nic.link.max_msg_sz as usize).min(1 << 30),
+            max_copy: (self.nic.link.max_msg_sz as usize).min(limits::MAX_COPY),
         }
     }
 

@@ -1,74 +1,61 @@
 //! Loading the site's libfabric.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::mem::MaybeUninit;
-use std::ptr::{null, null_mut};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use tautline_hw::OpenError;
-use tautline_ofi_abi::{GetInfo, OpenFabric, fi_info, version};
+use tautline_ofi_abi::{Void, fi_fabric_attr, fi_info, fid_fabric, version};
 
 /// The first release with the memory-registration bits that the bridge negotiates.
 const OLDEST: u32 = version(1, 5);
 /// The release that our mirror of the ABI describes.
 const MIRRORED: u32 = version(1, 17);
 
-/// libfabric's exported functions. Everything else is reached through its objects.
-pub(super) struct Library {
-    pub getinfo: GetInfo,
-    pub freeinfo: unsafe extern "C" fn(*mut fi_info),
-    pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
-    pub fabric: OpenFabric,
-    strerror: unsafe extern "C" fn(c_int) -> *const c_char,
-    version: u32,
-    /// Never closed, since vendors' libraries leave threads and exit handlers behind.
-    _handle: libloading::Library,
+functions! {
+    /// libfabric's exported functions. Everything else is reached through its objects.
+    Library "fi_" {
+        fn getinfo(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
+        fn freeinfo(*mut fi_info);
+        fn dupinfo(*const fi_info) -> *mut fi_info;
+        fn fabric(*mut fi_fabric_attr, *mut *mut fid_fabric, Void) -> c_int;
+        fn strerror(c_int) -> *const c_char;
+        fn version() -> u32;
+    }
 }
 
 impl Library {
     /// The library, which is loaded on the first call.
     pub fn get(file: &str) -> Result<&'static Self, OpenError> {
-        static LOADED: OnceLock<Result<Library, String>> = OnceLock::new();
+        static LOADED: OnceLock<Result<Library, OpenError>> = OnceLock::new();
         let loaded = LOADED.get_or_init(|| {
-            Self::load(file).map_err(|error| {
-                let cause = std::error::Error::source(&error).unwrap_or(&error);
-                format!(
+            let library = Self::load(file).map_err(|cause| {
+                OpenError(format!(
                     "cannot load {file} ({cause}); install libfabric, or add its folder to \
                      LD_LIBRARY_PATH"
-                )
-            })
+                ))
+            })?;
+            if library.version() < OLDEST {
+                let why = format!("{} is too old; install 1.5 or later", library.release());
+                return Err(OpenError(why));
+            }
+            Ok(library)
         });
-        let library = loaded.as_ref().map_err(|why| OpenError(why.clone()))?;
-        if library.version < OLDEST {
-            let why = format!("{} is too old; install 1.5 or later", library.release());
-            return Err(OpenError(why));
-        }
-        Ok(library)
+        loaded.as_ref().map_err(Clone::clone)
     }
 
-    fn load(file: &str) -> Result<Self, libloading::Error> {
-        // SAFETY: the user chose this library, and the types are those of its `fabric.h`.
-        unsafe {
-            let handle = libloading::Library::new(file)?;
-            Ok(Self {
-                getinfo: *handle.get("fi_getinfo")?,
-                freeinfo: *handle.get("fi_freeinfo")?,
-                dupinfo: *handle.get("fi_dupinfo")?,
-                fabric: *handle.get("fi_fabric")?,
-                strerror: *handle.get("fi_strerror")?,
-                version: handle.get::<unsafe extern "C" fn() -> u32>("fi_version")?(),
-                _handle: handle,
-            })
-        }
+    fn version(&self) -> u32 {
+        // SAFETY: it only returns a number.
+        unsafe { (self.version)() }
     }
 
     /// The API version to ask for.
     pub fn api(&self) -> u32 {
-        self.version.min(MIRRORED)
+        self.version().min(MIRRORED)
     }
 
     pub fn release(&self) -> String {
-        format!("libfabric {}.{}", self.version >> 16, self.version & 0xffff)
+        let version = self.version();
+        format!("libfabric {}.{}", version >> 16, version & 0xffff)
     }
 
     /// Describes an error number of either sign.
@@ -90,30 +77,4 @@ impl Library {
             ))),
         }
     }
-}
-
-/// Runs `work`, and then undoes what it did to the handlers of the signals that end a process.
-///
-/// PSM's libraries install handlers when they are loaded, and libfabric's `shm` does so with its
-/// first endpoint. They turn a crash or an interrupt into a plain exit.
-pub(super) fn keeping_signal_handlers<T>(work: impl FnOnce() -> T) -> T {
-    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGQUIT, SIGSEGV, SIGTERM};
-    // Otherwise one thread could save, and later restore, what another is about to undo.
-    static ALONE: Mutex<()> = Mutex::new(());
-    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-    let signals = [
-        SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGQUIT, SIGSEGV, SIGTERM,
-    ];
-    let saved = signals.map(|signal| {
-        let mut action = MaybeUninit::zeroed();
-        // SAFETY: this only reads the disposition of a valid signal.
-        unsafe { libc::sigaction(signal, null(), action.as_mut_ptr()) };
-        (signal, action)
-    });
-    let result = work();
-    for (signal, action) in saved {
-        // SAFETY: the action is one that the process had before.
-        unsafe { libc::sigaction(signal, action.as_ptr(), null_mut()) };
-    }
-    result
 }

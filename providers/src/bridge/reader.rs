@@ -14,9 +14,9 @@ use zerocopy::little_endian::U64;
 
 use super::domain::{Domain, Local};
 use super::ledger::{LINE_SIZE, line_of};
-use super::library::keeping_signal_handlers;
 use super::offer::Offer;
 use super::port::{Completion, Port, Post};
+use super::signals::keeping_signal_handlers;
 use super::wire::LedgerKey;
 
 const MAX_READS: usize = 16;
@@ -153,8 +153,8 @@ impl Reader {
             let Remote { address, key, .. } = request.remote;
             (request.into, address, request.offset, key)
         };
-        // SAFETY: the memory is kept as `start` demands, and `cancel_all` closes the port first
-        // if a read is given up.
+        // SAFETY: the memory is kept as `start` demands, since a read that is given up ends only
+        // after `cancel_all` has closed the port.
         let local = unsafe { domain.register_local(&port.endpoint, bytes, FI_READ) }.ok()?;
         let post = Post {
             bytes,

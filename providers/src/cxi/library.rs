@@ -3,9 +3,8 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 
-use libloading::Library;
 use tautline_hw::{Entry, OpenError};
 
 use super::spec::SPEC;
@@ -15,65 +14,42 @@ pub type Handle = *mut c_void;
 type Out = *mut Handle;
 pub type Destructor = unsafe extern "C" fn(Handle) -> c_int;
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        /// The functions of libcxi.h, without their prefix.
-        pub struct Functions {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            _library: Library,
-        }
-
-        impl Functions {
-            fn find(name: &str) -> Result<Self, libloading::Error> {
-                // SAFETY: the library's initialisers are harmless, and the types are its header's.
-                unsafe {
-                    let library = Library::new(name)?;
-                    Ok(Self {
-                        $($name: *library.get(concat!("cxil_", stringify!($name)))?,)*
-                        _library: library,
-                    })
-                }
-            }
-        }
-    };
-}
-
 functions! {
-    open_device(u32, Out) -> c_int;
-    close_device(Handle);
-    alloc_lni(Handle, Out, c_uint) -> c_int;
-    destroy_lni(Handle) -> c_int;
-    alloc_cp(Handle, c_uint, c_uint, c_uint, Out) -> c_int;
-    destroy_cp(Handle) -> c_int;
-    alloc_domain(Handle, c_uint, c_uint, Out) -> c_int;
-    destroy_domain(Handle) -> c_int;
-    map(Handle, *const u8, usize, u32, Handle, Out) -> c_int;
-    unmap(Handle) -> c_int;
-    alloc_evtq(Handle, Handle, Handle, Handle, Handle, Out) -> c_int;
-    destroy_evtq(Handle) -> c_int;
-    alloc_cmdq(Handle, Handle, Handle, Out) -> c_int;
-    destroy_cmdq(Handle) -> c_int;
-    alloc_pte(Handle, Handle, Handle, Out) -> c_int;
-    destroy_pte(Handle) -> c_int;
-    map_pte(Handle, Handle, c_uint, bool, Out) -> c_int;
-    unmap_pte(Handle) -> c_int;
-    invalidate_pte_le(Handle, c_uint, c_uint) -> c_int;
+    /// The functions of libcxi.h.
+    Functions "cxil_" {
+        fn open_device(u32, Out) -> c_int;
+        fn close_device(Handle);
+        fn alloc_lni(Handle, Out, c_uint) -> c_int;
+        fn destroy_lni(Handle) -> c_int;
+        fn alloc_cp(Handle, c_uint, c_uint, c_uint, Out) -> c_int;
+        fn destroy_cp(Handle) -> c_int;
+        fn alloc_domain(Handle, c_uint, c_uint, Out) -> c_int;
+        fn destroy_domain(Handle) -> c_int;
+        fn map(Handle, *const u8, usize, u32, Handle, Out) -> c_int;
+        fn unmap(Handle) -> c_int;
+        fn alloc_evtq(Handle, Handle, Handle, Handle, Handle, Out) -> c_int;
+        fn destroy_evtq(Handle) -> c_int;
+        fn alloc_cmdq(Handle, Handle, Handle, Out) -> c_int;
+        fn destroy_cmdq(Handle) -> c_int;
+        fn alloc_pte(Handle, Handle, Handle, Out) -> c_int;
+        fn destroy_pte(Handle) -> c_int;
+        fn map_pte(Handle, Handle, c_uint, bool, Out) -> c_int;
+        fn unmap_pte(Handle) -> c_int;
+        fn invalidate_pte_le(Handle, c_uint, c_uint) -> c_int;
+    }
 }
 
 impl Functions {
-    /// Loads the library, once and for good.
-    pub fn load() -> Result<&'static Self, OpenError> {
-        static LOADED: OnceLock<Result<Functions, OpenError>> = OnceLock::new();
-        let name = const { SPEC.select.library.expect("the spec names the library") };
-        let load = || {
-            Self::find(name).map_err(|error| {
-                let cause = std::error::Error::source(&error).unwrap_or(&error);
-                OpenError(format!(
-                    "loading {name}: {cause}; install the host's libcxi, or bind it into the container"
-                ))
-            })
-        };
-        LOADED.get_or_init(load).as_ref().map_err(Clone::clone)
+    /// The functions, loaded on first use.
+    pub fn get() -> Result<&'static Self, OpenError> {
+        const FILE: &str = SPEC.select.library.expect("the spec names the library");
+        static LOADED: LazyLock<Result<Functions, String>> =
+            LazyLock::new(|| Functions::load(FILE));
+        LOADED.as_ref().map_err(|cause| {
+            OpenError(format!(
+                "loading {FILE}: {cause}; install the host's libcxi, or bind it into the container"
+            ))
+        })
     }
 }
 

@@ -93,7 +93,7 @@ unsafe impl Send for Nic {}
 impl Nic {
     pub fn open(name: &str) -> Result<Self, OpenError> {
         let job = Job::new(name, |variable| std::env::var(variable).ok())?;
-        let functions = Functions::load()?;
+        let functions = Functions::get()?;
         let unit = name.strip_prefix("cxi").and_then(|unit| unit.parse().ok());
         let unit = unit.ok_or_else(|| OpenError(format!("{name} is not a Cassini NIC")))?;
         // SAFETY: the call only stores the handle.

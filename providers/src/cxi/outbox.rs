@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use tautline_hw::datagram::Header;
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Busy, OpenError};
+use tautline_hw::{Busy, Entry, OpenError};
 use zerocopy::IntoBytes;
 
 use super::commands::{CommandQueue, size_code};
@@ -89,6 +89,14 @@ impl Outbox {
         }
     }
 
+    /// Writes the start of a free slot.
+    #[inline(always)]
+    fn begin<C: Entry>(&mut self, slot: usize, start: Start<C>) {
+        const { assert!(size_of::<Start<C>>() <= STRIDE && align_of::<Start<C>>() == 1) };
+        // SAFETY: it fits, and the NIC reads no slot that is free.
+        unsafe { self.memory(slot).as_ptr().cast::<Start<C>>().write(start) };
+    }
+
     /// Queues a packet, inside its command if it is short.
     #[inline(always)]
     pub fn send(
@@ -115,13 +123,7 @@ impl Outbox {
             .with_match_bits(to.incarnation.into())
             .with_note(note)
             .with_user(slot as u64);
-        // SAFETY: the slot is free, and longer than both.
-        unsafe {
-            memory
-                .as_ptr()
-                .cast::<Start<_>>()
-                .write(Start(command, *header))
-        };
+        self.begin(slot, Start(command, *header));
         memory.skip(size_of::<Start<Message>>()).copy_from(body);
         self.launch(slot, command_len, flow, false)
     }
@@ -142,13 +144,7 @@ impl Outbox {
             .with_length(len as u32)
             .with_note(note)
             .with_user(slot as u64);
-        // SAFETY: the slot is free, and longer than both.
-        unsafe {
-            memory
-                .as_ptr()
-                .cast::<Start<_>>()
-                .write(Start(command, *header))
-        };
+        self.begin(slot, Start(command, *header));
         self.launch(slot, Transfer::SIZE, flow, false)
     }
 

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use tautline_hw::OpenError;
 
 use crate::rdma::abi::*;
+use crate::rdma::needs;
 
 mirror! {
     const EFADV_DEVICE_ATTR_CAPS_RDMA_READ: u32 = 1;
@@ -44,7 +45,7 @@ mirror! {
 
 functions! {
     /// libefa's direct verbs. Each takes the length of its structure, which may grow.
-    Efadv {
+    Efadv "" {
         fn efadv_query_qp_wqs(*mut ibv_qp, *mut efadv_wq_attr, *mut efadv_wq_attr, u32) -> c_int;
         fn efadv_query_cq(Opaque, *mut efadv_cq_attr, u32) -> c_int;
         fn efadv_query_device(*mut ibv_context, *mut efadv_device_attr, u32) -> c_int;
@@ -55,8 +56,8 @@ functions! {
 
 impl Efadv {
     pub(super) fn get() -> Result<&'static Self, OpenError> {
-        static LOADED: LazyLock<Result<Efadv, OpenError>> =
-            LazyLock::new(|| Efadv::load("libefa.so.1", 59));
-        LOADED.as_ref().map_err(Clone::clone)
+        static LOADED: LazyLock<Result<Efadv, String>> =
+            LazyLock::new(|| Efadv::load("libefa.so.1"));
+        LOADED.as_ref().map_err(|cause| needs(59, cause))
     }
 }

@@ -17,9 +17,9 @@ const FIRST_GENERATION: u32 = 0xefa0;
 #[derive(Debug)]
 pub struct Efa {
     /// The device, as verbs knows it.
-    pub nic: Arc<Nic>,
+    pub(super) nic: Arc<Nic>,
     /// Its limits and capabilities.
-    pub features: efadv_device_attr,
+    pub(super) features: efadv_device_attr,
     pub(super) library: &'static Efadv,
 }
 
@@ -52,6 +52,11 @@ impl Efa {
             features,
             library,
         })
+    }
+
+    /// The device, as verbs knows it.
+    pub fn nic(&self) -> &Arc<Nic> {
+        &self.nic
     }
 
     /// Whether the device has one of the `EFADV_DEVICE_ATTR_CAPS`.

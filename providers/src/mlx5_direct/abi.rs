@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use tautline_hw::OpenError;
 
 use crate::rdma::abi::*;
-use crate::rdma::{Nic, Object, QueuePair, check};
+use crate::rdma::{Nic, Object, QueuePair, check, needs};
 use crate::verbs::Shared;
 
 mirror! {
@@ -139,7 +139,7 @@ impl ThreadDomain {
 
 functions! {
     /// libmlx5's direct verbs.
-    Mlx5dv {
+    Mlx5dv "" {
         fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
         fn mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut mlx5dv_qp_init_attr) -> *mut ibv_qp;
     }
@@ -147,9 +147,9 @@ functions! {
 
 impl Mlx5dv {
     pub(super) fn get() -> Result<&'static Self, OpenError> {
-        static LOADED: LazyLock<Result<Mlx5dv, OpenError>> =
-            LazyLock::new(|| Mlx5dv::load("libmlx5.so.1", 32));
-        LOADED.as_ref().map_err(Clone::clone)
+        static LOADED: LazyLock<Result<Mlx5dv, String>> =
+            LazyLock::new(|| Mlx5dv::load("libmlx5.so.1"));
+        LOADED.as_ref().map_err(|cause| needs(32, cause))
     }
 
     pub(super) fn shared_rings(&self, shared: &Shared) -> io::Result<(mlx5dv_cq, mlx5dv_srq)> {

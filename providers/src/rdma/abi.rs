@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use tautline_hw::OpenError;
 
+use super::needs;
+
 /// An object whose members are of no concern.
 pub type Opaque = *mut c_void;
 /// Posts a chain of requests of type `R` to a queue of type `Q`.
@@ -255,7 +257,7 @@ pub const SEND_UNION: [&str; 5] = [
 
 functions! {
     /// libibverbs's exported functions. The data path is in each context's own table.
-    Ibverbs {
+    Ibverbs "" {
         fn ibv_get_device_list(*mut c_int) -> *mut Opaque;
         fn ibv_free_device_list(*mut Opaque);
         fn ibv_get_device_name(Opaque) -> *const c_char;
@@ -286,13 +288,9 @@ functions! {
 
 impl Ibverbs {
     /// The functions, loaded on first use.
-    ///
-    /// # Errors
-    ///
-    /// If the library is missing or too old.
     pub fn get() -> Result<&'static Self, OpenError> {
-        static LOADED: LazyLock<Result<Ibverbs, OpenError>> =
-            LazyLock::new(|| Ibverbs::load("libibverbs.so.1", 32));
-        LOADED.as_ref().map_err(Clone::clone)
+        static LOADED: LazyLock<Result<Ibverbs, String>> =
+            LazyLock::new(|| Ibverbs::load("libibverbs.so.1"));
+        LOADED.as_ref().map_err(|cause| needs(32, cause))
     }
 }

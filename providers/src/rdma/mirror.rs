@@ -48,24 +48,3 @@ macro_rules! mirror {
     (@relation whole) => { "==" };
     (@relation prefix) => { ">=" };
 }
-
-/// Defines a table of C functions, and `load`, which finds them in a library.
-macro_rules! functions {
-    ($(#[$doc:meta])* $table:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
-        $(#[$doc])*
-        #[allow(missing_docs)]
-        #[derive(Debug)]
-        pub struct $table {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-        }
-
-        impl $table {
-            /// Finds each function. `release` is the first rdma-core that has them all.
-            fn load(file: &str, release: u32) -> Result<Self, tautline_hw::OpenError> {
-                let library = $crate::rdma::Library::open(file, release)?;
-                // SAFETY: the types are those of the vendor's header.
-                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
-            }
-        }
-    };
-}

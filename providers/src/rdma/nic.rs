@@ -31,9 +31,8 @@ pub fn queue_key(identity: Identity) -> u32 {
 }
 
 /// The verbs that the header defines inline, over a context's table.
-#[allow(missing_docs)]
 #[derive(Debug)]
-pub struct DataPath {
+pub(crate) struct DataPath {
     pub poll_cq: unsafe extern "C" fn(Opaque, c_int, *mut ibv_wc) -> c_int,
     pub req_notify_cq: unsafe extern "C" fn(Opaque, c_int) -> c_int,
     pub post_srq_recv: Post<c_void, ibv_recv_wr>,
@@ -49,15 +48,15 @@ pub struct Nic {
     gid_index: u8,
     pub(super) port_number: u8,
     /// The library's functions.
-    pub verbs: &'static Ibverbs,
+    pub(crate) verbs: &'static Ibverbs,
     /// The driver's functions.
-    pub data_path: DataPath,
+    pub(crate) data_path: DataPath,
     /// The kernel's name for the device.
-    pub name: String,
+    pub(crate) name: String,
     /// The device's limits.
-    pub limits: ibv_device_attr,
+    pub(crate) limits: ibv_device_attr,
     /// The port's limits.
-    pub link: ibv_port_attr,
+    pub(crate) link: ibv_port_attr,
     /// The port's address.
     pub port: Port,
 }

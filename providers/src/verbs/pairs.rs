@@ -26,6 +26,8 @@ const RETIREMENT: Duration = Duration::from_millis(50);
 const FREE_PER_HELD: usize = 8;
 /// Completion entries that only probes may take, so that a dead peer's can always be won back.
 const PROBE_ROOM: usize = 256;
+/// About how much locked memory a request takes in a send queue.
+const REQUEST_BYTES: usize = 256;
 
 /// What a queue pair is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -179,7 +181,7 @@ impl<Q: Queues> Pairs<Q> {
         // SAFETY: a sender stays with its queue pair, and `Connected` drops both before the queues.
         let (queue_pair, sender, inline) =
             unsafe { self.queues.create(purpose) }.map_err(|error| {
-                let need = purpose.depth() * 256;
+                let need = purpose.depth() * REQUEST_BYTES;
                 Loss::new(
                     LossKind::Limit,
                     self.queues

@@ -16,15 +16,15 @@ use crate::rdma::{Buffers, Channel, CompletionQueue, Nic, Object, Piece, QueuePa
 #[derive(Debug)]
 pub struct Shared {
     /// The shared receive queue, which starts empty.
-    pub receives: Object,
+    pub(crate) receives: Object,
     /// One buffer for each entry of that queue.
-    pub buffers: Buffers,
+    pub(crate) buffers: Buffers,
     /// Where every request completes.
-    pub completions: Arc<CompletionQueue>,
+    pub(crate) completions: Arc<CompletionQueue>,
     /// How many entries that holds.
-    pub capacity: usize,
+    pub(crate) capacity: usize,
     /// The device.
-    pub nic: Arc<Nic>,
+    pub(crate) nic: Arc<Nic>,
 }
 
 impl Shared {
@@ -69,8 +69,13 @@ impl Shared {
         })
     }
 
+    /// The device.
+    pub fn nic(&self) -> &Nic {
+        &self.nic
+    }
+
     /// What to ask for in a queue pair.
-    pub fn wanted(&self, purpose: Purpose) -> ibv_qp_init_attr {
+    pub(crate) fn wanted(&self, purpose: Purpose) -> ibv_qp_init_attr {
         let is_for_messages = purpose == Purpose::Messages;
         ibv_qp_init_attr {
             send_cq: self.completions.raw(),

@@ -12,10 +12,10 @@ const QKEY: u32 = 0x1234_5678;
 
 pub fn run() {
     let efa = Efa::open(&device("efa_0")).unwrap();
-    let channel = Channel::new(&efa.nic).unwrap();
-    let arena = Arena::new(&efa.nic, 0);
+    let channel = Channel::new(efa.nic()).unwrap();
+    let arena = Arena::new(efa.nic(), 0);
     let mut rings = Rings::new(&efa, DEPTH, DEPTH, QKEY, Some(&channel)).unwrap();
-    let (_handle, handle) = efa.address_handle(efa.nic.port.gid).unwrap();
+    let (_handle, handle) = efa.address_handle(efa.nic().port.gid).unwrap();
     for (line, text) in std::io::stdin().lines().enumerate() {
         let text = text.unwrap();
         let (verb, numbers) = text.split_once(' ').unwrap();

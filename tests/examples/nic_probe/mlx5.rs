@@ -23,7 +23,7 @@ impl<Q: Queues> Loop<Q> {
         // SAFETY: `run` drops its loops before the queues.
         let [(ours, sender, _), (theirs, ..)] =
             purposes.map(|purpose| unsafe { queues.create(purpose) }.unwrap());
-        let nic = &queues.shared().nic;
+        let nic = queues.shared().nic();
         let end = |pair: &QueuePair| End::new().with_queue_pair(pair.number());
         for (one, other) in [(&ours, &theirs), (&theirs, &ours)] {
             Way::offered_by(nic)
