@@ -2,14 +2,13 @@
 
 use tautline_hw::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Address, Loss, LossKind, PeerId, Sink, Started};
-use zerocopy::{FromBytes, IntoBytes};
+use tautline_hw::{Loss, PeerId, Sink, Started};
 
-use super::connection::{RESERVE, send_greeting, sum};
+use super::connection::{RESERVE, sum};
 use super::pool::MAX_BODY;
 use super::receiver::Held;
 use super::switchboard::Switchboard;
-use super::wire::{self, Context, Greeting, Head, Purpose, Reason};
+use super::wire::{Context, Head, Purpose, Reason};
 use super::{ACK_DELAY, Nanos};
 
 /// Past this weight of undelivered packets in all, a lossy link keeps only each peer's reserve.
@@ -45,23 +44,6 @@ impl Audience for Away {
     fn finished(&mut self, _: u64, _: Started) {}
 }
 
-/// Work that needs the link, which is lent out while packets arrive.
-pub enum Errand<P> {
-    Answer {
-        caller: Address,
-        nonce: u64,
-        slot: u32,
-    },
-    Deny {
-        origin: Option<P>,
-        nonce: u64,
-        greeting: Greeting,
-        /// The nonce that this end no longer has, or 0 in answer to a hello.
-        denied: u64,
-        reason: Reason,
-    },
-}
-
 /// A switchboard that is taking packets.
 pub struct Intake<'a, D: Datagram, A> {
     board: &'a mut Switchboard<D>,
@@ -80,73 +62,10 @@ impl<D: Datagram> Switchboard<D> {
     }
 
     #[inline(always)]
-    fn touch(&mut self, slot: usize) {
+    pub(super) fn touch(&mut self, slot: usize) {
         if !std::mem::replace(&mut self.connections[slot].is_touched, true) {
             self.touched.push(slot as u32);
         }
-    }
-
-    #[cold]
-    pub(super) fn run_errands(&mut self, link: &mut D, now: Nanos) {
-        let mut errands = std::mem::take(&mut self.errands);
-        for errand in errands.drain(..) {
-            match errand {
-                Errand::Answer {
-                    caller,
-                    nonce,
-                    slot,
-                } => self.answer(link, &caller, (nonce, slot), now),
-                Errand::Deny {
-                    origin,
-                    nonce,
-                    greeting,
-                    denied,
-                    reason,
-                } => {
-                    let known = self.by_id.get(&greeting.from.get());
-                    let known = known.map(|&slot| &self.connections[slot as usize].path);
-                    if let Some(path) = origin.as_ref().or(known) {
-                        let reply = Greeting {
-                            proof: nonce.into(),
-                            ..Greeting::default()
-                        };
-                        let ends = (denied, greeting.slot.get() % wire::SLOTS as u32);
-                        let what = (Purpose::Reset, reason);
-                        let _ = send_greeting(link, path, what, ends, reply.as_bytes());
-                    }
-                }
-            }
-        }
-        self.errands = errands;
-    }
-
-    fn answer(&mut self, link: &mut D, caller: &Address, (nonce, at): (u64, u32), now: Nanos) {
-        let is_new = !self.by_id.contains_key(&caller.identity().id);
-        if is_new && !self.upkeep.admit_caller() {
-            return;
-        }
-        match self.find_or_add(link, caller) {
-            Ok(slot) => {
-                let connection = &mut self.connections[slot];
-                if !connection.is_open {
-                    connection.pair(nonce, at);
-                }
-                // On an open connection this finds out whether the caller has given that one up.
-                connection.owes_probe = true;
-                self.serve(link, slot, now);
-            }
-            Err(loss) if loss.kind == LossKind::Limit => self.starved = Some(loss.detail),
-            Err(_) => self.rejected += 1,
-        }
-    }
-}
-
-fn loss_for(reason: u8) -> Loss {
-    if reason == Reason::Refused as u8 {
-        let why = "it takes no more peers, or the address is not its own; get the address again";
-        Loss::new(LossKind::Refused, why)
-    } else {
-        Loss::exited()
     }
 }
 
@@ -184,7 +103,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let verdict = match purpose {
             None => None,
             Some(purpose @ (Purpose::Hello | Purpose::Probe | Purpose::Reset)) => {
-                self.greeting(head, purpose, body, origin)
+                self.board.greeting(head, purpose, body, self.now, origin)
             }
             Some(purpose) if D::LINK.checked => self.numbered(head, purpose, body, 0),
             Some(purpose) => {
@@ -239,7 +158,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
                 sender.end_backoff();
             }
             if purpose == Purpose::Close {
-                connection.end(loss_for(head.kind()), now);
+                connection.end(Reason::loss(head.kind()), now);
             }
             board.touch(head.slot());
             return Some(());
@@ -275,73 +194,6 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         }
         board.touch(head.slot());
         verdict
-    }
-
-    /// Takes a hello, a probe or a reset. `None` rejects it.
-    #[cold]
-    fn greeting(
-        &mut self,
-        head: Head,
-        purpose: Purpose,
-        body: Payload<'_>,
-        origin: impl FnOnce() -> Option<D::Path>,
-    ) -> Option<()> {
-        let mut bytes = [0; MIN_BODY];
-        let len = Landing::from(&mut bytes[..]).copy_from(body);
-        let context = Context {
-            sum: sum::<D>(&bytes[..len]),
-            seq: head.seq(0),
-            ack: head.ack(0),
-            key: 0,
-        };
-        head.is_genuine(context).then_some(())?;
-        let (greeting, rest) = Greeting::read_from_prefix(&bytes[..len]).ok()?;
-        let (board, nonce) = (&mut *self.board, head.word());
-        let connection = board.connections.get_mut(head.slot());
-        let proven = connection.filter(|connection| connection.nonce == greeting.proof.get());
-        let (denied, reason) = match (purpose, proven) {
-            (Purpose::Hello, _) if greeting.to != board.identity.id => (0, Reason::Gone),
-            (Purpose::Hello, _) if greeting.proof != board.identity.secret => (0, Reason::Refused),
-            (Purpose::Hello, _) => {
-                board.errands.push(Errand::Answer {
-                    caller: Address::from_bytes(rest).ok()?,
-                    nonce,
-                    slot: greeting.slot.get(),
-                });
-                return Some(());
-            }
-            (Purpose::Probe, Some(connection))
-                if nonce != 0 && (!connection.is_open || connection.far.nonce == nonce) =>
-            {
-                if !connection.is_open {
-                    connection.pair(nonce, greeting.slot.get());
-                    connection.open();
-                }
-                connection.was_heard = true;
-                connection.receiver.ack_at = self.now;
-                board.touch(head.slot());
-                return Some(());
-            }
-            (Purpose::Probe, _) => (greeting.proof.get(), Reason::Gone),
-            (_, proven) => {
-                let connection = proven?;
-                let far_nonce = connection.far.nonce * u64::from(connection.is_open);
-                (far_nonce == nonce).then_some(())?;
-                connection.end(loss_for(head.kind()), self.now);
-                board.touch(head.slot());
-                return Some(());
-            }
-        };
-        if board.upkeep.admit_denial() {
-            board.errands.push(Errand::Deny {
-                origin: origin(),
-                nonce,
-                greeting,
-                denied,
-                reason,
-            });
-        }
-        None
     }
 }
 

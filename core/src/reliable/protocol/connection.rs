@@ -10,9 +10,10 @@ use tautline_hw::{Address, Busy, Frame, Loss, PeerId};
 use zerocopy::IntoBytes;
 
 use super::congestion::RoundTrip;
+use super::packet::Packet;
 use super::pool::{MAX_BODY, Pool, weight};
 use super::receiver::Receiver;
-use super::sender::{Packet, Sender};
+use super::sender::Sender;
 use super::wire::{self, Context, Greeting, Head, Purpose, Reason};
 use super::{MICROSECOND, NEVER, Nanos};
 

@@ -5,6 +5,8 @@
 mod arrivals;
 mod congestion;
 mod connection;
+mod greetings;
+mod packet;
 mod pool;
 mod receiver;
 mod sender;

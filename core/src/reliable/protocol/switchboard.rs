@@ -11,8 +11,8 @@ use tautline_hw::{
     Started,
 };
 
-use super::arrivals::Errand;
 use super::connection::{Common, Connection};
+use super::greetings::Errand;
 use super::pool::{MAX_BODY, weight};
 use super::upkeep::Upkeep;
 use super::wire::{Reason, SLOTS};

@@ -1,6 +1,7 @@
 //! The packets, and the check that ties each to its connection.
 
 use tautline_hw::datagram::Header;
+use tautline_hw::{Loss, LossKind};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -37,6 +38,19 @@ pub enum Purpose {
 pub enum Reason {
     Gone,
     Refused,
+}
+
+impl Reason {
+    /// The loss that a packet's kind stands for.
+    pub fn loss(kind: u8) -> Loss {
+        if kind == Self::Refused as u8 {
+            let why =
+                "it takes no more peers, or the address is not its own; get the address again";
+            Loss::new(LossKind::Refused, why)
+        } else {
+            Loss::exited()
+        }
+    }
 }
 
 /// A packet's header. Sequence numbers travel as their low 16 bits.
