@@ -257,6 +257,7 @@ pub const SEND_UNION: [&str; 5] = [
 
 functions! {
     /// libibverbs's exported functions. The data path is in each context's own table.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
     Ibverbs "" {
         fn ibv_get_device_list(*mut c_int) -> *mut Opaque;
         fn ibv_free_device_list(*mut Opaque);

@@ -32,6 +32,7 @@ pub fn queue_key(identity: Identity) -> u32 {
 
 /// The verbs that the header defines inline, over a context's table.
 #[derive(Debug)]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
 pub(crate) struct DataPath {
     pub poll_cq: unsafe extern "C" fn(Opaque, c_int, *mut ibv_wc) -> c_int,
     pub req_notify_cq: unsafe extern "C" fn(Opaque, c_int) -> c_int,
