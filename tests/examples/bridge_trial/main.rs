@@ -54,6 +54,7 @@ fn main() -> Result {
         "exit" => trial.exit(),
         "silence" => trial.silence(),
         "reads" => trial.reads(),
+        "revokes" => trial.revokes(),
         "reconnects" => trial.reconnects(),
         "signals" => trial.signals(),
         role => trial.serve(role, rest.first().ok_or("no such trial")?.parse()?),

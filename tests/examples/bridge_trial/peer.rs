@@ -1,6 +1,7 @@
 //! The other processes of a trial.
 
 use std::process::{Child, Command};
+use std::time::Duration;
 
 use tautline::{Access, Address, Peer};
 
@@ -9,6 +10,8 @@ use crate::{Endpoint, Result, Trial};
 pub const GREETING: u64 = 1;
 pub const DATA: u64 = 2;
 pub const LONG: usize = 3 << 20;
+pub const SHORT: usize = 512;
+pub const PAUSE: Duration = Duration::from_millis(200);
 /// How many messages the `quit` role sends.
 pub const LAST_MESSAGES: usize = 300;
 
@@ -66,6 +69,17 @@ impl Trial {
                     here.revoke(key);
                 }
                 here.send(peer, DATA, &buffer[..got.len])?;
+            },
+            "lend" => loop {
+                let page = here.alloc(SHORT)?;
+                let key = here.register(&page, Access::Read);
+                here.send(peer, DATA, &u64::from(key).to_le_bytes())?;
+                here.recv(DATA, &mut [])?;
+                // Time for the gets that came first to be taken in.
+                let _ = here.within(PAUSE / 2, |here| here.recv(GREETING, &mut []));
+                here.revoke(key);
+                drop(page);
+                here.recv(DATA, &mut [])?;
             },
             "quit" => {
                 for number in 0..LAST_MESSAGES {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tautline::{Denial, Error, Event, Filter, LossKind, Peer, Target};
 
-use crate::peer::{DATA, GREETING, LAST_MESSAGES, LONG, last_message, message};
+use crate::peer::{DATA, GREETING, LAST_MESSAGES, LONG, PAUSE, SHORT, last_message, message};
 use crate::{Endpoint, Result, Trial};
 
 fn echo(here: &mut Endpoint, peer: Peer, sent: &[u8]) -> tautline::Result<()> {
@@ -113,6 +113,38 @@ impl Trial {
             "{denied:?}"
         );
         Ok(echo(&mut here, peer, &message(3))?)
+    }
+
+    /// A peer survives freeing a window while a get of it waits behind longer ones.
+    pub fn revokes(&self) -> Result {
+        let mut here = self.open()?;
+        let (_process, peer, key) = self.start(&mut here, "lend")?;
+        let long = Target::new(peer, key);
+        for _ in 0..3 {
+            let mut key = [0; 8];
+            here.recv(Filter::tag(DATA).from_peer(peer), &mut key)?;
+            let short = Target::new(peer, u64::from_le_bytes(key));
+            // A window's first use goes by frames.
+            for window in [long, short, long, short] {
+                here.get(window, &mut [0; SHORT])?;
+            }
+            let ahead = [(); 8].map(|()| here.post_get(long, vec![0; LONG]));
+            let behind = here.post_get(short, vec![0; SHORT]);
+            // Enough to send the requests, and too few to take the answers.
+            for _ in 0..16 {
+                here.progress();
+            }
+            here.try_send(peer, DATA, &[])?;
+            std::thread::sleep(PAUSE);
+            for ticket in ahead {
+                here.wait(ticket)?.result?;
+            }
+            match here.wait(behind)?.result {
+                Ok(_) | Err(Error::Denied(Denial::Key)) => here.send(peer, DATA, &[])?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
     }
 
     /// A peer that leaves and comes back at once is seen to do both.
