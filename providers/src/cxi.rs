@@ -51,6 +51,7 @@ const LINGER: Duration = Duration::from_secs(1);
 
 /// The way to an endpoint.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Path {
     place: Place,
     flow: usize,

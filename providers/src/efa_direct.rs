@@ -23,6 +23,7 @@ use std::time::Duration;
 
 #[doc(hidden)]
 pub use device::Efa;
+#[doc(hidden)]
 pub use paths::Path;
 #[doc(hidden)]
 pub use rings::Rings;

@@ -41,6 +41,7 @@ const CRC: usize = 4;
 
 /// A context on some port of the fabric.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Path {
     lid: u16,
     context: u8,

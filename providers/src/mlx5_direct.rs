@@ -19,7 +19,9 @@ use tautline_hw::{Frame, OpenError, Spec};
 
 use self::abi::{Mlx5dv, ThreadDomain};
 use self::receive::{CompletionRing, ReceiveList};
-use self::send::{BlueFlame, SendRing};
+use self::send::BlueFlame;
+#[doc(hidden)]
+pub use self::send::SendRing;
 use crate::rdma::{Piece, QueuePair};
 use crate::verbs::{Completion, Connected, Purpose, Queues, Request, Shared};
 

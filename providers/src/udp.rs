@@ -33,6 +33,7 @@ const RETRY: Duration = Duration::from_micros(100);
 
 /// The way to a peer. Paths to one socket address are equal.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Path {
     pub(crate) to: SocketAddr,
     /// The longest body that crossed it whole when it was made.

@@ -4,7 +4,7 @@
 //! one queue pair a peer, into buffers that all peers share. A NIC breaks a queue pair that makes a
 //! forbidden access, so one-sided operations get one of their own, a lane, which can be replaced.
 //!
-//! [`Connected`] does all this over any [`Queues`]: libibverbs's here, and the NIC's own rings in
+//! [`Connected`] does all this over either kind of queues: libibverbs's here, and the NIC's own rings in
 //! `mlx5-direct`.
 
 mod completions;
@@ -28,7 +28,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-pub use library_queues::LibraryQueues;
+#[doc(hidden)]
+pub use library_queues::{LibraryQueues, Sender};
 #[doc(hidden)]
 pub use pairs::{End, Purpose, Way};
 #[doc(hidden)]

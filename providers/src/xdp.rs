@@ -36,6 +36,7 @@ const REFRESHES: u8 = 5;
 
 /// The way to a peer.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Path {
     kernel: udp::Path,
     /// False if the kernel routes it by another interface.
