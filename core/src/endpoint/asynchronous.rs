@@ -11,15 +11,47 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
 use super::completions::pop_event;
-use super::{Completion, Endpoint, Event, Ticket};
+use super::{Claim, Completion, Endpoint, Event, Ticket};
 use crate::matching::{Envelope, Pattern};
 use crate::{Auto, Buffer, Error, Filter, Label, Message, Peer, Result};
 
 #[derive(Debug)]
 struct Inner<T: Transport> {
     endpoint: Endpoint<T>,
-    /// Receives whose futures were dropped after they had taken a message, oldest first.
-    orphans: Vec<(Envelope, Ticket)>,
+    /// Receives whose futures were dropped after they had taken a message.
+    orphans: Vec<Taken>,
+}
+
+/// A receive that has its message, whose bytes may still be on their way.
+#[derive(Clone, Copy, Debug)]
+struct Taken {
+    arrival: u64,
+    envelope: Envelope,
+    ticket: Ticket,
+}
+
+impl<T: Transport> Inner<T> {
+    /// Takes the oldest message that matches, from an orphan or from the endpoint.
+    fn take(&mut self, filter: Filter, into: &mut Vec<u8>, limit: usize) -> Option<Result<Taken>> {
+        let Self { endpoint, orphans } = self;
+        let matching =
+            (0..orphans.len()).filter(|&at| Pattern::from(filter).matches(orphans[at].envelope));
+        if let Some(at) = matching.min_by_key(|&at| orphans[at].arrival) {
+            let held = endpoint.engine.look(filter, false).ok().flatten();
+            if held.is_none_or(|(_, id)| id.arrival > orphans[at].arrival) {
+                return Some(Ok(orphans.swap_remove(at)));
+            }
+        }
+        let found = endpoint.engine.look(filter, true).transpose()?;
+        Some(found.map(|(message, id)| {
+            into.resize(message.len.min(limit), 0);
+            Taken {
+                arrival: id.arrival,
+                envelope: Envelope::new(message.peer.number, Label::new(filter.class, message.tag)),
+                ticket: endpoint.post_claimed(Claim { id, message }, std::mem::take(into)),
+            }
+        }))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -201,7 +233,7 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
 
     /// Receives the oldest message that matches, and makes `into` its bytes, `limit` of them at
     /// most. If the future is dropped, `into` may be emptied, and the next receive that matches
-    /// gets the message.
+    /// gets the message, cut to the lower of the two limits.
     ///
     /// # Errors
     ///
@@ -213,33 +245,22 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
         limit: usize,
     ) -> Result<Message> {
         let filter = filter.into();
-        let take = |Inner { endpoint, orphans }: &mut Inner<T>| {
-            let pattern = Pattern::from(filter);
-            if let Some(at) = orphans
-                .iter()
-                .position(|(envelope, _)| pattern.matches(*envelope))
-            {
-                return Some(Ok(orphans.remove(at)));
-            }
-            let found = endpoint.engine.look(filter, true).transpose()?;
-            Some(found.map(|(message, id)| {
-                into.resize(message.len.min(limit), 0);
-                let envelope =
-                    Envelope::new(message.peer.number, Label::new(filter.class, message.tag));
-                (
-                    envelope,
-                    endpoint.post_claimed(super::Claim { id, message }, std::mem::take(into)),
-                )
-            }))
-        };
-        let (envelope, ticket) = self.until(take).await?;
+        let taken = self.until(|inner| inner.take(filter, into, limit)).await?;
         let completion = self
-            .wait_or(ticket, |inner| inner.orphans.push((envelope, ticket)))
+            .wait_or(taken.ticket, |inner| inner.orphans.push(taken))
             .await;
         if let Buffer::Vec(bytes) = completion.buffer {
             *into = bytes;
         }
-        completion.result
+        // An orphan's limit may have been higher.
+        into.truncate(limit);
+        match completion.result {
+            Ok(message) | Err(Error::Truncated { message, .. }) if message.len > into.len() => {
+                let capacity = into.len();
+                Err(Error::Truncated { message, capacity })
+            }
+            result => result,
+        }
     }
 
     /// As [`Endpoint::next_event`].
@@ -264,6 +285,7 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
 
 #[cfg(all(test, feature = "shm"))]
 mod tests {
+    use std::task::{Context, Waker};
     use std::time::Duration;
 
     use tokio::time::timeout;
@@ -274,7 +296,9 @@ mod tests {
     const HANG: Duration = Duration::from_secs(60);
 
     fn pair() -> (AsyncEndpoint, Peer, AsyncEndpoint) {
-        let open = || Config::new().providers("shm").open().unwrap();
+        // The timeout spares a drop the wait for messages that a test has left unreceived.
+        let config = Config::new().providers("shm").timeout(Duration::ZERO);
+        let open = || config.open().unwrap();
         let (mut here, there) = (open(), open());
         let peer = here.peer(&there.address()).unwrap();
         (
@@ -311,6 +335,58 @@ mod tests {
         timeout(HANG, receive_all).await.unwrap();
         assert!(drops >= 10, "only {drops} receives were dropped");
         timeout(HANG, sender).await.unwrap().unwrap();
+    }
+
+    /// Two receives that have each taken a long message, which is still on its way.
+    async fn half_done<'a>(
+        (here, peer, there): &'a (AsyncEndpoint, Peer, AsyncEndpoint),
+        buffers: &'a mut [Vec<u8>; 2],
+    ) -> [impl Future + use<'a>; 2] {
+        for tag in [1, 2] {
+            let _ = here.with(|here| here.post_send(*peer, tag, vec![tag as u8; 3 << 20]));
+        }
+        while there.with(|there| there.try_probe(2)).unwrap().is_none() {
+            tokio::task::yield_now().await;
+        }
+        let [older, newer] = buffers;
+        [(1, older), (2, newer)].map(|(tag, into)| {
+            let mut receive = Box::pin(there.recv(tag, into, usize::MAX));
+            let mut context = Context::from_waker(Waker::noop());
+            assert!(receive.as_mut().poll(&mut context).is_pending());
+            receive
+        })
+    }
+
+    #[tokio::test]
+    async fn receives_dropped_newest_first_keep_the_order_of_their_messages() {
+        let (pair, mut buffers) = (pair(), Default::default());
+        let [older, newer] = timeout(HANG, half_done(&pair, &mut buffers)).await.unwrap();
+        drop((newer, older));
+        for tag in [1, 2] {
+            let receive = pair.2.recv(Filter::ANY_TAG, &mut buffers[0], usize::MAX);
+            assert_eq!(timeout(HANG, receive).await.unwrap().unwrap().tag, tag);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_message_from_a_dropped_receive_does_not_overtake_an_older_one() {
+        let (pair, mut buffers) = (pair(), Default::default());
+        pair.0.send(pair.1, 0, b"oldest").await.unwrap();
+        drop(timeout(HANG, half_done(&pair, &mut buffers)).await.unwrap());
+        let receive = pair.2.recv(Filter::ANY_TAG, &mut buffers[0], usize::MAX);
+        assert_eq!(timeout(HANG, receive).await.unwrap().unwrap().tag, 0);
+    }
+
+    #[tokio::test]
+    async fn a_message_from_a_dropped_receive_keeps_to_the_next_one_s_limit() {
+        let (pair, mut buffers) = (pair(), Default::default());
+        drop(timeout(HANG, half_done(&pair, &mut buffers)).await.unwrap());
+        for tag in [1, 2] {
+            let result = timeout(HANG, pair.2.recv(tag, &mut buffers[0], 5)).await;
+            let cut = result.unwrap().unwrap_err();
+            assert!(matches!(cut, Error::Truncated { capacity: 5, .. }), "{cut}");
+            assert_eq!(buffers[0], [tag as u8; 5]);
+        }
     }
 
     #[tokio::test]

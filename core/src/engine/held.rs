@@ -17,7 +17,7 @@ const MIN_CAPACITY: usize = 16;
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct HeldId {
     index: u32,
-    arrival: u64,
+    pub arrival: u64,
 }
 
 #[derive(Debug)]
