@@ -1,6 +1,7 @@
 //! The table of operations in flight.
 
 use std::ops::{Index, IndexMut, Range};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use tautline_hw::{Atomic, Exposure, PeerId, Remote, Width};
 
@@ -128,11 +129,25 @@ pub(crate) struct Op {
     pub(super) transfer: Transfer,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Ops {
     table: Vec<Op>,
     /// The list of free entries ends with the table's length.
     first_free: u32,
+    first_generation: u32,
+}
+
+impl Default for Ops {
+    /// Endpoints count generations from far apart, so that one does not honour another's ticket.
+    /// Generations are odd, because the wire takes a name of zero for none.
+    fn default() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        Self {
+            table: Vec::new(),
+            first_free: 0,
+            first_generation: NEXT.fetch_add(0x9e37_79ba, Ordering::Relaxed),
+        }
+    }
 }
 
 impl Index<u32> for Ops {
@@ -165,7 +180,7 @@ impl Ops {
         let op = if (index as usize) < self.table.len() {
             &mut self.table[index as usize]
         } else {
-            Self::grow(&mut self.table)
+            Self::grow(&mut self.table, self.first_generation)
         };
         self.first_free = op.next_free;
         (op.task, op.stage, op.peer, op.report) = (task, stage, peer, Report::Ticket);
@@ -176,12 +191,12 @@ impl Ops {
     }
 
     #[cold]
-    fn grow(table: &mut Vec<Op>) -> &mut Op {
+    fn grow(table: &mut Vec<Op>, generation: u32) -> &mut Op {
         let next_free = table.len() as u32 + 1;
         table.push_mut(Op {
             next_free,
             laden: false,
-            generation: 1,
+            generation,
             stage: Stage::Free,
             report: Report::Ticket,
             outgoing: false,
@@ -325,7 +340,7 @@ impl Op {
     #[inline(always)]
     fn release(&mut self, id: OpId, first_free: &mut u32) -> Message {
         let message = self.label.describe(self.peer, self.len);
-        (self.stage, self.generation) = (Stage::Free, id.generation.wrapping_add(1));
+        (self.stage, self.generation) = (Stage::Free, id.generation.wrapping_add(2));
         self.next_free = std::mem::replace(first_free, id.index);
         message
     }
