@@ -35,6 +35,17 @@ impl<T: Transport> Endpoint<T> {
     /// # Ok::<(), tautline::Error>(())
     /// ```
     ///
+    /// The memory must outlive the call:
+    ///
+    /// ```compile_fail,E0597
+    /// # let mut endpoint = tautline::Endpoint::open().unwrap();
+    /// endpoint.scope(|scope| {
+    ///     let mut local = [0; 8];
+    ///     scope.recv(1, &mut local);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     ///
     /// That of `work`, or else the first among the operations that it did not wait for.

@@ -41,6 +41,10 @@ macro_rules! ends {
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: each arm touches only the first `len` bytes of the ranges that the caller vouches for.
     unsafe {
+        // The sanitizer watches `memmove`, and cannot see into assembly.
+        if cfg!(address_sanitizer) && len > 0 {
+            return call_memmove(to, from, len);
+        }
         if let 8..=16 = len {
             return ends!(to, from, len, 8, reg, x86("mov", ":r"), arm("", ":x"));
         }
@@ -62,7 +66,11 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
 pub(super) unsafe fn copy_past_caches(to: *mut u8, from: *const u8, len: usize) {
     const LINE: usize = 64;
     let suitable = cfg!(target_arch = "x86_64") && to.addr().is_multiple_of(LINE);
-    let lines = if suitable { len - len % LINE } else { 0 };
+    let lines = if suitable && !cfg!(address_sanitizer) {
+        len - len % LINE
+    } else {
+        0
+    };
     // SAFETY: the loop covers the first `lines` bytes, whose stores are aligned, and `copy` the
     // rest. The fence orders the stores, which are otherwise exempt from x86's ordering.
     unsafe {

@@ -7,11 +7,11 @@ use tautline::{Access, Endpoint, Error, Filter, Peer, Stall, Target};
 use tautline_tests::endpoints::{carry, eventually, open, pattern};
 
 /// One that is streamed unasked on each provider, and one that is announced.
-const LENS: [usize; 3] = [30_000, 250_000, 6 << 20];
+pub const LENS: [usize; 3] = [30_000, 250_000, 6 << 20];
 
 /// Runs `case` on a connected pair, with the handles that each has for the other, the length of a
 /// message, and how many polls each side should get before the operation is given up.
-fn at_every_stage(case: impl Fn([&mut Endpoint; 2], [Peer; 2], usize, usize) + Sync) {
+pub fn at_every_stage(case: impl Fn([&mut Endpoint; 2], [Peer; 2], usize, usize) + Sync) {
     std::thread::scope(|threads| {
         for (provider, len) in ["shm", "tcp"]
             .into_iter()
@@ -30,7 +30,7 @@ fn at_every_stage(case: impl Fn([&mut Endpoint; 2], [Peer; 2], usize, usize) + S
     });
 }
 
-fn take_turns(a: &mut Endpoint, b: &mut Endpoint, polls: usize) {
+pub fn take_turns(a: &mut Endpoint, b: &mut Endpoint, polls: usize) {
     for _ in 0..polls {
         a.progress();
         b.progress();
@@ -42,14 +42,14 @@ fn briefly<R>(endpoint: &mut Endpoint, call: impl FnOnce(&mut Endpoint) -> R) ->
 }
 
 /// Takes the message with tag 1 while its sender polls.
-fn receive(a: &mut Endpoint, b: &mut Endpoint, len: usize) -> Vec<u8> {
+pub fn receive(a: &mut Endpoint, b: &mut Endpoint, len: usize) -> Vec<u8> {
     let ticket = b.post_recv(1, vec![0; len]);
     let done = finish(b, a, ticket);
     done.result.unwrap();
     done.buffer.into_vec()
 }
 
-fn finish(
+pub fn finish(
     own: &mut Endpoint,
     other: &mut Endpoint,
     ticket: tautline::Ticket,

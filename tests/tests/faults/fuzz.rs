@@ -1,6 +1,8 @@
 //! Two engines do random things to each other over a wire in memory, which may mangle frames.
 
+use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,6 +23,22 @@ const LENS: [usize; 7] = [0, 8, 120, 300, 1000, 1001, 40_000];
 const WINDOW: usize = 40_000;
 /// Bytes on each side of a window, which nothing may touch.
 const GUARD: usize = 64;
+/// What a borrowed buffer holds once it has been given back.
+const RETURNED: u8 = 0xee;
+
+thread_local! {
+    /// So many calls of the wires from now, one panics.
+    static FUSE: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
+/// The payload of a panic that the test itself has caused.
+struct Planted;
+
+fn burn_fuse() {
+    if FUSE.replace(FUSE.get().and_then(|left| left.checked_sub(1))) == Some(0) {
+        resume_unwind(Box::new(Planted));
+    }
+}
 
 type Queue = Arc<Mutex<VecDeque<(u8, u64, Vec<u8>)>>>;
 
@@ -86,12 +104,14 @@ unsafe impl Transport for Wire {
     }
 
     fn try_send(&mut self, _: PeerId, frame: Frame<'_>, _: bool) -> Result<(), Busy> {
+        burn_fuse();
         assert!(frame.kind != Frame::STREAM || !frame.body.is_empty());
         if self.outgoing.lock().unwrap().len() >= 12 {
             return Err(Busy);
         }
         let mut bytes = frame.head.to_vec();
         frame.body.append_to(&mut bytes);
+        assert!(!bytes.ends_with(&[RETURNED; 8]), "returned bytes were sent");
         self.outgoing
             .lock()
             .unwrap()
@@ -102,9 +122,12 @@ unsafe impl Transport for Wire {
         Ok(())
     }
 
-    fn flush(&mut self) {}
+    fn flush(&mut self) {
+        burn_fuse();
+    }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        burn_fuse();
         let mut queue = self.incoming.lock().unwrap();
         let count = queue.len().min(self.rng.usize(1..12));
         for (kind, word, bytes) in queue.drain(..count) {
@@ -140,6 +163,7 @@ unsafe impl Transport for Wire {
     }
 
     unsafe fn expose(&mut self, _: PeerId, _: Landing<'_>, _: Access) -> Option<Exposure> {
+        burn_fuse();
         let medium = Medium::from_code(self.rng.u8(..4)).filter(|it| *it != Medium::Kernel)?;
         let remote = Remote {
             medium,
@@ -158,6 +182,7 @@ unsafe impl Transport for Wire {
         _: OneSided<'_>,
         token: u64,
     ) -> Started {
+        burn_fuse();
         let outcomes = [Started::Pending, Started::Busy, Started::Unsupported];
         let outcome = self.rng.choice(outcomes).unwrap();
         self.copies
@@ -229,6 +254,41 @@ impl Side {
         endpoint.enqueue(ticket, number);
         self.pending.insert(number, (role, len, ticket));
         self.started += 1;
+    }
+
+    /// Lends buffers to a scope that an error or a panic ends early, and gives them back.
+    fn lend(&mut self, rng: &mut Rng, other: &mut Side) -> [Vec<u8>; 4] {
+        let mut buffers = [(); 4].map(|()| pattern(0, rng.choice(LENS).unwrap()));
+        let [sent, received, put, got] = &mut buffers;
+        let (peer, at) = (self.peer, Target::new(self.peer, other.key));
+        FUSE.set(rng.bool().then(|| rng.u32(..30)));
+        let scope = AssertUnwindSafe(|| {
+            self.endpoint.scope::<()>(|scope| {
+                let operations = [
+                    scope.send(peer, rng.u64(..3), sent),
+                    scope.recv(Filter::ANY_TAG, received),
+                    scope.put(at, put),
+                    scope.get(at, got),
+                ];
+                for _ in 0..rng.u8(..8) {
+                    let fuse = FUSE.take();
+                    other.collect();
+                    FUSE.set(fuse);
+                    let _ = scope.wait(rng.choice(operations).unwrap());
+                }
+                if rng.bool() {
+                    FUSE.set(Some(0));
+                    burn_fuse();
+                }
+                Err(Error::Cancelled)
+            })
+        });
+        if let Err(panic) = catch_unwind(scope) {
+            assert!(panic.is::<Planted>());
+        }
+        FUSE.take();
+        buffers.iter_mut().for_each(|bytes| bytes.fill(RETURNED));
+        buffers
     }
 
     fn collect(&mut self) {
@@ -372,7 +432,7 @@ fn settle(sides: &mut [Side; 2], rng: &mut Rng) {
 
 pub fn play_all(seeds: u64, mangling: Option<u32>) {
     for seed in 0..seeds {
-        let played = std::panic::catch_unwind(|| play(seed, mangling));
+        let played = catch_unwind(|| play(seed, mangling));
         assert!(played.is_ok(), "seed {seed}, mangling {mangling:?}");
     }
 }
@@ -380,6 +440,33 @@ pub fn play_all(seeds: u64, mangling: Option<u32>) {
 #[test]
 fn random_operations_and_cancellations_lose_and_repeat_nothing() {
     play_all(150, None);
+}
+
+#[test]
+fn borrowed_memory_is_let_go_whatever_panics_and_whatever_the_peer_says() {
+    for seed in 0..200 {
+        println!("seed {seed}");
+        let mut rng = Rng::with_seed(seed);
+        let (mut sides, _) = pair(&mut rng, Some([40, u32::MAX][seed as usize % 2]));
+        let mut returned = Vec::new();
+        for _ in 0..60 {
+            rng.shuffle(&mut sides);
+            let [side, other] = &mut sides;
+            match rng.u8(..8) {
+                0 => side.start(&mut rng, Role::Send, 0),
+                1 => side.start(&mut rng, Role::Receive, 0),
+                2 => returned.extend(side.lend(&mut rng, other)),
+                // These are for the sanitizer to watch.
+                3 => drop(side.lend(&mut rng, other)),
+                _ => side.collect(),
+            }
+        }
+        for mut side in sides {
+            let _ = side.endpoint.disconnect(side.peer);
+        }
+        let is_intact = |bytes: &Vec<u8>| *bytes == vec![RETURNED; bytes.len()];
+        assert!(returned.iter().all(is_intact));
+    }
 }
 
 #[test]

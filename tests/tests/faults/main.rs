@@ -12,6 +12,9 @@ mod garbage;
 mod kills;
 mod lab;
 mod manners;
+mod misuse;
+#[cfg(address_sanitizer)]
+mod sanitizer;
 mod servers;
 mod silence;
 mod soak;
@@ -34,6 +37,7 @@ tautline_tests::roles![
     manners::forker,
     manners::guest,
     manners::without_system_calls,
+    misuse::logging_badly,
     servers::client,
     servers::server,
     soak::keeper,
