@@ -2,6 +2,7 @@
 
 mod cray;
 mod netdev;
+mod netlink;
 mod numa;
 mod port;
 mod rdma;
@@ -54,16 +55,12 @@ impl Inventory {
     }
 
     fn live(sys: &Dir) -> Self {
-        let mut netdevs = netdev::read_live(sys, netdev::configured_here());
-        let default_route = netdev::default_route();
-        for port in &mut netdevs {
-            port.default_route = default_route.as_ref() == Some(&port.name);
-        }
-        Self::new(sys, netdevs, true)
+        Self::new(sys, netdev::read_live(sys), true)
     }
 
     fn new(sys: &Dir, netdevs: Vec<Port>, live: bool) -> Self {
-        let mut ports = [cray::read(sys), rdma::read(sys), netdevs].concat();
+        let mut ports = netdevs;
+        ports.extend(cray::read(sys).into_iter().chain(rdma::read(sys)));
         ports.sort_by(|a, b| (a.fabric, a.name_order()).cmp(&(b.fabric, b.name_order())));
         Self {
             ports,
@@ -152,10 +149,15 @@ mod tests {
             let dir = sys.path().join("class/net").join(name);
             std::fs::create_dir_all(dir.join("device")).unwrap();
             std::fs::write(dir.join("ifindex"), "999999").unwrap();
+            std::fs::write(dir.join("mtu"), "1234").unwrap();
         }
         let inventory = Inventory::live(&Dir(sys.path().into()));
         assert!(inventory.ports_named("elsewhere0").is_err());
         let loopback = inventory.ports_named("lo").unwrap()[0];
-        assert_eq!((&loopback.dir, &loopback.fault), (&None, &None));
+        assert_eq!(
+            (loopback.backing, &loopback.fault),
+            (Backing::Loopback, &None)
+        );
+        assert_eq!(loopback.details(), Details::default());
     }
 }

@@ -48,6 +48,8 @@ pub struct Port {
     /// Whether the default route leads through this interface.
     pub default_route: bool,
     pub(super) dir: Option<Dir>,
+    /// A live interface's number.
+    pub(super) index: Option<u32>,
 }
 
 /// What selection does not need of a port, and so reads only on request.
@@ -76,12 +78,19 @@ impl Port {
             addresses: Vec::new(),
             default_route: false,
             dir: None,
+            index: None,
         }
+    }
+
+    /// Its directory, unless `/sys` shows another namespace's interface of the same name.
+    pub(super) fn own_dir(&self) -> Option<&Dir> {
+        let is_own = |dir: &&Dir| self.index.is_none() || dir.number("ifindex") == self.index;
+        self.dir.as_ref().filter(is_own)
     }
 
     /// Reads the port's addresses on the fabric, its MTU and its counters, as they are now.
     pub fn details(&self) -> Details {
-        match &self.dir {
+        match self.own_dir() {
             None => Details::default(),
             Some(dir) if self.fabric.is_netdev() => super::netdev::details(dir),
             Some(dir) => match self.number {
