@@ -210,7 +210,9 @@ impl Job {
         timeout: Duration,
     ) -> Result<Self> {
         let place = Place::new(rank, size)?;
-        let token = token.unwrap_or_default().as_bytes();
+        // One that was read from a file often ends in a line break.
+        let token = token.unwrap_or_default().trim_start_matches('\u{feff}');
+        let token = token.trim().as_bytes();
         let backend = rendezvous::join(host_port, place, token, Deadline::after(timeout))?;
         Ok(Self::new(backend, place, timeout))
     }

@@ -21,10 +21,13 @@ pub(super) struct Stream {
 
 impl Stream {
     pub fn new(socket: impl Into<OwnedFd>) -> Self {
-        Self {
-            socket: socket.into(),
-            unread: Vec::new(),
-        }
+        Self::resume(socket, Vec::new())
+    }
+
+    /// Goes on where another reader stopped, with the bytes that it did not use.
+    pub fn resume(socket: impl Into<OwnedFd>, unread: Vec<u8>) -> Self {
+        let socket = socket.into();
+        Self { socket, unread }
     }
 
     pub fn send(&self, mut bytes: &[u8], deadline: Deadline) -> io::Result<()> {

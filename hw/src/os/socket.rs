@@ -86,6 +86,15 @@ impl From<OwnedFd> for Socket {
     }
 }
 
+impl From<Socket> for OwnedFd {
+    /// Dropping the descriptor closes only this process's copy.
+    fn from(socket: Socket) -> Self {
+        let socket = std::mem::ManuallyDrop::new(socket);
+        // SAFETY: the socket is never dropped or used again, so the descriptor has one owner.
+        unsafe { std::ptr::read(&socket.0) }
+    }
+}
+
 impl AsFd for Socket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {

@@ -5,6 +5,7 @@ use std::io;
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::MAX_TOKEN_LEN;
 use crate::launch::stream::malformed;
 use crate::launch::{MAX_GATHER_LEN, Place};
 
@@ -25,6 +26,8 @@ struct Claim {
     rank: U32,
     size: U32,
 }
+
+pub(super) const MAX_HELLO_LEN: usize = size_of::<Header>() + size_of::<Claim>() + MAX_TOKEN_LEN;
 
 const HELLO: u8 = 1;
 const READY: u8 = 2;

@@ -1,32 +1,42 @@
 //! Rank 0, while it admits the other ranks and turns strangers away.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::hint::black_box;
+use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
-use std::{io, mem};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
+use rustix::net::{getpeername, sockopt};
+use subtle::ConstantTimeEq;
+use tautline_hw::os::{self, Door, Socket, Verdict};
 
-use super::frame::Frame;
+use super::frame::{Frame, MAX_HELLO_LEN};
 use super::hub::{self, Hub};
 use crate::launch::deadline::Deadline;
 use crate::launch::stream::Stream;
 use crate::launch::{Error, Place, Result};
 
-/// Callers that have not said who they are. Past this the oldest is dropped; a rank dials again.
-pub(super) const MAX_STRANGERS: usize = 64;
+/// How long descriptors may be short. By then the door has taken back those of silent callers.
+const SHORTAGE_LIMIT: Duration = Duration::from_secs(1);
 
 struct Caller {
     stream: Stream,
     from: SocketAddr,
 }
 
+/// What a caller said first, and whatever followed it.
+struct Greeting {
+    place: Place,
+    token: Vec<u8>,
+    unread: Vec<u8>,
+    from: SocketAddr,
+}
+
 struct Lobby<'a> {
-    listener: TcpListener,
+    door: Door,
+    address: SocketAddr,
     size: usize,
     token: &'a [u8],
-    strangers: VecDeque<Caller>,
     admitted: BTreeMap<usize, Caller>,
     /// The likeliest reason for a rank to be missing.
     last_refusal: Option<Error>,
@@ -39,11 +49,18 @@ pub(super) fn admit_all(
     token: &[u8],
     deadline: Deadline,
 ) -> Result<Hub> {
+    let open = || {
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        Ok((Door::new(vec![OwnedFd::from(listener).into()])?, address))
+    };
+    let (door, address) =
+        open().map_err(|error| Error::Failed(os::explain("rank 0 cannot listen", &error)))?;
     let mut lobby = Lobby {
-        listener,
+        door,
+        address,
         size,
         token,
-        strangers: VecDeque::new(),
         admitted: BTreeMap::new(),
         last_refusal: None,
     };
@@ -51,7 +68,7 @@ pub(super) fn admit_all(
         .fill(deadline)
         .inspect_err(|error| hub::report(lobby.admitted.values().map(|c| &c.stream), error))?;
     // Closed before anyone is released, so that the next job may use the same port.
-    drop(lobby.listener);
+    drop(lobby.door);
     let members = lobby.admitted.into_iter();
     let hub = Hub {
         members: members
@@ -62,70 +79,67 @@ pub(super) fn admit_all(
     Ok(hub)
 }
 
+fn hear(socket: &Socket, heard: &mut Vec<u8>) -> Verdict<Greeting> {
+    let Ok(is_full) = socket.gather(heard, MAX_HELLO_LEN) else {
+        return Verdict::Reject;
+    };
+    let from = getpeername(socket).ok().flatten();
+    match (Frame::parse(heard), from.map(SocketAddr::try_from)) {
+        (Ok(None), _) if !is_full => Verdict::Wait,
+        (Ok(Some((Frame::Hello { place, token }, len))), Some(Ok(from))) => {
+            Verdict::Accept(Greeting {
+                place,
+                token,
+                unread: heard.split_off(len),
+                from,
+            })
+        }
+        _ => Verdict::Reject,
+    }
+}
+
 impl Lobby<'_> {
     fn fill(&mut self, deadline: Deadline) -> Result<()> {
-        self.listener.set_nonblocking(true).map_err(cannot_accept)?;
+        let mut shortage = None;
         loop {
             self.watch_admitted()?;
-            self.accept()?;
-            self.hear_strangers()?;
+            let (greetings, short) = self.door.answer(os::coarse_now(), hear);
+            if short.is_none() || !greetings.is_empty() {
+                shortage = None;
+            }
+            for (socket, greeting) in greetings {
+                self.admit(socket, greeting)?;
+            }
             if self.admitted.len() == self.size - 1 {
                 return Ok(());
+            }
+            if let Some(why) = short
+                && (shortage.get_or_insert_with(|| Deadline::after(SHORTAGE_LIMIT))).passed()
+            {
+                let why = format!("rank 0 needs a descriptor for each rank, and failed in {why}");
+                return Err(Error::Failed(why));
             }
             if deadline.passed() {
                 return Err(deadline.missed(self.missing()));
             }
-            let callers = self.strangers.iter().chain(self.admitted.values());
-            let callers = callers.map(|caller| PollFd::new(&caller.stream, PollFlags::IN));
-            let listener = PollFd::new(&self.listener, PollFlags::IN);
-            hub::wait(callers.chain([listener]), deadline)?;
+            let ranks = self.admitted.values();
+            let ranks = ranks.map(|caller| PollFd::new(&caller.stream, PollFlags::IN));
+            let door = PollFd::new(&self.door, PollFlags::IN);
+            let nap = self.door.retry_after().unwrap_or(Duration::MAX);
+            hub::wait(
+                ranks.chain([door]),
+                Deadline::after(nap.min(deadline.left())),
+            )?;
         }
     }
 
-    fn accept(&mut self) -> Result<()> {
-        // A bounded batch, so that a flood cannot push a rank out before it is heard.
-        for _ in 0..MAX_STRANGERS / 2 {
-            match self.listener.accept() {
-                Ok((socket, from)) => {
-                    drop(socket.set_nodelay(true));
-                    if self.strangers.len() == MAX_STRANGERS {
-                        self.strangers.pop_front();
-                    }
-                    let stream = Stream::new(socket);
-                    self.strangers.push_back(Caller { stream, from });
-                }
-                Err(error) => match Errno::from_io_error(&error) {
-                    Some(Errno::MFILE | Errno::NFILE) => {
-                        self.hear_strangers()?;
-                        let full = self.admitted.len() == self.size - 1;
-                        if !full && self.strangers.pop_front().is_none() {
-                            return Err(cannot_accept(error));
-                        }
-                    }
-                    // Nobody is calling, or one caller's connection failed.
-                    _ => break,
-                },
-            }
-        }
-        Ok(())
-    }
-
-    fn hear_strangers(&mut self) -> Result<()> {
-        for mut caller in mem::take(&mut self.strangers) {
-            match caller.stream.try_receive(Frame::parse) {
-                Ok(None) => self.strangers.push_back(caller),
-                Ok(Some(Frame::Hello { place, token })) => self.admit(caller, place, &token)?,
-                _ => tracing::debug!(from = %caller.from, "dropped a stray connection"),
-            }
-        }
-        Ok(())
-    }
-
-    fn admit(&mut self, caller: Caller, place: Place, token: &[u8]) -> Result<()> {
-        let Place { rank, size } = place;
-        let from = caller.from;
+    fn admit(&mut self, socket: Socket, greeting: Greeting) -> Result<()> {
+        let (Place { rank, size }, from) = (greeting.place, greeting.from);
+        let _ = sockopt::set_tcp_nodelay(&socket, true);
+        let stream = Stream::resume(socket, greeting.unread);
+        let caller = Caller { stream, from };
         self.watch(rank)?;
-        let cause = if !same_secret(token, self.token) {
+        let cause = if greeting.token.ct_ne(self.token).into() {
             "its token differs from rank 0's".to_owned()
         } else if size != self.size {
             format!("its job has size {size}, but rank 0's has {}", self.size)
@@ -172,26 +186,10 @@ impl Lobby<'_> {
         if missing.is_empty() {
             missing.push(0);
         }
-        let mut text = format!("{} to join", hub::name_ranks(&missing));
-        if let Ok(address) = self.listener.local_addr() {
-            text += &format!(" at {address}");
-        }
+        let mut text = format!("{} to join at {}", hub::name_ranks(&missing), self.address);
         if let Some(refusal) = &self.last_refusal {
             text += &format!(" ({refusal})");
         }
         text
     }
-}
-
-/// Takes as long wherever the first difference lies.
-fn same_secret(given: &[u8], ours: &[u8]) -> bool {
-    let pairs = given.iter().zip(ours);
-    let difference = pairs.fold(0, |difference, (a, b)| black_box(difference | (a ^ b)));
-    given.len() == ours.len() && difference == 0
-}
-
-fn cannot_accept(error: io::Error) -> Error {
-    Error::Failed(format!(
-        "rank 0 cannot accept a rank ({error}): it needs a descriptor for each, so raise ulimit -n"
-    ))
 }

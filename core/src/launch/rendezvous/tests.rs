@@ -80,7 +80,7 @@ fn ranks_start_in_any_order_and_reuse_the_port() {
 fn strangers_cost_nothing() {
     let at = unused_address();
     let hub = start(&at, 0, 2);
-    let mut strangers: Vec<_> = (0..2 * lobby::MAX_STRANGERS).map(|_| call(&at)).collect();
+    let mut strangers: Vec<_> = (0..150).map(|_| call(&at)).collect();
     let huge = b"tautrv1\x01\xff\xff\xff\xff";
     let (early, outside) = (Frame::GiveUp.encode(), hello(7, 2));
     for garbage in [&b"GET /\r\n"[..], huge, &early, &outside, &hello(0, 2)] {
@@ -111,6 +111,14 @@ fn a_wrong_token_or_size_is_refused_and_the_job_goes_on() {
         "size 3, but rank 0's has 2",
     );
     exercise_all([hub, start(&at, 1, 2)]);
+}
+
+#[test]
+fn a_token_may_come_straight_from_a_file() {
+    let at = unused_address();
+    let _hub = start(&at, 0, 2);
+    let member = start_with(&at, (1, 2), "\u{feff}secret\r\n", PATIENT);
+    member.join().unwrap().unwrap();
 }
 
 #[test]
