@@ -112,6 +112,9 @@ fn show_finds_built_in_specs_by_name() {
         [&json!("qpn"), &json!(24), &json!("big")]
     );
 
+    assert_eq!(shown["select"]["fabrics"], json!(["infiniband", "roce"]));
+    assert!(spec("show psm3").1.contains("needs      PSM3_MULTI_EP=1"));
+
     let (status, _, stderr) = spec("show mlx5direct");
     assert!(
         status == 2 && stderr.contains("did you mean `mlx5-direct`?"),

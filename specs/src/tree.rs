@@ -39,10 +39,16 @@ impl Node {
             errors.error(&start, Source::too_long());
             return None;
         }
+        let mut returns = source.text().match_indices('\r');
+        if let Some((at, _)) = returns.find(|(at, _)| !source.text()[*at..].starts_with("\r\n")) {
+            let remedy = "a line ends in CR alone; save the file with LF or CRLF line ends";
+            errors.error(&Location::new(&source, at..at), remedy);
+            return None;
+        }
         let (root, slips) = DeTable::parse_recoverable(source.text());
         for slip in &slips {
             let at = Location::new(&source, slip.span().unwrap_or_default());
-            errors.error(&at, format!("not valid TOML: {}", slip.message()));
+            errors.error(&at, explain(slip.message(), &at));
         }
         if !slips.is_empty() {
             return None;
@@ -111,5 +117,18 @@ impl Node {
             Data::Table(_) => "a table",
             Data::Other(kind) => kind,
         }
+    }
+}
+
+/// Text that was pasted from a page can hold spaces and quotes that only look like TOML's.
+fn explain(slip: &str, at: &Location) -> String {
+    let text = at.source.text();
+    let mut blamed = text[at.span.start..text.ceil_char_boundary(at.span.end + 1)].chars();
+    match blamed.find(|character| !character.is_ascii()) {
+        Some(odd) => format!(
+            "not valid TOML: {slip}; the text here has U+{:04X}, so retype it in plain ASCII",
+            u32::from(odd)
+        ),
+        None => format!("not valid TOML: {slip}"),
     }
 }

@@ -68,6 +68,20 @@ fn the_built_in_specs_are_sound_and_named_after_their_files() {
 }
 
 #[test]
+fn characters_that_look_right_are_named() {
+    for (good, bad, cause) in [
+        ("format = 1", "format =\u{a0}1", "U+00A0"),
+        ("format = 1", "format\u{200b} = 1", "U+200B"),
+        ("\"acme\"", "\u{201c}acme\u{201d}", "U+201C"),
+        ("\n", "\r", "save the file with LF or CRLF"),
+    ] {
+        let errors = parse(&HEAD.replace(good, bad)).unwrap_err();
+        assert_eq!(errors.diagnostics.len(), 1, "{errors}");
+        assert!(errors.to_string().contains(cause), "{errors}");
+    }
+}
+
+#[test]
 fn faults_in_the_head() {
     for (good, bad, cause) in [
         ("format = 1", "format = ^2", "reads format 1, not format 2"),

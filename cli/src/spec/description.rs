@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 use tautline_specs::{
-    Access, Barrier, Direction, Endian, Field, FieldKind, Name, Ownership, Register, Ring, Spec,
-    Status, word,
+    Access, Barrier, Direction, Endian, Field, FieldKind, Name, Ownership, Register, Ring,
+    Selection, Spec, Status, word,
 };
 
 pub fn spec(spec: &Spec) -> Value {
@@ -27,11 +27,27 @@ pub fn spec(spec: &Spec) -> Value {
         "tested_on": spec.tested_on,
         "caps": Value::from_iter(spec.caps.iter().map(|cap| cap.name)),
         "link": {"reliable": spec.link.reliable, "ordered": spec.link.ordered, "checked": spec.link.checked},
+        "select": selection(&spec.select),
         "limits": numbers(&spec.limits),
         "enums": Value::from_iter(enums),
         "entries": Value::from_iter(entries),
         "blocks": Value::from_iter(blocks),
         "rings": Value::from_iter(spec.rings.iter().map(ring)),
+    })
+}
+
+fn selection(select: &Selection) -> Value {
+    let variables = (select.variables.iter())
+        .map(|each| json!({"name": each.name, "value": each.value, "why": each.why}));
+    json!({
+        "fabrics": select.fabrics,
+        "fabrics_if_named": select.fabrics_if_named,
+        "hardware": select.hardware,
+        "feature": select.feature,
+        "library": select.library,
+        "fallback": select.fallback,
+        "intrusive": select.intrusive,
+        "variables": Value::from_iter(variables),
     })
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use tautline_specs::{Access, Block, Direction, Ownership, Ring, Spec, Status, word};
+use tautline_specs::{Access, Block, Direction, Ownership, Ring, Selection, Spec, Status, word};
 
 use super::{check, description, layout};
 use crate::exit::Usage;
@@ -92,12 +92,37 @@ fn summary(spec: &Spec) -> Vec<String> {
         fact("link", link.join(", ")),
     ];
     lines.extend(spec.inherits.iter().map(|parent| fact("inherits", parent)));
+    lines.extend(selection(&spec.select));
     lines.extend(
         spec.limits
             .iter()
             .map(|(name, value)| fact("limit", format!("{name} = {value}"))),
     );
     lines
+}
+
+fn selection(select: &Selection) -> Vec<String> {
+    let roles = [
+        (select.fallback, "fallback"),
+        (select.intrusive, "intrusive"),
+    ];
+    let roles = Vec::from_iter(roles.iter().filter(|role| role.0).map(|role| role.1));
+    let facts = [
+        ("fabrics", select.fabrics.join(", ")),
+        ("if named", select.fabrics_if_named.join(", ")),
+        ("hardware", select.hardware.join(", ")),
+        ("feature", select.feature.clone().unwrap_or_default()),
+        ("library", select.library.clone().unwrap_or_default()),
+        ("opening", roles.join(", ")),
+    ];
+    let variables = select.variables.iter().map(|each| match &each.value {
+        Some(value) => ("needs", format!("{}={value}", each.name)),
+        None => ("needs", each.name.clone()),
+    });
+    let stated = facts.into_iter().filter(|(_, text)| !text.is_empty());
+    (stated.chain(variables))
+        .map(|(label, text)| fact(label, text))
+        .collect()
 }
 
 fn block(block: &Block) -> Vec<Vec<String>> {
