@@ -4,6 +4,7 @@ use std::error::Error;
 use std::io::Write;
 use std::process::ExitCode;
 
+use tautline::launch;
 use tautline::select::InputError;
 
 use crate::output::ClosedPipe;
@@ -41,6 +42,7 @@ fn special_status(cause: &(dyn Error + 'static)) -> Option<u8> {
         Some(tautline::Error::Input(_)) => Some(USAGE),
         Some(tautline::Error::NoProvider(_)) => Some(NO_MATCH),
         _ if cause.is::<Usage>() || cause.is::<InputError>() => Some(USAGE),
+        _ if matches!(cause.downcast_ref(), Some(launch::Error::Invalid(_))) => Some(USAGE),
         _ if cause.is::<NoMatch>() => Some(NO_MATCH),
         _ => None,
     }

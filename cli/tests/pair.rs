@@ -55,6 +55,12 @@ fn listen(args: &str, host: &str) -> (Child, String) {
 }
 
 #[test]
+fn a_bad_job_variable_is_bad_usage() {
+    let output = command("check").env("TAUTLINE_RANK", "0").output().unwrap();
+    assert_fails(&output, 2, "without TAUTLINE_RENDEZVOUS");
+}
+
+#[test]
 fn built_in_providers_conform() {
     for (selection, provider, device) in [
         ("", "shm", "memory"),

@@ -43,16 +43,13 @@ fn client(at: std::net::SocketAddr, number: u64) -> Result<()> {
     let mut table = Table { endpoint, window };
 
     // These keys all start at one slot, so the clients compete for it.
-    let own = table
-        .find(number * SLOTS)
-        .transpose()
-        .expect("the table has room")?;
+    let own = table.find(number * SLOTS)?.expect("the table has room");
     table.endpoint.put(own, b"a value!")?;
     let mut value = [0; 8];
     table.endpoint.get(own, &mut value)?;
     assert_eq!(&value, b"a value!");
 
-    let counter = table.find(42).transpose().expect("the table has room")?;
+    let counter = table.find(42)?.expect("the table has room");
     for _ in 0..1000 {
         table.endpoint.atomic(counter, Atomic::Add(1u64))?;
     }

@@ -73,7 +73,7 @@ pub struct Selection {
     pub fabrics_if_named: &'static [Fabric],
     /// The PCI ids (`15b3:101b`) and kernel drivers that it is limited to; empty for any.
     pub hardware: &'static [&'static str],
-    /// The Cargo feature that builds it. A built-in provider without one has no driver yet.
+    /// The Cargo feature that builds it. Every built-in provider has one.
     pub feature: Option<&'static str>,
     /// The shared library that it loads when opened.
     pub library: Option<&'static str>,

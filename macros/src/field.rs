@@ -2,7 +2,7 @@
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{format_ident, quote};
-use tautline_specs::{Endian, Enum, Field, FieldKind, Spec};
+use tautline_specs::{Endian, Enum, Field, FieldKind, Spec, word};
 
 use crate::names::{const_name, doc, method_name, number, type_name, unsigned};
 
@@ -56,11 +56,9 @@ pub fn enum_type(spec: &Spec, values: &Enum) -> TokenStream {
     }
 }
 
-pub fn endian(hw: &TokenTree, endian: Endian) -> TokenStream {
-    match endian {
-        Endian::Little => quote!(#hw::Endian::Little),
-        Endian::Big => quote!(#hw::Endian::Big),
-    }
+fn endian(hw: &TokenTree, endian: Endian) -> TokenStream {
+    let variant = type_name(word(Endian::WORDS, endian));
+    quote!(#hw::Endian::#variant)
 }
 
 /// The constant and methods for `field`, in a type whose member `bytes` holds it.

@@ -2,7 +2,7 @@
 
 use heck::ToUpperCamelCase;
 use proc_macro2::{Ident, Literal, Span, TokenStream};
-use quote::{format_ident, quote};
+use quote::{ToTokens, format_ident, quote};
 
 pub fn type_name(name: &str) -> Ident {
     format_ident!("{}", name.to_upper_camel_case())
@@ -20,6 +20,13 @@ pub fn method_name(name: &str) -> Ident {
 /// A literal that takes its type from where it stands.
 pub fn number(value: u64) -> Literal {
     Literal::u64_unsuffixed(value)
+}
+
+pub fn option(value: Option<impl ToTokens>) -> TokenStream {
+    match value {
+        Some(value) => quote!(::core::option::Option::Some(#value)),
+        None => quote!(::core::option::Option::None),
+    }
 }
 
 /// The smallest unsigned type with `width` bits.

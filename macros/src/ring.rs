@@ -1,10 +1,10 @@
 //! A marker type for each ring, which tells `tautline-hw` its protocol.
 
 use proc_macro2::{Ident, TokenStream, TokenTree};
-use quote::{ToTokens, format_ident, quote};
+use quote::{format_ident, quote};
 use tautline_specs::{Direction, Doorbell, Ownership, Ring};
 
-use crate::names::{const_name, doc, type_name};
+use crate::names::{const_name, doc, option, type_name};
 
 pub fn items(hw: &TokenTree, ring: &Ring) -> TokenStream {
     let Ring {
@@ -101,12 +101,5 @@ fn doorbell(hw: &TokenTree, ring: &Ident, doorbell: &Doorbell) -> TokenStream {
             const FIELD: #hw::Field = #register::#field;
             const OFFSET_UNIT: ::core::option::Option<usize> = #unit;
         }
-    }
-}
-
-fn option(value: Option<impl ToTokens>) -> TokenStream {
-    match value {
-        Some(value) => quote!(::core::option::Option::Some(#value)),
-        None => quote!(::core::option::Option::None),
     }
 }

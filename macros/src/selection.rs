@@ -5,7 +5,7 @@ use quote::quote;
 use tautline_specs::{Profile, Selection, Variable};
 
 use crate::caps;
-use crate::names::{const_name, number, type_name};
+use crate::names::{const_name, number, option, type_name};
 
 /// An expression of type `tautline_hw::Selection`.
 pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
@@ -13,13 +13,16 @@ pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
         let variants = names.iter().map(|name| type_name(name));
         quote!(&[#(#hw::Fabric::#variants),*])
     });
-    let (feature, library) = (optional(&select.feature), optional(&select.library));
+    let (feature, library) = (
+        option(select.feature.as_ref()),
+        option(select.library.as_ref()),
+    );
     let (hardware, fallback, intrusive) = (&select.hardware, select.fallback, select.intrusive);
     let variables = select
         .variables
         .iter()
         .map(|Variable { name, value, why }| {
-            let value = optional(value);
+            let value = option(value.as_ref());
             quote!(#hw::Variable { name: #name, value: #value, why: #why })
         });
     quote! {
@@ -33,13 +36,6 @@ pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
             intrusive: #intrusive,
             variables: &[#(#variables),*],
         }
-    }
-}
-
-fn optional(text: &Option<String>) -> TokenStream {
-    match text {
-        Some(text) => quote!(::core::option::Option::Some(#text)),
-        None => quote!(::core::option::Option::None),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::quote;
-use tautline_specs::{Link, Spec, Status};
+use tautline_specs::{Link, Spec, Status, word};
 
 use crate::names::{const_name, doc, number, type_name};
 use crate::{block, caps, entry, field, ring, selection};
@@ -17,10 +17,7 @@ pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
         ..
     } = spec;
     let name = &*spec.name;
-    let status = match spec.status {
-        Status::Stable => quote!(Stable),
-        Status::Beta => quote!(Beta),
-    };
+    let status = type_name(word(Status::WORDS, spec.status));
     let caps = caps::set(hw, &spec.caps);
     let Link {
         reliable,

@@ -56,16 +56,17 @@ impl Pair {
             Partner::Dialled(_, local) => Some(local),
             _ => None,
         };
+        let host = Host(Inventory::host());
         if wants_network {
-            request = network_only(request);
+            request = host.network_only(request);
         }
-        let leaders = self.agree(names(&judge(&on_device_of(local, &request))))?;
+        let leaders = self.agree(names(&host.judge(&host.on_device_of(local, &request))))?;
         if local.is_some() && !self.leads && !request.names_providers() {
             request = request.providers(&leaders.join(","));
         }
-        let request = on_device_of(local, &request);
-        let has_choice =
-            names(&judge(&request).conclude().map_err(tautline::Error::from)?).len() > 1;
+        let request = host.on_device_of(local, &request);
+        let report = host.judge(&request).conclude();
+        let has_choice = names(&report.map_err(tautline::Error::from)?).len() > 1;
         let mut config = Config::new().request(request).timeout(self.timeout);
         if self.gather(has_choice)?.contains(&true) {
             // Only opening shows which providers work, and which of them reach the peer.
@@ -93,10 +94,6 @@ impl Pair {
     }
 }
 
-fn judge(request: &Request) -> Report {
-    select::select(PROVIDERS, &select::is_compiled, request, &Inventory::host())
-}
-
 fn roles(report: &Report) -> impl Iterator<Item = &select::Choice> {
     let roles = [report.local(), report.remote(), report.fallback()];
     roles.into_iter().flatten()
@@ -113,31 +110,39 @@ fn names(report: &Report) -> Vec<String> {
     names
 }
 
-/// Leaves out shared memory, which would otherwise serve any peer on this host.
-fn network_only(request: Request) -> Request {
-    let report = judge(&request);
-    let usable = report.candidates().iter().filter(|candidate| {
-        use Verdict::{Fallback, Selected, Usable};
-        matches!(candidate.verdict, Selected | Fallback | Usable)
-            && candidate.caps.contains(Caps::REMOTE_COMM)
-    });
-    let names: Vec<_> = usable.map(|candidate| candidate.spec.name).collect();
-    match report.failure() {
-        None => request.providers(&names.join(",")),
-        Some(_) => request,
-    }
-}
+struct Host(Inventory);
 
-/// Takes the device that has an address, unless one is named or that would cost a better provider,
-/// as when two hosts with RDMA meet over their management network.
-fn on_device_of(address: Option<IpAddr>, request: &Request) -> Request {
-    let Some(address) = address.filter(|_| !request.names_device()) else {
-        return request.clone();
-    };
-    let named = request.clone().device(&address.to_string());
-    let provider = |request| judge(request).remote().map(|choice| choice.spec.name);
-    match (provider(request), provider(&named)) {
-        (best, Some(there)) if best.is_none_or(|best| best == there) => named,
-        _ => request.clone(),
+impl Host {
+    fn judge(&self, request: &Request) -> Report {
+        select::select(PROVIDERS, &select::is_compiled, request, &self.0)
+    }
+
+    /// Leaves out shared memory, which would otherwise serve any peer on this host.
+    fn network_only(&self, request: Request) -> Request {
+        let report = self.judge(&request);
+        let usable = report.candidates().iter().filter(|candidate| {
+            use Verdict::{Fallback, Selected, Usable};
+            matches!(candidate.verdict, Selected | Fallback | Usable)
+                && candidate.caps.contains(Caps::REMOTE_COMM)
+        });
+        let names: Vec<_> = usable.map(|candidate| candidate.spec.name).collect();
+        match report.failure() {
+            None => request.providers(&names.join(",")),
+            Some(_) => request,
+        }
+    }
+
+    /// Takes the device that has an address, unless one is named or that would cost a better provider,
+    /// as when two hosts with RDMA meet over their management network.
+    fn on_device_of(&self, address: Option<IpAddr>, request: &Request) -> Request {
+        let Some(address) = address.filter(|_| !request.names_device()) else {
+            return request.clone();
+        };
+        let named = request.clone().device(&address.to_string());
+        let provider = |request| self.judge(request).remote().map(|choice| choice.spec.name);
+        match (provider(request), provider(&named)) {
+            (best, Some(there)) if best.is_none_or(|best| best == there) => named,
+            _ => request.clone(),
+        }
     }
 }

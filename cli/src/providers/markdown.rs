@@ -12,7 +12,7 @@ pub fn page(specs: &[Spec]) -> String {
             spec.status.to_string(),
             spec.priority.to_string(),
             devices(spec).join(", "),
-            spec.select.feature.map_or("no driver yet".into(), code),
+            spec.select.feature.map_or(String::new(), code),
             spec.select.library.map_or(String::new(), code),
         ]
     });
@@ -79,8 +79,7 @@ Highest priority first. [Selection](selection.md) explains how one is chosen.
 
 ## Capabilities
 
-The engine emulates what a provider lacks natively, where it can. A provider that has no driver yet
-shows what its spec is written for.
+The engine emulates what a provider lacks natively, where it can.
 
 {caps}
 

@@ -181,10 +181,9 @@ fn side_by_side(specs: &[Spec]) -> String {
 }
 
 fn built(spec: &Spec) -> String {
-    match spec.select.feature {
-        _ if select::is_compiled(spec) => "yes".into(),
-        Some(feature) => format!("no (feature {feature})"),
-        None => "no driver yet".into(),
+    match select::is_compiled(spec) {
+        true => "yes".into(),
+        false => format!("no (feature {})", spec.select.feature.unwrap_or_default()),
     }
 }
 

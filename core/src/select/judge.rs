@@ -188,7 +188,7 @@ fn fault(port: &Port) -> Option<String> {
 fn not_built(spec: &Spec) -> (Verdict, String) {
     let reason = match spec.select.feature {
         Some(feature) => format!("left out of this build; enable the Cargo feature `{feature}`"),
-        None => "this version of Tautline has its spec but no driver".into(),
+        None => "left out of this build".into(),
     };
     (Verdict::NotBuilt, reason)
 }

@@ -37,7 +37,7 @@ pub enum Verdict {
     Lacking,
     /// The host has no device for it.
     NoDevice,
-    /// This program has no driver for it.
+    /// It was left out of this build.
     NotBuilt,
     /// Its device is there, and cannot carry traffic.
     Unusable,

@@ -126,7 +126,10 @@ fn four_mistakes_get_four_messages() {
     let failed = open(&host, list("sockets"), &["sockets"]).0.unwrap_err();
     assert_fails(failed.report(), "sockets: cannot load its library");
 
-    for (feature, advice) in [(Some("ofi"), "Cargo feature `ofi`"), (None, "no driver")] {
+    for (feature, advice) in [
+        (Some("ofi"), "Cargo feature `ofi`"),
+        (None, "left out of this build"),
+    ] {
         let specs = table_with("psm2", |spec| spec.select.feature = feature);
         let report = select::select(&specs, &|_| false, &list("psm2"), &inventory(&host));
         assert_fails(&report, advice);

@@ -73,13 +73,7 @@ fn a_build_meets_a_profile_through_its_compiled_providers() {
 fn a_spec_names_the_feature_that_builds_it() {
     let manifest = include_str!("../../Cargo.toml");
     for spec in PROVIDERS {
-        match spec.select.feature {
-            Some(feature) => assert_says(manifest, &format!("\n{feature} = [")),
-            None => assert!(
-                !select::is_compiled(spec),
-                "{} needs select.feature",
-                spec.name
-            ),
-        }
+        let feature = spec.select.feature.expect(spec.name);
+        assert_says(manifest, &format!("\n{feature} = ["));
     }
 }

@@ -1,1 +1,0 @@
-//! Benchmarks that set Tautline beside other libraries.
