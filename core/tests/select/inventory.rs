@@ -107,3 +107,12 @@ fn a_damaged_tree_costs_only_the_damaged_attributes() {
         1234
     );
 }
+
+/// sysfs claims a page for each attribute, and tar pads what it reads with zeros to match.
+#[test]
+fn a_sysroot_may_come_from_tar() {
+    let host = Host::ethernet();
+    let padded = format!("{:\0<4096}", "up\n");
+    fs::write(host.path("class/net/eth0/operstate"), padded).unwrap();
+    assert_eq!(remote(&judge(&host, any())), "tcp on eth0");
+}

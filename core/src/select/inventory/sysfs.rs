@@ -29,7 +29,8 @@ impl Dir {
         let file = File::from(rustix::fs::open(self.0.join(attribute), flags, Mode::empty()).ok()?);
         let mut text = String::with_capacity(256);
         file.take(MAX_ATTRIBUTE).read_to_string(&mut text).ok()?;
-        let text = text.trim_start_matches('\u{feff}').trim();
+        // tar pads each attribute with zeros to the page that sysfs claims for it.
+        let text = text.trim_matches(['\u{feff}', '\0']).trim();
         (!text.is_empty()).then(|| text.to_owned())
     }
 
