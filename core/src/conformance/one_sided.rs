@@ -7,6 +7,9 @@ use crate::{
     Access, Atomic, Denial, Error, Filter, Integer, Key, Label, SharedBuffer, Target, Transport,
 };
 
+/// A copy of this length may take a good part of the timeout on a slow or lossy path.
+const LONG_COPY: usize = 512 << 10;
+
 /// Each side's own window, and the way to the other's.
 struct Windows {
     memory: SharedBuffer,
@@ -63,28 +66,37 @@ fn laid_out(sizes: &[usize]) -> (Vec<(u64, usize, usize)>, usize) {
 /// The target checks the puts, and the gets read what the target wrote.
 pub fn put_and_get<T: Transport>(side: &mut Side<T>) -> Check {
     let (places, end) = laid_out(&side.sizes.all);
+    // The target sees no progress, so each of its waits spans only one long copy.
+    let rounds: Vec<_> = places.chunk_by(|_, &(.., len)| len < LONG_COPY).collect();
     with_windows(side, end + 64, Access::ReadWrite, |side, windows| {
         let at = |offset| windows.theirs.at(offset as u64);
         if !side.active {
-            side.meet()?;
+            rounds.iter().try_for_each(|_| side.meet())?;
             for &(tag, offset, len) in &places {
                 windows.holds(offset, len, tag)?;
                 windows.memory.write(offset, &payload(!tag, len));
             }
             windows.is_zero_from(end)?;
-            return side.meet();
+            side.meet()?;
+            return rounds.iter().try_for_each(|_| side.meet());
         }
         side.endpoint.get(at(0), &mut [0])?;
         // Backwards, so that one which writes too much spoils one that is done.
-        let put = |&(tag, offset, len): &_| side.endpoint.post_put(at(offset), payload(tag, len));
-        let puts = places.iter().rev().map(put).collect();
-        side.finish_all(puts)?;
+        for round in rounds.iter().rev() {
+            let put =
+                |&(tag, offset, len): &_| side.endpoint.post_put(at(offset), payload(tag, len));
+            let puts = round.iter().rev().map(put).collect();
+            side.finish_all(puts)?;
+            side.meet()?;
+        }
         side.meet()?;
-        side.meet()?;
-        let get = |&(_, offset, len): &_| side.endpoint.post_get(at(offset), vec![0; len]);
-        let gets: Vec<_> = places.iter().map(get).collect();
-        for (ticket, &(tag, ..)) in gets.into_iter().zip(&places) {
-            holds(&side.finish(ticket)?.1.into_vec(), !tag)?;
+        for round in &rounds {
+            let get = |&(_, offset, len): &_| side.endpoint.post_get(at(offset), vec![0; len]);
+            let gets: Vec<_> = round.iter().map(get).collect();
+            for (ticket, &(tag, ..)) in gets.into_iter().zip(*round) {
+                holds(&side.finish(ticket)?.1.into_vec(), !tag)?;
+            }
+            side.meet()?;
         }
         Ok(())
     })
