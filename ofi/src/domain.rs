@@ -31,6 +31,8 @@ pub struct Domain {
     pub endpoints: Slab<Endpoint>,
     pub outputs: Outputs,
     pub vectors: Slab<Vector>,
+    /// The open queues and counters of each poll set, by class and index.
+    pub poll_sets: Slab<Vec<((usize, usize), *mut fid)>>,
     windows: HashMap<u64, (RawBytes, Access)>,
     request: Request,
     bells: Vec<Weak<Bell>>,
@@ -50,6 +52,7 @@ impl Domain {
             endpoints: Slab::new(),
             outputs: Outputs::default(),
             vectors: Slab::new(),
+            poll_sets: Slab::new(),
             windows: HashMap::default(),
             request,
             bells: Vec::new(),
@@ -141,6 +144,9 @@ impl Domain {
             !endpoints.any(|(_, one)| one.is_bound_to(class, index)),
             FI_EBUSY,
         )?;
+        for (_, set) in &mut self.poll_sets {
+            set.retain(|(other, _)| *other != (class, index));
+        }
         match class {
             FI_CLASS_AV => drop(self.vectors.remove(index)),
             FI_CLASS_CQ => drop(self.outputs.queues.remove(index)),

@@ -2,16 +2,15 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tautline_ofi_abi::*;
 
 use super::waiting::{output, relax};
-use super::{Member, Object, base, closing_with, code, count};
+use super::{Object, base, closing_with, code, count};
 use crate::status::{Status, ensure};
 
-/// The set's domain, and its queues and counters.
-type PollSet = Object<fid_poll, (Member, Mutex<Vec<*mut fid>>)>;
+type PollSet = Object<fid_poll>;
 
 static BASE: fi_ops = closing_with(close);
 static OPS: fi_ops_poll = fi_ops_poll {
@@ -30,21 +29,31 @@ pub(super) unsafe extern "C" fn open(
         fid: base(FI_CLASS_POLL, null_mut(), &BASE),
         ops: &OPS,
     };
-    let member = Object::<fid_domain>::own(domain).sibling(0);
-    code(|| PollSet::give(face, (member, Mutex::default()), set))
+    let parent = Object::<fid_domain>::own(domain);
+    code(|| {
+        let index = parent.control(|domain| Ok(domain.poll_sets.insert(Vec::new())))?;
+        PollSet::give(face, parent.sibling(index), set)
+    })
 }
 
 unsafe extern "C" fn close(set: *mut fid) -> c_int {
-    code(|| PollSet::free(set))
+    code(|| {
+        let member = PollSet::own(set);
+        member.control(|domain| Ok(domain.poll_sets.remove(member.index)))?;
+        PollSet::free(set)
+    })
 }
 
 unsafe fn change(set: *mut fid_poll, object: *mut fid, is_member: bool) -> Status {
-    let (member, objects) = PollSet::own(set);
-    ensure(Arc::ptr_eq(&member.gate, &output(object)?.gate), FI_EDOMAIN)?;
-    let mut objects = objects.lock().map_err(|_| FI_EOTHER)?;
-    objects.retain(|other| *other != object);
-    objects.extend(is_member.then_some(object));
-    Ok(())
+    let (member, output) = (PollSet::own(set), output(object)?);
+    ensure(Arc::ptr_eq(&member.gate, &output.gate), FI_EDOMAIN)?;
+    let entry = (((*object).fclass, output.index), object);
+    member.control(|domain| {
+        let entries = &mut domain.poll_sets[member.index];
+        entries.retain(|other| *other != entry);
+        entries.extend(is_member.then_some(entry));
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn poll_add(set: *mut fid_poll, object: *mut fid, _: u64) -> c_int {
@@ -56,17 +65,14 @@ unsafe extern "C" fn poll_del(set: *mut fid_poll, object: *mut fid, _: u64) -> c
 }
 
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut Void, room: c_int) -> c_int {
-    let (member, objects) = PollSet::own(set);
+    let member = PollSet::own(set);
     let mut idle_polls = 0;
     let found = member.transfer(|domain| {
         domain.progress();
         idle_polls = domain.idle_polls;
         let mut found = 0;
-        for &object in objects.lock().map_err(|_| FI_EOTHER)?.iter() {
-            let is_ready = domain
-                .outputs
-                .is_ready((*object).fclass, output(object)?.index);
-            if is_ready && found < room.max(0) as usize {
+        for &((class, index), object) in &domain.poll_sets[member.index] {
+            if domain.outputs.is_ready(class, index) && found < room.max(0) as usize {
                 *contexts.add(found) = (*object).context;
                 found += 1;
             }

@@ -261,6 +261,15 @@ static void poll_sets(void) {
     CHECK(fi_poll(set, ready, 2) == 1 && ready[0] == &second);
     OK(fi_poll_del(set, &b.cq->fid, 0));
     CHECK(fi_poll(set, ready, 2) == 0);
+    /* A queue may be closed while it is a member, and its successor is not one. */
+    struct side side = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
+    OK(fi_poll_add(set, &side.cq->fid, 0));
+    close_side(side);
+    side = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
+    OK(send_with(side, 1, 8, 0));
+    OK(fi_cntr_wait(side.counter, 1, PATIENCE));
+    CHECK(fi_poll(set, ready, 2) == 0);
+    close_side(side);
     OK(fi_close(&set->fid));
 }
 
@@ -294,6 +303,35 @@ static void a_closed_peer_is_an_error(void) {
     POST(fi_tinject(side.ep, out, 8, b.address, 1));
     close_side(side);
     CHECK(next(b).op_context == out && next_error(b).op_context == out + 1);
+}
+
+/* The sanitizer suite sees any touch of the buffers after the closes. */
+static void closing_lets_go_of_memory(void) {
+    const size_t len = sizeof out;
+    struct fid_mr *kept, *closed;
+    OK(fi_mr_reg(domain, in, len, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 1, 0, &kept, NULL));
+    for (int polls = 0; polls < 12; polls++) {
+        struct side side = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
+        struct fi_cq_err_entry entry = {0};
+        char *heap = calloc(5, len);
+        OK(fi_mr_reg(domain, heap, len, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 2, 0, &closed, NULL));
+        OK(fi_trecv(side.ep, heap + len, len, NULL, ANY, 1, 0, NULL));
+        OK(fi_tsend(side.ep, heap + 2 * len, len, NULL, b.address, 1, NULL));
+        OK(fi_write(side.ep, heap + 3 * len, len, NULL, b.address, 0, 1, NULL));
+        OK(fi_read(side.ep, heap + 4 * len, len, NULL, b.address, 0, 1, NULL));
+        OK(fi_trecv(b.ep, in, len, NULL, side.address, 1, 0, NULL));
+        OK(fi_tsend(b.ep, out, len, NULL, side.address, 1, NULL));
+        OK(fi_write(b.ep, out, len, NULL, side.address, 0, 2, NULL));
+        OK(fi_read(b.ep, in, len, NULL, side.address, 0, 2, NULL));
+        for (int at = 0; at < polls; at++)
+            fi_cq_read(a.cq, NULL, 0);
+        OK(fi_close(&closed->fid));
+        close_side(side);
+        free(heap);
+        for (int at = 0; at < 4; at++)
+            CHECK(fi_cq_sread(b.cq, &entry, 1, NULL, PATIENCE) == 1 || fi_cq_readerr(b.cq, &entry, 0) == 1);
+    }
+    OK(fi_close(&kept->fid));
 }
 
 static void bad_arguments(void) {
@@ -346,7 +384,7 @@ int main(void) {
                  CASE(peek_claim_and_discard), CASE(multi_receive), CASE(selective_completion_and_levels),
                  CASE(remote_memory), CASE(descriptors_and_signals), CASE(threads_share_endpoints),
                  CASE(a_closed_peer_is_an_error), CASE(bad_arguments), CASE(node_and_service),
-                 CASE(poll_sets)};
+                 CASE(poll_sets), CASE(closing_lets_go_of_memory)};
     for (size_t at = 0; at < sizeof out; at++)
         out[at] = (char)(at % 251 + 1);
     OK(ask(NULL, NULL, 0, 0, &info));
