@@ -46,14 +46,20 @@ static int ask(const char *node, const char *service, uint64_t flags, uint64_t c
     return status;
 }
 
-static struct side open_side(struct fi_info *with, enum fi_cq_format format, uint64_t selective) {
-    struct side side;
-    char name[64];
+/* Without a counter, an inject call has a shorter way. */
+static struct side open_uncounted(struct fi_info *with, enum fi_cq_format format, uint64_t selective) {
+    struct side side = {0};
     OK(fi_endpoint(domain, with, &side.ep, NULL));
     OK(fi_cq_open(domain, &(struct fi_cq_attr){.size = 2, .format = format, .wait_obj = FI_WAIT_FD}, &side.cq, NULL));
-    OK(fi_cntr_open(domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &side.counter, NULL));
     OK(fi_ep_bind(side.ep, &av->fid, 0));
     OK(fi_ep_bind(side.ep, &side.cq->fid, FI_TRANSMIT | FI_RECV | selective));
+    return side;
+}
+
+static struct side open_side(struct fi_info *with, enum fi_cq_format format, uint64_t selective) {
+    struct side side = open_uncounted(with, format, selective);
+    char name[64];
+    OK(fi_cntr_open(domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &side.counter, NULL));
     OK(fi_ep_bind(side.ep, &side.counter->fid, FI_SEND | FI_READ | FI_WRITE));
     OK(fi_enable(side.ep));
     size_t len = 0;
@@ -221,6 +227,55 @@ static void remote_memory(void) {
     CHECK(next_error(a).op_context == &second && fi_cntr_readerr(a.counter) == 2);
 }
 
+static void regions_keep_to_their_access(void) {
+    struct fid_mr *readable, *writable;
+    OK(fi_mr_reg(domain, in, 8, FI_REMOTE_READ, 0, 1, 0, &readable, NULL));
+    OK(fi_mr_reg(domain, out, 8, FI_REMOTE_WRITE, 0, 2, 0, &writable, NULL));
+    OK(fi_write(a.ep, out, 8, NULL, b.address, 0, 1, &first));
+    CHECK(next_error(a).err == FI_EACCES);
+    OK(fi_read(a.ep, in, 8, NULL, b.address, 0, 2, &first));
+    CHECK(next_error(a).err == FI_EACCES && in[0] == 0);
+    OK(fi_close(&readable->fid));
+    OK(fi_close(&writable->fid));
+}
+
+/* Each works on a value of 12 with an operand of 10. The upper half of a wide value is in use too. */
+static void every_atomic_in_both_widths(void) {
+    const uint64_t after[][2] = {{FI_SUM, 22}, {FI_BAND, 8},          {FI_BOR, 14},        {FI_BXOR, 6},
+                                 {FI_MIN, 10}, {FI_ATOMIC_WRITE, 10}, {FI_ATOMIC_READ, 12}, {FI_MAX, 12}};
+    struct fid_mr *region;
+    uint64_t cell = 0;
+    OK(fi_mr_reg(domain, &cell, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 1, 0, &region, NULL));
+    for (size_t at = 0; at < sizeof after / sizeof *after; at++)
+        for (int wide = 0; wide < 2; wide++) {
+            const uint64_t both = 0x100000001, operand = 10 * both;
+            const uint64_t upper = wide ? after[at][1] : 12, fetched_upper = wide ? 12 : 99;
+            uint64_t before = 99 * both;
+            cell = 12 * both;
+            OK(fi_fetch_atomic(a.ep, &operand, 1, NULL, &before, NULL, b.address, 0, 1, wide ? FI_UINT64 : FI_UINT32,
+                               after[at][0], &first));
+            CHECK(next(a).op_context == &first);
+            CHECK(cell == (upper << 32 | after[at][1]) && before == (fetched_upper << 32 | 12));
+        }
+    OK(fi_close(&region->fid));
+}
+
+/* Twice, because the first use of an address takes the long way. */
+static void injected_data_is_whole(void) {
+    struct side side = open_uncounted(info, FI_CQ_FORMAT_TAGGED, 0);
+    OK(fi_enable(side.ep));
+    for (uint64_t data = ~0ULL; data >= ~1ULL; data--) {
+        OK(fi_trecv(b.ep, in, 8, NULL, ANY, 1, 0, NULL));
+        POST(fi_tinjectdata(side.ep, out, 8, data, b.address, 1));
+        CHECK(next(b).data == data);
+        OK(fi_recv(b.ep, in, 8, NULL, ANY, NULL));
+        POST(fi_injectdata(side.ep, out, 8, data, b.address));
+        CHECK(next(b).data == data);
+    }
+    OK(fi_close(&side.ep->fid));
+    OK(fi_close(&side.cq->fid));
+}
+
 static void *send_later(void *unused) {
     usleep(50000);
     POST(fi_tinject(a.ep, out, 8, b.address, 1));
@@ -375,7 +430,7 @@ static void node_and_service(void) {
     fi_freeinfo(calling);
 }
 
-int main(void) {
+static void run_cases(enum fi_threading threading) {
 #define CASE(name) {#name, name}
     const struct {
         const char *name;
@@ -384,13 +439,13 @@ int main(void) {
                  CASE(peek_claim_and_discard), CASE(multi_receive), CASE(selective_completion_and_levels),
                  CASE(remote_memory), CASE(descriptors_and_signals), CASE(threads_share_endpoints),
                  CASE(a_closed_peer_is_an_error), CASE(bad_arguments), CASE(node_and_service),
-                 CASE(poll_sets), CASE(closing_lets_go_of_memory)};
-    for (size_t at = 0; at < sizeof out; at++)
-        out[at] = (char)(at % 251 + 1);
-    OK(ask(NULL, NULL, 0, 0, &info));
-    OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+                 CASE(poll_sets), CASE(closing_lets_go_of_memory), CASE(regions_keep_to_their_access),
+                 CASE(every_atomic_in_both_widths), CASE(injected_data_is_whole)};
+    info->domain_attr->threading = threading;
     OK(fi_domain(fabric, info, &domain, NULL));
     for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
+        if (threading != FI_THREAD_SAFE && (cases[at].run == descriptors_and_signals || cases[at].run == threads_share_endpoints))
+            continue;
         fprintf(stderr, "%s\n", cases[at].name);
         memset(in, 0, sizeof in);
         OK(fi_av_open(domain, &(struct fi_av_attr){.type = at % 2 ? FI_AV_MAP : FI_AV_TABLE}, &av, NULL));
@@ -402,6 +457,16 @@ int main(void) {
         OK(fi_close(&av->fid));
     }
     OK(fi_close(&domain->fid));
+}
+
+int main(void) {
+    for (size_t at = 0; at < sizeof out; at++)
+        out[at] = (char)(at % 251 + 1);
+    OK(ask(NULL, NULL, 0, 0, &info));
+    OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+    run_cases(FI_THREAD_SAFE);
+    /* This takes no lock, and has short ways of its own. */
+    run_cases(FI_THREAD_DOMAIN);
     OK(fi_close(&fabric->fid));
     fi_freeinfo(info);
     return 0;
