@@ -6,6 +6,7 @@
 //! [`Engine::serve`] runs.
 
 mod arrivals;
+mod catching;
 mod chooser;
 mod conversation;
 mod copies;
@@ -30,6 +31,7 @@ use std::collections::VecDeque;
 
 use tautline_hw::{Address, Frame, PeerId, Transport};
 
+pub(crate) use self::catching::Caught;
 pub(crate) use self::held::HeldId;
 pub(crate) use self::lifecycle::OWN_ROUTE;
 pub(crate) use self::memory::{Lent, View};

@@ -117,7 +117,7 @@ impl Address {
     /// The length in bytes.
     pub const SIZE: usize = size_of::<Fields>();
     /// The version of the wire protocol. Endpoints talk only to their own.
-    pub const VERSION: u8 = 1;
+    pub const VERSION: u8 = 2;
     /// The longest locator that leaves room for the `shm` entry.
     pub const MAX_LOCATOR: usize = 33;
 

@@ -35,5 +35,5 @@ pub use selection::{Fabric, Selection, Variable};
 pub use spec::{Described, Link, PROVIDERS, Spec, Status};
 pub use transport::{
     Access, Arm, Atomic, Busy, Driver, Exposure, Frame, LinkCounters, Loss, LossKind, Medium,
-    OneSided, OpenError, PeerId, Remote, Route, Setup, Sink, Started, Transport, Width,
+    OneSided, OpenError, PeerId, Received, Remote, Route, Setup, Sink, Started, Transport, Width,
 };

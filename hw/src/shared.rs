@@ -9,5 +9,6 @@ mod copy;
 mod mapping;
 mod view;
 
+pub use copy::claim;
 pub use mapping::{Atomics, Mapped, Mapping};
 pub use view::{Landing, Payload};

@@ -71,6 +71,17 @@ impl Frame<'_> {
     }
 }
 
+/// A frame that has arrived, and is still in the link's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Received<'a> {
+    /// As [`Frame::kind`].
+    pub kind: u8,
+    /// As [`Frame::word`].
+    pub word: u64,
+    /// The head and the body, joined.
+    pub payload: Payload<'a>,
+}
+
 /// The link has no room now. It took nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Busy;
@@ -134,6 +145,17 @@ pub trait Sink {
 
     /// Delivers the next frame from a peer.
     fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>);
+
+    /// Takes some of a peer's next frames at less cost than [`Sink::frame`], and says how many.
+    /// They are the first that `frames` gives. The rest must still be delivered.
+    #[inline(always)]
+    fn run<'a>(
+        &mut self,
+        _from: PeerId,
+        _frames: impl Iterator<Item = Received<'a>> + Clone,
+    ) -> usize {
+        0
+    }
 
     /// Whether the last frame gave the program all that it was waiting for. A transport may then end
     /// its poll early, which spares the next frame a copy and the reply a cache miss.
@@ -203,6 +225,27 @@ pub unsafe trait Transport: Send {
 
     /// Delivers a bounded amount of what has arrived, and says whether anything moved.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
+
+    /// The peer whose frame is likely to come next, if no other has one waiting. A link that names
+    /// one lets a waiting receive take its frame through [`offer`](Self::offer), with no `poll`.
+    #[inline(always)]
+    fn favourite(&mut self) -> Option<PeerId> {
+        None
+    }
+
+    /// Shows the [`favourite`](Self::favourite)'s next frame to `take`. If that gives `None`, the
+    /// frame stays for [`poll`](Self::poll).
+    ///
+    /// While no peer has a frame waiting, it may pause and look again, `patience` times.
+    #[inline(always)]
+    fn offer<R>(
+        &mut self,
+        _from: PeerId,
+        _patience: u32,
+        _take: impl Fn(Received<'_>) -> Option<R>,
+    ) -> Option<R> {
+        None
+    }
 
     /// Does the slow work: accepting, noticing exits, timers. It is called every few milliseconds
     /// while the endpoint polls, and after each sleep. `now` comes from [`now`](Self::now).

@@ -5,6 +5,7 @@
 //! that stops or writes garbage holds up nobody else, and a killed process leaves nothing behind.
 //! A Unix socket for each pair passes the files, carries wake-ups and reports the end.
 
+mod baton;
 mod connections;
 mod grants;
 mod handshake;
@@ -30,16 +31,18 @@ use tautline_hw::os::{Door, Interest, Poller};
 use tautline_hw::shared::{Landing, Mapped, Mapping};
 use tautline_hw::{
     Access, Address, Arm, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss, OneSided,
-    OpenError, PeerId, PeerMap, Remote, Route, Setup, Sink, Spec, Started, Transport, lane,
+    OpenError, PeerId, PeerMap, Received, Remote, Route, Setup, Sink, Spec, Started, Transport,
+    lane,
 };
 
 use self::connections::{Arrival, Token};
 use self::grants::Grants;
 use self::heap::Heap;
+use self::inbound::Offered;
 use self::link::Link;
 use self::outbound::Stock;
 use self::segment::{BELL_BITS, Segment};
-use self::spec::limits;
+use self::spec::{Slot, limits};
 
 /// Lanes stay hot while there are no more than this, however idle.
 const ALWAYS_HOT: usize = 4;
@@ -49,7 +52,7 @@ const ALWAYS_HOT: usize = 4;
 pub struct Shm {
     segment: Mapped<Segment>,
     links: PeerMap<Link>,
-    /// Peers whose lanes every poll looks at.
+    /// Peers whose lanes every poll looks at. The last to be heard from comes first.
     hot: Vec<PeerId>,
     /// Peers with frames that were sent with `more`.
     unflushed: Vec<PeerId>,
@@ -111,6 +114,19 @@ impl Driver for Shm {
 }
 
 impl Shm {
+    /// Whether a peer other than the first of the hot ones has something waiting.
+    #[inline(always)]
+    fn have_others_news(&self) -> bool {
+        self.segment.bell.load(Relaxed) != 0 || (self.hot.len() > 1 && self.have_hot_others_news())
+    }
+
+    #[inline(always)]
+    fn have_hot_others_news(&self) -> bool {
+        std::hint::cold_path();
+        let mut others = self.hot.iter().skip(1);
+        others.any(|peer| self.links.get(*peer).is_some_and(Link::has_arrivals))
+    }
+
     #[cold]
     fn answer_bell(&mut self, sink: &mut impl Sink) -> bool {
         let mut rung = self.segment.bell.swap(0, Acquire);
@@ -163,6 +179,28 @@ impl Shm {
                 link.give_up_idle_lane(&self.segment, &mut self.stock);
             }
         }
+    }
+
+    /// Sends a frame if the room already secured is enough.
+    #[inline(always)]
+    fn push(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> bool {
+        let Some(link) = self.links.get_mut(to) else {
+            return false;
+        };
+        let fitted = link.push(&self.segment, frame);
+        if fitted {
+            link.sent(to, more, &mut self.unflushed);
+        }
+        fitted
+    }
+
+    /// Apart from `try_send`, which then makes no call until a short frame is out.
+    #[inline(never)]
+    fn send_slowly(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
+        while !self.push(to, frame, more) {
+            self.make_room(to, frame.payload_len())?;
+        }
+        Ok(())
     }
 
     #[cold]
@@ -218,14 +256,18 @@ unsafe impl Transport for Shm {
 
     #[inline(always)]
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
-        loop {
-            let link = self.links.get_mut(to).ok_or(Busy)?;
-            if link.outbound.push(&self.segment, frame) {
-                link.sent(to, more, &mut self.unflushed);
-                return Ok(());
-            }
-            self.make_room(to, frame.payload_len())?;
+        if frame.payload_len() <= Slot::PAYLOAD.size && self.push(to, frame, more) {
+            return Ok(());
         }
+        std::hint::cold_path();
+        self.send_slowly(
+            to,
+            Frame {
+                word: std::hint::black_box(frame.word),
+                ..frame
+            },
+            more,
+        )
     }
 
     #[inline]
@@ -240,15 +282,49 @@ unsafe impl Transport for Shm {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let mut moved = false;
-        for &peer in &self.hot {
-            if let Some(link) = self.links.get_mut(peer) {
-                moved |= link.drain(peer, &self.segment, sink);
+        for at in 0..self.hot.len() {
+            let peer = self.hot[at];
+            if let Some(link) = self.links.get_mut(peer)
+                && link.drain(peer, &self.segment, sink)
+            {
+                self.hot.swap(0, at);
+                moved = true;
             }
         }
         if self.segment.bell.load(Relaxed) != 0 {
             moved |= self.answer_bell(sink);
         }
         moved
+    }
+
+    #[inline(always)]
+    fn favourite(&mut self) -> Option<PeerId> {
+        self.hot
+            .first()
+            .copied()
+            .filter(|_| !self.have_others_news())
+    }
+
+    #[inline(always)]
+    fn offer<R>(
+        &mut self,
+        from: PeerId,
+        mut patience: u32,
+        take: impl Fn(Received<'_>) -> Option<R>,
+    ) -> Option<R> {
+        loop {
+            let link = self.links.get_mut(from)?;
+            match link.offer(&self.segment, &take) {
+                Offered::Taken(taken) => return Some(taken),
+                Offered::Left => return None,
+                Offered::Nothing => link.outbound.prepare(&self.segment),
+            }
+            patience = patience.checked_sub(1)?;
+            if self.have_others_news() {
+                return None;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {

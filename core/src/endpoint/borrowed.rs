@@ -6,7 +6,7 @@ use tautline_hw::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;
-use crate::engine::{Engine, OpId};
+use crate::engine::{Caught, Engine, OpId, STALE_TICKET};
 use crate::{Error, Message, Result};
 
 /// Past its deadline, a transfer goes on for as long as it moves at least this often.
@@ -54,30 +54,42 @@ impl<T: Transport> Endpoint<T> {
     /// Waits for an operation and collects it. On return the engine has let go of its memory.
     #[inline(always)]
     pub(super) fn see_through(&mut self, id: OpId) -> Result<Message> {
-        // With one source for the message, it stays in registers.
-        loop {
-            if let Some(message) = self.engine.state.ops.collect_plain(id) {
-                return Ok(message);
-            }
-            if !self.rush_borrowed(id) {
-                self.make_plain(id)?;
-            }
+        match self.engine.state.ops.collect_plain(id) {
+            Some(message) => Ok(message),
+            None => self.catch_or_wait(id),
         }
     }
 
     #[inline(never)]
-    fn rush_borrowed(&mut self, id: OpId) -> bool {
-        let guard = Unwinding(self, id);
-        let moved = !guard.0.engine.state.ops.is_over(id) && guard.0.rush();
-        std::mem::forget(guard);
-        moved
+    fn catch_or_wait(&mut self, id: OpId) -> Result<Message> {
+        if let Some(caught) = self.catch(id) {
+            if self.engine.state.ops.free_plain(id) {
+                return Ok(caught.message());
+            }
+            std::hint::cold_path();
+            self.engine.state.record(id, caught);
+        }
+        self.wait_and_collect(id)
     }
 
-    /// Leaves the operation with only a message to report, or collects its error.
+    /// Waits a moment for a receive's message, the short way.
+    #[inline(always)]
+    pub(super) fn catch(&mut self, id: OpId) -> Option<Caught> {
+        let patience = self.patience()?;
+        let guard = Unwinding(self, id);
+        let caught = guard.0.engine.catch(id, patience);
+        std::mem::forget(guard);
+        caught
+    }
+
     #[inline(never)]
-    fn make_plain(&mut self, id: OpId) -> Result<()> {
+    fn wait_and_collect(&mut self, id: OpId) -> Result<Message> {
         self.await_end(id);
-        self.engine.state.ops.unload(id)
+        let ops = &mut self.engine.state.ops;
+        match ops.collect_plain(id) {
+            Some(message) => Ok(message),
+            None => ops.collect(id).ok_or(STALE_TICKET)?.result,
+        }
     }
 
     /// Waits until the operation has ended, which the deadline forces.

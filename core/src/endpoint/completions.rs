@@ -93,10 +93,11 @@ impl<T: Transport> Endpoint<T> {
 
     #[inline(never)]
     fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
-        if self.rush() && self.engine.state.ops.is_over(ticket.0) {
-            return Ok(());
+        match self.catch(ticket.0) {
+            Some(caught) => self.engine.state.record(ticket.0, caught),
+            None => self.await_op(ticket.0)?,
         }
-        self.await_op(ticket.0)
+        Ok(())
     }
 
     /// Ends an operation as its blocking form would, and drops its buffer. Unlike

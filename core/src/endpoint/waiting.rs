@@ -12,7 +12,6 @@ use crate::{Config, Error, Peer, Result, Stall, Wait};
 
 /// The most polls between looks at the clock.
 const POLLS_PER_LOOK: u32 = 64;
-const OPENING_PAUSES: u32 = 2;
 /// About what a sleep and its wake-up cost.
 const MAX_SPIN: Duration = Duration::from_micros(50);
 /// Each spin in vain halves the next. One that pays restores it, and so do this many sleeps.
@@ -242,24 +241,11 @@ impl<T: Transport> Endpoint<T> {
         Ok(())
     }
 
-    /// Polls with no pause and no clock, for about as long as a peer on a near core takes to
-    /// answer. True if something moved. False leaves the waiting to `block`.
+    /// How often a short wait may look again before `block` takes over. `None` if the clock is due.
     #[inline(always)]
-    pub(super) fn rush(&mut self) -> bool {
-        if self.waiter.rushes == 0 || self.engine.batching {
-            return false;
-        }
-        self.waiter.rushes -= 1;
-        for poll in 0..self.waiter.stride / 2 {
-            if self.engine.turn() {
-                return true;
-            }
-            if poll == 0 {
-                // No answer can come this soon, and polling would take the line from its writer.
-                (0..OPENING_PAUSES).for_each(|_| std::hint::spin_loop());
-            }
-        }
-        false
+    pub(super) fn patience(&mut self) -> Option<u32> {
+        self.waiter.rushes = self.waiter.rushes.checked_sub(1)?;
+        Some(self.waiter.stride / 2)
     }
 
     /// For conditions that can come true with no traffic, such as the kernel's queue running empty.

@@ -111,6 +111,8 @@ pub(super) struct Conversation {
     /// Credit to give back, and how much of it is worth a frame.
     pub owed: usize,
     pub instalment: usize,
+    /// Messages may go straight to their receives until this much is owed. It is 0 once doomed.
+    pub intake: usize,
     pub heard: bool,
     pub attended: bool,
     /// The cost of its unexpected messages.
@@ -152,6 +154,7 @@ impl Conversation {
             settled_credit: FIRST_CREDIT,
             owed: credit_limit - FIRST_CREDIT,
             instalment: credit_limit / INSTALMENTS,
+            intake: credit_limit / INSTALMENTS - 1,
             ..Self::default()
         })
     }
@@ -159,6 +162,12 @@ impl Conversation {
     pub fn reopen_gate(&mut self, allowed: bool) {
         let open = allowed && self.outbox.is_empty() && self.doom.is_none();
         self.gate = if open { self.sizes.whole + 1 } else { 0 };
+    }
+
+    /// What the messages that go straight to their receives may cost.
+    #[inline(always)]
+    pub fn allowance(&self) -> usize {
+        self.intake.saturating_sub(self.owed)
     }
 
     pub fn say(&mut self, kind: u8, word: u64) {

@@ -72,7 +72,7 @@ impl<T: Transport> Engine<T> {
             return false;
         };
         match (op.stage, op.peer.id()) {
-            (Stage::Posted, _) => state.posted.remove(id.index),
+            (Stage::Posted, _) => state.posted.remove(id.index, state.ops[id.index].class),
             (Stage::Queued, _) => state.dequeue(id),
             (Stage::Announced, peer) => {
                 state.say(peer, wire::RECALL, id.into());
@@ -108,7 +108,7 @@ impl<T: Transport> Engine<T> {
         match (op.stage, op.peer.id()) {
             (Stage::Free | Stage::Done | Stage::Ending, _) => {}
             (Stage::Posted, _) => {
-                state.posted.remove(id.index);
+                state.posted.remove(id.index, state.ops[id.index].class);
                 state.fail(id.index, why);
             }
             (Stage::Filling | Stage::Fetching, _) => state.unmatch(id.index),
@@ -157,7 +157,7 @@ impl<T: Transport> Engine<T> {
             .pending()
             .filter(|(_, op)| op.stage == Stage::Posted);
         for id in posted.map(|(id, _)| id).collect::<Vec<_>>() {
-            state.posted.remove(id.index);
+            state.posted.remove(id.index, state.ops[id.index].class);
             state.fail(id.index, Error::Cancelled);
         }
         for index in state

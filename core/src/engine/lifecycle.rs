@@ -206,7 +206,7 @@ impl<T: Transport> Engine<T> {
                     state.end(op);
                     continue;
                 }
-                Stage::Posted => state.posted.remove(op),
+                Stage::Posted => state.posted.remove(op, state.ops[op].class),
                 _ => {}
             }
             state.fail(op, error.clone());

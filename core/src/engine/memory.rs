@@ -134,10 +134,10 @@ impl Memory {
         (self.whole.0.len() == self.len).then_some(self.whole)
     }
 
-    /// The first `len` bytes, if there is one piece and it has that many.
+    /// All the bytes if they are in one piece, and else none.
     #[inline(always)]
-    pub fn start(&self, len: usize) -> Option<Landing<'static>> {
-        self.whole.0.range(0, len)
+    pub fn unbroken(&self) -> Landing<'static> {
+        self.whole.0
     }
 
     /// From `offset` to the end of its piece. It is empty past the end.

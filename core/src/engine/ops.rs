@@ -7,6 +7,7 @@ use tautline_hw::{Atomic, Exposure, PeerId, Remote, Width};
 
 use super::chooser::Way;
 use super::memory::{Lent, Memory};
+use crate::message::Class;
 use crate::{Buffer, Completion, Error, Label, Message, Peer};
 
 pub(crate) const STALE_TICKET: Error =
@@ -114,13 +115,15 @@ pub(crate) struct Op {
     pub(super) report: Report,
     /// Whether `collect` has more to hand over than a message: a buffer, an error or a value.
     laden: bool,
-    /// Whether its conversation counts it as unflushed.
-    pub(super) outgoing: bool,
+    /// The queue that a receive waits in.
+    pub(super) class: Class,
     pub(super) peer: Peer,
     /// The message's whole length, or an atomic's result.
     pub(super) len: usize,
     pub(super) label: Label,
     next_free: u32,
+    /// Whether its conversation counts it as unflushed.
+    pub(super) outgoing: bool,
     pub(super) task: Task,
     pub(super) memory: Memory,
     buffer: Buffer,
@@ -200,6 +203,7 @@ impl Ops {
             stage: Stage::Free,
             report: Report::Ticket,
             outgoing: false,
+            class: Class::UNTAGGED,
             peer: Peer::ANY,
             label: Label::UNTAGGED,
             len: 0,
@@ -226,6 +230,29 @@ impl Ops {
     pub(super) fn get(&mut self, id: OpId) -> Option<&mut Op> {
         let op = self.table.get_mut(id.index as usize)?;
         (op.generation == id.generation && op.stage != Stage::Free).then_some(op)
+    }
+
+    /// A receive that has no message yet, and whose end only its ticket will show.
+    #[inline(always)]
+    pub(super) fn posted(&self, id: OpId) -> Option<&Op> {
+        let op = self.table.get(id.index as usize)?;
+        (op.generation == id.generation && op.stage == Stage::Posted && op.report == Report::Ticket)
+            .then_some(op)
+    }
+
+    #[inline(always)]
+    pub(super) fn as_mut_slice(&mut self) -> &mut [Op] {
+        &mut self.table
+    }
+
+    /// Frees a receive that was caught. False if it has a buffer to hand back.
+    #[inline(always)]
+    pub fn free_plain(&mut self, id: OpId) -> bool {
+        let op = self.table.get_mut(id.index as usize);
+        let plain = op.filter(|op| !op.laden);
+        plain
+            .map(|op| op.free(id.index, &mut self.first_free))
+            .is_some()
     }
 
     /// The operation that a peer names, if it is with that peer and at one of these stages.
@@ -289,32 +316,6 @@ impl Ops {
         plain.then(|| op.release(id, &mut self.first_free))
     }
 
-    /// Readies a finished operation for `collect_plain`, or frees it and gives its error.
-    #[inline(always)]
-    pub fn unload(&mut self, id: OpId) -> Result<(), Error> {
-        match self.table.get(id.index as usize) {
-            Some(op) if op.generation == id.generation && op.stage == Stage::Done && !op.laden => {
-                Ok(())
-            }
-            _ => self.unload_laden(id),
-        }
-    }
-
-    fn unload_laden(&mut self, id: OpId) -> Result<(), Error> {
-        let op = self
-            .get(id)
-            .filter(|op| op.stage == Stage::Done)
-            .ok_or(STALE_TICKET)?;
-        (op.buffer, op.laden) = (Buffer::Empty, false);
-        if let Task::Atomic(_, width) = op.task {
-            op.len = width as usize;
-        }
-        let error = op.error.take();
-        error
-            .inspect(|_| _ = self.collect_plain(id))
-            .map_or(Ok(()), Err)
-    }
-
     /// Frees a finished operation and gives its outcome.
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Completion> {
@@ -339,21 +340,19 @@ impl Ops {
 impl Op {
     #[inline(always)]
     fn release(&mut self, id: OpId, first_free: &mut u32) -> Message {
-        let message = self.label.describe(self.peer, self.len);
-        (self.stage, self.generation) = (Stage::Free, id.generation.wrapping_add(2));
-        self.next_free = std::mem::replace(first_free, id.index);
-        message
+        self.free(id.index, first_free);
+        self.label.describe(self.peer, self.len)
+    }
+
+    #[inline(always)]
+    fn free(&mut self, index: u32, first_free: &mut u32) {
+        (self.stage, self.generation) = (Stage::Free, self.generation.wrapping_add(2));
+        self.next_free = std::mem::replace(first_free, index);
     }
 
     pub(super) fn set_error(&mut self, error: Error) {
         self.error.get_or_insert(error);
         self.laden = true;
-    }
-
-    /// Whether its end needs no announcing.
-    #[inline(always)]
-    pub(super) fn is_ticketed(&self) -> bool {
-        self.report == Report::Ticket
     }
 
     /// How many of the message's bytes the buffer takes.

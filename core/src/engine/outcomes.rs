@@ -3,20 +3,36 @@
 #![forbid(unsafe_code)]
 
 use super::State;
+use super::catching::Caught;
 use super::ops::{OpId, Report, Stage, Task, Transfer};
-use crate::{Completion, Error};
+use crate::{Completion, Counters, Error};
+
+impl Counters {
+    #[inline(always)]
+    pub(super) fn count_received(&mut self, messages: usize, bytes: usize) {
+        self.messages_received += messages as u64;
+        self.bytes_received += bytes as u64;
+    }
+}
 
 impl State {
     /// Ends a receive that needs no clearing up.
     #[inline(always)]
     pub(super) fn received(&mut self, index: u32) {
         let op = &mut self.ops[index];
-        self.counters.messages_received += 1;
-        self.counters.bytes_received += op.len as u64;
+        self.counters.count_received(1, op.len);
         if op.len > op.memory.len() {
             return self.truncated(index);
         }
         self.done(index);
+    }
+
+    /// Ends a receive that was caught, for its owner to collect.
+    #[inline(always)]
+    pub fn record(&mut self, id: OpId, caught: Caught) {
+        let op = &mut self.ops[id.index];
+        (op.peer, op.label, op.len) = (caught.peer, caught.label, caught.len);
+        self.done(id.index);
     }
 
     #[cold]

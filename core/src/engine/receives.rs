@@ -15,10 +15,11 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub fn post_receive(&mut self, filter: Filter, lent: Lent<'_>) -> OpId {
         let source = filter.source;
-        let (id, _) = self
+        let (id, op) = self
             .state
             .ops
             .begin(Task::Receive, Stage::Posted, source, lent);
+        op.class = filter.class;
         let watched = source == Peer::ANY || self.state.peers.talking_to(source).is_some();
         if watched && self.state.holding.queue.is_empty() {
             self.state.posted.push(id.index, filter.into());

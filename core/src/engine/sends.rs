@@ -81,7 +81,11 @@ impl<T: Transport> Engine<T> {
             return false;
         };
         let len = body.len();
-        if len >= conversation.gate || label.level != Level::Local || !conversation.affords(len) {
+        // The last of the credit is the slow path's to give out.
+        if len >= conversation.gate
+            || label.level != Level::Local
+            || conversation.credit < len + MESSAGE_COST + wire::RESERVED_CREDIT
+        {
             return false;
         }
         let data = label.data.to_le_bytes();
@@ -321,7 +325,7 @@ impl<T: Transport> Engine<T> {
         {
             // These two wait for an empty queue, so that a peer cannot make them pile up.
             if conversation.control.is_empty() {
-                if conversation.owed >= conversation.instalment.max(1) {
+                if conversation.owed >= conversation.instalment {
                     let owed = std::mem::take(&mut conversation.owed);
                     conversation.say(wire::CREDIT, owed as u64);
                 }

@@ -3,14 +3,11 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Address, Frame, Loss, PeerId, Sink, Started};
+use tautline_hw::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 
 use super::State;
-use super::ops::Stage;
 use super::peers::{OWN, Standing};
 use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
-use crate::matching::Envelope;
-use crate::message::HAS_DATA;
 use crate::{Error, Event};
 
 /// New peers are refused while those that have gone hold this many times one peer's credit.
@@ -43,36 +40,30 @@ impl Sink for State {
         Some(id)
     }
 
-    /// A plain message for the oldest receive is handled here, and all else out of line.
+    /// A whole message for the oldest receive is handled here, and all else out of line.
     #[inline(always)]
     fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
-        let (label, len) = (wire::label(kind, word), payload.len());
-        if kind & (wire::FORM | HAS_DATA) == wire::WHOLE
-            && let Some((peer, conversation)) = self.peers.current(from)
-            && let owed = conversation.owed + len + MESSAGE_COST
-            && owed < conversation.instalment
-            && let queue = self.posted.of(label.class())
-            && let Some(index) = queue.next_in_line(Envelope::new(from.0, label))
-            && let op = &mut self.ops[index]
-            && let Some(into) = op.memory.start(len)
+        if self.catch_run(
+            from,
+            std::iter::once(Received {
+                kind,
+                word,
+                payload,
+            }),
+        ) == 0
         {
-            let ticketed = op.is_ticketed();
-            queue.advance();
-            self.sated = queue.is_empty();
-            (conversation.owed, conversation.heard) = (owed, true);
-            (op.peer, op.len, op.stage) = (peer, len, Stage::Done);
-            (op.label.tag, op.label.marks) = (label.tag, label.marks);
-            self.counters.messages_received += 1;
-            self.counters.bytes_received += len as u64;
-            into.copy_from(payload);
-            if !ticketed {
-                std::hint::cold_path();
-                self.report(index);
-            }
-        } else {
             std::hint::cold_path();
             self.any_frame(from, kind, word, payload);
         }
+    }
+
+    #[inline(never)]
+    fn run<'a>(
+        &mut self,
+        from: PeerId,
+        frames: impl Iterator<Item = Received<'a>> + Clone,
+    ) -> usize {
+        self.catch_run(from, frames)
     }
 
     #[inline(always)]
@@ -96,7 +87,7 @@ impl Sink for State {
         if let Some(conversation) = self.peers.conversation(peer) {
             conversation.doom.get_or_insert(loss);
             // These close the two fast paths.
-            (conversation.gate, conversation.instalment) = (0, 0);
+            (conversation.gate, conversation.intake) = (0, 0);
             self.attend(peer);
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tautline_hw::shared::{Landing, Mapping};
 use tautline_hw::{
     Access, Address, Arm, Busy, Caps, Exposure, Frame, LinkCounters, Loss, LossKind, OneSided,
-    PeerId, Remote, Route, Sink, Started, Transport,
+    PeerId, Received, Remote, Route, Sink, Started, Transport,
 };
 
 use super::Link;
@@ -23,6 +23,8 @@ type Near = Link;
 const EMPTY_POLLS_PER_REST: u32 = 16;
 /// up to this many rounds, while another link has peers to serve.
 const MAX_REST: u32 = 512;
+/// Waiting for the near link's favourite counts as this many rounds.
+const ROUNDS_PER_OFFER: u32 = 8;
 
 #[derive(Debug)]
 struct Far {
@@ -220,6 +222,24 @@ unsafe impl Transport for Auto {
             .as_mut()
             .is_some_and(|near| near.poll(&mut Routed { sink, sides, side }));
         self.poll_far(sink) | moved
+    }
+
+    #[inline(always)]
+    fn favourite(&mut self) -> Option<PeerId> {
+        for far in &mut self.far {
+            far.rest = far.rest.checked_sub(ROUNDS_PER_OFFER)?;
+        }
+        self.near.as_mut()?.favourite()
+    }
+
+    #[inline(always)]
+    fn offer<R>(
+        &mut self,
+        from: PeerId,
+        patience: u32,
+        take: impl Fn(Received<'_>) -> Option<R>,
+    ) -> Option<R> {
+        self.near.as_mut()?.offer(from, patience, take)
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {

@@ -1,7 +1,7 @@
 //! Which of an endpoint's links serves each peer.
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Address, Loss, PeerId, Sink, Started};
+use tautline_hw::{Address, Loss, PeerId, Received, Sink, Started};
 
 pub(super) const NEAR: u8 = 0;
 
@@ -79,6 +79,15 @@ impl<S: Sink> Sink for Routed<'_, S> {
     #[inline(always)]
     fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
         self.sink.frame(from, kind, word, payload);
+    }
+
+    #[inline(always)]
+    fn run<'a>(
+        &mut self,
+        from: PeerId,
+        frames: impl Iterator<Item = Received<'a>> + Clone,
+    ) -> usize {
+        self.sink.run(from, frames)
     }
 
     #[inline(always)]

@@ -20,7 +20,8 @@ impl<T> Default for Line<T> {
     }
 }
 
-impl<T: Copy> Line<T> {
+impl<T: Copy + Default> Line<T> {
+    #[inline(always)]
     pub fn as_slice(&self) -> &[T] {
         &self.places[self.head..self.tail]
     }
@@ -31,34 +32,28 @@ impl<T: Copy> Line<T> {
     }
 
     #[inline(always)]
-    pub fn front(&self) -> Option<&T> {
-        self.places.get(self.head).filter(|_| !self.is_empty())
-    }
-
-    #[inline(always)]
     pub fn push(&mut self, value: T) {
-        match self.places.get_mut(self.tail) {
-            Some(place) => *place = value,
-            None => {
-                std::hint::cold_path();
-                self.reclaim_front();
-                self.places.truncate(self.tail);
-                self.places.resize(2 * self.tail + 1, value);
+        loop {
+            if let Some(place) = self.places.get_mut(self.tail) {
+                *place = value;
+                return self.tail += 1;
             }
+            self.make_room();
         }
-        self.tail += 1;
     }
 
+    #[cold]
     #[inline(never)]
-    fn reclaim_front(&mut self) {
+    fn make_room(&mut self) {
         self.places.copy_within(self.head..self.tail, 0);
         (self.head, self.tail) = (0, self.tail - self.head);
+        self.places.resize(2 * self.tail + 1, T::default());
     }
 
-    /// The line must not be empty.
+    /// The line must be at least that long.
     #[inline(always)]
-    pub fn pop_front(&mut self) {
-        self.head += 1;
+    pub fn advance(&mut self, count: usize) {
+        self.head += count;
         if self.head == self.tail {
             self.clear();
         }
@@ -69,7 +64,7 @@ impl<T: Copy> Line<T> {
         let (value, at) = (self.as_slice()[at], self.head + at);
         if at - self.head < self.tail - at {
             self.places.copy_within(self.head..at, self.head + 1);
-            self.pop_front();
+            self.advance(1);
         } else {
             self.places.copy_within(at + 1..self.tail, at);
             self.tail -= 1;

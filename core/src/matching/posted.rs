@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::line::Line;
 use super::list::Chains;
-use super::{Envelope, Pattern, SHORT, Shape};
+use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
 use crate::message::Class;
 
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +14,42 @@ struct Hashed {
     pattern: Pattern,
     /// Its place in the order of posting.
     rank: u64,
+}
+
+/// A receive in the line of its class.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Waiting {
+    tag: u64,
+    compared: u64,
+    source: u32,
+    pub id: u32,
+}
+
+impl Waiting {
+    #[inline(always)]
+    pub fn has_tag(&self, tag: u64) -> bool {
+        tag & self.compared == self.tag
+    }
+
+    #[inline(always)]
+    pub fn admits(&self, source: u32) -> bool {
+        self.source == ANY_SOURCE || self.source == source
+    }
+
+    fn pattern(&self, class: Class) -> Pattern {
+        let Self {
+            tag,
+            compared,
+            source,
+            ..
+        } = *self;
+        Pattern {
+            tag,
+            compared,
+            source,
+            class,
+        }
+    }
 }
 
 /// Each class has its own queue, so that a standing receive of one does not slow the others.
@@ -28,7 +64,18 @@ impl Posted {
 
     #[inline(always)]
     pub fn push(&mut self, id: u32, pattern: Pattern) {
-        self.of(pattern.class).fresh.push((pattern, id));
+        let Pattern {
+            tag,
+            compared,
+            source,
+            class,
+        } = pattern;
+        self.of(class).fresh.push(Waiting {
+            tag,
+            compared,
+            source,
+            id,
+        });
     }
 
     /// Removes and returns the oldest receive that matches.
@@ -36,15 +83,15 @@ impl Posted {
         self.of(envelope.class).take(envelope)
     }
 
-    pub fn remove(&mut self, id: u32) {
-        let _ = self.0.iter_mut().any(|queue| queue.remove(id));
+    pub fn remove(&mut self, id: u32, class: Class) {
+        self.of(class).remove(id, class);
     }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     /// The newest receives, oldest first. All that are hashed are older still.
-    fresh: Line<(Pattern, u32)>,
+    fresh: Line<Waiting>,
     hashed: Vec<Option<Hashed>>,
     chains: Chains,
     /// How many hashed receives have each shape.
@@ -58,29 +105,37 @@ impl Queue {
         self.fresh.is_empty() && self.shapes.is_empty()
     }
 
-    /// The oldest receive of all, if it matches and is known without a search.
+    /// Every receive, oldest first, or none if that would take a search.
     #[inline(always)]
-    pub fn next_in_line(&self, envelope: Envelope) -> Option<u32> {
-        let (pattern, id) = self.fresh.front()?;
-        (self.shapes.is_empty() && pattern.matches(envelope)).then_some(*id)
+    pub fn in_line(&self) -> &[Waiting] {
+        match self.shapes.is_empty() {
+            true => self.fresh.as_slice(),
+            false => &[],
+        }
     }
 
-    /// Removes what `next_in_line` gave.
+    /// Removes the first `count` that `in_line` gave.
     #[inline(always)]
-    pub fn advance(&mut self) {
-        self.fresh.pop_front();
+    pub fn advance(&mut self, count: usize) {
+        self.fresh.advance(count);
+    }
+
+    /// Removes all that `in_line` gave.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.fresh.clear();
     }
 
     fn take(&mut self, envelope: Envelope) -> Option<u32> {
         if self.shapes.is_empty() {
             let mut oldest = self.fresh.as_slice().iter().take(SHORT);
-            match oldest.position(|(pattern, _)| pattern.matches(envelope)) {
-                Some(at) => return Some(self.fresh.remove(at).1),
+            match oldest.position(|one| one.has_tag(envelope.tag) && one.admits(envelope.source)) {
+                Some(at) => return Some(self.fresh.remove(at).id),
                 None if self.fresh.as_slice().len() <= SHORT => return None,
                 None => {}
             }
         }
-        self.hash_fresh();
+        self.hash_fresh(envelope.class);
         let shapes = self.shapes.keys();
         let candidates = shapes.filter_map(|shape| self.chains.first(&envelope.seen_as(*shape)));
         let id = candidates.min_by_key(|id| self.hashed[*id as usize].map(|hashed| hashed.rank))?;
@@ -88,8 +143,7 @@ impl Queue {
         Some(id)
     }
 
-    /// False if the receive is not in this queue.
-    fn remove(&mut self, id: u32) -> bool {
+    fn remove(&mut self, id: u32, class: Class) {
         let waiting = self.fresh.as_slice().len();
         let newest = self
             .fresh
@@ -97,19 +151,20 @@ impl Queue {
             .iter()
             .rev()
             .take(SHORT)
-            .position(|(_, other)| *other == id);
+            .position(|other| other.id == id);
         if let Some(from_end) = newest {
             self.fresh.remove(waiting - 1 - from_end);
-            return true;
+            return;
         }
         if waiting > SHORT {
-            self.hash_fresh();
+            self.hash_fresh(class);
         }
-        self.unhash(id)
+        self.unhash(id);
     }
 
-    fn hash_fresh(&mut self) {
-        for &(pattern, id) in self.fresh.as_slice() {
+    fn hash_fresh(&mut self, class: Class) {
+        for waiting in self.fresh.as_slice() {
+            let (pattern, id) = (waiting.pattern(class), waiting.id);
             self.last_rank += 1;
             let rank = self.last_rank;
             self.hashed
@@ -121,10 +176,10 @@ impl Queue {
         self.fresh.clear();
     }
 
-    fn unhash(&mut self, id: u32) -> bool {
+    fn unhash(&mut self, id: u32) {
         let Some(Hashed { pattern, .. }) = self.hashed.get_mut(id as usize).and_then(Option::take)
         else {
-            return false;
+            return;
         };
         self.chains.remove(pattern, id);
         if let Entry::Occupied(mut count) = self.shapes.entry(pattern.shape()) {
@@ -133,6 +188,5 @@ impl Queue {
                 count.remove();
             }
         }
-        true
     }
 }

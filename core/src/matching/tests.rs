@@ -95,7 +95,8 @@ proptest! {
                     let expected = at.map(|at| receives.remove(at).0);
                     let envelope = Envelope::new(from, label);
                     let queue = posted.of(label.class());
-                    let next = queue.next_in_line(envelope).inspect(|_| queue.advance());
+                    let first = queue.in_line().first().filter(|first| first.has_tag(label.tag) && first.admits(from));
+                    let next = first.map(|first| first.id).inspect(|_| queue.advance(1));
                     prop_assert_eq!(next.or_else(|| posted.take(envelope)), expected);
                     if let Some(id) = expected {
                         ids.remove(id as usize);
@@ -106,8 +107,8 @@ proptest! {
                     }
                 }
                 Step::Cancel(at) if !receives.is_empty() => {
-                    let (id, _) = receives.remove(at.index(receives.len()));
-                    posted.remove(id);
+                    let (id, filter) = receives.remove(at.index(receives.len()));
+                    posted.remove(id, filter.class);
                     ids.remove(id as usize);
                 }
                 Step::Restore(at) if !messages.is_empty() => {

@@ -32,7 +32,39 @@ macro_rules! ends {
     }};
 }
 
-/// Copies `len` bytes. The ranges may overlap.
+/// Moves the first, the middle and the last unit, which covers any length of one to three units.
+macro_rules! thirds {
+    ($to:ident, $from:ident, $len:ident, $unit:literal,
+     x86($mov:literal, $x86_class:ident), arm($suffix:literal, $arm_class:ident, $arm:literal)) => {{
+        let (middle, last) = (($len - $unit).div_ceil(2), $len - $unit);
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            concat!($mov, " {a}, [{from}]"),
+            concat!($mov, " {b}, [{from} + {middle}]"),
+            concat!($mov, " {c}, [{from} + {last}]"),
+            concat!($mov, " [{to}], {a}"),
+            concat!($mov, " [{to} + {middle}], {b}"),
+            concat!($mov, " [{to} + {last}], {c}"),
+            to = in(reg) $to, from = in(reg) $from, middle = in(reg) middle, last = in(reg) last,
+            a = out($x86_class) _, b = out($x86_class) _, c = out($x86_class) _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            concat!("ldr", $suffix, " {a", $arm, "}, [{from}]"),
+            concat!("ldr", $suffix, " {b", $arm, "}, [{from}, {middle}]"),
+            concat!("ldr", $suffix, " {c", $arm, "}, [{from}, {last}]"),
+            concat!("str", $suffix, " {a", $arm, "}, [{to}]"),
+            concat!("str", $suffix, " {b", $arm, "}, [{to}, {middle}]"),
+            concat!("str", $suffix, " {c", $arm, "}, [{to}, {last}]"),
+            to = in(reg) $to, from = in(reg) $from, middle = in(reg) middle, last = in(reg) last,
+            a = out($arm_class) _, b = out($arm_class) _, c = out($arm_class) _,
+            options(nostack, preserves_flags),
+        );
+    }};
+}
+
+/// Copies `len` bytes, with no call for up to 48. The ranges may overlap.
 ///
 /// # Safety
 ///
@@ -52,9 +84,34 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
         std::hint::cold_path();
         match len {
             4..8 => ends!(to, from, len, 4, reg, x86("mov", ":e"), arm("", ":w")),
+            17..=48 => thirds!(
+                to,
+                from,
+                len,
+                16,
+                x86("movups", xmm_reg),
+                arm("", vreg, ":q")
+            ),
+            1..4 => thirds!(to, from, len, 1, x86("mov", reg_byte), arm("b", reg, ":w")),
             0 => {}
-            _ => call_memmove(to, from, len),
+            ..=PIECE => call_memmove(to, from, len),
+            _ => copy_long(to, from, len),
         }
+    }
+}
+
+/// Up to this length the C library copies with vector moves.
+const PIECE: usize = 2048;
+/// Past this length its string instruction is the faster, even for lines in another core's cache.
+const LONG: usize = 8192;
+
+#[inline(never)]
+unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) {
+    let overlaps = to.addr().abs_diff(from.addr()) < len;
+    let piece = if len > LONG || overlaps { len } else { PIECE };
+    for at in (0..len).step_by(piece) {
+        // SAFETY: each piece lies inside the ranges that `copy`'s caller vouches for.
+        unsafe { call_memmove(to.add(at), from.add(at), piece.min(len - at)) };
     }
 }
 
@@ -116,6 +173,22 @@ pub(super) fn prefetch_for_write(at: *const u8) {
         asm!("prefetchw [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
         #[cfg(target_arch = "aarch64")]
         asm!("prfm pstl1keep, [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
+    }
+}
+
+/// Gives a reference back, such that a load through it fetches the cache line for writing.
+#[inline(always)]
+pub fn claim<T>(value: &T) -> &T {
+    let mut at = std::ptr::from_ref(value);
+    prefetch_for_write(at.cast());
+    // A load that overtook the prefetch would fetch the line for reading, so its address is held up.
+    // SAFETY: multiplying by one changes nothing, so the pointer is still the reference.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("imul {0}, {0}, 1", "imul {0}, {0}, 1", inout(reg) at, options(nostack, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("mul {0}, {0}, {1}", inout(reg) at, in(reg) 1usize, options(nostack, readonly));
+        &*at
     }
 }
 

@@ -92,7 +92,7 @@ unsafe impl<T: Atomics, const N: usize> Atomics for [T; N] {}
 // SAFETY: as above.
 unsafe impl<T: Atomics> Atomics for [T] {}
 
-/// A structure of atomics at the start of a memory file.
+/// A structure of atomics in a memory file.
 #[derive(Debug)]
 pub struct Mapped<T> {
     mapping: Mapping,
@@ -106,8 +106,17 @@ impl<T: Atomics> Mapped<T> {
     ///
     /// As [`Mapping::sealed`].
     pub fn new(file: impl AsFd) -> io::Result<Self> {
+        Self::at(file, 0)
+    }
+
+    /// Maps a structure that starts on a later page.
+    ///
+    /// # Errors
+    ///
+    /// As [`Mapping::sealed`].
+    pub fn at(file: impl AsFd, offset: u64) -> io::Result<Self> {
         Ok(Self {
-            mapping: Mapping::sealed(file, 0, size_of::<T>())?,
+            mapping: Mapping::sealed(file, offset, size_of::<T>())?,
             holds: PhantomData,
         })
     }

@@ -112,6 +112,12 @@ impl<'a> Payload<'a> {
         prefetch_for_read(self.start);
     }
 
+    /// Starts to fetch the cache line at `offset`, which may lie past the end.
+    #[inline(always)]
+    pub fn prefetch_at(self, offset: usize) {
+        prefetch_for_read(self.start.wrapping_add(offset));
+    }
+
     /// Copies a value off the front, and returns it with the rest.
     #[inline(always)]
     pub fn read<T: FromBytes + IntoBytes>(self) -> Option<(T, Payload<'a>)> {

@@ -10,6 +10,7 @@ use tautline_hw::os::{Interest, Poller, Socket, Verdict, is_readable};
 use tautline_hw::{Address, Loss, LossKind, PeerId, Sink};
 
 use super::Shm;
+use super::baton::Baton;
 use super::handshake::{self, Greeting, Heard, Introduction};
 use super::link::{Link, drain_wake_ups};
 use super::spec::Hello;
@@ -69,6 +70,11 @@ impl Shm {
             let why = format!("shm serves at most {MAX_PEERS} peers an endpoint; disconnect some");
             return Err(Loss::new(LossKind::Limit, why));
         }
+        let id = to.identity().id;
+        let hosts = self.setup.identity.id < id;
+        let baton = hosts.then(|| Baton::host(&self.file, self.seats.vacant_key()));
+        let baton =
+            (baton.transpose()).map_err(|error| Loss::os("mapping memory for it", error))?;
         let seat = self.seats.insert(Some(peer));
         self.last_session = self.last_session.checked_add(1).unwrap_or(1);
         let hello = Hello::new()
@@ -77,10 +83,10 @@ impl Shm {
             .with_seat(seat as u16)
             .with_sleeps(self.setup.sleeps)
             .with_address(own);
-        let id = to.identity().id;
         let link = Link::new(
             &self.segment,
             seat,
+            baton,
             Greeting { id, hello },
             self.setup.identity.secret,
         );

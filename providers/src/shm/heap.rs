@@ -1,4 +1,4 @@
-//! Library memory, carved from the memory file after the segment so that peers can map it.
+//! Library memory, carved from the memory file after the batons so that peers can map it.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,7 +9,8 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 use tautline_hw::shared::{Landing, Mapping};
 
-use super::segment::{self, Segment};
+use super::baton::end_of_batons;
+use super::segment;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Block {
@@ -29,7 +30,7 @@ impl Heap {
     pub fn new() -> Self {
         Self {
             by_address: BTreeMap::new(),
-            end: size_of::<Segment>() as u64,
+            end: end_of_batons(),
         }
     }
 

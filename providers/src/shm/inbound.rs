@@ -1,18 +1,19 @@
-//! Reading one peer's frames out of its segment.
+//! Reading one peer's frames, out of its segment or the baton.
 
 use std::sync::atomic::AtomicU64;
 
-use tautline_hw::shared::Landing;
-use tautline_hw::{PeerId, Sink, lane};
+use tautline_hw::shared::{Landing, Mapped};
+use tautline_hw::{PeerId, Received, Sink, lane};
 
-use super::segment::{Cursor, Segment};
+use super::baton::Baton;
+use super::segment::{Cursor, PAYLOAD_ALIGN, Segment};
 use super::spec::{Marker, Slot};
 
 /// Slots read from one peer before the others get their turn.
 const BUDGET: u64 = 64;
 
-/// How many slots ahead of itself the reader of a run prefetches.
-const LOOKAHEAD: u32 = 6;
+/// How many slots ahead of itself the reader of a lane prefetches.
+const LOOKAHEAD: usize = 6;
 
 /// Why reading stopped, where the link has to act.
 pub(super) enum Interruption {
@@ -20,84 +21,201 @@ pub(super) enum Interruption {
     Garbage,
 }
 
+/// What became of an offer.
+pub(super) enum Offered<R> {
+    Taken(R),
+    /// The next entry is no frame, or was not wanted.
+    Left,
+    Nothing,
+}
+
 #[derive(Debug)]
 pub(super) struct Inbound {
+    pub theirs: Mapped<Segment>,
+    pub baton: Baton,
     pub cursor: Cursor,
-    /// Slots read, in this lane and earlier ones.
+    /// Entries read, from the baton, this lane and earlier ones.
     pub consumed: u64,
 }
 
+/// The entry as a frame, if it is one and its payload is as short as a slot's.
+#[inline(always)]
+fn short_frame(entry: Slot, room: Landing<'_>) -> Option<Received<'_>> {
+    frame(
+        entry,
+        room.take(Slot::PAYLOAD.size)
+            .range(0, entry.length().into()),
+    )
+}
+
+/// The entry as a frame. Its payload is in the `room` that follows it if it fits, or else in the pool.
+#[inline(always)]
+fn any_frame<'a>(entry: Slot, room: Landing<'a>, theirs: &'a Segment) -> Option<Received<'a>> {
+    let (place, len) = (
+        entry.place() as usize * PAYLOAD_ALIGN,
+        entry.length().into(),
+    );
+    frame(
+        entry,
+        room.range(0, len)
+            .or_else(|| Landing::of(&theirs.pool).range(place, len)),
+    )
+}
+
+#[inline(always)]
+fn frame(entry: Slot, payload: Option<Landing<'_>>) -> Option<Received<'_>> {
+    Some(Received {
+        kind: entry.kind(),
+        word: entry.word(),
+        payload: payload
+            .filter(|_| entry.marker() == Marker::FRAME)?
+            .payload(),
+    })
+}
+
+/// Each kind of frame has its own copy of `take`, so that the short one makes no call.
+#[inline(always)]
+fn show<R>(
+    (entry, room, theirs): (Slot, Landing<'_>, &Segment),
+    take: &impl Fn(Received<'_>) -> Option<R>,
+) -> Option<R> {
+    if let Some(frame) = short_frame(entry, room) {
+        return take(frame);
+    }
+    std::hint::cold_path();
+    take(any_frame(entry, room, theirs)?)
+}
+
 impl Inbound {
-    /// Delivers `entry`, which is at the cursor, and what has been published after it.
     #[inline(always)]
-    pub fn deliver(
-        &mut self,
-        entry: Slot,
-        from: PeerId,
-        theirs: &Segment,
-        progress: &AtomicU64,
-        sink: &mut impl Sink,
-    ) -> Result<(), Interruption> {
-        // One short message that someone waits for is spared the loop.
-        let payload = Landing::of(&theirs.slot(self.cursor).payload);
-        if entry.marker() == Marker::FRAME
-            && let Some(inline) = payload.range(0, entry.length().into())
-        {
-            (self.cursor, self.consumed) = (self.cursor.next(), self.consumed + 1);
-            sink.frame(from, entry.kind(), entry.word(), inline.payload());
-            if sink.is_sated() {
-                lane::report_consumed(progress, self.consumed);
-                return Ok(());
-            }
-        }
-        self.deliver_run(from, theirs, progress, sink)
+    pub fn has_arrivals(&self) -> bool {
+        self.theirs.peek(self.cursor).is_some() || self.baton.peek(self.consumed).is_some()
     }
 
+    /// The lane's next entry, unless a frame in the baton comes first.
+    #[inline(always)]
+    fn peek_lane(&self) -> Option<Slot> {
+        // Seeing the entry shows whatever the baton was given before it.
+        let entry = self.theirs.peek(self.cursor)?;
+        self.baton.peek(self.consumed).is_none().then_some(entry)
+    }
+
+    #[inline(always)]
+    fn count(&mut self, entries: u64, progress: &AtomicU64) {
+        self.consumed += entries;
+        lane::report_consumed(progress, self.consumed);
+    }
+
+    /// Shows the next frame to `take`, and consumes it if that gives something. `ready_answer` runs
+    /// if an answer like it would go in the lane.
+    #[inline(always)]
+    pub fn offer<R>(
+        &mut self,
+        progress: &AtomicU64,
+        mut ready_answer: impl FnMut(),
+        take: &impl Fn(Received<'_>) -> Option<R>,
+    ) -> Offered<R> {
+        self.baton.give_time();
+        if let Some(entry) = self.baton.peek(self.consumed) {
+            let Some(taken) = show((entry, self.baton.room(), &self.theirs), take) else {
+                return Offered::Left;
+            };
+            self.baton.take(entry);
+            self.count(1, progress);
+            return Offered::Taken(taken);
+        }
+        let Some(entry) = self.peek_lane() else {
+            self.baton.was_early();
+            return Offered::Nothing;
+        };
+        // A longer payload takes a while to fetch, and the peer would have the slot back by then.
+        let is_short = usize::from(entry.length()) <= Slot::PAYLOAD.size;
+        if is_short && !self.baton.is_held() {
+            ready_answer();
+        }
+        let Some(taken) = show(
+            (entry, self.theirs.slot(self.cursor).room(), &self.theirs),
+            take,
+        ) else {
+            return Offered::Left;
+        };
+        if !is_short {
+            ready_answer();
+        }
+        self.cursor = self.cursor.after(1);
+        self.count(1, progress);
+        Offered::Taken(taken)
+    }
+
+    /// Delivers what has been published.
     #[inline(never)]
-    fn deliver_run(
+    pub fn deliver(
         &mut self,
         from: PeerId,
-        theirs: &Segment,
         progress: &AtomicU64,
         sink: &mut impl Sink,
     ) -> Result<(), Interruption> {
         let end = self.consumed + BUDGET;
-        while self.consumed != end
-            && let cursor = self.cursor
-            && let Some(entry) = theirs.peek(cursor)
-        {
-            let len = usize::from(entry.length());
-            (self.cursor, self.consumed) = (cursor.next(), self.consumed + 1);
-            if entry.marker() != Marker::FRAME {
-                return self.follow(entry.marker(), entry.word(), progress);
-            } else if let Some(inline) = Landing::of(&theirs.slot(cursor).payload).range(0, len) {
-                Landing::of(&theirs.slot(cursor.ahead(LOOKAHEAD)).head)
-                    .payload()
-                    .prefetch();
-                sink.frame(from, entry.kind(), entry.word(), inline.payload());
+        while self.consumed < end {
+            let (entry, room) = if let Some(entry) = self.baton.peek(self.consumed) {
+                self.baton.take(entry);
+                (entry, self.baton.room())
+            } else if let Some(entry) = self.peek_lane() {
+                let cursor = self.cursor;
+                // While the baton is away, any entry of the lane may have to wait for it.
+                if self.baton.is_held()
+                    && let count @ 1.. = sink.run(from, self.short_frames())
+                {
+                    self.cursor = cursor.after(count as u32);
+                    self.count(count as u64, progress);
+                    if sink.is_sated() {
+                        break;
+                    }
+                    continue;
+                }
+                self.cursor = cursor.after(1);
+                (entry, self.theirs.slot(cursor).room())
             } else {
-                let pooled = Landing::of(&theirs.pool).range(entry.place() as usize, len);
-                let pooled = pooled.ok_or(Interruption::Garbage)?;
-                sink.frame(from, entry.kind(), entry.word(), pooled.payload());
-                // The writer may be waiting for the block.
-                lane::report_consumed(progress, self.consumed);
-            }
+                break;
+            };
+            let frame = any_frame(entry, room, &self.theirs);
+            let Some(Received {
+                kind,
+                word,
+                payload,
+            }) = frame
+            else {
+                self.count(1, progress);
+                return self.follow(entry.marker(), entry.word());
+            };
+            sink.frame(from, kind, word, payload);
+            self.count(1, progress);
             if sink.is_sated() {
                 break;
             }
         }
-        lane::report_consumed(progress, self.consumed);
         Ok(())
     }
 
+    /// The lane's short frames from the cursor on, as far as the end of the lap.
+    #[inline(always)]
+    fn short_frames(&self) -> impl Iterator<Item = Received<'_>> + Clone {
+        let cursor = self.cursor;
+        let slots = self.theirs.rest_of_lap(cursor, BUDGET as usize);
+        slots.iter().map_while(
+            #[inline(always)]
+            move |slot| {
+                let entry = slot.peek(cursor)?;
+                Landing::of(slot)
+                    .payload()
+                    .prefetch_at(LOOKAHEAD * Slot::SIZE);
+                short_frame(entry, slot.room())
+            },
+        )
+    }
+
     #[cold]
-    fn follow(
-        &mut self,
-        marker: Marker,
-        word: u64,
-        progress: &AtomicU64,
-    ) -> Result<(), Interruption> {
-        lane::report_consumed(progress, self.consumed);
+    fn follow(&mut self, marker: Marker, word: u64) -> Result<(), Interruption> {
         match marker {
             Marker::WAKE_ME => Err(Interruption::WakeAsked),
             Marker::MOVE_ON => {

@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use tautline_hw::os::Socket;
-use tautline_hw::shared::Mapped;
-use tautline_hw::{Arm, Loss, LossKind, OneSided, PeerId, Remote, Sink, Started, lane};
+use tautline_hw::{
+    Arm, Frame, Loss, LossKind, OneSided, PeerId, Received, Remote, Sink, Started, lane,
+};
 
+use super::baton::Baton;
 use super::connections::Arrival;
 use super::handshake::{self, Greeting, Heard, Introduction};
-use super::inbound::{Inbound, Interruption};
+use super::inbound::{Inbound, Interruption, Offered};
 use super::outbound::{Outbound, Stock};
 use super::reach::Reach;
 use super::segment::{Cursor, Segment};
-use super::spec::limits::MAX_PEERS;
+use super::spec::limits::{BATON_PAYLOAD, MAX_PEERS};
 
 /// How soon to look again when no peer's wake-up can announce what we wait for.
 const RETRY: Duration = Duration::from_millis(1);
@@ -25,7 +27,6 @@ const MAX_WAKE_UPS: usize = 512;
 /// The peer's half, known once its hello has come.
 #[derive(Debug)]
 pub(super) struct Far {
-    segment: Mapped<Segment>,
     inbound: Inbound,
     /// Our place in its tables.
     seat: usize,
@@ -38,6 +39,8 @@ pub(super) struct Far {
 pub(super) struct Link {
     pub outbound: Outbound,
     pub far: Option<Far>,
+    /// The baton, if it is ours to provide, until `far` has it.
+    baton: Option<Baton>,
     /// Its place in our tables.
     pub seat: usize,
     unflushed: bool,
@@ -55,13 +58,20 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(own: &Segment, seat: usize, greeting: Greeting, own_secret: u64) -> Self {
+    pub fn new(
+        own: &Segment,
+        seat: usize,
+        baton: Option<Baton>,
+        greeting: Greeting,
+        own_secret: u64,
+    ) -> Self {
         lane::report_consumed(own.consumed(seat), 0);
         own.partner(seat).store(0, Relaxed);
         own.set_cold(seat, true);
         Self {
             outbound: Outbound::new(own, seat),
             far: None,
+            baton,
             seat,
             unflushed: false,
             consumed_at_review: 0,
@@ -86,11 +96,16 @@ impl Link {
         let Some(cursor) = Cursor::start_of_lane(seat).filter(|_| seat < MAX_PEERS) else {
             return self.end(Loss::misbehaved("a hello with an impossible seat"));
         };
-        match Segment::of_peer(&file) {
-            Ok(segment) => {
+        let baton = self
+            .baton
+            .take()
+            .map_or_else(|| Baton::guest(&file, seat), Ok);
+        match baton.and_then(|baton| Ok((Segment::of_peer(&file)?, baton))) {
+            Ok((theirs, baton)) => {
                 self.far = Some(Far {
-                    segment,
                     inbound: Inbound {
+                        theirs,
+                        baton,
                         cursor,
                         consumed: 0,
                     },
@@ -131,6 +146,20 @@ impl Link {
         }
     }
 
+    /// Publishes a frame if the room already secured is enough.
+    #[inline(always)]
+    pub fn push(&mut self, own: &Segment, frame: Frame<'_>) -> bool {
+        match &mut self.far {
+            Some(Far { inbound, .. })
+                if inbound.baton.is_writable() && frame.payload_len() <= BATON_PAYLOAD =>
+            {
+                self.outbound.pass(&mut inbound.baton, frame);
+                true
+            }
+            _ => self.outbound.push(own, frame),
+        }
+    }
+
     #[inline(always)]
     pub fn sent(&mut self, peer: PeerId, more: bool, unflushed: &mut Vec<PeerId>) {
         if !more {
@@ -153,10 +182,10 @@ impl Link {
         let Some(far) = &self.far else {
             return self.notify_stranger();
         };
-        if far.segment.is_cold(far.seat) {
-            far.segment.ring(far.seat);
+        if far.inbound.theirs.is_cold(far.seat) {
+            far.inbound.theirs.ring(far.seat);
         }
-        if far.sleeps && lane::must_wake(&*far.segment.asleep) {
+        if far.sleeps && lane::must_wake(&*far.inbound.theirs.asleep) {
             self.wake();
         }
     }
@@ -178,22 +207,35 @@ impl Link {
         }
     }
 
+    /// Shows the next frame to `take`, and consumes it if that gives something.
+    #[inline(always)]
+    pub fn offer<R>(
+        &mut self,
+        own: &Segment,
+        take: &impl Fn(Received<'_>) -> Option<R>,
+    ) -> Offered<R> {
+        let Some(Far { inbound, .. }) = &mut self.far else {
+            return Offered::Left;
+        };
+        // An answer often follows, and its slot takes as long to fetch as handling this.
+        let ready_answer = || self.outbound.prefetch(own);
+
+        inbound.offer(own.consumed(self.seat), ready_answer, take)
+    }
+
     #[inline(always)]
     pub fn drain(&mut self, peer: PeerId, own: &Segment, sink: &mut impl Sink) -> bool {
-        let Some(far) = &mut self.far else {
+        let Some(Far { inbound, .. }) = &mut self.far else {
             return false;
         };
-        let Some(entry) = far.segment.peek(far.inbound.cursor) else {
+        if !inbound.has_arrivals() {
             self.outbound.prepare(own);
             return false;
-        };
-        // A reply like the message often follows, and its lines take as long to fetch as handling this.
-        self.outbound.prefetch(own, entry.length().into());
-        let progress = own.consumed(self.seat);
-        if let Err(why) = far
-            .inbound
-            .deliver(entry, peer, &far.segment, progress, sink)
-        {
+        }
+        if !inbound.baton.is_held() {
+            self.outbound.prefetch(own);
+        }
+        if let Err(why) = inbound.deliver(peer, own.consumed(self.seat), sink) {
             self.interrupted(why);
         }
         true
@@ -219,9 +261,11 @@ impl Link {
         }
     }
 
+    #[inline(always)]
     pub fn has_arrivals(&self) -> bool {
-        let far = self.far.as_ref();
-        far.is_some_and(|far| far.segment.peek(far.inbound.cursor).is_some())
+        self.far
+            .as_ref()
+            .is_some_and(|far| far.inbound.has_arrivals())
     }
 
     pub fn read_since_last_asked(&mut self) -> bool {
@@ -231,15 +275,17 @@ impl Link {
 
     fn consumed_by_peer(&self) -> Option<u64> {
         let far = self.far.as_ref()?;
-        let consumed = lane::consumed(far.segment.consumed(far.seat));
+        let consumed = lane::consumed(far.inbound.theirs.consumed(far.seat));
         // If its call crossed our redial, it is reading our last connection, and will soon end.
-        (far.segment.partner(far.seat).load(Relaxed) >= self.session).then_some(consumed)
+        (far.inbound.theirs.partner(far.seat).load(Relaxed) >= self.session).then_some(consumed)
     }
 
     pub fn reclaim(&mut self, stock: &mut Stock) {
-        if let Some(consumed) = self.consumed_by_peer()
-            && !self.outbound.reclaim(consumed, stock)
-        {
+        let (Some(consumed), Some(far)) = (self.consumed_by_peer(), &mut self.far) else {
+            return;
+        };
+        far.inbound.baton.agree();
+        if !self.outbound.reclaim(consumed, stock) {
             self.end(Loss::misbehaved("an impossible count of slots read"));
         }
     }
@@ -291,7 +337,9 @@ impl Link {
     #[inline]
     pub fn one_sided(&mut self, remote: Remote, offset: u64, operation: OneSided<'_>) -> Started {
         match &mut self.far {
-            Some(far) => far.reach.perform(&far.segment, remote, offset, operation),
+            Some(far) => far
+                .reach
+                .perform(&far.inbound.theirs, remote, offset, operation),
             None => Started::Refused,
         }
     }

@@ -6,7 +6,8 @@ use std::ops::Range;
 use tautline_hw::Frame;
 use tautline_hw::shared::Landing;
 
-use super::segment::{Cursor, Segment};
+use super::baton::Baton;
+use super::segment::{Cursor, PAYLOAD_ALIGN, Segment};
 use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
 use super::spec::{Marker, Slot};
 
@@ -14,12 +15,8 @@ use super::spec::{Marker, Slot};
 const MARKER_SLOTS: u64 = 2;
 /// How many slots ahead of itself the writer prefetches.
 const LOOKAHEAD: u32 = 4;
-/// More than this would only delay reading the message that has come.
-const MAX_PREFETCH: usize = 1024;
 /// A processor drops prefetches that come faster than it can serve them.
-const LINES_PER_IDLE_POLL: usize = 2;
-/// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
-const PAYLOAD_ALIGN: usize = 2 * CACHE_LINE;
+const LINES_PER_IDLE_POLL: usize = 6;
 const CACHE_LINE: usize = 64;
 
 /// The wide lanes and blocks that nobody holds.
@@ -91,7 +88,7 @@ pub(super) struct Outbound {
     pub blocked: bool,
     seat: usize,
     lane: usize,
-    /// Slots written in earlier lanes.
+    /// Entries written in earlier lanes and in the baton.
     base: u64,
     consumed: u64,
     /// Oldest first. The newest is needed until everything has been consumed.
@@ -131,38 +128,23 @@ impl Outbound {
         self.index < self.limit && len <= Slot::PAYLOAD.size.max(self.end - self.free)
     }
 
-    /// Publishes a frame if the room already secured is enough.
+    /// Publishes a frame in the lane, if the room already secured is enough.
     #[inline(always)]
     pub fn push(&mut self, segment: &Segment, frame: Frame<'_>) -> bool {
-        if self.index >= self.limit {
+        let (cursor, index) = (self.cursor, self.index);
+        if index >= self.limit {
             return false;
         }
-        let (len, cursor, index) = (frame.payload_len(), self.cursor, self.index);
-        let mut entry = Slot::new()
-            .with_kind(frame.kind)
-            .with_length(len as u16)
-            .with_word(frame.word);
-        if len <= Slot::PAYLOAD.size {
-            frame.copy_to(Landing::of(&segment.slot(cursor).payload));
-        } else if len <= self.end - self.free {
-            std::hint::cold_path();
-            let place = Landing::of(&segment.pool).skip(self.free);
-            if frame.kind == Frame::STREAM
-                && frame.word == Frame::PAST_CACHES
-                && frame.head.is_empty()
-            {
-                place.copy_past_caches(frame.body);
-            } else {
-                frame.copy_to(place);
-            }
-            entry = entry.with_place(self.free as u32);
-            self.free += len.next_multiple_of(PAYLOAD_ALIGN);
-            self.likely_next = self.free..self.end.min(self.free + len);
+        let mut entry = describe(frame);
+        if frame.payload_len() <= Slot::PAYLOAD.size {
+            frame.copy_to(segment.slot(cursor).room());
+        } else if let Some(place) = self.store(segment, frame) {
+            entry = entry.with_place(place);
         } else {
             return false;
         }
         segment.publish(cursor, entry);
-        (self.cursor, self.index) = (cursor.next(), index + 1);
+        (self.cursor, self.index) = (cursor.after(1), index + 1);
         // In a burst, the reader has left this slot and will not be looking at it yet.
         if index >= self.burst_from {
             Landing::of(&segment.slot(cursor.ahead(LOOKAHEAD)).head).prefetch();
@@ -170,15 +152,38 @@ impl Outbound {
         true
     }
 
-    /// Starts to take over the cache lines that a frame of `len` bytes would be written to.
+    /// Publishes a frame that fits a baton, in one that is writable.
     #[inline(always)]
-    pub fn prefetch(&mut self, segment: &Segment, len: usize) {
+    pub fn pass(&mut self, baton: &mut Baton, frame: Frame<'_>) {
+        frame.copy_to(baton.room());
+        baton.pass(describe(frame), self.written());
+        self.base += 1;
+    }
+
+    /// Copies a payload to the pool if there is room, and gives its place.
+    #[inline(always)]
+    fn store(&mut self, segment: &Segment, frame: Frame<'_>) -> Option<u32> {
+        let (start, len) = (self.free, frame.payload_len());
+        if len > self.end - start {
+            return None;
+        }
+        let place = Landing::of(&segment.pool).skip(start);
+        if frame.kind == Frame::STREAM && frame.word == Frame::PAST_CACHES && frame.head.is_empty()
+        {
+            place.copy_past_caches(frame.body);
+        } else {
+            frame.copy_to(place);
+        }
+        self.free += len.next_multiple_of(PAYLOAD_ALIGN);
+        self.likely_next = self.free..self.end.min(self.free + len);
+        Some((start / PAYLOAD_ALIGN) as u32)
+    }
+
+    /// Starts to take over the slot that an answer would be written to.
+    #[inline(always)]
+    pub fn prefetch(&mut self, segment: &Segment) {
         self.burst_from = self.index + 1;
         Landing::of(&segment.slot(self.cursor).head).prefetch();
-        if len > Slot::PAYLOAD.size {
-            std::hint::cold_path();
-            self.prefetch_pool(segment, len);
-        }
     }
 
     /// Uses an idle poll to take over a few lines of the pool, so that the next copy need not wait.
@@ -191,19 +196,12 @@ impl Outbound {
         }
     }
 
-    #[inline(never)]
-    fn prefetch_pool(&self, segment: &Segment, len: usize) {
-        let next = Landing::of(&segment.pool).take(self.end).skip(self.free);
-        for at in (0..next.len().min(len).min(MAX_PREFETCH)).step_by(CACHE_LINE) {
-            next.skip(at).prefetch();
-        }
-    }
-
     fn publish(&mut self, segment: &Segment, entry: Slot) {
         segment.publish(self.cursor, entry);
-        (self.cursor, self.index) = (self.cursor.next(), self.index + 1);
+        (self.cursor, self.index) = (self.cursor.after(1), self.index + 1);
     }
 
+    #[inline(always)]
     fn written(&self) -> u64 {
         self.base + self.index
     }
@@ -219,8 +217,9 @@ impl Outbound {
             return false;
         }
         self.consumed = consumed;
-        self.limit =
-            consumed.saturating_sub(self.base) + u64::from(self.cursor.slots()) - MARKER_SLOTS;
+        // An unread baton makes the reader seem a slot further behind than it is.
+        let room = u64::from(self.cursor.slots()) - MARKER_SLOTS;
+        self.limit = self.limit.max(consumed.saturating_sub(self.base) + room);
         let idle = consumed == self.written();
         while let Some(block) = self
             .blocks
@@ -315,6 +314,12 @@ impl Outbound {
             .lanes
             .extend((self.lane != self.seat).then_some(self.lane));
     }
+}
+
+#[inline(always)]
+fn describe(frame: Frame<'_>) -> Slot {
+    let entry = Slot::new().with_kind(frame.kind).with_word(frame.word);
+    entry.with_length(frame.payload_len() as u16)
 }
 
 fn own_lane(number: usize) -> Cursor {

@@ -10,8 +10,9 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tautline_hw::lane;
-use tautline_hw::shared::{Atomics, Mapped};
+use tautline_hw::shared::{Atomics, Landing, Mapped};
 
+use super::baton::end_of_batons;
 use super::spec::limits::{
     BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_FRAME, MAX_PEERS, MAX_STREAM_FRAME, NARROW_SLOTS,
     WIDE_LANES, WIDE_SLOTS,
@@ -24,6 +25,8 @@ const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
 /// The number of slots, rounded up to a power of two.
 const LAP: u32 = (NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS).next_power_of_two() as u32;
 
+/// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
+pub(super) const PAYLOAD_ALIGN: usize = 2 * Slot::SIZE;
 pub(super) const BELL_BITS: usize = u64::BITS as usize;
 
 /// A word with two cache lines to itself, since processors fetch lines in pairs.
@@ -48,6 +51,27 @@ pub(super) struct SlotWords {
 }
 
 const _: () = assert!(size_of::<SlotWords>() == Slot::SIZE);
+
+// SAFETY: every field is made of atomics.
+unsafe impl Atomics for SlotWords {}
+
+impl SlotWords {
+    #[inline(always)]
+    pub fn room(&self) -> Landing<'_> {
+        Landing::of(&self.payload)
+    }
+
+    /// Its entry of the cursor's lap, once that has been published.
+    #[inline(always)]
+    pub fn peek(&self, cursor: Cursor) -> Option<Slot> {
+        lane::peek::<Lane, _, _>(&self.head, cursor.at.into(), LAP)
+    }
+
+    /// Readies the slot for its first lap.
+    pub fn clear(&self) {
+        self.head[0].store(0, Relaxed);
+    }
+}
 
 /// Peers write only `asleep` and `bell`, and the worst that garbage there costs is a wake-up.
 #[derive(Debug)]
@@ -81,10 +105,17 @@ impl Segment {
         &self.slots[(cursor.at % LAP) as usize]
     }
 
+    /// Up to `most` slots from the cursor on, without wrapping.
+    #[inline(always)]
+    pub fn rest_of_lap(&self, cursor: Cursor, most: usize) -> &[SlotWords] {
+        let left = cursor.slots() - (cursor.at & cursor.mask);
+        &self.slots[(cursor.at % LAP) as usize..][..most.min(left as usize)]
+    }
+
     /// The entry at the cursor, once it has been published.
     #[inline(always)]
     pub fn peek(&self, cursor: Cursor) -> Option<Slot> {
-        lane::peek::<Lane, _, _>(&self.slot(cursor).head, cursor.at.into(), LAP)
+        self.slot(cursor).peek(cursor)
     }
 
     #[inline(always)]
@@ -131,7 +162,7 @@ impl Segment {
     /// Readies a lane for its first lap. Publishing the way into it orders these stores.
     pub fn clear(&self, lane: Cursor) {
         for step in 0..lane.slots() {
-            self.slot(lane.ahead(step)).head[0].store(0, Relaxed);
+            self.slot(lane.ahead(step)).clear();
         }
     }
 }
@@ -161,13 +192,15 @@ impl Cursor {
         })
     }
 
+    #[inline(always)]
     pub fn slots(self) -> u32 {
         self.mask + 1
     }
 
+    /// `steps` must be at least one, and no more than is left of the lap.
     #[inline(always)]
-    pub fn next(self) -> Self {
-        let mut at = self.at + 1;
+    pub fn after(self, steps: u32) -> Self {
+        let mut at = self.at + steps;
         if at & self.mask == 0 {
             std::hint::cold_path();
             at = (at - self.slots()) ^ LAP;
@@ -186,7 +219,7 @@ impl Cursor {
 /// The file has no name, so it needs no room in `/dev/shm` and ends with its last user.
 pub(super) fn create_file() -> io::Result<OwnedFd> {
     let file = memfd_create(c"tautline", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    grow(&file, size_of::<Segment>() as u64)?;
+    grow(&file, end_of_batons())?;
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
     Ok(file)
 }
