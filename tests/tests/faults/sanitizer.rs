@@ -13,7 +13,7 @@ fn receive_into_freed_memory() {
     let receive = unsafe { to.post_recv_raw(1, &[freed]) };
     let peer = from.peer(&to.address()).unwrap();
     let _ = from.post_send(peer, 1, vec![1; len]);
-    eventually(|| {
+    let _ = eventually(|| {
         from.progress();
         to.progress();
         to.test(receive)
