@@ -14,6 +14,7 @@ mod inbound;
 mod link;
 mod outbound;
 mod reach;
+mod restraint;
 mod segment;
 
 /// What `specs/shm.toml` generates.
@@ -284,9 +285,13 @@ unsafe impl Transport for Shm {
         let mut moved = false;
         for at in 0..self.hot.len() {
             let peer = self.hot[at];
-            if let Some(link) = self.links.get_mut(peer)
-                && link.drain(peer, &self.segment, sink)
-            {
+            let Some(link) = self.links.get_mut(peer) else {
+                continue;
+            };
+            if at == 0 {
+                link.give_time();
+            }
+            if link.drain(peer, &self.segment, sink) {
                 self.hot.swap(0, at);
                 moved = true;
             }

@@ -94,7 +94,7 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
             ),
             1..4 => thirds!(to, from, len, 1, x86("mov", reg_byte), arm("b", reg, ":w")),
             0 => {}
-            ..=PIECE => call_memmove(to, from, len),
+            49..=PIECE => call_memmove(to, from, len),
             _ => copy_long(to, from, len),
         }
     }

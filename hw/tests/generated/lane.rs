@@ -91,6 +91,39 @@ fn entries_arrive_whole_and_in_order_across_a_wrap() {
     });
 }
 
+/// A ring of one slot that two sides write in turn, as `shm` uses it beside a lane.
+#[test]
+fn a_baton_is_seen_before_the_lane_s_next_entry_and_comes_back_whole() {
+    loom::model(|| {
+        let (lane, baton) = (Arc::new(Ring::default()), Arc::new(Ring::default()));
+        let pass = |baton: &Ring, lap| {
+            // SAFETY: the checker verifies that nothing races with this.
+            baton.payloads[0].with_mut(|payload| unsafe { *payload += 1 });
+            lane::publish::<Lane, _, _>(&baton.heads[0], Slot::new(), lap, 1);
+        };
+        let is_back =
+            |baton: &Ring, lap| lane::peek::<Lane, _, _>(&baton.heads[0], lap, 1).is_some();
+        let host = thread::spawn({
+            let (lane, baton) = (Arc::clone(&lane), Arc::clone(&baton));
+            move || {
+                pass(&baton, 0);
+                lane.write(0);
+                while !is_back(&baton, 1) {
+                    thread::yield_now();
+                }
+                // SAFETY: as above.
+                baton.payloads[0].with(|payload| unsafe { *payload })
+            }
+        });
+        while !lane.read(0) {
+            thread::yield_now();
+        }
+        assert!(is_back(&baton, 0), "the lane overtook the baton");
+        pass(&baton, 1);
+        assert_eq!(host.join().unwrap(), 2);
+    });
+}
+
 #[test]
 fn a_reader_that_goes_to_sleep_sees_the_entry_or_is_woken() {
     loom::model(|| {

@@ -10,36 +10,22 @@
 use std::hint::spin_loop;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::AtomicU64;
 
 use rustix::param::page_size;
 use tautline_hw::lane;
-use tautline_hw::shared::{Atomics, Landing, Mapped, claim};
+use tautline_hw::shared::{Landing, Mapped, claim};
 
+use super::restraint::Restraint;
 use super::segment::{Segment, SlotWords};
-use super::spec::limits::{BATON_PAYLOAD, MAX_PEERS, NARROW_SLOTS, WIDE_SLOTS};
+use super::spec::limits::{MAX_PEERS, NARROW_SLOTS, WIDE_SLOTS};
 use super::spec::{Lane, Slot};
 
 /// The first lap of the ring is the host's to write, and the second the guest's.
 const HOST_LAP: u64 = 0;
 const GUEST_LAP: u64 = 1;
 
-/// About how long a peer takes to fetch the line and answer at once.
-const ANSWER_PAUSES: u32 = 2;
-
 // The reader is never so far behind that it could take one frame's number for another's.
 const _: () = assert!(1 << Slot::NUMBER.width > 4 * (WIDE_SLOTS + NARROW_SLOTS));
-
-#[derive(Debug)]
-#[repr(C)]
-struct Lines {
-    slot: SlotWords,
-    /// A payload runs on into this line.
-    rest: [AtomicU64; (BATON_PAYLOAD - Slot::PAYLOAD.size).div_ceil(size_of::<u64>())],
-}
-
-// SAFETY: every field is made of atomics.
-unsafe impl Atomics for Lines {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -51,14 +37,11 @@ enum State {
 
 #[derive(Debug)]
 pub(super) struct Baton {
-    line: Mapped<Lines>,
-    /// Whether the last payload that was read ran on into the second line.
-    was_long: bool,
+    line: Mapped<SlotWords>,
     /// The lap that this side reads.
     lap: u64,
     state: State,
-    /// How many more answers are given time before the first look.
-    restraint: u8,
+    restraint: Restraint,
     /// Whether the peer is known to read this connection, and not an earlier one.
     is_agreed: bool,
 }
@@ -77,7 +60,7 @@ impl Baton {
     /// The side in whose file it lies holds it first.
     pub fn host(own_file: impl AsFd, seat: usize) -> io::Result<Self> {
         let baton = Self::map(own_file, seat, GUEST_LAP)?;
-        baton.line.slot.clear();
+        baton.line.clear();
         Ok(baton)
     }
 
@@ -89,13 +72,13 @@ impl Baton {
         Ok(Self {
             line: Mapped::at(file, offset(seat))?,
             lap,
-            was_long: false,
+
             state: if lap == GUEST_LAP {
                 State::Held
             } else {
                 State::Away
             },
-            restraint: 0,
+            restraint: Restraint::default(),
             is_agreed: false,
         })
     }
@@ -116,31 +99,21 @@ impl Baton {
 
     #[inline(always)]
     pub fn room(&self) -> Landing<'_> {
-        Landing::of(&*self.line)
-            .skip(Slot::PAYLOAD.offset)
-            .take(BATON_PAYLOAD)
+        self.line.room()
     }
 
-    /// Precedes a wait. A look that came before the answer is written would take the line from its
-    /// writer, and cost two more crossings.
+    /// Precedes each look. After a pass, it gives the peer time to answer.
     #[inline(always)]
     pub fn give_time(&mut self) {
-        if self.state != State::Passed || self.restraint == 0 {
-            return;
-        }
-        (self.state, self.restraint) = (State::Away, self.restraint - 1);
-        (0..ANSWER_PAUSES).for_each(|_| spin_loop());
-        if self.was_long {
-            spin_loop();
-            // Only once, or the two lines would take turns at being away from their writer.
-            Landing::of(&self.line.rest).prefetch();
+        if self.state == State::Passed {
+            self.state = State::Away;
+            (0..self.restraint.begin_wait()).for_each(|_| spin_loop());
         }
     }
 
-    /// Follows a look that found nothing. Answers that are always there already get no time.
     #[inline(always)]
-    pub fn was_early(&mut self) {
-        self.restraint = u8::MAX;
+    pub fn found_nothing(&mut self) {
+        self.restraint.found_nothing();
     }
 
     /// The peer's frame, if it is the one that follows `consumed` others.
@@ -150,14 +123,13 @@ impl Baton {
             return None;
         }
         let number = Slot::new().with_number(consumed as u16).number();
-        lane::peek::<Lane, _, _>(claim(&self.line.slot.head), self.lap, 1)
+        lane::peek::<Lane, _, _>(claim(&self.line.head), self.lap, 1)
             .filter(|entry| entry.number() == number)
     }
 
     /// Follows the reading of what `peek` gave.
     #[inline(always)]
-    pub fn take(&mut self, entry: Slot) {
-        self.was_long = (Slot::PAYLOAD.size + 1..=BATON_PAYLOAD).contains(&entry.length().into());
+    pub fn take(&mut self) {
         self.state = State::Held;
     }
 
@@ -165,7 +137,8 @@ impl Baton {
     #[inline(always)]
     pub fn pass(&mut self, entry: Slot, written: u64) {
         let entry = entry.with_number(written as u16);
-        lane::publish::<Lane, _, _>(&self.line.slot.head, entry, self.lap ^ 1, 1);
+        lane::publish::<Lane, _, _>(&self.line.head, entry, self.lap ^ 1, 1);
         self.state = State::Passed;
+        self.restraint.passed();
     }
 }

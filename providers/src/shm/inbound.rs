@@ -38,27 +38,19 @@ pub(super) struct Inbound {
     pub consumed: u64,
 }
 
-/// The entry as a frame, if it is one and its payload is as short as a slot's.
+/// The entry as a frame, if it is one and its payload is in its slot's `room`.
 #[inline(always)]
 fn short_frame(entry: Slot, room: Landing<'_>) -> Option<Received<'_>> {
-    frame(
-        entry,
-        room.take(Slot::PAYLOAD.size)
-            .range(0, entry.length().into()),
-    )
+    frame(entry, room.range(0, entry.length().into()))
 }
 
-/// The entry as a frame. Its payload is in the `room` that follows it if it fits, or else in the pool.
+/// As [`short_frame`], with the payload in the pool.
 #[inline(always)]
-fn any_frame<'a>(entry: Slot, room: Landing<'a>, theirs: &'a Segment) -> Option<Received<'a>> {
-    let (place, len) = (
-        entry.place() as usize * PAYLOAD_ALIGN,
-        entry.length().into(),
-    );
+fn pooled_frame(entry: Slot, theirs: &Segment) -> Option<Received<'_>> {
+    let place = entry.place() as usize * PAYLOAD_ALIGN;
     frame(
         entry,
-        room.range(0, len)
-            .or_else(|| Landing::of(&theirs.pool).range(place, len)),
+        Landing::of(&theirs.pool).range(place, entry.length().into()),
     )
 }
 
@@ -83,7 +75,7 @@ fn show<R>(
         return take(frame);
     }
     std::hint::cold_path();
-    take(any_frame(entry, room, theirs)?)
+    take(pooled_frame(entry, theirs)?)
 }
 
 impl Inbound {
@@ -117,15 +109,18 @@ impl Inbound {
     ) -> Offered<R> {
         self.baton.give_time();
         if let Some(entry) = self.baton.peek(self.consumed) {
-            let Some(taken) = show((entry, self.baton.room(), &self.theirs), take) else {
+            let Some(frame) = short_frame(entry, self.baton.room()) else {
                 return Offered::Left;
             };
-            self.baton.take(entry);
+            let Some(taken) = take(frame) else {
+                return Offered::Left;
+            };
+            self.baton.take();
             self.count(1, progress);
             return Offered::Taken(taken);
         }
         let Some(entry) = self.peek_lane() else {
-            self.baton.was_early();
+            self.baton.found_nothing();
             return Offered::Nothing;
         };
         // A longer payload takes a while to fetch, and the peer would have the slot back by then.
@@ -158,7 +153,7 @@ impl Inbound {
         let end = self.consumed + BUDGET;
         while self.consumed < end {
             let (entry, room) = if let Some(entry) = self.baton.peek(self.consumed) {
-                self.baton.take(entry);
+                self.baton.take();
                 (entry, self.baton.room())
             } else if let Some(entry) = self.peek_lane() {
                 let cursor = self.cursor;
@@ -178,7 +173,7 @@ impl Inbound {
             } else {
                 break;
             };
-            let frame = any_frame(entry, room, &self.theirs);
+            let frame = short_frame(entry, room).or_else(|| pooled_frame(entry, &self.theirs));
             let Some(Received {
                 kind,
                 word,

@@ -17,7 +17,8 @@ use super::inbound::{Inbound, Interruption, Offered};
 use super::outbound::{Outbound, Stock};
 use super::reach::Reach;
 use super::segment::{Cursor, Segment};
-use super::spec::limits::{BATON_PAYLOAD, MAX_PEERS};
+use super::spec::Slot;
+use super::spec::limits::MAX_PEERS;
 
 /// How soon to look again when no peer's wake-up can announce what we wait for.
 const RETRY: Duration = Duration::from_millis(1);
@@ -151,7 +152,7 @@ impl Link {
     pub fn push(&mut self, own: &Segment, frame: Frame<'_>) -> bool {
         match &mut self.far {
             Some(Far { inbound, .. })
-                if inbound.baton.is_writable() && frame.payload_len() <= BATON_PAYLOAD =>
+                if inbound.baton.is_writable() && frame.payload_len() <= Slot::PAYLOAD.size =>
             {
                 self.outbound.pass(&mut inbound.baton, frame);
                 true
@@ -224,11 +225,19 @@ impl Link {
     }
 
     #[inline(always)]
+    pub fn give_time(&mut self) {
+        if let Some(far) = &mut self.far {
+            far.inbound.baton.give_time();
+        }
+    }
+
+    #[inline(always)]
     pub fn drain(&mut self, peer: PeerId, own: &Segment, sink: &mut impl Sink) -> bool {
         let Some(Far { inbound, .. }) = &mut self.far else {
             return false;
         };
         if !inbound.has_arrivals() {
+            inbound.baton.found_nothing();
             self.outbound.prepare(own);
             return false;
         }

@@ -152,7 +152,7 @@ impl Outbound {
         true
     }
 
-    /// Publishes a frame that fits a baton, in one that is writable.
+    /// Publishes a frame that fits a slot, in a baton that is writable.
     #[inline(always)]
     pub fn pass(&mut self, baton: &mut Baton, frame: Frame<'_>) {
         frame.copy_to(baton.room());

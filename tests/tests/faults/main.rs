@@ -1,6 +1,7 @@
 //! Peers that die, stop, flood and lie. Those in `lab` need root, memory or minutes, and run from
 //! the lab's `faults` suite.
 
+mod answers;
 mod connections;
 mod containers;
 mod deadlines;
