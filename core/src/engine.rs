@@ -44,6 +44,7 @@ use self::loopback::Loopback;
 use self::ops::Ops;
 use self::peers::Peers;
 use self::windows::Windows;
+use crate::line::Line;
 use crate::matching::Posted;
 use crate::{Counters, Error, Event, Peer, Result};
 
@@ -66,7 +67,7 @@ pub(crate) struct State {
     /// Operations that are over but for closing their memory.
     concealing: Vec<OpId>,
     /// Finished operations that are reported as events.
-    pub finished: VecDeque<OpId>,
+    pub finished: Line<OpId>,
     pub peer_events: VecDeque<Event>,
     /// Each peer's first failure that nobody waited for, for its next flush.
     unreported: VecDeque<(Peer, Error)>,
@@ -146,7 +147,7 @@ impl<T: Transport> Engine<T> {
             windows: Windows::default(),
             attention: Vec::new(),
             concealing: Vec::new(),
-            finished: VecDeque::new(),
+            finished: Line::default(),
             peer_events: VecDeque::new(),
             unreported: VecDeque::new(),
             deserted: None,

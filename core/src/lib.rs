@@ -59,6 +59,7 @@ mod debug;
 mod endpoint;
 mod engine;
 mod error;
+mod line;
 mod links;
 mod matching;
 mod message;

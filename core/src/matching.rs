@@ -6,7 +6,6 @@
 
 #![forbid(unsafe_code)]
 
-mod line;
 mod list;
 mod posted;
 #[cfg(test)]

@@ -104,7 +104,13 @@ impl Member {
         fn apart<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        catch_unwind(AssertUnwindSafe(|| apart(work))).unwrap_or_else(|_| {
+        self.shield_in_place(|| apart(work), if_panicked)
+    }
+
+    /// As [`Member::shield`], for work so short that a call would show.
+    #[inline(always)]
+    fn shield_in_place<T>(&self, work: impl FnOnce() -> T, if_panicked: T) -> T {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
             self.gate.mark_broken();
             if_panicked
         })

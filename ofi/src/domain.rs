@@ -6,6 +6,7 @@ mod memory;
 mod messages;
 mod operations;
 mod outputs;
+mod pending;
 mod vector;
 
 use std::sync::{Arc, Weak};
@@ -21,7 +22,7 @@ pub use self::endpoint::Endpoint;
 pub use self::memory::Place;
 pub use self::messages::Tag;
 pub use self::operations::{Call, Session};
-pub use self::outputs::{Counter, Entries, Entry, Outputs};
+pub use self::outputs::{Counter, Entries, Entry, Outputs, Reader};
 pub use self::vector::Vector;
 use crate::bell::Bell;
 use crate::status::{Status, ensure};
@@ -74,15 +75,28 @@ impl Domain {
     #[inline(always)]
     pub fn progress(&mut self) {
         self.rouse();
-        self.progress_quietly();
+        self.progress_each(|session| session.progress());
+    }
+
+    /// As [`Domain::progress`], for a reader that takes entries before they are queued.
+    #[inline(always)]
+    pub fn progress_for(&mut self, reader: &mut impl Reader) {
+        self.rouse();
+        self.progress_each(
+            #[inline(always)]
+            |session| match reader.has_room() && session.outputs.queues[reader.queue()].is_empty() {
+                true => session.progress_for(reader),
+                false => session.progress(),
+            },
+        );
     }
 
     #[inline(always)]
-    fn progress_quietly(&mut self) -> bool {
+    fn progress_each(&mut self, mut progress: impl FnMut(&mut Session<'_>) -> bool) -> bool {
         let mut moved = false;
         for (_, endpoint) in &mut self.endpoints {
             if let Some(mut session) = endpoint.session(&mut self.outputs, &mut self.vectors) {
-                moved |= session.progress();
+                moved |= progress(&mut session);
             }
         }
         self.idle_polls = if moved {
@@ -120,7 +134,7 @@ impl Domain {
     pub fn arm(&mut self, bell: &Arc<Bell>, is_met: impl Fn(&Outputs) -> bool) -> bool {
         self.sleepers.retain(|other| !Arc::ptr_eq(other, bell));
         bell.hush();
-        let moved = self.progress_quietly();
+        let moved = self.progress_each(|session| session.progress());
         let mut endpoints = self.endpoints.iter_mut();
         // If all goes well, the endpoints are ready again for the other sleepers too.
         let may_sleep = !moved && endpoints.all(|(_, one)| one.arm()) && !is_met(&self.outputs);

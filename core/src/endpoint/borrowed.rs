@@ -6,7 +6,7 @@ use tautline_hw::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;
-use crate::engine::{Caught, Engine, OpId, STALE_TICKET};
+use crate::engine::{Caught, Engine, OpId, Report, STALE_TICKET};
 use crate::{Error, Message, Result};
 
 /// Past its deadline, a transfer goes on for as long as it moves at least this often.
@@ -77,7 +77,7 @@ impl<T: Transport> Endpoint<T> {
     pub(super) fn catch(&mut self, id: OpId) -> Option<Caught> {
         let patience = self.patience()?;
         let guard = Unwinding(self, id);
-        let caught = guard.0.engine.catch(id, patience);
+        let caught = guard.0.engine.catch(id, Report::Ticket, patience);
         std::mem::forget(guard);
         caught
     }

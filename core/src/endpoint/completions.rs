@@ -15,6 +15,15 @@ use crate::{Buffer, Error, Gone, Message, Peer, Result};
 #[must_use = "wait for it, enqueue it or detach it"]
 pub struct Ticket(pub(super) OpId);
 
+impl Ticket {
+    /// A small number for indexing a table. It is given out again once the operation's end has been
+    /// collected.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0.index as usize
+    }
+}
+
 /// How a posted operation ended.
 #[derive(Debug)]
 #[must_use = "the operation may have failed: look at `result`"]
@@ -64,7 +73,8 @@ pub(super) fn pop_event(state: &mut State) -> Option<Event> {
     {
         return Some(arrived);
     }
-    while let Some(id) = state.finished.pop_front() {
+    while let Some(id) = state.finished.front() {
+        state.finished.advance(1);
         let context = state.ops.context(id);
         if let Some(completion) = state.ops.collect(id) {
             return Some(Event::Done {
@@ -146,7 +156,7 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Has the operation's end reported as an [`Event::Done`] with this `context`.
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(&mut self, ticket: Ticket, context: u64) {
         self.engine.state.redirect(ticket.0, Report::Event, context);
     }
@@ -164,11 +174,34 @@ impl<T: Transport> Endpoint<T> {
     #[inline(always)]
     pub fn take_success(&mut self) -> Option<(u64, Message)> {
         let state = &mut self.engine.state;
-        let id = *state.finished.front()?;
+        let id = state.finished.front()?;
         let context = state.ops.context(id);
         let message = state.ops.collect_plain(id)?;
-        state.finished.pop_front();
+        state.finished.advance(1);
         Some((context, message))
+    }
+
+    /// As [`Endpoint::take_success`]. If no event is waiting, it also looks once for the message of
+    /// a lone receive, which is the quickest way to learn of an answer. That is not enough to keep
+    /// the endpoint going, so follow `None` with [`Endpoint::progress`].
+    #[inline(always)]
+    pub fn catch_success(&mut self) -> Option<(u64, Message)> {
+        if !self.engine.state.finished.is_empty() {
+            return self.take_success();
+        }
+        let id = self
+            .engine
+            .state
+            .lone_receive()
+            .filter(|_| self.waiter.may_rush())?;
+        let caught = self.engine.catch(id, Report::Event, 0)?;
+        let state = &mut self.engine.state;
+        if state.ops.free_plain(id) {
+            return Some((state.ops.context(id), caught.message()));
+        }
+        std::hint::cold_path();
+        state.record(id, caught);
+        None
     }
 
     /// Whether [`Endpoint::take_event`] may have something to give.

@@ -80,6 +80,13 @@ impl Waiter {
         })
     }
 
+    /// False once in a while, so that a run of answers that come at once cannot put off the clock.
+    #[inline(always)]
+    pub fn may_rush(&mut self) -> bool {
+        self.rushes = self.rushes.wrapping_sub(1);
+        self.rushes != u8::MAX
+    }
+
     fn set_spin(&mut self, spin: Duration) {
         if self.policy == Wait::Adaptive {
             self.spin = spin;
@@ -168,7 +175,7 @@ impl<T: Transport> Endpoint<T> {
         let news = |state: &State| {
             (
                 state.counters,
-                state.finished.len(),
+                state.finished.as_slice().len(),
                 state.peer_events.len(),
             )
         };

@@ -152,11 +152,28 @@ impl State {
 
     #[inline(never)]
     fn report_run(&mut self, class: Class, count: usize) {
-        for at in 0..count {
-            let index = self.posted.of(class).in_line()[at].id;
-            if self.ops[index].report != Report::Ticket {
-                self.report(index);
+        for waiting in &self.posted.of(class).in_line()[..count] {
+            let id = self.ops.id(waiting.id);
+            match self.ops[id.index].report {
+                Report::Ticket => {}
+                Report::Event => self.finished.push(id),
+                Report::Nobody => drop(self.ops.collect(id)),
             }
+        }
+    }
+
+    /// The receive that is alone among those for tagged messages, or else for untagged ones.
+    #[inline(always)]
+    pub fn lone_receive(&mut self) -> Option<OpId> {
+        let is_untagged = self.posted.of(Class::TAGGED).is_empty();
+        let class = if is_untagged {
+            Class::UNTAGGED
+        } else {
+            Class::TAGGED
+        };
+        match self.posted.of(class).in_line() {
+            [waiting] => Some(self.ops.id(waiting.id)),
+            _ => None,
         }
     }
 }
@@ -165,13 +182,13 @@ impl<T: Transport> Engine<T> {
     /// Takes the message of a receive that is alone in its class, looking `patience` more times if
     /// nothing has come. `None` leaves everything to a full turn.
     #[inline(always)]
-    pub fn catch(&mut self, id: OpId, patience: u32) -> Option<Caught> {
+    pub fn catch(&mut self, id: OpId, report: Report, patience: u32) -> Option<Caught> {
         let state = &mut self.state;
         if self.batching || !state.attention.is_empty() {
             return None;
         }
         let from = self.link.favourite()?;
-        let op = state.ops.posted(id)?;
+        let op = state.ops.posted(id, report)?;
         let like = Label::new(op.class, 0);
         let queue = state.posted.of(op.class);
         let &[waiting] = queue.in_line() else {

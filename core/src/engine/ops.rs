@@ -14,7 +14,7 @@ pub(crate) const STALE_TICKET: Error =
     Error::Invalid("this ticket was redeemed already, or belongs to another endpoint");
 
 /// Names an operation. Once that has been collected, the name means nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct OpId {
     pub index: u32,
     generation: u32,
@@ -232,11 +232,11 @@ impl Ops {
         (op.generation == id.generation && op.stage != Stage::Free).then_some(op)
     }
 
-    /// A receive that has no message yet, and whose end only its ticket will show.
+    /// A receive that has no message yet, and whose end is to be reported this way.
     #[inline(always)]
-    pub(super) fn posted(&self, id: OpId) -> Option<&Op> {
+    pub(super) fn posted(&self, id: OpId, report: Report) -> Option<&Op> {
         let op = self.table.get(id.index as usize)?;
-        (op.generation == id.generation && op.stage == Stage::Posted && op.report == Report::Ticket)
+        (op.generation == id.generation && op.stage == Stage::Posted && op.report == report)
             .then_some(op)
     }
 
@@ -332,6 +332,7 @@ impl Ops {
         })
     }
 
+    #[inline(always)]
     pub fn context(&self, id: OpId) -> u64 {
         self[id.index].context
     }

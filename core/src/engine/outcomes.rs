@@ -56,7 +56,7 @@ impl State {
     pub(super) fn report(&mut self, index: u32) {
         let id = self.ops.id(index);
         if self.ops[index].report == Report::Event {
-            return self.finished.push_back(id);
+            return self.finished.push(id);
         }
         let is_receive = self.ops[index].task == Task::Receive;
         if let Some(Completion {
@@ -70,13 +70,14 @@ impl State {
     }
 
     /// Changes who learns of an operation's end, once. False if the name is stale.
-    #[inline]
+    #[inline(always)]
     pub fn redirect(&mut self, id: OpId, report: Report, context: u64) -> bool {
         let Some(op) = self.ops.get(id).filter(|op| op.report == Report::Ticket) else {
             return false;
         };
         (op.report, op.context) = (report, context);
         if op.stage == Stage::Done {
+            std::hint::cold_path();
             self.report(id.index);
         }
         true

@@ -4,9 +4,9 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use super::line::Line;
 use super::list::Chains;
 use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
+use crate::line::Line;
 use crate::message::Class;
 
 #[derive(Clone, Copy, Debug)]

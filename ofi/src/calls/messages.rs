@@ -1,11 +1,11 @@
 //! `fi_msg` and `fi_tagged`.
 #![allow(clippy::too_many_arguments, reason = "libfabric's signatures")]
 
-use tautline::Label;
+use tautline::{Filter, Label};
 use tautline_ofi_abi::*;
 
 use super::{Object, piece, post, post_vector};
-use crate::domain::{Call, Tag};
+use crate::domain::{Call, Session, Tag};
 
 type Ep = *mut fid_ep;
 type Vector = *const iovec;
@@ -46,28 +46,32 @@ macro_rules! one {
     };
 }
 
-/// The short way for the calls that MPI sends small messages with. False leaves it to the long way.
+/// The short way for the calls that MPI moves small messages with. False leaves it to the long way.
 #[inline(always)]
-unsafe fn inject_at_once(
-    ep: Ep,
-    (from, len): (Bytes, usize),
-    to: fi_addr_t,
-    label: impl FnOnce() -> Label,
-) -> bool {
+unsafe fn at_once(ep: Ep, start: impl FnOnce(&mut Session<'_>) -> bool) -> bool {
     let member = Object::<fid_ep>::own(ep);
-    member.shield(
+    member.shield_in_place(
         #[inline(always)]
         move || {
-            let bytes = std::slice::from_raw_parts(piece(from, len).start, len);
             member.gate.try_transfer(
                 #[inline(always)]
                 |domain| match domain.session(member.index) {
-                    Ok(mut session) => session.inject_at_once(to, label(), bytes),
+                    Ok(mut session) => start(&mut session),
                     Err(_) => false,
                 },
             )
         },
         false,
+    )
+}
+
+#[inline(always)]
+unsafe fn inject_at_once(ep: Ep, (from, len): (Bytes, usize), to: fi_addr_t, label: Label) -> bool {
+    let bytes = std::slice::from_raw_parts(piece(from, len).start, len);
+    at_once(
+        ep,
+        #[inline(always)]
+        move |session| session.inject_at_once(to, label, bytes),
     )
 }
 
@@ -207,6 +211,14 @@ unsafe extern "C" fn trecv(
     ignore: u64,
     context: Void,
 ) -> isize {
+    let (filter, into) = (Filter::tag(tag).ignoring(ignore), piece(to, len));
+    if at_once(
+        ep,
+        #[inline(always)]
+        move |session| session.receive_at_once(Call::plain(from, context), filter, into),
+    ) {
+        return 0;
+    }
     one!(
         ep,
         receive,
@@ -292,7 +304,7 @@ unsafe extern "C" fn tsendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64)
 }
 
 unsafe extern "C" fn tinject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, tag: u64) -> isize {
-    if inject_at_once(ep, (from, len), to, move || Label::tag(tag)) {
+    if inject_at_once(ep, (from, len), to, Label::tag(tag)) {
         return 0;
     }
     one!(ep, send, Call::inject(to), Some((tag, 0)), from, len)
@@ -326,7 +338,7 @@ unsafe extern "C" fn tinjectdata(
     to: fi_addr_t,
     tag: u64,
 ) -> isize {
-    if inject_at_once(ep, (from, len), to, move || Label::tag(tag).with_data(data)) {
+    if inject_at_once(ep, (from, len), to, Label::tag(tag).with_data(data)) {
         return 0;
     }
     one!(

@@ -1,14 +1,14 @@
 //! Completion queues.
 
 use std::ffi::c_int;
-use std::mem::offset_of;
+use std::mem::{offset_of, transmute_copy};
 use std::ptr::null_mut;
 
 use tautline_ofi_abi::*;
 
 use super::waiting::{Deadline, answer_wait_query, relax};
 use super::{Member, Object, base, closing_with, code, count, describe_error, guarded};
-use crate::domain::{Domain, Entries, Entry};
+use crate::domain::{Domain, Entries, Entry, Reader};
 use crate::status::{Status, ensure};
 
 type Queue = Object<fid_cq>;
@@ -75,6 +75,38 @@ unsafe extern "C" fn control(queue: *mut fid, command: c_int, argument: Void) ->
     code(|| answer_wait_query(Queue::own(queue).bell.as_deref(), command, argument))
 }
 
+/// The program's array of entries. Whoever makes one vouches for its `room`.
+struct Array<Format> {
+    queue: usize,
+    start: *mut Format,
+    room: usize,
+    filled: usize,
+}
+
+impl<Format> Reader for Array<Format> {
+    #[inline(always)]
+    fn queue(&self) -> usize {
+        self.queue
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.filled < self.room
+    }
+
+    #[inline(always)]
+    fn push(&mut self, entry: fi_cq_tagged_entry) {
+        assert!(self.has_room());
+        // SAFETY: the place is inside the array, and every format is a prefix of the tagged one.
+        unsafe {
+            self.start
+                .add(self.filled)
+                .write_unaligned(transmute_copy(&entry))
+        };
+        self.filled += 1;
+    }
+}
+
 #[inline(always)]
 unsafe fn take<Format>(
     member: &Member,
@@ -86,37 +118,34 @@ unsafe fn take<Format>(
     let taken = member.gate.transfer(
         #[inline(always)]
         |domain| {
-            if room == 0 || domain.outputs.queues[member.index].is_empty() {
-                domain.progress();
+            let queue = member.index;
+            let mut array = Array::<Format> {
+                queue,
+                start: to.cast(),
+                room,
+                filled: 0,
+            };
+            if room == 0 || domain.outputs.queues[queue].is_empty() {
+                match sources.is_null() {
+                    true => domain.progress_for(&mut array),
+                    false => domain.progress(),
+                }
             }
-            let mut taken = 0;
             loop {
-                let entries = &mut domain.outputs.queues[member.index];
+                let entries = &mut domain.outputs.queues[queue];
                 let entry = match entries.front() {
-                    Some(entry) if entry.error == 0 && taken < room => entry,
-                    _ if taken > 0 => return Ok(taken),
+                    Some(entry) if entry.error == 0 && array.has_room() => entry,
+                    _ if array.filled > 0 => return Ok(array.filled),
                     Some(entry) => return ensure(entry.error == 0, FI_EAVAIL).map(|()| 0),
                     None => break,
                 };
-                let (from, to) = (
-                    (&raw const entry.tagged).cast::<u64>(),
-                    to.cast::<Format>().add(taken),
-                );
-                // Word by word, as it was written a moment ago.
-                for word in 0..size_of::<Format>() / size_of::<u64>() {
-                    to.cast::<u64>()
-                        .add(word)
-                        .write_unaligned(from.add(word).read_volatile());
-                }
-                if sources.is_null() {
-                    entries.pop();
-                } else {
-                    let source = entry.source;
-                    entries.pop();
+                let (at, source) = (array.filled, entry.source);
+                array.push(entry.tagged);
+                entries.pop();
+                if !sources.is_null() {
                     let source = source.and_then(|source| domain.source(source));
-                    *sources.add(taken) = source.unwrap_or(FI_ADDR_NOTAVAIL);
+                    *sources.add(at) = source.unwrap_or(FI_ADDR_NOTAVAIL);
                 }
-                taken += 1;
             }
             idle_polls = domain.idle_polls;
             Err(FI_EAGAIN)

@@ -6,7 +6,8 @@ use tautline::{Atomic, Error, Message};
 use tautline_ofi_abi::*;
 
 use super::Place;
-use super::operations::{Call, Kind, Report, Session, Way};
+use super::operations::{Call, Session, Way};
+use super::pending::{Kind, Report};
 use crate::status::Status;
 
 /// libfabric's three sets of atomic calls.

@@ -11,8 +11,9 @@ use tautline::{Address, Claim, Config, Peer, Wait};
 use tautline_ofi_abi::*;
 
 use super::messages::Pool;
-use super::operations::{Pendings, Session, Way};
+use super::operations::{Session, Way};
 use super::outputs::Outlet;
+use super::pending::Pendings;
 use super::{Domain, Outputs, Vector};
 use crate::status::{self, Status, ensure};
 

@@ -7,7 +7,8 @@ use tautline_ofi_abi::*;
 
 use super::Domain;
 use super::messages::copy_of;
-use super::operations::{Call, Kind, Report, Session, Way};
+use super::operations::{Call, Session, Way};
+use super::pending::{Kind, Report};
 use crate::status::{Status, ensure};
 
 /// An offset into a peer's region, and the region's key.

@@ -4,7 +4,8 @@ use tautline::{Error, Filter, Label, Level, Message, Peer, RawBytes, Ticket};
 use tautline_hw::shared::Payload;
 use tautline_ofi_abi::*;
 
-use super::operations::{Call, Kind, Report, Session, Way};
+use super::operations::{Call, Session, Way};
+use super::pending::{Kind, Report};
 use crate::attributes::INJECT_SIZE;
 use crate::status::{self, Status, ensure};
 
@@ -107,6 +108,47 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Posts a tagged receive if it is of the usual kind, and its peer is known.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must be writable until the completion.
+    #[inline(always)]
+    pub unsafe fn receive_at_once(
+        &mut self,
+        call: Call,
+        mut filter: Filter,
+        into: RawBytes,
+    ) -> bool {
+        let (outlet, flags) = (
+            &self.books.outlets[Way::Receive as usize],
+            self.books.receive_flags,
+        );
+        if flags & !FI_COMPLETION != 0
+            || outlet.counter.is_some()
+            || (outlet.is_selective && flags == 0)
+        {
+            return false;
+        }
+        if call.address != FI_ADDR_UNSPEC && self.books.caps & FI_DIRECTED_RECV != 0 {
+            let Some(&Some(peer)) = self.books.peers.get(call.address as usize) else {
+                return false;
+            };
+            filter = filter.from_peer(peer);
+        }
+        // SAFETY: the caller's promise.
+        let ticket = unsafe { self.engine.post_recv_raw(filter, &[into]) };
+        let report = Report {
+            context: call.context,
+            flags: FI_TAGGED | FI_RECV,
+            buffer: into.start.cast(),
+            way: Way::Receive,
+            wants_entry: true,
+        };
+        self.track(ticket, report, Kind::Simple, false);
+        true
+    }
+
     /// # Safety
     ///
     /// The pieces must be writable until the completion.
@@ -160,7 +202,13 @@ impl Session<'_> {
             // SAFETY: the caller's promise.
             unsafe { self.engine.post_recv_raw(filter, pieces) }
         };
-        self.track(ticket, report, Kind::Plain, false);
+        let is_counted = self.books.outlets[Way::Receive as usize].counter.is_some();
+        let kind = if report.wants_entry && !is_counted {
+            Kind::Simple
+        } else {
+            Kind::Plain
+        };
+        self.track(ticket, report, kind, false);
         Ok(())
     }
 

@@ -9,7 +9,8 @@ use tautline_ofi_abi::*;
 use tracing::Level;
 
 use super::endpoint::Books;
-use super::{Entry, Outputs, Vector};
+use super::pending::{Kind, Pending, Report};
+use super::{Entry, Outputs, Reader, Vector};
 use crate::name::Name;
 use crate::status::{self, Status, ensure};
 
@@ -102,69 +103,6 @@ impl Call {
     }
 }
 
-/// How an operation's end is reported.
-#[derive(Clone, Copy)]
-pub(super) struct Report {
-    pub context: Void,
-    /// The completion's flags.
-    pub flags: u64,
-    /// A receive's buffer, or where an atomic's result goes.
-    pub buffer: Void,
-    pub way: Way,
-    pub wants_entry: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
-    Plain,
-    /// The next receive into a multi-receive buffer.
-    Pooled,
-    /// The receive that waits for a peer's `fi_writedata`.
-    Notice,
-    Fetch,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Pending {
-    pub report: Report,
-    pub ticket: Ticket,
-    pub kind: Kind,
-    /// The program has its buffer back, so it counts on the operation being carried out.
-    pub holds_copy: bool,
-}
-
-/// The operations under way. Unlike a `Slab`, it writes one in place.
-#[derive(Default)]
-pub(super) struct Pendings {
-    table: Vec<Option<Pending>>,
-    free: Vec<usize>,
-}
-
-impl Pendings {
-    #[inline(always)]
-    fn insert(&mut self, pending: Pending) -> usize {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        self.table[index] = Some(pending);
-        index
-    }
-
-    #[cold]
-    fn grow(&mut self) -> usize {
-        self.table.push(None);
-        self.table.len() - 1
-    }
-
-    #[inline(always)]
-    fn remove(&mut self, index: usize) -> Option<Pending> {
-        self.free.push(index);
-        self.table[index].take()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Pending> {
-        self.table.iter().flatten()
-    }
-}
-
 /// An open endpoint, with what its operations need of the domain.
 pub struct Session<'a> {
     pub(super) engine: &'a mut tautline::Endpoint,
@@ -248,56 +186,84 @@ impl Session<'_> {
             kind,
             holds_copy,
         });
-        self.engine.enqueue(ticket, index as u64);
+        self.engine.enqueue(ticket, index);
     }
 
     /// Polls once, and reports whatever has ended. True if anything moved.
     #[inline(always)]
     pub(super) fn progress(&mut self) -> bool {
         let moved = self.engine.progress();
+        self.report_events() | moved
+    }
+
+    /// As [`Session::progress`], while the program reads a queue that is empty. What would be the
+    /// queue's next entries go straight to `reader`, while that has room.
+    #[inline(always)]
+    pub(super) fn progress_for(&mut self, reader: &mut impl Reader) -> bool {
+        if self.books.outlets[Way::Receive as usize].queue != Some(reader.queue()) {
+            return self.progress();
+        }
+        if let Some(success) = self.engine.catch_success() {
+            self.hand_over(success, reader);
+            return self.report_events() | true;
+        }
+        let moved = self.engine.progress();
         if !self.engine.has_events() {
             return moved;
         }
-        while let Some((index, message)) = self.engine.take_success() {
-            match self.books.pending.remove(index as usize) {
-                Some(Pending {
-                    report,
-                    kind: Kind::Plain,
-                    holds_copy: false,
-                    ..
-                }) => {
-                    self.finish(report, Ok(&message));
-                }
-                Some(pending) => self.conclude(pending, Ok(message), 0),
-                None => {}
-            }
-        }
-        if self.engine.has_events() {
-            self.take_events();
-        }
+        while reader.has_room()
+            && let Some(success) = self.engine.take_success()
+            && self.hand_over(success, reader)
+        {}
+        self.report_events() | true
+    }
+
+    /// False if it had to take the long way, which later ones must then take too.
+    #[inline(always)]
+    fn hand_over(&mut self, (index, message): (u64, Message), reader: &mut impl Reader) -> bool {
+        let Some(report) = self.books.pending.remove_simple(index) else {
+            std::hint::cold_path();
+            self.conclude(index, Ok(message), 0);
+            return false;
+        };
+        reader.push(self.entry(report, Some(&message)).tagged);
         true
+    }
+
+    /// True if there were any.
+    #[inline(always)]
+    fn report_events(&mut self) -> bool {
+        self.engine.has_events() && {
+            self.take_events();
+            true
+        }
     }
 
     #[inline(never)]
     fn take_events(&mut self) {
+        while let Some((index, message)) = self.engine.take_success() {
+            self.conclude(index, Ok(message), 0);
+        }
         while let Some(event) = self.engine.take_event() {
             if let Event::Done {
                 context,
                 completion,
             } = event
-                && let Some(pending) = self.books.pending.remove(context as usize)
             {
-                self.conclude(pending, completion.result, completion.fetched);
+                self.conclude(context, completion.result, completion.fetched);
             }
         }
     }
 
     #[inline(never)]
-    fn conclude(&mut self, pending: Pending, result: Result<Message, Error>, fetched: u64) {
+    fn conclude(&mut self, index: u64, result: Result<Message, Error>, fetched: u64) {
+        let Some(pending) = self.books.pending.remove(index) else {
+            return;
+        };
         self.books.copies -= usize::from(pending.holds_copy);
         let result = result.as_ref();
         match pending.kind {
-            Kind::Plain => self.finish(pending.report, result),
+            Kind::Simple | Kind::Plain => self.finish(pending.report, result),
             Kind::Pooled => self.pooled(pending.ticket, result),
             Kind::Notice => self.noticed(result),
             Kind::Fetch => self.fetched(pending.report, result, fetched),

@@ -72,6 +72,15 @@ impl Entries {
     }
 }
 
+/// A program's call that reads a queue.
+pub trait Reader {
+    /// The queue's index.
+    fn queue(&self) -> usize;
+    fn has_room(&self) -> bool;
+    /// Follows `has_room`.
+    fn push(&mut self, entry: fi_cq_tagged_entry);
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Counter {
     pub done: u64,

@@ -66,7 +66,7 @@ mod tests {
     #[test]
     fn follows_quick_answers_and_spends_nothing_on_others() {
         let mut restraint = Restraint::default();
-        for (answer_time, settled) in [(3, 3), (1, 1), (5, 5), (0, 0), (9, MAX_PAUSES), (100, 0)] {
+        for (answer_time, settled) in [(3, 3), (1, 1), (5, 5), (0, 0), (8, MAX_PAUSES), (100, 0)] {
             let waits = waits(&mut restraint, answer_time);
             let right = waits[900..].iter().filter(|pauses| **pauses == settled);
             assert!(right.count() > 90, "{answer_time}: {waits:?}");

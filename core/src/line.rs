@@ -3,7 +3,7 @@
 //! `VecDeque` pushes out of line, where copying a value that was just stored in parts stalls.
 
 #[derive(Debug)]
-pub(super) struct Line<T> {
+pub(crate) struct Line<T> {
     /// Those in line are at `head..tail`.
     places: Vec<T>,
     head: usize,
@@ -29,6 +29,11 @@ impl<T: Copy + Default> Line<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.tail == 0
+    }
+
+    #[inline(always)]
+    pub fn front(&self) -> Option<T> {
+        self.as_slice().first().copied()
     }
 
     #[inline(always)]

@@ -1,0 +1,82 @@
+//! The operations that are under way, and how each one's end is to be reported.
+
+#![forbid(unsafe_code)]
+
+use tautline::Ticket;
+use tautline_ofi_abi::Void;
+
+use super::operations::Way;
+
+#[derive(Clone, Copy)]
+pub(super) struct Report {
+    pub context: Void,
+    /// The completion's flags.
+    pub flags: u64,
+    /// A receive's buffer, or where an atomic's result goes.
+    pub buffer: Void,
+    pub way: Way,
+    pub wants_entry: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A receive whose success is only an entry in its queue, as most are.
+    Simple,
+    Plain,
+    /// The next receive into a multi-receive buffer.
+    Pooled,
+    /// The receive that waits for a peer's `fi_writedata`.
+    Notice,
+    Fetch,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Pending {
+    pub report: Report,
+    pub ticket: Ticket,
+    pub kind: Kind,
+    /// The program has its buffer back, so it counts on the operation being carried out.
+    pub holds_copy: bool,
+}
+
+/// By [`Ticket::index`], which is also the context that the engine reports.
+#[derive(Default)]
+pub(super) struct Pendings(Vec<Option<Pending>>);
+
+impl Pendings {
+    #[inline(always)]
+    pub fn insert(&mut self, pending: Pending) -> u64 {
+        let index = pending.ticket.index();
+        if index >= self.0.len() {
+            self.grow(index);
+        }
+        self.0[index] = Some(pending);
+        index as u64
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn grow(&mut self, index: usize) {
+        self.0.resize(index + 1, None);
+    }
+
+    pub fn remove(&mut self, index: u64) -> Option<Pending> {
+        self.0.get_mut(index as usize)?.take()
+    }
+
+    /// Removes an operation only if it is of [`Kind::Simple`].
+    #[inline(always)]
+    pub fn remove_simple(&mut self, index: u64) -> Option<Report> {
+        let place = self.0.get_mut(index as usize)?;
+        let report = place
+            .as_ref()
+            .filter(|one| one.kind == Kind::Simple)?
+            .report;
+        *place = None;
+        Some(report)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Pending> {
+        self.0.iter().flatten()
+    }
+}
