@@ -33,7 +33,16 @@ impl<T: Copy + Default> Line<T> {
 
     #[inline(always)]
     pub fn front(&self) -> Option<T> {
-        self.as_slice().first().copied()
+        self.places
+            .get(self.head)
+            .filter(|_| !self.is_empty())
+            .copied()
+    }
+
+    /// Whether `push` can do without moving anything.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.tail < self.places.len()
     }
 
     #[inline(always)]

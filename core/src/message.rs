@@ -193,6 +193,15 @@ impl Filter {
         }
     }
 
+    /// As [`Label::aside`].
+    #[inline(always)]
+    pub(crate) fn aside(self) -> Self {
+        Self {
+            tag: std::hint::black_box(self.tag),
+            ..self
+        }
+    }
+
     /// Messages with this tag.
     #[inline(always)]
     pub const fn tag(tag: u64) -> Self {

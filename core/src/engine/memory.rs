@@ -64,6 +64,17 @@ pub(crate) enum Lent<'a> {
     Owned(Buffer),
 }
 
+impl Lent<'_> {
+    /// A copy for a call out of line. Passing the original would make the fast path store it too.
+    #[inline(always)]
+    pub fn aside(self) -> Self {
+        match self {
+            Lent::One(view) => Lent::One(std::hint::black_box(view)),
+            other => other,
+        }
+    }
+}
+
 /// An operation's bytes, in one piece or several.
 #[derive(Debug)]
 #[repr(C)]

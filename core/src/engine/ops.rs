@@ -124,11 +124,11 @@ pub(crate) struct Op {
     next_free: u32,
     /// Whether its conversation counts it as unflushed.
     pub(super) outgoing: bool,
-    pub(super) task: Task,
+    pub(super) context: u64,
     pub(super) memory: Memory,
+    pub(super) task: Task,
     buffer: Buffer,
     pub(super) error: Option<Error>,
-    pub(super) context: u64,
     pub(super) transfer: Transfer,
 }
 
@@ -170,6 +170,12 @@ impl IndexMut<u32> for Ops {
 }
 
 impl Ops {
+    /// Whether `begin` can do without growing the table.
+    #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        (self.first_free as usize) < self.table.len()
+    }
+
     /// Takes a free entry. Only the fields that every operation needs are written.
     #[inline(always)]
     pub(super) fn begin(
@@ -180,7 +186,7 @@ impl Ops {
         lent: Lent<'_>,
     ) -> (OpId, &mut Op) {
         let index = self.first_free;
-        let op = if (index as usize) < self.table.len() {
+        let op = if self.has_room() {
             &mut self.table[index as usize]
         } else {
             Self::grow(&mut self.table, self.first_generation)

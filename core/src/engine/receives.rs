@@ -8,38 +8,31 @@ use super::Engine;
 use super::held::HeldId;
 use super::memory::Lent;
 use super::ops::{OpId, Stage, Task};
-use crate::message::Class;
 use crate::{Error, Filter, Message, Peer, Result};
 
 impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub fn post_receive(&mut self, filter: Filter, lent: Lent<'_>) -> OpId {
+        let state = &mut self.state;
         let source = filter.source;
-        let (id, op) = self
-            .state
-            .ops
-            .begin(Task::Receive, Stage::Posted, source, lent);
-        op.class = filter.class;
-        let watched = source == Peer::ANY || self.state.peers.talking_to(source).is_some();
-        if watched && self.state.holding.queue.is_empty() {
-            self.state.posted.push(id.index, filter.into());
-        } else {
+        let is_watched = source == Peer::ANY || state.peers.talking_to(source).is_some();
+        let has_room = state.ops.has_room() && state.posted.of(filter.class).has_room();
+        if !(is_watched && has_room && state.holding.queue.is_empty()) {
             std::hint::cold_path();
-            self.match_or_post(id.index, filter.class, filter.tag, filter.ignore);
+            return self.post_in_full(filter.aside(), lent.aside());
         }
+        let (id, op) = state.ops.begin(Task::Receive, Stage::Posted, source, lent);
+        op.class = filter.class;
+        state.posted.push(id.index, filter.into());
         id
     }
 
-    /// The filter comes in parts, so that the fast path need not store it.
     #[inline(never)]
-    fn match_or_post(&mut self, index: u32, class: Class, tag: u64, ignore: u64) {
-        let source = self.state.ops[index].peer;
-        let filter = Filter {
-            tag,
-            ignore,
-            source,
-            class,
-        };
+    fn post_in_full(&mut self, filter: Filter, lent: Lent<'_>) -> OpId {
+        let ops = &mut self.state.ops;
+        let (id, op) = ops.begin(Task::Receive, Stage::Posted, filter.source, lent);
+        op.class = filter.class;
+        let index = id.index;
         let held = self
             .check_source(filter.source)
             .map(|()| self.state.holding.queue.find(filter.into()));
@@ -50,6 +43,7 @@ impl<T: Transport> Engine<T> {
                 Err(error) => self.state.fail(index, error),
             },
         }
+        id
     }
 
     #[inline]

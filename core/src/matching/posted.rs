@@ -105,6 +105,11 @@ impl Queue {
         self.fresh.is_empty() && self.shapes.is_empty()
     }
 
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.fresh.has_room()
+    }
+
     /// Every receive, oldest first, or none if that would take a search.
     #[inline(always)]
     pub fn in_line(&self) -> &[Waiting] {

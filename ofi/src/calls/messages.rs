@@ -66,12 +66,17 @@ unsafe fn at_once(ep: Ep, start: impl FnOnce(&mut Session<'_>) -> bool) -> bool 
 }
 
 #[inline(always)]
-unsafe fn inject_at_once(ep: Ep, (from, len): (Bytes, usize), to: fi_addr_t, label: Label) -> bool {
+unsafe fn inject_at_once(
+    ep: Ep,
+    (from, len): (Bytes, usize),
+    to: fi_addr_t,
+    label: impl FnOnce() -> Label,
+) -> bool {
     let bytes = std::slice::from_raw_parts(piece(from, len).start, len);
     at_once(
         ep,
         #[inline(always)]
-        move |session| session.inject_at_once(to, label, bytes),
+        move |session| session.inject_at_once(to, label(), bytes),
     )
 }
 
@@ -304,7 +309,7 @@ unsafe extern "C" fn tsendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64)
 }
 
 unsafe extern "C" fn tinject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, tag: u64) -> isize {
-    if inject_at_once(ep, (from, len), to, Label::tag(tag)) {
+    if inject_at_once(ep, (from, len), to, move || Label::tag(tag)) {
         return 0;
     }
     one!(ep, send, Call::inject(to), Some((tag, 0)), from, len)
@@ -338,7 +343,7 @@ unsafe extern "C" fn tinjectdata(
     to: fi_addr_t,
     tag: u64,
 ) -> isize {
-    if inject_at_once(ep, (from, len), to, Label::tag(tag).with_data(data)) {
+    if inject_at_once(ep, (from, len), to, move || Label::tag(tag).with_data(data)) {
         return 0;
     }
     one!(

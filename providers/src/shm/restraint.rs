@@ -10,17 +10,18 @@
 const MAX_PAUSES: u8 = 6;
 /// An answer that took no more empty looks than this would have repaid a longer wait.
 const CLOSE_LOOKS: u8 = 8;
+/// So many in a row are no accident.
+const CLOSE_ANSWERS: u8 = 4;
 /// Both sides count the same passes, so they shorten their waits together. One that did so alone
 /// would find the other slow, and go back.
-const PASSES_PER_CUT: u8 = 128;
+const PASSES_PER_CUT: u16 = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Restraint {
     pauses: u8,
-    passes: u8,
+    passes: u16,
     empty_looks: u8,
-    /// One close answer may be an accident.
-    was_close: bool,
+    close_answers: u8,
 }
 
 impl Restraint {
@@ -41,9 +42,10 @@ impl Restraint {
     #[inline(always)]
     pub fn begin_wait(&mut self) -> u8 {
         let is_close = (1..=CLOSE_LOOKS).contains(&std::mem::take(&mut self.empty_looks));
-        let grows = is_close && self.was_close;
-        self.was_close = is_close && !grows;
-        self.pauses = (self.pauses + u8::from(grows)).min(MAX_PAUSES);
+        self.close_answers = if is_close { self.close_answers + 1 } else { 0 };
+        if self.close_answers == CLOSE_ANSWERS {
+            (self.close_answers, self.pauses) = (0, MAX_PAUSES.min(self.pauses + 1));
+        }
         self.pauses
     }
 }
@@ -52,7 +54,7 @@ impl Restraint {
 mod tests {
     use super::*;
 
-    /// The pauses before each of 1,000 answers that take this many pauses to come.
+    /// The pauses before each of 2,000 answers that take this many pauses to come.
     fn waits(restraint: &mut Restraint, answer_time: u8) -> Vec<u8> {
         let mut wait = || {
             restraint.passed();
@@ -60,7 +62,7 @@ mod tests {
             (pauses..answer_time).for_each(|_| restraint.found_nothing());
             pauses
         };
-        (0..1000).map(|_| wait()).collect()
+        (0..2000).map(|_| wait()).collect()
     }
 
     #[test]
@@ -68,7 +70,7 @@ mod tests {
         let mut restraint = Restraint::default();
         for (answer_time, settled) in [(3, 3), (1, 1), (5, 5), (0, 0), (8, MAX_PAUSES), (100, 0)] {
             let waits = waits(&mut restraint, answer_time);
-            let right = waits[900..].iter().filter(|pauses| **pauses == settled);
+            let right = waits[1900..].iter().filter(|pauses| **pauses == settled);
             assert!(right.count() > 90, "{answer_time}: {waits:?}");
         }
     }
