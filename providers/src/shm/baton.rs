@@ -10,6 +10,8 @@
 use std::hint::spin_loop;
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use rustix::param::page_size;
 use tautline_hw::lane;
@@ -107,6 +109,8 @@ impl Baton {
     pub fn give_time(&mut self) {
         if self.state == State::Passed {
             self.state = State::Away;
+            // The time counts from when the frame is out, and its store may be waiting for the line.
+            fence(SeqCst);
             (0..self.restraint.begin_wait()).for_each(|_| spin_loop());
         }
     }

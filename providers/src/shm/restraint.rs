@@ -10,8 +10,9 @@
 const MAX_PAUSES: u8 = 6;
 /// An answer that took no more empty looks than this would have repaid a longer wait.
 const CLOSE_LOOKS: u8 = 8;
-/// So many in a row are no accident.
-const CLOSE_ANSWERS: u8 = 4;
+/// The wait grows once more than about one answer in five is close.
+const REGRET_PER_CLOSE: u8 = 4;
+const MAX_REGRET: u8 = 3 * REGRET_PER_CLOSE;
 /// Both sides count the same passes, so they shorten their waits together. One that did so alone
 /// would find the other slow, and go back.
 const PASSES_PER_CUT: u16 = 256;
@@ -21,7 +22,8 @@ pub(super) struct Restraint {
     pauses: u8,
     passes: u16,
     empty_looks: u8,
-    close_answers: u8,
+    /// It rises with each close answer, and falls by one with each other.
+    regret: u8,
 }
 
 impl Restraint {
@@ -42,9 +44,12 @@ impl Restraint {
     #[inline(always)]
     pub fn begin_wait(&mut self) -> u8 {
         let is_close = (1..=CLOSE_LOOKS).contains(&std::mem::take(&mut self.empty_looks));
-        self.close_answers = if is_close { self.close_answers + 1 } else { 0 };
-        if self.close_answers == CLOSE_ANSWERS {
-            (self.close_answers, self.pauses) = (0, MAX_PAUSES.min(self.pauses + 1));
+        self.regret = match is_close {
+            true => self.regret + REGRET_PER_CLOSE,
+            false => self.regret.saturating_sub(1),
+        };
+        if self.regret > MAX_REGRET {
+            (self.regret, self.pauses) = (0, MAX_PAUSES.min(self.pauses + 1));
         }
         self.pauses
     }
