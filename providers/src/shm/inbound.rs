@@ -224,3 +224,29 @@ impl Inbound {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::segment::create_file;
+    use super::*;
+
+    /// A reader meets this state when both frames are written between its looks at the two places.
+    #[test]
+    fn the_lane_waits_for_an_earlier_frame_in_the_baton() {
+        let (file, cursor) = (create_file().unwrap(), Cursor::start_of_lane(0).unwrap());
+        let mut writer = Baton::host(&file, 0).unwrap();
+        let mut reader = Inbound {
+            theirs: Mapped::new(&file).unwrap(),
+            baton: Baton::guest(&file, 0).unwrap(),
+            cursor,
+            consumed: 0,
+        };
+        writer.pass(Slot::new().with_word(1), 0);
+        reader.theirs.publish(cursor, Slot::new().with_word(2));
+        assert!(reader.peek_lane().is_none());
+        for word in [1, 2] {
+            let offered = reader.offer(&AtomicU64::new(0), || {}, &|frame| Some(frame.word));
+            assert!(matches!(offered, Offered::Taken(found) if found == word));
+        }
+    }
+}
