@@ -181,13 +181,15 @@ impl<T: Transport> Endpoint<T> {
         Some((context, message))
     }
 
-    /// As [`Endpoint::take_success`]. If no event is waiting, it also looks once for the message of
-    /// a lone receive, which is the quickest way to learn of an answer. That is not enough to keep
-    /// the endpoint going, so follow `None` with [`Endpoint::progress`].
+    /// Looks once for the message of a lone enqueued receive on raw memory, and gives its context
+    /// and message in place of an event. It is the quickest way to learn of an answer.
+    ///
+    /// It gives `None` while any [`Event::Done`] is waiting, and it does not keep the endpoint going,
+    /// so follow `None` with [`Endpoint::progress`] and [`Endpoint::take_success`].
     #[inline(always)]
     pub fn catch_success(&mut self) -> Option<(u64, Message)> {
         if !self.engine.state.finished.is_empty() {
-            return self.take_success();
+            return None;
         }
         let id = self
             .engine

@@ -231,7 +231,7 @@ impl<T: Transport> Endpoint<T> {
         } else {
             self.waiter.stride
         };
-        self.waiter.rushes = self.waiter.rushes.wrapping_sub(1);
+        self.waiter.rushes = self.waiter.rushes.saturating_sub(1);
         while !done(&mut self.engine) {
             if self.engine.turn() {
                 moved = true;
@@ -295,6 +295,7 @@ impl<T: Transport> Endpoint<T> {
         done: &mut dyn FnMut(&mut Engine<T>) -> bool,
     ) -> Result<()> {
         let (ticks, now) = (self.engine.link.now(), Instant::now());
+        self.waiter.rushes = u8::MAX;
         let waiter = &self.waiter;
         let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
         let deadline = *vigil
