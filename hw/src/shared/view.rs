@@ -226,6 +226,21 @@ mod tests {
     }
 
     #[test]
+    fn copies_within_one_buffer_in_either_direction() {
+        let lengths = (0..70).chain([2048, 2049, 4097, 8192, 8193]);
+        for (len, gap) in lengths.flat_map(|len| [1, len / 2, len].map(|gap| (len, gap))) {
+            for (from, to) in [(0, gap), (gap, 0)] {
+                let mut bytes: Vec<u8> = (0..=250).cycle().take(len + gap + 1).collect();
+                let mut expected = bytes.clone();
+                expected.copy_within(from..from + len, to);
+                let all = Landing::from(&mut bytes[..]);
+                all.skip(to).copy_from(all.payload().skip(from).take(len));
+                assert!(bytes == expected, "{len} bytes from {from} to {to}");
+            }
+        }
+    }
+
+    #[test]
     fn copies_past_caches_at_any_alignment() {
         let source: Vec<u8> = (1..=250).collect();
         for (offset, len) in (0..70).flat_map(|offset| [0, 63, 64, 200].map(|len| (offset, len))) {
