@@ -4,6 +4,7 @@
 mod asynchronous;
 mod borrowed;
 mod completions;
+mod deadlines;
 mod descriptor;
 mod messages;
 mod posting;

@@ -8,6 +8,7 @@
 mod arrivals;
 mod catching;
 mod chooser;
+mod control;
 mod conversation;
 mod copies;
 mod endings;

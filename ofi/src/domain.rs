@@ -1,6 +1,7 @@
 //! A libfabric domain: its endpoints, and the objects that they share.
 
 mod atomics;
+mod call;
 mod endpoint;
 mod memory;
 mod messages;
@@ -18,10 +19,11 @@ use tautline::{Access, RawBytes};
 use tautline_ofi_abi::*;
 
 pub use self::atomics::{Family, Operands, atomic_size};
+pub use self::call::Call;
 pub use self::endpoint::Endpoint;
 pub use self::memory::Place;
 pub use self::messages::Tag;
-pub use self::operations::{Call, Session};
+pub use self::operations::Session;
 pub use self::outputs::{Counter, Entries, Entry, Outputs, Reader};
 pub use self::vector::Vector;
 use crate::bell::Bell;

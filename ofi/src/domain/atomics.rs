@@ -6,7 +6,8 @@ use tautline::{Atomic, Error, Message};
 use tautline_ofi_abi::*;
 
 use super::Place;
-use super::operations::{Call, Session, Way};
+use super::call::{Call, Way};
+use super::operations::Session;
 use super::pending::{Kind, Report};
 use crate::status::Status;
 

@@ -10,8 +10,9 @@ use slab::Slab;
 use tautline::{Address, Claim, Config, Peer, Wait};
 use tautline_ofi_abi::*;
 
+use super::call::Way;
 use super::messages::Pool;
-use super::operations::{Session, Way};
+use super::operations::Session;
 use super::outputs::Outlet;
 use super::pending::Pendings;
 use super::{Domain, Outputs, Vector};

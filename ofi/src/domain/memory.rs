@@ -6,8 +6,9 @@ use tautline::{Access, Buffer, Error, Filter, Label, Message, RawBytes, Target};
 use tautline_ofi_abi::*;
 
 use super::Domain;
+use super::call::{Call, Way};
 use super::messages::copy_of;
-use super::operations::{Call, Session, Way};
+use super::operations::Session;
 use super::pending::{Kind, Report};
 use crate::status::{Status, ensure};
 

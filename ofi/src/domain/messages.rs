@@ -4,7 +4,8 @@ use tautline::{Error, Filter, Label, Level, Message, Peer, RawBytes, Ticket};
 use tautline_hw::shared::Payload;
 use tautline_ofi_abi::*;
 
-use super::operations::{Call, Session, Way};
+use super::call::{Call, Way};
+use super::operations::Session;
 use super::pending::{Kind, Report};
 use crate::attributes::INJECT_SIZE;
 use crate::status::{self, Status, ensure};

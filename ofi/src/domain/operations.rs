@@ -8,6 +8,7 @@ use tautline::{Error, Event, Message, Peer, Ticket};
 use tautline_ofi_abi::*;
 use tracing::Level;
 
+use super::call::{Call, Way};
 use super::endpoint::Books;
 use super::pending::{Kind, Pending, Report};
 use super::{Entry, Outputs, Reader, Vector};
@@ -18,90 +19,6 @@ use crate::status::{self, Status, ensure};
 const MAX_COPIES: usize = 1024;
 /// How long the first operation on a node and service waits for the server there.
 const DIAL_PATIENCE: Duration = Duration::from_secs(10);
-
-/// The kinds of operation that can each have their own counter.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
-    Send,
-    Receive,
-    Read,
-    Write,
-}
-
-impl Way {
-    pub const ALL: [Way; 4] = [Way::Send, Way::Receive, Way::Read, Way::Write];
-
-    #[inline(always)]
-    pub fn flag(self) -> u64 {
-        match self {
-            Way::Send => FI_SEND,
-            Way::Receive => FI_RECV,
-            Way::Read => FI_READ,
-            Way::Write => FI_WRITE,
-        }
-    }
-}
-
-/// What every data transfer call says, beside its buffers.
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub address: fi_addr_t,
-    pub context: Void,
-    /// The call's own flags.
-    pub flags: u64,
-    /// Whether the endpoint's default flags apply too.
-    pub takes_defaults: bool,
-    /// An inject call has no completion entry.
-    pub is_silent: bool,
-    /// Remote CQ data, if the flags say so.
-    pub data: u64,
-}
-
-impl Call {
-    /// A call that has no flags of its own.
-    #[inline(always)]
-    pub fn plain(address: fi_addr_t, context: Void) -> Self {
-        Self {
-            takes_defaults: true,
-            ..Self::flagged(address, context, 0, 0)
-        }
-    }
-
-    /// One of the `fi_*msg` calls.
-    #[inline(always)]
-    pub fn flagged(address: fi_addr_t, context: Void, flags: u64, data: u64) -> Self {
-        Self {
-            address,
-            context,
-            flags,
-            takes_defaults: false,
-            is_silent: false,
-            data,
-        }
-    }
-
-    #[inline(always)]
-    pub fn inject(address: fi_addr_t) -> Self {
-        Self {
-            is_silent: true,
-            ..Self::flagged(address, null_mut(), FI_INJECT, 0)
-        }
-    }
-
-    #[inline(always)]
-    pub fn with_data(self, data: u64) -> Self {
-        Self {
-            flags: self.flags | FI_REMOTE_CQ_DATA,
-            data,
-            ..self
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn has(&self, flags: u64) -> bool {
-        self.flags & flags != 0
-    }
-}
 
 /// An open endpoint, with what its operations need of the domain.
 pub struct Session<'a> {

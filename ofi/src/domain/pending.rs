@@ -5,7 +5,7 @@
 use tautline::Ticket;
 use tautline_ofi_abi::Void;
 
-use super::operations::Way;
+use super::call::Way;
 
 #[derive(Clone, Copy)]
 pub(super) struct Report {

@@ -74,7 +74,6 @@ impl Baton {
         Ok(Self {
             line: Mapped::at(file, offset(seat))?,
             lap,
-
             state: if lap == GUEST_LAP {
                 State::Held
             } else {

@@ -220,7 +220,6 @@ impl Link {
         };
         // An answer often follows, and its slot takes as long to fetch as handling this.
         let ready_answer = || self.outbound.prefetch(own);
-
         inbound.offer(own.consumed(self.seat), ready_answer, take)
     }
 
