@@ -227,6 +227,25 @@ static void remote_memory(void) {
     CHECK(next_error(a).op_context == &second && fi_cntr_readerr(a.counter) == 2);
 }
 
+/* Each receive finds its message waiting, so the queue always has an entry to give. */
+static void ready_completions_let_messages_in(void) {
+    struct fi_cq_tagged_entry entries[2];
+    for (int sent = 0; sent <= 1000; sent++)
+        POST(fi_tinject(b.ep, out, 8, a.address, sent < 1000 ? 2 : 1));
+    OK(fi_trecv(a.ep, in, 8, NULL, ANY, 1, 0, &first));
+    CHECK(next(a).op_context == &first);
+    OK(fi_trecv(a.ep, in, 8, NULL, ANY, 1, 0, &first));
+    POST(fi_tinject(b.ep, out, 8, a.address, 1));
+    for (int round = 0, arrived = 0; !arrived; round++) {
+        CHECK(round < 1000);
+        OK(fi_trecv(a.ep, in + 8, 8, NULL, ANY, 2, 0, &second));
+        ssize_t count = fi_cq_read(a.cq, entries, 2);
+        CHECK(count > 0);
+        arrived = entries[0].op_context == &first || entries[count - 1].op_context == &first;
+        usleep(1000);
+    }
+}
+
 static void regions_keep_to_their_access(void) {
     struct fid_mr *readable, *writable;
     OK(fi_mr_reg(domain, in, 8, FI_REMOTE_READ, 0, 1, 0, &readable, NULL));
@@ -440,7 +459,8 @@ static void run_cases(enum fi_threading threading) {
                  CASE(remote_memory), CASE(descriptors_and_signals), CASE(threads_share_endpoints),
                  CASE(a_closed_peer_is_an_error), CASE(bad_arguments), CASE(node_and_service),
                  CASE(poll_sets), CASE(closing_lets_go_of_memory), CASE(regions_keep_to_their_access),
-                 CASE(every_atomic_in_both_widths), CASE(injected_data_is_whole)};
+                 CASE(every_atomic_in_both_widths), CASE(injected_data_is_whole),
+                 CASE(ready_completions_let_messages_in)};
     info->domain_attr->threading = threading;
     OK(fi_domain(fabric, info, &domain, NULL));
     for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
