@@ -6,9 +6,10 @@
 
 mod atomic;
 mod copy;
+mod lines;
 mod mapping;
 mod view;
 
-pub use copy::claim;
+pub use lines::{claim, stand_by};
 pub use mapping::{Atomics, Mapped, Mapping};
 pub use view::{Landing, Payload};

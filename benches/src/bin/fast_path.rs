@@ -1,4 +1,5 @@
-//! The program that the lab's `instructions` suite counts: `fast_path shm|default MESSAGES`.
+//! The program that the lab's `instructions` suite counts:
+//! `fast_path shm|default one-way|answers MESSAGES`.
 //!
 //! Both endpoints are in one thread, so nothing waits and every run takes the same paths. It is no
 //! example, because development dependencies would change features and force a second build.
@@ -25,15 +26,23 @@ fn counted_recv<T: Transport>(endpoint: &mut Endpoint<T>, into: &mut [u8; 8]) {
 
 fn exchange<T: Transport>(
     open: impl Fn() -> tautline::Result<Endpoint<T>>,
+    is_answered: bool,
     messages: u64,
 ) -> tautline::Result<()> {
     let (mut sender, mut receiver) = (open()?, open()?);
-    let peer = sender.peer(&receiver.address())?;
+    let (mut peer, mut back) = (
+        sender.peer(&receiver.address())?,
+        receiver.peer(&sender.address())?,
+    );
     let mut received = [0; 8];
     for number in 0..messages {
         counted_send(&mut sender, peer, black_box(&number.to_ne_bytes()));
         counted_recv(&mut receiver, &mut received);
         assert_eq!(u64::from_ne_bytes(received), number);
+        if is_answered {
+            std::mem::swap(&mut sender, &mut receiver);
+            std::mem::swap(&mut peer, &mut back);
+        }
     }
     assert_eq!(sender.route(peer)?.provider, "shm");
     Ok(())
@@ -43,9 +52,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let config = Config::new().request(Request::new().loopback_only(true));
     match &Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        ["shm", messages] => exchange(|| config.open_on::<Shm>(), messages.parse()?)?,
-        ["default", messages] => exchange(|| config.open(), messages.parse()?)?,
-        _ => return Err("usage: fast_path shm|default MESSAGES".into()),
+        ["shm", traffic, messages] => exchange(
+            || config.open_on::<Shm>(),
+            *traffic == "answers",
+            messages.parse()?,
+        )?,
+        ["default", traffic, messages] => {
+            exchange(|| config.open(), *traffic == "answers", messages.parse()?)?
+        }
+        _ => return Err("usage: fast_path shm|default one-way|answers MESSAGES".into()),
     }
     Ok(())
 }

@@ -152,46 +152,6 @@ pub(super) unsafe fn copy_past_caches(to: *mut u8, from: *const u8, len: usize) 
     }
 }
 
-/// Asks for the cache line at `at`.
-#[inline(always)]
-pub(super) fn prefetch_for_read(at: *const u8) {
-    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("prefetcht0 [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
-        #[cfg(target_arch = "aarch64")]
-        asm!("prfm pldl1keep, [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
-    }
-}
-
-/// Asks for the cache line at `at` in a state that allows writing.
-#[inline(always)]
-pub(super) fn prefetch_for_write(at: *const u8) {
-    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("prefetchw [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
-        #[cfg(target_arch = "aarch64")]
-        asm!("prfm pstl1keep, [{}]", in(reg) at, options(nostack, preserves_flags, readonly));
-    }
-}
-
-/// Gives a reference back, such that a load through it fetches the cache line for writing.
-#[inline(always)]
-pub fn claim<T>(value: &T) -> &T {
-    let mut at = std::ptr::from_ref(value);
-    prefetch_for_write(at.cast());
-    // A load that overtook the prefetch would fetch the line for reading, so its address is held up.
-    // SAFETY: multiplying by one changes nothing, so the pointer is still the reference.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("imul {0}, {0}, 1", "imul {0}, {0}, 1", inout(reg) at, options(nostack, readonly));
-        #[cfg(target_arch = "aarch64")]
-        asm!("mul {0}, {0}, {1}", inout(reg) at, in(reg) 1usize, options(nostack, readonly));
-        &*at
-    }
-}
-
 /// The C library's copy is tuned for each processor. Called from assembly, it is opaque to the
 /// compiler, which can therefore assume nothing about races.
 #[inline(always)]

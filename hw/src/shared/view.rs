@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Atomics;
-use super::copy::{copy, copy_past_caches, prefetch_for_read, prefetch_for_write};
+use super::copy::{copy, copy_past_caches};
+use super::lines::{prefetch_for_read, prefetch_for_write};
 use crate::{Atomic, Width};
 
 /// Bytes that can be read but may be changing. Copy first, then check, then use.

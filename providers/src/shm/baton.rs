@@ -7,15 +7,12 @@
 //! It is a ring of one slot, whose laps the two sides write in turn. A frame in it counts as a slot
 //! of the writer's lane, and says how many came before it, so the two ways keep one order.
 
-use std::hint::spin_loop;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 
 use rustix::param::page_size;
 use tautline_hw::lane;
-use tautline_hw::shared::{Landing, Mapped, claim};
+use tautline_hw::shared::{Landing, Mapped, claim, stand_by};
 
 use super::restraint::Restraint;
 use super::segment::{Segment, SlotWords};
@@ -108,9 +105,7 @@ impl Baton {
     pub fn give_time(&mut self) {
         if self.state == State::Passed {
             self.state = State::Away;
-            // The time counts from when the frame is out, and its store may be waiting for the line.
-            fence(SeqCst);
-            (0..self.restraint.begin_wait()).for_each(|_| spin_loop());
+            stand_by(self.restraint.begin_wait());
         }
     }
 

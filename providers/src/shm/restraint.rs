@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 /// A slower answer gains too little from keeping the line.
-const MAX_PAUSES: u8 = 6;
+const MAX_STEPS: u8 = 32;
 /// An answer that took no more empty looks than this would have repaid a longer wait.
 const CLOSE_LOOKS: u8 = 8;
 /// The wait grows once more than about one answer in five is close.
@@ -19,7 +19,7 @@ const PASSES_PER_CUT: u16 = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Restraint {
-    pauses: u8,
+    steps: u8,
     passes: u16,
     empty_looks: u8,
     /// It rises with each close answer, and falls by one with each other.
@@ -31,7 +31,7 @@ impl Restraint {
     pub fn passed(&mut self) {
         self.passes = self.passes.wrapping_add(1);
         if self.passes.is_multiple_of(PASSES_PER_CUT) {
-            self.pauses = self.pauses.saturating_sub(1);
+            self.steps = self.steps.saturating_sub(1);
         }
     }
 
@@ -40,7 +40,7 @@ impl Restraint {
         self.empty_looks = self.empty_looks.saturating_add(1);
     }
 
-    /// Begins a wait, and gives the pauses that should precede its first look.
+    /// Begins a wait, and gives the steps of `stand_by` that should precede its first look.
     #[inline(always)]
     pub fn begin_wait(&mut self) -> u8 {
         let is_close = (1..=CLOSE_LOOKS).contains(&std::mem::take(&mut self.empty_looks));
@@ -49,9 +49,9 @@ impl Restraint {
             false => self.regret.saturating_sub(1),
         };
         if self.regret > MAX_REGRET {
-            (self.regret, self.pauses) = (0, MAX_PAUSES.min(self.pauses + 1));
+            (self.regret, self.steps) = (0, MAX_STEPS.min(self.steps + 1));
         }
-        self.pauses
+        self.steps
     }
 }
 
@@ -59,24 +59,33 @@ impl Restraint {
 mod tests {
     use super::*;
 
-    /// The pauses before each of 2,000 answers that take this many pauses to come.
+    /// The steps before each of 10,000 answers that take this many to come. A look takes five.
     fn waits(restraint: &mut Restraint, answer_time: u8) -> Vec<u8> {
         let mut wait = || {
             restraint.passed();
-            let pauses = restraint.begin_wait();
-            (pauses..answer_time).for_each(|_| restraint.found_nothing());
-            pauses
+            let steps = restraint.begin_wait();
+            (steps..answer_time)
+                .step_by(5)
+                .for_each(|_| restraint.found_nothing());
+            steps
         };
-        (0..2000).map(|_| wait()).collect()
+        (0..10_000).map(|_| wait()).collect()
     }
 
     #[test]
     fn follows_quick_answers_and_spends_nothing_on_others() {
         let mut restraint = Restraint::default();
-        for (answer_time, settled) in [(3, 3), (1, 1), (5, 5), (0, 0), (8, MAX_PAUSES), (100, 0)] {
+        for (answer_time, settled) in [
+            (13, 13),
+            (2, 2),
+            (25, 25),
+            (0, 0),
+            (40, MAX_STEPS),
+            (200, 0),
+        ] {
             let waits = waits(&mut restraint, answer_time);
-            let right = waits[1900..].iter().filter(|pauses| **pauses == settled);
-            assert!(right.count() > 90, "{answer_time}: {waits:?}");
+            let right = waits[9000..].iter().filter(|steps| **steps == settled);
+            assert!(right.count() > 900, "{answer_time}: {waits:?}");
         }
     }
 }
