@@ -38,6 +38,14 @@ pub(super) struct Chooser {
 }
 
 impl Chooser {
+    /// One that chooses only between the two kinds of frame.
+    pub fn of_frames() -> Self {
+        Self {
+            kernel_ruled_out: true,
+            ..Self::default()
+        }
+    }
+
     fn record_for(&mut self, len: usize) -> &mut Record {
         let class = len.max(1).ilog2().saturating_sub(SMALLEST_LOG) as usize;
         &mut self.by_size[class.min(self.by_size.len() - 1)]

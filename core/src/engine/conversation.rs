@@ -137,7 +137,10 @@ pub(super) struct Conversation {
     /// Sends and one-sided operations that are not over.
     pub unflushed: usize,
     pub windows: HashMap<u64, KnownWindow>,
+    /// For the long messages that come, by how long they take.
     pub chooser: Chooser,
+    /// For the streams that go unasked, by how long the link takes to copy them.
+    pub eager_chooser: Chooser,
     pub silent_since: Option<Duration>,
     pub pinged_at: Option<Duration>,
     pub awaited: bool,
@@ -155,6 +158,7 @@ impl Conversation {
             owed: credit_limit - FIRST_CREDIT,
             instalment: credit_limit / INSTALMENTS,
             intake: credit_limit / INSTALMENTS - 1,
+            eager_chooser: Chooser::of_frames(),
             ..Self::default()
         })
     }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
+use std::time::Instant;
 
 use tautline_hw::shared::Payload;
 use tautline_hw::{Access, Frame, PeerId, Transport};
@@ -15,6 +16,8 @@ use crate::Denial;
 
 /// Bytes streamed to one peer before the others, and incoming frames, get a turn.
 const BUDGET: usize = 4 << 20;
+/// Reading the clock would show in the time of a shorter piece.
+const MIN_TIMED: usize = 8 << 10;
 
 /// Where a stream's bytes come from. It is looked up for each piece.
 #[derive(Clone, Copy, Debug)]
@@ -58,20 +61,6 @@ impl State {
         Ok(rest.payload().take(limit.min(end - start)))
     }
 
-    fn hint(&mut self, source: Source) -> u64 {
-        match source {
-            Source::Op(id)
-                if self
-                    .ops
-                    .get(id)
-                    .is_some_and(|op| op.transfer.way == Some(Way::ColdFrames)) =>
-            {
-                Frame::PAST_CACHES
-            }
-            _ => 0,
-        }
-    }
-
     fn outflow_ended(&mut self, to: PeerId, flow: &Outflow, outcome: Result<u64, Denial>) {
         match flow.source {
             Source::Window(key) => self.reply(to, flow.theirs, outcome, Some(key)),
@@ -108,16 +97,8 @@ impl<T: Transport> Engine<T> {
                 sizes.after_head
             };
             let piece = self.state.next_piece(to, &flow, limit);
-            let hint = self.state.hint(flow.source);
             let went = match (piece, begun) {
-                (Ok(body), true) => self.emit(
-                    to,
-                    Frame {
-                        body,
-                        ..Head::EMPTY.frame(Frame::STREAM, hint)
-                    },
-                    pass,
-                ),
+                (Ok(body), true) => self.emit_piece(to, flow.source, body, pass),
                 (Ok(body), false) => self.begin_part(to, &mut flow, body, pass),
                 (Err(_), true) => self.emit(to, Head::EMPTY.frame(wire::CUT, 0), pass),
                 (Err(_), false) => true,
@@ -147,6 +128,38 @@ impl<T: Transport> Engine<T> {
             self.send_outbox(to, pass);
             self.send_requests(to, pass);
         }
+    }
+
+    fn emit_piece(
+        &mut self,
+        to: PeerId,
+        source: Source,
+        body: Payload<'_>,
+        pass: &mut Pass,
+    ) -> bool {
+        let op = match source {
+            Source::Op(id) => self.state.ops.get(id),
+            Source::Window(_) => None,
+        };
+        let (stage, asked_way) = op.map(|op| (op.stage, op.transfer.way)).unzip();
+        let trial = match self.state.peers.conversation(to) {
+            Some(with) if stage == Some(Stage::Streaming) && body.len() >= MIN_TIMED => {
+                Some((with.eager_chooser.choose(body.len()), Instant::now()))
+            }
+            _ => None,
+        };
+        let hint = match trial.map(|(way, _)| way).or(asked_way.flatten()) {
+            Some(Way::ColdFrames) => Frame::PAST_CACHES,
+            _ => 0,
+        };
+        let frame = Head::EMPTY.frame(Frame::STREAM, hint);
+        let went = self.emit(to, Frame { body, ..frame }, pass);
+        if let (true, Some((way, began)), Some(with)) =
+            (went, trial, self.state.peers.conversation(to))
+        {
+            with.eager_chooser.record(way, body.len(), began.elapsed());
+        }
+        went
     }
 
     fn begin_part(

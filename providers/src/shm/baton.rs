@@ -12,7 +12,7 @@ use std::os::fd::AsFd;
 
 use rustix::param::page_size;
 use tautline_hw::lane;
-use tautline_hw::shared::{Landing, Mapped, claim, stand_by};
+use tautline_hw::shared::{Mapped, claim, stand_by};
 
 use super::restraint::Restraint;
 use super::segment::{Segment, SlotWords};
@@ -96,8 +96,8 @@ impl Baton {
     }
 
     #[inline(always)]
-    pub fn room(&self) -> Landing<'_> {
-        self.line.room()
+    pub fn slot(&self) -> &SlotWords {
+        &self.line
     }
 
     /// Precedes each look. After a pass, it gives the peer time to answer.

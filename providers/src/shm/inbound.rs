@@ -6,7 +6,7 @@ use tautline_hw::shared::{Landing, Mapped};
 use tautline_hw::{PeerId, Received, Sink, lane};
 
 use super::baton::Baton;
-use super::segment::{Cursor, PAYLOAD_ALIGN, Segment};
+use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
 use super::spec::{Marker, Slot};
 
 /// Slots read from one peer before the others get their turn.
@@ -38,10 +38,10 @@ pub(super) struct Inbound {
     pub consumed: u64,
 }
 
-/// The entry as a frame, if it is one and its payload is in its slot's `room`.
+/// The entry as a frame, if it is one and its payload is in its slot.
 #[inline(always)]
-fn short_frame(entry: Slot, room: Landing<'_>) -> Option<Received<'_>> {
-    frame(entry, room.range(0, entry.length().into()))
+fn short_frame(entry: Slot, slot: &SlotWords) -> Option<Received<'_>> {
+    frame(entry, slot.room().range(0, entry.length().into()))
 }
 
 /// As [`short_frame`], with the payload in the pool.
@@ -68,10 +68,10 @@ fn frame(entry: Slot, payload: Option<Landing<'_>>) -> Option<Received<'_>> {
 /// Each kind of frame has its own copy of `take`, so that the short one makes no call.
 #[inline(always)]
 fn show<R>(
-    (entry, room, theirs): (Slot, Landing<'_>, &Segment),
+    (entry, slot, theirs): (Slot, &SlotWords, &Segment),
     take: &impl Fn(Received<'_>) -> Option<R>,
 ) -> Option<R> {
-    if let Some(frame) = short_frame(entry, room) {
+    if let Some(frame) = short_frame(entry, slot) {
         return take(frame);
     }
     std::hint::cold_path();
@@ -79,9 +79,14 @@ fn show<R>(
 }
 
 impl Inbound {
+    /// An entry that is waiting, though perhaps not the first, and whether an answer to it could go
+    /// in the baton.
     #[inline(always)]
-    pub fn has_arrivals(&self) -> bool {
-        self.theirs.peek(self.cursor).is_some() || self.baton.peek(self.consumed).is_some()
+    pub fn arrival(&self) -> Option<(Slot, bool)> {
+        match self.baton.peek(self.consumed) {
+            Some(entry) => Some((entry, true)),
+            None => Some((self.theirs.peek(self.cursor)?, self.baton.is_held())),
+        }
     }
 
     /// The lane's next entry, unless a frame in the baton comes first.
@@ -98,21 +103,19 @@ impl Inbound {
         lane::report_consumed(progress, self.consumed);
     }
 
-    /// Shows the next frame to `take`, and consumes it if that gives something. `ready_answer` runs
-    /// if an answer like it would go in the lane.
+    /// Shows the next frame to `take`, and consumes it if that gives something. `seen` first
+    /// learns what [`Inbound::arrival`] would give.
     #[inline(always)]
     pub fn offer<R>(
         &mut self,
         progress: &AtomicU64,
-        mut ready_answer: impl FnMut(),
+        seen: impl FnOnce(Slot, bool),
         take: &impl Fn(Received<'_>) -> Option<R>,
     ) -> Offered<R> {
         self.baton.give_time();
         if let Some(entry) = self.baton.peek(self.consumed) {
-            let Some(frame) = short_frame(entry, self.baton.room()) else {
-                return Offered::Left;
-            };
-            let Some(taken) = take(frame) else {
+            seen(entry, true);
+            let Some(taken) = show((entry, self.baton.slot(), &self.theirs), take) else {
                 return Offered::Left;
             };
             self.baton.take();
@@ -123,20 +126,10 @@ impl Inbound {
             self.baton.found_nothing();
             return Offered::Nothing;
         };
-        // A longer payload takes a while to fetch, and the peer would have the slot back by then.
-        let is_short = usize::from(entry.length()) <= Slot::PAYLOAD.size;
-        if is_short && !self.baton.is_held() {
-            ready_answer();
-        }
-        let Some(taken) = show(
-            (entry, self.theirs.slot(self.cursor).room(), &self.theirs),
-            take,
-        ) else {
+        seen(entry, self.baton.is_held());
+        let Some(taken) = show((entry, self.theirs.slot(self.cursor), &self.theirs), take) else {
             return Offered::Left;
         };
-        if !is_short {
-            ready_answer();
-        }
         self.cursor = self.cursor.after(1);
         self.count(1, progress);
         Offered::Taken(taken)
@@ -152,9 +145,9 @@ impl Inbound {
     ) -> Result<(), Interruption> {
         let end = self.consumed + BUDGET;
         while self.consumed < end {
-            let (entry, room) = if let Some(entry) = self.baton.peek(self.consumed) {
+            let (entry, slot) = if let Some(entry) = self.baton.peek(self.consumed) {
                 self.baton.take();
-                (entry, self.baton.room())
+                (entry, self.baton.slot())
             } else if let Some(entry) = self.peek_lane() {
                 let cursor = self.cursor;
                 // While the baton is away, any entry of the lane may have to wait for it.
@@ -169,11 +162,11 @@ impl Inbound {
                     continue;
                 }
                 self.cursor = cursor.after(1);
-                (entry, self.theirs.slot(cursor).room())
+                (entry, self.theirs.slot(cursor))
             } else {
                 break;
             };
-            let frame = short_frame(entry, room).or_else(|| pooled_frame(entry, &self.theirs));
+            let frame = short_frame(entry, slot).or_else(|| pooled_frame(entry, &self.theirs));
             let Some(Received {
                 kind,
                 word,
@@ -204,7 +197,7 @@ impl Inbound {
                 Landing::of(slot)
                     .payload()
                     .prefetch_at(LOOKAHEAD * Slot::SIZE);
-                short_frame(entry, slot.room())
+                short_frame(entry, slot)
             },
         )
     }
@@ -245,7 +238,7 @@ mod tests {
         reader.theirs.publish(cursor, Slot::new().with_word(2));
         assert!(reader.peek_lane().is_none());
         for word in [1, 2] {
-            let offered = reader.offer(&AtomicU64::new(0), || {}, &|frame| Some(frame.word));
+            let offered = reader.offer(&AtomicU64::new(0), |_, _| {}, &|frame| Some(frame.word));
             assert!(matches!(offered, Offered::Taken(found) if found == word));
         }
     }

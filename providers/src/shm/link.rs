@@ -17,7 +17,6 @@ use super::inbound::{Inbound, Interruption, Offered};
 use super::outbound::{Outbound, Stock};
 use super::reach::Reach;
 use super::segment::{Cursor, Segment};
-use super::spec::Slot;
 use super::spec::limits::MAX_PEERS;
 
 /// How soon to look again when no peer's wake-up can announce what we wait for.
@@ -151,11 +150,8 @@ impl Link {
     #[inline(always)]
     pub fn push(&mut self, own: &Segment, frame: Frame<'_>) -> bool {
         match &mut self.far {
-            Some(Far { inbound, .. })
-                if inbound.baton.is_writable() && frame.payload_len() <= Slot::PAYLOAD.size =>
-            {
-                self.outbound.pass(&mut inbound.baton, frame);
-                true
+            Some(Far { inbound, .. }) if inbound.baton.is_writable() => {
+                self.outbound.pass(own, &mut inbound.baton, frame)
             }
             _ => self.outbound.push(own, frame),
         }
@@ -218,9 +214,12 @@ impl Link {
         let Some(Far { inbound, .. }) = &mut self.far else {
             return Offered::Left;
         };
-        // An answer often follows, and its slot takes as long to fetch as handling this.
-        let ready_answer = || self.outbound.prefetch(own);
-        inbound.offer(own.consumed(self.seat), ready_answer, take)
+        inbound.offer(
+            own.consumed(self.seat),
+            #[inline(always)]
+            |entry, has_baton| self.outbound.expect_answer(own, entry, has_baton),
+            take,
+        )
     }
 
     #[inline(always)]
@@ -235,14 +234,12 @@ impl Link {
         let Some(Far { inbound, .. }) = &mut self.far else {
             return false;
         };
-        if !inbound.has_arrivals() {
+        let Some((entry, has_baton)) = inbound.arrival() else {
             inbound.baton.found_nothing();
             self.outbound.prepare(own);
             return false;
-        }
-        if !inbound.baton.is_held() {
-            self.outbound.prefetch(own);
-        }
+        };
+        self.outbound.expect_answer(own, entry, has_baton);
         if let Err(why) = inbound.deliver(peer, own.consumed(self.seat), sink) {
             self.interrupted(why);
         }
@@ -273,7 +270,7 @@ impl Link {
     pub fn has_arrivals(&self) -> bool {
         self.far
             .as_ref()
-            .is_some_and(|far| far.inbound.has_arrivals())
+            .is_some_and(|far| far.inbound.arrival().is_some())
     }
 
     pub fn read_since_last_asked(&mut self) -> bool {

@@ -7,7 +7,7 @@ use tautline_hw::Frame;
 use tautline_hw::shared::Landing;
 
 use super::baton::Baton;
-use super::segment::{Cursor, PAYLOAD_ALIGN, Segment};
+use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
 use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
 use super::spec::{Marker, Slot};
 
@@ -15,6 +15,14 @@ use super::spec::{Marker, Slot};
 const MARKER_SLOTS: u64 = 2;
 /// How many slots ahead of itself the writer prefetches.
 const LOOKAHEAD: u32 = 4;
+/// How many bytes ahead of itself the writer of a burst prefetches, and the longest payload for
+/// which that pays.
+const POOL_LOOKAHEAD: usize = 1024;
+const MAX_BURST_PREFETCH: usize = 2048;
+/// More than this would only delay reading the message that has come.
+const MAX_ANSWER_PREFETCH: usize = 1024;
+/// Preparing for a longer payload would slow the reading of the last one.
+const MAX_PREPARED: usize = 4096;
 /// A processor drops prefetches that come faster than it can serve them.
 const LINES_PER_IDLE_POLL: usize = 6;
 const CACHE_LINE: usize = 64;
@@ -135,14 +143,9 @@ impl Outbound {
         if index >= self.limit {
             return false;
         }
-        let mut entry = describe(frame);
-        if frame.payload_len() <= Slot::PAYLOAD.size {
-            frame.copy_to(segment.slot(cursor).room());
-        } else if let Some(place) = self.store(segment, frame) {
-            entry = entry.with_place(place);
-        } else {
+        let Some(entry) = self.store(segment, segment.slot(cursor), frame) else {
             return false;
-        }
+        };
         segment.publish(cursor, entry);
         (self.cursor, self.index) = (cursor.after(1), index + 1);
         // In a burst, the reader has left this slot and will not be looking at it yet.
@@ -152,19 +155,29 @@ impl Outbound {
         true
     }
 
-    /// Publishes a frame that fits a slot, in a baton that is writable.
+    /// As [`Outbound::push`], in a baton that is writable.
     #[inline(always)]
-    pub fn pass(&mut self, baton: &mut Baton, frame: Frame<'_>) {
-        frame.copy_to(baton.room());
-        baton.pass(describe(frame), self.written());
+    pub fn pass(&mut self, segment: &Segment, baton: &mut Baton, frame: Frame<'_>) -> bool {
+        let Some(entry) = self.store(segment, baton.slot(), frame) else {
+            return false;
+        };
+        baton.pass(entry, self.written());
         self.base += 1;
+        true
     }
 
-    /// Copies a payload to the pool if there is room, and gives its place.
+    /// Copies a payload to a slot, or else to the pool if there is room, and gives its entry.
     #[inline(always)]
-    fn store(&mut self, segment: &Segment, frame: Frame<'_>) -> Option<u32> {
+    fn store(&mut self, segment: &Segment, slot: &SlotWords, frame: Frame<'_>) -> Option<Slot> {
         let (start, len) = (self.free, frame.payload_len());
-        if len > self.end - start {
+        let entry = Slot::new()
+            .with_kind(frame.kind)
+            .with_length(len as u16)
+            .with_word(frame.word);
+        if len <= Slot::PAYLOAD.size {
+            frame.copy_to(slot.room());
+            return Some(entry);
+        } else if len > self.end - start {
             return None;
         }
         let place = Landing::of(&segment.pool).skip(start);
@@ -175,15 +188,38 @@ impl Outbound {
             frame.copy_to(place);
         }
         self.free += len.next_multiple_of(PAYLOAD_ALIGN);
-        self.likely_next = self.free..self.end.min(self.free + len);
-        Some((start / PAYLOAD_ALIGN) as u32)
+        if len <= MAX_PREPARED {
+            self.likely_next = self.free..self.end.min(self.free + len);
+        }
+        if len <= MAX_BURST_PREFETCH && self.index >= self.burst_from {
+            self.prefetch_pool(segment, len.max(POOL_LOOKAHEAD), len);
+        }
+        Some(entry.with_place((start / PAYLOAD_ALIGN) as u32))
     }
 
-    /// Starts to take over the slot that an answer would be written to.
+    /// Starts to take over the lines that an answer like `entry` would be written to. One often
+    /// follows, and they take as long to fetch as handling the entry.
     #[inline(always)]
-    pub fn prefetch(&mut self, segment: &Segment) {
-        self.burst_from = self.index + 1;
-        Landing::of(&segment.slot(self.cursor).head).prefetch();
+    pub fn expect_answer(&mut self, segment: &Segment, entry: Slot, has_baton: bool) {
+        if !has_baton {
+            self.burst_from = self.index + 1;
+            Landing::of(&segment.slot(self.cursor).head).prefetch();
+        }
+        let len = usize::from(entry.length());
+        if len > Slot::PAYLOAD.size {
+            std::hint::cold_path();
+            self.burst_from = self.index + 1;
+            self.prefetch_pool(segment, 0, len.min(MAX_ANSWER_PREFETCH));
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_pool(&self, segment: &Segment, ahead: usize, len: usize) {
+        let block = Landing::of(&segment.pool).take(self.end);
+        let lines = block.skip(self.free + ahead).take(len);
+        for at in (0..lines.len()).step_by(CACHE_LINE) {
+            lines.skip(at).prefetch();
+        }
     }
 
     /// Uses an idle poll to take over a few lines of the pool, so that the next copy need not wait.
@@ -314,12 +350,6 @@ impl Outbound {
             .lanes
             .extend((self.lane != self.seat).then_some(self.lane));
     }
-}
-
-#[inline(always)]
-fn describe(frame: Frame<'_>) -> Slot {
-    let entry = Slot::new().with_kind(frame.kind).with_word(frame.word);
-    entry.with_length(frame.payload_len() as u16)
 }
 
 fn own_lane(number: usize) -> Cursor {

@@ -9,7 +9,7 @@
 /// A slower answer gains too little from keeping the line.
 const MAX_STEPS: u8 = 32;
 /// An answer that took no more empty looks than this would have repaid a longer wait.
-const CLOSE_LOOKS: u8 = 8;
+const CLOSE_LOOKS: u8 = 12;
 /// The wait grows once more than about one answer in five is close.
 const REGRET_PER_CLOSE: u8 = 4;
 const MAX_REGRET: u8 = 3 * REGRET_PER_CLOSE;
