@@ -2,6 +2,8 @@
 
 use std::arch::asm;
 
+use super::lines::LINE;
+
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 compile_error!("Tautline supports x86-64 and aarch64");
 
@@ -82,9 +84,14 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
         }
         // A longer copy hides the cost of the jump.
         std::hint::cold_path();
+        if len > PIECE {
+            return copy_long(to, from, len);
+        } else if len > 48 {
+            return call_memmove(to, from, len);
+        }
         match len {
             4..8 => ends!(to, from, len, 4, reg, x86("mov", ":e"), arm("", ":w")),
-            17..=48 => thirds!(
+            17.. => thirds!(
                 to,
                 from,
                 len,
@@ -93,9 +100,7 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
                 arm("", vreg, ":q")
             ),
             1..4 => thirds!(to, from, len, 1, x86("mov", reg_byte), arm("b", reg, ":w")),
-            0 => {}
-            49..=PIECE => call_memmove(to, from, len),
-            _ => copy_long(to, from, len),
+            _ => {}
         }
     }
 }
@@ -121,7 +126,6 @@ unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) {
 ///
 /// As [`copy`].
 pub(super) unsafe fn copy_past_caches(to: *mut u8, from: *const u8, len: usize) {
-    const LINE: usize = 64;
     let suitable = cfg!(target_arch = "x86_64") && to.addr().is_multiple_of(LINE);
     let lines = if suitable && !cfg!(address_sanitizer) {
         len - len % LINE

@@ -4,6 +4,8 @@ use std::arch::asm;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
+pub(super) const LINE: usize = 64;
+
 /// Asks for the cache line at `at`.
 #[inline(always)]
 pub(super) fn prefetch_for_read(at: *const u8) {

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Atomics;
 use super::copy::{copy, copy_past_caches};
-use super::lines::{prefetch_for_read, prefetch_for_write};
+use super::lines::{LINE, prefetch_for_read, prefetch_for_write};
 use crate::{Atomic, Width};
 
 /// Bytes that can be read but may be changing. Copy first, then check, then use.
@@ -175,6 +175,16 @@ impl<'a> Landing<'a> {
     #[inline(always)]
     pub fn prefetch(self) {
         prefetch_for_write(self.start);
+    }
+
+    /// As [`Landing::prefetch`], for the lines of `len` bytes at `offset`, which may lie past the end.
+    #[inline(always)]
+    pub fn prefetch_range(self, mut offset: usize, len: usize) {
+        let end = offset + len;
+        while offset < end {
+            prefetch_for_write(self.start.wrapping_add(offset));
+            offset += LINE;
+        }
     }
 
     /// Applies an atomic operation to the first bytes. `None` if they are too few or misaligned.

@@ -152,6 +152,7 @@ impl Inbound {
                 let cursor = self.cursor;
                 // While the baton is away, any entry of the lane may have to wait for it.
                 if self.baton.is_held()
+                    && usize::from(entry.length()) <= Slot::PAYLOAD.size
                     && let count @ 1.. = sink.run(from, self.short_frames())
                 {
                     self.cursor = cursor.after(count as u32);

@@ -24,8 +24,7 @@ const MAX_ANSWER_PREFETCH: usize = 1024;
 /// Preparing for a longer payload would slow the reading of the last one.
 const MAX_PREPARED: usize = 4096;
 /// A processor drops prefetches that come faster than it can serve them.
-const LINES_PER_IDLE_POLL: usize = 6;
-const CACHE_LINE: usize = 64;
+const IDLE_PREFETCH: usize = 6 * Slot::SIZE;
 
 /// The wide lanes and blocks that nobody holds.
 #[derive(Debug)]
@@ -215,10 +214,9 @@ impl Outbound {
 
     #[inline(always)]
     fn prefetch_pool(&self, segment: &Segment, ahead: usize, len: usize) {
-        let block = Landing::of(&segment.pool).take(self.end);
-        let lines = block.skip(self.free + ahead).take(len);
-        for at in (0..lines.len()).step_by(CACHE_LINE) {
-            lines.skip(at).prefetch();
+        let start = self.free + ahead;
+        if start + len <= self.end {
+            Landing::of(&segment.pool).prefetch_range(start, len);
         }
     }
 
@@ -226,9 +224,8 @@ impl Outbound {
     #[inline(always)]
     pub fn prepare(&mut self, segment: &Segment) {
         if self.likely_next.start < self.likely_next.end {
-            let next = Landing::of(&segment.pool).skip(self.likely_next.start);
-            (0..LINES_PER_IDLE_POLL).for_each(|line| next.skip(line * CACHE_LINE).prefetch());
-            self.likely_next.start += LINES_PER_IDLE_POLL * CACHE_LINE;
+            Landing::of(&segment.pool).prefetch_range(self.likely_next.start, IDLE_PREFETCH);
+            self.likely_next.start += IDLE_PREFETCH;
         }
     }
 
