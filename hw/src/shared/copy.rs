@@ -66,7 +66,7 @@ macro_rules! thirds {
     }};
 }
 
-/// Copies `len` bytes, with no call for up to 48. The ranges may overlap.
+/// Copies `len` bytes, with no call for up to 96. The ranges may overlap.
 ///
 /// # Safety
 ///
@@ -86,11 +86,12 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
         std::hint::cold_path();
         if len > PIECE {
             return copy_long(to, from, len);
-        } else if len > 48 {
+        } else if len > 96 {
             return call_memmove(to, from, len);
         }
         match len {
             4..8 => ends!(to, from, len, 4, reg, x86("mov", ":e"), arm("", ":w")),
+            49.. => halves(to, from, len),
             17.. => thirds!(
                 to,
                 from,
@@ -102,6 +103,40 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
             1..4 => thirds!(to, from, len, 1, x86("mov", reg_byte), arm("b", reg, ":w")),
             _ => {}
         }
+    }
+}
+
+/// Moves the first and the last 48 bytes, which covers any length of 48 to 96.
+#[inline(always)]
+unsafe fn halves(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: both halves lie inside the ranges that `copy`'s caller vouches for.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            ".irp n, 0, 1, 2",
+            "movups xmm\\n, [{from} + 16 * \\n]",
+            "movups xmm1\\n, [{from} + {len} - 48 + 16 * \\n]",
+            ".endr",
+            ".irp n, 0, 1, 2",
+            "movups [{to} + 16 * \\n], xmm\\n",
+            "movups [{to} + {len} - 48 + 16 * \\n], xmm1\\n",
+            ".endr",
+            to = in(reg) to, from = in(reg) from, len = in(reg) len,
+            out("xmm0") _, out("xmm1") _, out("xmm2") _,
+            out("xmm10") _, out("xmm11") _, out("xmm12") _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "ld1 {{v0.16b-v2.16b}}, [{from}]",
+            "ld1 {{v3.16b-v5.16b}}, [{from_last}]",
+            "st1 {{v0.16b-v2.16b}}, [{to}]",
+            "st1 {{v3.16b-v5.16b}}, [{to_last}]",
+            to = in(reg) to, to_last = in(reg) to.add(len - 48),
+            from = in(reg) from, from_last = in(reg) from.add(len - 48),
+            out("v0") _, out("v1") _, out("v2") _, out("v3") _, out("v4") _, out("v5") _,
+            options(nostack, preserves_flags),
+        );
     }
 }
 

@@ -12,10 +12,10 @@ use std::os::fd::AsFd;
 
 use rustix::param::page_size;
 use tautline_hw::lane;
-use tautline_hw::shared::{Mapped, claim, stand_by};
+use tautline_hw::shared::{Landing, Mapped, claim, stand_by};
 
 use super::restraint::Restraint;
-use super::segment::{Segment, SlotWords};
+use super::segment::{LINE, Segment, SlotWords, takes_two_lines};
 use super::spec::limits::{MAX_PEERS, NARROW_SLOTS, WIDE_SLOTS};
 use super::spec::{Lane, Slot};
 
@@ -123,6 +123,14 @@ impl Baton {
         let number = Slot::new().with_number(consumed as u16).number();
         lane::peek::<Lane, _, _>(claim(&self.line.head), self.lap, 1)
             .filter(|entry| entry.number() == number)
+            .inspect(|entry| {
+                if takes_two_lines(entry.length().into())
+                    && usize::from(entry.length()) <= Slot::PAYLOAD.size
+                {
+                    std::hint::cold_path();
+                    Landing::of(&*self.line).skip(LINE).prefetch();
+                }
+            })
     }
 
     /// Follows the reading of what `peek` gave.

@@ -7,7 +7,7 @@ use tautline_hw::Frame;
 use tautline_hw::shared::Landing;
 
 use super::baton::Baton;
-use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
+use super::segment::{Cursor, LINE, PAYLOAD_ALIGN, Segment, SlotWords, takes_two_lines};
 use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
 use super::spec::{Marker, Slot};
 
@@ -24,7 +24,7 @@ const MAX_ANSWER_PREFETCH: usize = 1024;
 /// Preparing for a longer payload would slow the reading of the last one.
 const MAX_PREPARED: usize = 4096;
 /// A processor drops prefetches that come faster than it can serve them.
-const IDLE_PREFETCH: usize = 6 * Slot::SIZE;
+const IDLE_PREFETCH: usize = 6 * LINE;
 
 /// The wide lanes and blocks that nobody holds.
 #[derive(Debug)]
@@ -149,7 +149,11 @@ impl Outbound {
         (self.cursor, self.index) = (cursor.after(1), index + 1);
         // In a burst, the reader has left this slot and will not be looking at it yet.
         if index >= self.burst_from {
-            Landing::of(&segment.slot(cursor.ahead(LOOKAHEAD)).head).prefetch();
+            let ahead = Landing::of(segment.slot(cursor.ahead(LOOKAHEAD)));
+            ahead.prefetch();
+            if takes_two_lines(frame.payload_len()) && frame.payload_len() <= Slot::PAYLOAD.size {
+                ahead.skip(LINE).prefetch();
+            }
         }
         true
     }
@@ -200,15 +204,21 @@ impl Outbound {
     /// follows, and they take as long to fetch as handling the entry.
     #[inline(always)]
     pub fn expect_answer(&mut self, segment: &Segment, entry: Slot, has_baton: bool) {
+        let len = usize::from(entry.length());
         if !has_baton {
             self.burst_from = self.index + 1;
-            Landing::of(&segment.slot(self.cursor).head).prefetch();
+            let slot = Landing::of(segment.slot(self.cursor));
+            slot.prefetch();
+            if takes_two_lines(len) {
+                slot.skip(LINE).prefetch();
+            }
         }
-        let len = usize::from(entry.length());
         if len > Slot::PAYLOAD.size {
             std::hint::cold_path();
             self.burst_from = self.index + 1;
-            self.prefetch_pool(segment, 0, len.min(MAX_ANSWER_PREFETCH));
+            if len <= MAX_ANSWER_PREFETCH {
+                self.prefetch_pool(segment, 0, len);
+            }
         }
     }
 

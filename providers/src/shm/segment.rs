@@ -26,7 +26,8 @@ const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
 const LAP: u32 = (NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS).next_power_of_two() as u32;
 
 /// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
-pub(super) const PAYLOAD_ALIGN: usize = 2 * Slot::SIZE;
+pub(super) const PAYLOAD_ALIGN: usize = 2 * LINE;
+pub(super) const LINE: usize = 64;
 pub(super) const BELL_BITS: usize = u64::BITS as usize;
 
 /// A word with two cache lines to itself, since processors fetch lines in pairs.
@@ -44,7 +45,7 @@ impl Deref for Apart {
 }
 
 #[derive(Debug)]
-#[repr(C)]
+#[repr(C, align(128))]
 pub(super) struct SlotWords {
     pub head: [AtomicU64; Slot::PAYLOAD.offset / WORD],
     pub payload: [AtomicU64; Slot::PAYLOAD.size / WORD],
@@ -54,6 +55,12 @@ const _: () = assert!(size_of::<SlotWords>() == Slot::SIZE);
 
 // SAFETY: every field is made of atomics.
 unsafe impl Atomics for SlotWords {}
+
+/// Whether a payload of `len` bytes in a slot runs on into its second cache line.
+#[inline(always)]
+pub(super) fn takes_two_lines(len: usize) -> bool {
+    Slot::PAYLOAD.offset + len > LINE
+}
 
 impl SlotWords {
     #[inline(always)]
