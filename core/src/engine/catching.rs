@@ -52,8 +52,8 @@ struct Run {
     peer: Peer,
     class: Class,
     allowance: usize,
-    /// Whether any of its receives is not waited for by ticket.
-    needs_reports: bool,
+    /// The ways of reporting that its receives ask for, joined.
+    reports: u8,
 }
 
 impl Run {
@@ -67,15 +67,14 @@ impl Run {
     ) -> usize {
         let plain = Label::new(self.class, 0);
         let like = if HAS_DATA { plain.with_data(0) } else { plain };
-        for (count, waiting) in line.iter().enumerate() {
-            let Some(frame) = frames.next() else {
-                return count;
-            };
-            if self.fill_one(waiting, ops, frame, like).is_none() {
-                return count;
-            }
+        let mut rest = line;
+        while let [waiting, later @ ..] = rest
+            && let Some(frame) = frames.next()
+            && self.fill_one(waiting, ops, frame, like).is_some()
+        {
+            rest = later;
         }
-        line.len()
+        line.len() - rest.len()
     }
 
     #[inline(always)]
@@ -98,7 +97,7 @@ impl Run {
         if label.has_data() {
             op.label.data = label.data;
         }
-        self.needs_reports |= op.report != Report::Ticket;
+        self.reports |= op.report as u8;
         into.copy_from(bytes);
         Some(())
     }
@@ -127,7 +126,7 @@ impl State {
             peer,
             class: like.class(),
             allowance,
-            needs_reports: false,
+            reports: Report::Ticket as u8,
         };
         let count = if like.has_data() {
             run.fill::<true>(line, ops, frames)
@@ -141,7 +140,7 @@ impl State {
         (conversation.owed, conversation.heard) = (conversation.owed + cost, true);
         self.counters
             .count_received(count, cost - count * MESSAGE_COST);
-        if run.needs_reports {
+        if run.reports != Report::Ticket as u8 {
             self.report_run(like.class(), count);
         }
         let queue = self.posted.of(like.class());

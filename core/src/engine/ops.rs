@@ -78,7 +78,7 @@ pub(super) enum Stage {
 /// Who learns of an operation's end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Report {
-    Ticket,
+    Ticket = 0,
     Event,
     Nobody,
 }

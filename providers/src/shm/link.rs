@@ -21,6 +21,8 @@ use super::spec::limits::MAX_PEERS;
 
 /// How soon to look again when no peer's wake-up can announce what we wait for.
 const RETRY: Duration = Duration::from_millis(1);
+/// A longer payload takes so long to read that the peer has the baton back before the answer.
+const MAX_PASSED: usize = 2048;
 /// Wake-ups read in one go, so that a peer cannot keep us reading them.
 const MAX_WAKE_UPS: usize = 512;
 
@@ -150,7 +152,9 @@ impl Link {
     #[inline(always)]
     pub fn push(&mut self, own: &Segment, frame: Frame<'_>) -> bool {
         match &mut self.far {
-            Some(Far { inbound, .. }) if inbound.baton.is_writable() => {
+            Some(Far { inbound, .. })
+                if inbound.baton.is_writable() && frame.payload_len() <= MAX_PASSED =>
+            {
                 self.outbound.pass(own, &mut inbound.baton, frame)
             }
             _ => self.outbound.push(own, frame),
