@@ -25,6 +25,9 @@ const MAX_ANSWER_PREFETCH: usize = 1024;
 const MAX_PREPARED: usize = 4096;
 /// A processor drops prefetches that come faster than it can serve them.
 const IDLE_PREFETCH: usize = 6 * LINE;
+const SLOTS_PER_IDLE_POLL: u64 = 4;
+/// How long a burst an idle writer prepares for.
+const PREPARED_SLOTS: u64 = 64;
 
 /// The wide lanes and blocks that nobody holds.
 #[derive(Debug)]
@@ -89,6 +92,8 @@ pub(super) struct Outbound {
     end: usize,
     /// The slot after the one that answers the peer's last frame.
     burst_from: u64,
+    /// The slots before this one have been prefetched.
+    prepared: u64,
     /// What the next payload would occupy if it were like the last, less what has been prefetched.
     likely_next: Range<usize>,
     /// Whether the last frame offered found no room.
@@ -117,6 +122,7 @@ impl Outbound {
             free: 0,
             end: 0,
             burst_from: 0,
+            prepared: 0,
             likely_next: 0..0,
             blocked: false,
             seat,
@@ -230,12 +236,21 @@ impl Outbound {
         }
     }
 
-    /// Uses an idle poll to take over a few lines of the pool, so that the next copy need not wait.
+    /// Uses an idle poll to take over a few lines, so that the next frames need not wait for them.
     #[inline(always)]
     pub fn prepare(&mut self, segment: &Segment) {
         if self.likely_next.start < self.likely_next.end {
             Landing::of(&segment.pool).prefetch_range(self.likely_next.start, IDLE_PREFETCH);
             self.likely_next.start += IDLE_PREFETCH;
+        } else if self.prepared < self.limit.min(self.index + PREPARED_SLOTS) {
+            std::hint::cold_path();
+            // The reader is polling the very next slot.
+            let first = self.prepared.max(self.index + 1);
+            self.prepared = self.limit.min(first + SLOTS_PER_IDLE_POLL);
+            for index in first..self.prepared {
+                let slot = segment.slot(self.cursor.ahead((index - self.index) as u32));
+                Landing::of(&slot.head).prefetch();
+            }
         }
     }
 
@@ -311,7 +326,8 @@ impl Outbound {
         segment.clear(cursor);
         let marker = Slot::new().with_marker(Marker::MOVE_ON);
         self.publish(segment, marker.with_word(lane as u64));
-        (self.base, self.index, self.burst_from) = (self.written(), 0, 0);
+        (self.base, self.index) = (self.written(), 0);
+        (self.burst_from, self.prepared) = (0, 0);
         (self.lane, self.cursor) = (lane, cursor);
         self.limit = u64::from(cursor.slots()) - MARKER_SLOTS;
     }
