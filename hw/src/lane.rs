@@ -1,6 +1,6 @@
 //! The protocols of a ring between two processes, with one writer and one reader.
 //!
-//! A slot is one cache line whose first word carries the spec's ownership stamp. Only the writer
+//! The first word of a slot carries the spec's ownership stamp. Only the writer
 //! ever stores to a slot, and the reader reports its progress in a word of its own. The functions
 //! are generic over the word so that a model checker can run this very code.
 

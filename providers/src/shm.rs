@@ -3,7 +3,8 @@
 //! Each endpoint owns one anonymous memory file of a fixed layout, and is the only writer of the
 //! lanes and the pool in it. A sender therefore needs nothing from its receiver to start, a peer
 //! that stops or writes garbage holds up nobody else, and a killed process leaves nothing behind.
-//! A Unix socket for each pair passes the files, carries wake-ups and reports the end.
+//! A Unix socket for each pair passes the files, carries wake-ups and reports the end. Each pair
+//! also shares one slot, the baton, to answer each other in.
 
 mod baton;
 mod connections;
@@ -16,6 +17,7 @@ mod outbound;
 mod reach;
 mod restraint;
 mod segment;
+mod stock;
 
 /// What `specs/shm.toml` generates.
 pub mod spec {
@@ -41,9 +43,9 @@ use self::grants::Grants;
 use self::heap::Heap;
 use self::inbound::Offered;
 use self::link::Link;
-use self::outbound::Stock;
 use self::segment::{BELL_BITS, Segment};
 use self::spec::{Slot, limits};
+use self::stock::Stock;
 
 /// Lanes stay hot while there are no more than this, however idle.
 const ALWAYS_HOT: usize = 4;

@@ -124,9 +124,7 @@ impl Baton {
         lane::peek::<Lane, _, _>(claim(&self.line.head), self.lap, 1)
             .filter(|entry| entry.number() == number)
             .inspect(|entry| {
-                if takes_two_lines(entry.length().into())
-                    && usize::from(entry.length()) <= Slot::PAYLOAD.size
-                {
+                if takes_two_lines(entry.length().into()) {
                     std::hint::cold_path();
                     Landing::of(&*self.line).skip(LINE).prefetch();
                 }

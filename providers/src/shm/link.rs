@@ -14,10 +14,11 @@ use super::baton::Baton;
 use super::connections::Arrival;
 use super::handshake::{self, Greeting, Heard, Introduction};
 use super::inbound::{Inbound, Interruption, Offered};
-use super::outbound::{Outbound, Stock};
+use super::outbound::Outbound;
 use super::reach::Reach;
 use super::segment::{Cursor, Segment};
 use super::spec::limits::MAX_PEERS;
+use super::stock::Stock;
 
 /// How soon to look again when no peer's wake-up can announce what we wait for.
 const RETRY: Duration = Duration::from_millis(1);

@@ -1,4 +1,6 @@
-//! Writing frames for one peer, and the lanes and blocks that all peers draw on.
+//! Writing frames for one peer.
+
+mod prefetching;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,72 +9,13 @@ use tautline_hw::Frame;
 use tautline_hw::shared::Landing;
 
 use super::baton::Baton;
-use super::segment::{Cursor, LINE, PAYLOAD_ALIGN, Segment, SlotWords, takes_two_lines};
-use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
+use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
+use super::spec::limits::{BLOCK_SIZE, BLOCKS_PER_PEER};
 use super::spec::{Marker, Slot};
+use super::stock::Stock;
 
 /// Slots kept back from frames, for one marker of each kind.
 const MARKER_SLOTS: u64 = 2;
-/// How many slots ahead of itself the writer prefetches.
-const LOOKAHEAD: u32 = 4;
-/// How many bytes ahead of itself the writer of a burst prefetches, and the longest payload for
-/// which that pays.
-const POOL_LOOKAHEAD: usize = 1024;
-const MAX_BURST_PREFETCH: usize = 2048;
-/// More than this would only delay reading the message that has come.
-const MAX_ANSWER_PREFETCH: usize = 1024;
-/// Preparing for a longer payload would slow the reading of the last one.
-const MAX_PREPARED: usize = 4096;
-/// A processor drops prefetches that come faster than it can serve them.
-const IDLE_PREFETCH: usize = 6 * LINE;
-const SLOTS_PER_IDLE_POLL: u64 = 4;
-/// How long a burst an idle writer prepares for.
-const PREPARED_SLOTS: u64 = 64;
-
-/// The wide lanes and blocks that nobody holds.
-#[derive(Debug)]
-pub(super) struct Stock {
-    lanes: Vec<usize>,
-    /// One bit for each free block.
-    blocks: u128,
-    /// The blocks that some peer has had.
-    used: u128,
-    lane_wanted: bool,
-}
-
-impl Stock {
-    pub fn new() -> Self {
-        Self {
-            lanes: (MAX_PEERS..MAX_PEERS + WIDE_LANES).rev().collect(),
-            blocks: const { u128::MAX >> (u128::BITS as usize - BLOCKS) },
-            used: 0,
-            lane_wanted: false,
-        }
-    }
-
-    pub fn is_low(&self) -> bool {
-        (self.blocks.count_ones() as usize) < 8 * BLOCKS_PER_PEER
-    }
-
-    pub fn take_want_of_lanes(&mut self) -> bool {
-        std::mem::take(&mut self.lane_wanted)
-    }
-
-    /// A peer's share shrinks with the stock, so that peers who stop reading cannot drain it.
-    /// It gets blocks that it has had before, whose pages it has mapped and perhaps cached.
-    fn take_block(&mut self, held: usize, familiar: &mut u128) -> Option<usize> {
-        let share = (self.blocks.count_ones() as usize / 8).clamp(1, BLOCKS_PER_PEER);
-        let choices = [*familiar, !self.used, u128::MAX].map(|wanted| wanted & self.blocks);
-        let number = choices
-            .into_iter()
-            .find(|choice| held < share && *choice != 0)?
-            .trailing_zeros();
-        self.blocks &= !(1 << number);
-        self.used |= 1 << number;
-        *familiar |= 1 << number;
-        Some(number as usize)
-    }
-}
 
 /// Something that the reader may need until it has consumed `until` slots.
 #[derive(Clone, Copy, Debug)]
@@ -153,14 +96,7 @@ impl Outbound {
         };
         segment.publish(cursor, entry);
         (self.cursor, self.index) = (cursor.after(1), index + 1);
-        // In a burst, the reader has left this slot and will not be looking at it yet.
-        if index >= self.burst_from {
-            let ahead = Landing::of(segment.slot(cursor.ahead(LOOKAHEAD)));
-            ahead.prefetch();
-            if takes_two_lines(frame.payload_len()) && frame.payload_len() <= Slot::PAYLOAD.size {
-                ahead.skip(LINE).prefetch();
-            }
-        }
+        self.expect_more_slots(segment, (cursor, index), frame.payload_len());
         true
     }
 
@@ -197,61 +133,8 @@ impl Outbound {
             frame.copy_to(place);
         }
         self.free += len.next_multiple_of(PAYLOAD_ALIGN);
-        if len <= MAX_PREPARED {
-            self.likely_next = self.free..self.end.min(self.free + len);
-        }
-        if len <= MAX_BURST_PREFETCH && self.index >= self.burst_from {
-            self.prefetch_pool(segment, len.max(POOL_LOOKAHEAD), len);
-        }
+        self.expect_more_payloads(segment, len);
         Some(entry.with_place((start / PAYLOAD_ALIGN) as u32))
-    }
-
-    /// Starts to take over the lines that an answer like `entry` would be written to. One often
-    /// follows, and they take as long to fetch as handling the entry.
-    #[inline(always)]
-    pub fn expect_answer(&mut self, segment: &Segment, entry: Slot, has_baton: bool) {
-        let len = usize::from(entry.length());
-        if !has_baton {
-            self.burst_from = self.index + 1;
-            let slot = Landing::of(segment.slot(self.cursor));
-            slot.prefetch();
-            if takes_two_lines(len) {
-                slot.skip(LINE).prefetch();
-            }
-        }
-        if len > Slot::PAYLOAD.size {
-            std::hint::cold_path();
-            self.burst_from = self.index + 1;
-            if len <= MAX_ANSWER_PREFETCH {
-                self.prefetch_pool(segment, 0, len);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn prefetch_pool(&self, segment: &Segment, ahead: usize, len: usize) {
-        let start = self.free + ahead;
-        if start + len <= self.end {
-            Landing::of(&segment.pool).prefetch_range(start, len);
-        }
-    }
-
-    /// Uses an idle poll to take over a few lines, so that the next frames need not wait for them.
-    #[inline(always)]
-    pub fn prepare(&mut self, segment: &Segment) {
-        if self.likely_next.start < self.likely_next.end {
-            Landing::of(&segment.pool).prefetch_range(self.likely_next.start, IDLE_PREFETCH);
-            self.likely_next.start += IDLE_PREFETCH;
-        } else if self.prepared < self.limit.min(self.index + PREPARED_SLOTS) {
-            std::hint::cold_path();
-            // The reader is polling the very next slot.
-            let first = self.prepared.max(self.index + 1);
-            self.prepared = self.limit.min(first + SLOTS_PER_IDLE_POLL);
-            for index in first..self.prepared {
-                let slot = segment.slot(self.cursor.ahead((index - self.index) as u32));
-                Landing::of(&slot.head).prefetch();
-            }
-        }
     }
 
     fn publish(&mut self, segment: &Segment, entry: Slot) {
@@ -283,13 +166,13 @@ impl Outbound {
             .blocks
             .pop_front_if(|held| idle || held.until <= consumed)
         {
-            stock.blocks |= 1 << block.number;
+            stock.return_block(block.number);
         }
         if self.blocks.is_empty() {
             (self.free, self.end) = (0, 0);
         }
         if let Some(lane) = self.left_lane.take_if(|held| held.until <= consumed) {
-            stock.lanes.push(lane.number);
+            stock.return_lane(lane.number);
         }
         true
     }
@@ -297,11 +180,11 @@ impl Outbound {
     /// Secures what a payload of `len` bytes needs, as far as the stock allows.
     pub fn provide(&mut self, len: usize, segment: &Segment, stock: &mut Stock) {
         let outgrown = self.index >= u64::from(self.cursor.slots()) - MARKER_SLOTS;
-        if self.lane == self.seat && outgrown {
-            match stock.lanes.pop() {
-                Some(wide) => self.move_to(wide, segment),
-                None => stock.lane_wanted = true,
-            }
+        if self.lane == self.seat
+            && outgrown
+            && let Some(wide) = stock.take_lane()
+        {
+            self.move_to(wide, segment);
         }
         if len <= Slot::PAYLOAD.size.max(self.end - self.free) {
             return;
@@ -362,16 +245,17 @@ impl Outbound {
 
     /// Returns everything, once the reader has stopped for good.
     pub fn return_to(&mut self, stock: &mut Stock) {
-        self.blocks
-            .drain(..)
-            .for_each(|held| stock.blocks |= 1 << held.number);
-        stock.used &= !self.familiar;
-        stock
-            .lanes
-            .extend(self.left_lane.take().map(|held| held.number));
-        stock
-            .lanes
-            .extend((self.lane != self.seat).then_some(self.lane));
+        for held in self.blocks.drain(..) {
+            stock.return_block(held.number);
+        }
+        stock.forget(self.familiar);
+        let left = self.left_lane.take().map(|held| held.number);
+        for lane in left
+            .into_iter()
+            .chain((self.lane != self.seat).then_some(self.lane))
+        {
+            stock.return_lane(lane);
+        }
     }
 }
 

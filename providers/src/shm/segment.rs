@@ -56,10 +56,10 @@ const _: () = assert!(size_of::<SlotWords>() == Slot::SIZE);
 // SAFETY: every field is made of atomics.
 unsafe impl Atomics for SlotWords {}
 
-/// Whether a payload of `len` bytes in a slot runs on into its second cache line.
+/// Whether a payload of `len` bytes goes in a slot, and runs on into its second cache line.
 #[inline(always)]
 pub(super) fn takes_two_lines(len: usize) -> bool {
-    Slot::PAYLOAD.offset + len > LINE
+    (LINE - Slot::PAYLOAD.offset + 1..=Slot::PAYLOAD.size).contains(&len)
 }
 
 impl SlotWords {
