@@ -1,8 +1,8 @@
 //! The protocols of a ring between two processes, with one writer and one reader.
 //!
-//! The first word of a slot carries the spec's ownership stamp. Only the writer
-//! ever stores to a slot, and the reader reports its progress in a word of its own. The functions
-//! are generic over the word so that a model checker can run this very code.
+//! The first word of a slot carries the spec's ownership stamp. Only the writer ever stores to a
+//! slot, and the reader reports its progress in a word of its own. The functions are generic over
+//! the word so that a model checker can run this very code.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};

@@ -2,6 +2,7 @@
 
 mod clock;
 mod door;
+pub mod netlink;
 mod poller;
 mod socket;
 mod thread;

@@ -5,15 +5,14 @@ use std::os::fd::OwnedFd;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use tautline_hw::os::netlink::{append, find};
 use tautline_hw::{Entry, ip};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::spec::{Attribute, InterfaceQuery, NeighbourQuery, Netlink, RouteQuery};
+use super::spec::{InterfaceQuery, NeighbourQuery, Netlink, RouteQuery};
 
 pub type Mac = [u8; 6];
 
-/// Attributes start at multiples of this.
-const ALIGNMENT: usize = 4;
 /// A neighbour in these states has an address that the kernel itself would use without asking.
 const TRUSTED: u16 =
     libc::NUD_REACHABLE | libc::NUD_PERMANENT | libc::NUD_NOARP | libc::NUD_DELAY | libc::NUD_PROBE;
@@ -49,18 +48,6 @@ fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
-fn find(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    loop {
-        let (attribute, _) = Attribute::read_from_prefix(attributes).ok()?;
-        let len = usize::from(attribute.length());
-        let value = attributes.get(Attribute::SIZE..len)?;
-        if attribute.kind() == kind {
-            return Some(value);
-        }
-        attributes = attributes.get(len.next_multiple_of(ALIGNMENT)..)?;
-    }
-}
-
 fn value<T: FromBytes>(attributes: &[u8], kind: u16) -> Option<T> {
     T::read_from_bytes(find(attributes, kind)?).ok()
 }
@@ -74,13 +61,11 @@ impl Tables {
         })
     }
 
-    /// The kernel answers before `send` returns. Every value here is a multiple of 4 bytes long.
+    /// The kernel answers before `send` returns.
     fn ask<Q: Entry>(&mut self, kind: u16, query: Q, with: &[(u16, &[u8])]) -> Result<(Q, &[u8])> {
         let mut body = query.as_bytes().to_vec();
         for &(kind, value) in with {
-            let len = (Attribute::SIZE + value.len()) as u16;
-            body.extend(Attribute::new().with_length(len).with_kind(kind).as_bytes());
-            body.extend(value);
+            append(&mut body, kind, value);
         }
         let header = Netlink::new()
             .with_length((Netlink::SIZE + body.len()) as u32)

@@ -137,10 +137,6 @@ MEMBER(netlink, length, nlmsg_len)
 MEMBER(netlink, kind, nlmsg_type)
 MEMBER(netlink, flags, nlmsg_flags)
 
-ENTRY(attribute, struct rtattr)
-MEMBER(attribute, length, rta_len)
-MEMBER(attribute, kind, rta_type)
-
 ENTRY(interface_query, struct ifinfomsg)
 FIELD(interface_query, index, (uint32_t)e->ifi_index)
 

@@ -10,13 +10,13 @@ use std::os::fd::OwnedFd;
 
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use tautline_hw::os::netlink::{ALIGNMENT, append, find};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const NLMSG_ERROR: u16 = 2;
 const NLMSG_DONE: u16 = 3;
 const NLM_F_REQUEST: u16 = 0x1;
 const NLM_F_DUMP: u16 = 0x300;
-const NLA_TYPE_MASK: u16 = 0x3fff;
 const RTM_GETLINK: u16 = 18;
 const RTM_GETADDR: u16 = 22;
 const IFLA_IFNAME: u16 = 3;
@@ -28,8 +28,6 @@ const IFA_ADDRESS: u16 = 1;
 const IFA_LOCAL: u16 = 2;
 const IFF_RUNNING: u32 = 0x40;
 
-/// Messages and attributes start at multiples of this.
-const ALIGNMENT: usize = 4;
 /// The kernel puts at most this much in one reply.
 const MAX_REPLY: usize = 32 << 10;
 
@@ -41,14 +39,6 @@ struct Header {
     kind: u16,
     flags: u16,
     sequence_and_sender: [u32; 2],
-}
-
-/// `rtattr`
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Attribute {
-    len: u16,
-    kind: u16,
 }
 
 /// `ifinfomsg`
@@ -84,18 +74,15 @@ pub(super) struct Interface {
 pub(super) fn interfaces() -> Result<Vec<Interface>> {
     let flags = SocketFlags::CLOEXEC;
     let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
-    let filter = Attribute {
-        len: (size_of::<Attribute>() + size_of::<u32>()) as u16,
-        kind: IFLA_EXT_MASK,
-    };
-    let (any_link, any_address) = (LinkMessage::new_zeroed(), AddressMessage::new_zeroed());
-    let without_statistics = [
-        any_link.as_bytes(),
-        filter.as_bytes(),
+    let mut any_link = LinkMessage::new_zeroed().as_bytes().to_vec();
+    append(
+        &mut any_link,
+        IFLA_EXT_MASK,
         RTEXT_FILTER_SKIP_STATS.as_bytes(),
-    ];
+    );
+    let any_address = AddressMessage::new_zeroed();
     let mut interfaces = BTreeMap::new();
-    dump(&socket, RTM_GETLINK, &without_statistics.concat(), |body| {
+    dump(&socket, RTM_GETLINK, &any_link, |body| {
         interfaces.extend(link(body).map(|link| (link.index, link)));
     })?;
     dump(&socket, RTM_GETADDR, any_address.as_bytes(), |body| {
@@ -132,18 +119,6 @@ fn address(body: &[u8]) -> Option<(u32, IpAddr)> {
         _ => return None,
     };
     Some((message.index, address))
-}
-
-fn find(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    loop {
-        let (attribute, _) = Attribute::read_from_prefix(attributes).ok()?;
-        let len = usize::from(attribute.len);
-        let value = attributes.get(size_of::<Attribute>()..len)?;
-        if attribute.kind & NLA_TYPE_MASK == kind {
-            return Some(value);
-        }
-        attributes = attributes.get(len.next_multiple_of(ALIGNMENT)..)?;
-    }
 }
 
 /// Gives `each` the body of every message in the answer.
