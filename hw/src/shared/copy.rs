@@ -106,6 +106,39 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     }
 }
 
+/// As [`copy`], to a value whose size is known. A small one is loaded word by word, so that it can
+/// stay in registers.
+///
+/// # Safety
+///
+/// `from` must be readable for as many bytes as `to` has.
+#[inline(always)]
+pub(super) unsafe fn load(to: &mut [u8], from: *const u8) {
+    const WORD: usize = size_of::<u64>();
+    let len = to.len();
+    // SAFETY: every word lies inside the range that the caller vouches for.
+    unsafe {
+        if !(WORD..=LINE).contains(&len) || cfg!(address_sanitizer) {
+            return copy(to.as_mut_ptr(), from, len);
+        }
+        for index in 0..len.div_ceil(WORD) {
+            let at = (index * WORD).min(len - WORD);
+            let word: u64;
+            #[cfg(target_arch = "x86_64")]
+            asm!(
+                "mov {}, [{}]", lateout(reg) word, in(reg) from.add(at),
+                options(nostack, preserves_flags, readonly),
+            );
+            #[cfg(target_arch = "aarch64")]
+            asm!(
+                "ldr {}, [{}]", lateout(reg) word, in(reg) from.add(at),
+                options(nostack, preserves_flags, readonly),
+            );
+            to[at..at + WORD].copy_from_slice(&word.to_ne_bytes());
+        }
+    }
+}
+
 /// Moves the first and the last 48 bytes, which covers any length of 48 to 96.
 #[inline(always)]
 unsafe fn halves(to: *mut u8, from: *const u8, len: usize) {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Atomics;
-use super::copy::{copy, copy_past_caches};
+use super::copy::{copy, copy_past_caches, load};
 use super::lines::{LINE, prefetch_for_read, prefetch_for_write};
 use crate::{Atomic, Width};
 
@@ -123,7 +123,9 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     pub fn read<T: FromBytes + IntoBytes>(self) -> Option<(T, Payload<'a>)> {
         let mut value = T::new_zeroed();
-        Landing::from(value.as_mut_bytes()).copy_from(self.range(0, size_of::<T>())?);
+        let from = self.range(0, size_of::<T>())?.start;
+        // SAFETY: the view is readable for that many bytes.
+        unsafe { load(value.as_mut_bytes(), from) };
         Some((value, self.skip(size_of::<T>())))
     }
 
@@ -260,6 +262,25 @@ mod tests {
             assert_eq!(target[offset..offset + len], source[..len]);
             assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
         }
+    }
+
+    #[test]
+    fn reads_values_that_are_no_whole_number_of_words() {
+        fn check<const N: usize>() {
+            let source: Vec<u8> = (1..=80).collect();
+            let (value, rest) = Payload::from(&source[3..]).read::<[u8; N]>().unwrap();
+            assert_eq!((&value[..], rest.len()), (&source[3..3 + N], 77 - N));
+        }
+        [
+            check::<7>,
+            check::<8>,
+            check::<9>,
+            check::<20>,
+            check::<64>,
+            check::<65>,
+        ]
+        .iter()
+        .for_each(|check| check());
     }
 
     #[test]
