@@ -62,12 +62,10 @@ impl<T: Transport> Endpoint<T> {
 
     #[inline(never)]
     fn catch_or_wait(&mut self, id: OpId) -> Result<Message> {
-        if let Some(caught) = self.catch(id) {
-            if self.engine.state.ops.free_plain(id) {
-                return Ok(caught.message());
-            }
-            std::hint::cold_path();
-            self.engine.state.record(id, caught);
+        if let Some(caught) = self.catch(id)
+            && let Some(message) = self.engine.state.settle(id, caught)
+        {
+            return Ok(message);
         }
         self.wait_and_collect(id)
     }

@@ -197,13 +197,8 @@ impl<T: Transport> Endpoint<T> {
             .lone_receive()
             .filter(|_| self.waiter.may_rush())?;
         let caught = self.engine.catch(id, Report::Event, 0)?;
-        let state = &mut self.engine.state;
-        if state.ops.free_plain(id) {
-            return Some((state.ops.context(id), caught.message()));
-        }
-        std::hint::cold_path();
-        state.record(id, caught);
-        None
+        let message = self.engine.state.settle(id, caught)?;
+        Some((self.engine.state.ops.context(id), message))
     }
 
     /// Whether [`Endpoint::take_event`] may have something to give.

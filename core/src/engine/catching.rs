@@ -13,7 +13,7 @@ use super::wire::{self, MESSAGE_COST};
 use super::{Engine, State};
 use crate::matching::Waiting;
 use crate::message::Class;
-use crate::{Label, Message, Peer};
+use crate::{Label, Peer};
 
 /// A message that is in its receive's memory, whose operation has yet to be ended.
 #[derive(Clone, Copy)]
@@ -21,13 +21,6 @@ pub(crate) struct Caught {
     pub peer: Peer,
     pub label: Label,
     pub len: usize,
-}
-
-impl Caught {
-    #[inline(always)]
-    pub fn message(self) -> Message {
-        self.label.describe(self.peer, self.len)
-    }
 }
 
 /// The label and bytes of a frame that is a whole message with the marks of `like`.
@@ -137,7 +130,7 @@ impl State {
             return 0;
         }
         let cost = allowance - run.allowance;
-        (conversation.owed, conversation.heard) = (conversation.owed + cost, true);
+        conversation.took(cost);
         self.counters
             .count_received(count, cost - count * MESSAGE_COST);
         if run.reports != Report::Ticket as u8 {
@@ -214,7 +207,7 @@ impl<T: Transport> Engine<T> {
             },
         )?;
         queue.clear();
-        (conversation.owed, conversation.heard) = (conversation.owed + len + MESSAGE_COST, true);
+        conversation.took(len + MESSAGE_COST);
         state.counters.count_received(1, len);
         Some(Caught { peer, label, len })
     }

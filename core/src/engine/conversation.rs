@@ -174,6 +174,12 @@ impl Conversation {
         self.intake.saturating_sub(self.owed)
     }
 
+    /// Follows messages that went straight to their receives, within the allowance.
+    #[inline(always)]
+    pub fn took(&mut self, cost: usize) {
+        (self.owed, self.heard) = (self.owed + cost, true);
+    }
+
     pub fn say(&mut self, kind: u8, word: u64) {
         self.control.push_back(Control::Bare { kind, word });
     }

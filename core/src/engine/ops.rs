@@ -253,7 +253,7 @@ impl Ops {
 
     /// Frees a receive that was caught. False if it has a buffer to hand back.
     #[inline(always)]
-    pub fn free_plain(&mut self, id: OpId) -> bool {
+    pub(super) fn free_plain(&mut self, id: OpId) -> bool {
         let op = self.table.get_mut(id.index as usize);
         let plain = op.filter(|op| !op.laden);
         plain

@@ -5,7 +5,7 @@
 use super::State;
 use super::catching::Caught;
 use super::ops::{OpId, Report, Stage, Task, Transfer};
-use crate::{Completion, Counters, Error};
+use crate::{Completion, Counters, Error, Message};
 
 impl Counters {
     #[inline(always)]
@@ -25,6 +25,18 @@ impl State {
             return self.truncated(index);
         }
         self.done(index);
+    }
+
+    /// Frees a receive that was caught and gives its message. One that has a buffer to hand back is
+    /// recorded instead.
+    #[inline(always)]
+    pub fn settle(&mut self, id: OpId, caught: Caught) -> Option<Message> {
+        if self.ops.free_plain(id) {
+            return Some(caught.label.describe(caught.peer, caught.len));
+        }
+        std::hint::cold_path();
+        self.record(id, caught);
+        None
     }
 
     /// Ends a receive that was caught, for its owner to collect.
