@@ -7,6 +7,7 @@
 mod beacon;
 mod connection;
 mod domain;
+mod headroom;
 mod ledger;
 mod library;
 mod mail;

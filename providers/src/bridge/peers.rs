@@ -16,6 +16,7 @@ use tautline_ofi_abi::FI_EAGAIN;
 use super::beacon::Beacon;
 use super::connection::{Connection, EMPTY};
 use super::domain::Domain;
+use super::headroom;
 use super::mail::{Destination, Mail};
 use super::sequence::WINDOW;
 use super::wire::{Header, Hello, LedgerKey, class};
@@ -253,12 +254,25 @@ impl Peers {
         connection.theirs = Some((session, hello.ledger));
         connection.was_heard = true;
         self.by_session.insert(session, peer);
+        self.make_headroom(&address);
         for (header, payload, since) in std::mem::take(&mut self.strays) {
             if header.session == session {
                 self.route(header, payload[..].into(), sink);
             } else {
                 self.strays.push_back((header, payload, since));
             }
+        }
+    }
+
+    /// A hello shows that the socket which will bring the peer's frames exists.
+    fn make_headroom(&self, address: &Address) {
+        let spec = self.setup.spec;
+        if let Some(bytes) = spec.limit("socket_room")
+            && let Some((own, theirs)) =
+                (self.own.locator(spec.wire_id)).zip(address.locator(spec.wire_id))
+            && let Err(error) = headroom::make(own, theirs, bytes)
+        {
+            tracing::warn!(%error, "cannot list /proc/self/fd; heavy traffic over {} may stall", spec.name);
         }
     }
 

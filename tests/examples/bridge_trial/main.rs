@@ -4,6 +4,7 @@
 //! started through COMMAND, which may put them on another host.
 
 mod conformance;
+mod floods;
 mod peer;
 mod trials;
 
@@ -55,6 +56,7 @@ fn main() -> Result {
         "silence" => trial.silence(),
         "reads" => trial.reads(),
         "revokes" => trial.revokes(),
+        "floods" => trial.floods(),
         "reconnects" => trial.reconnects(),
         "signals" => trial.signals(),
         role => trial.serve(role, rest.first().ok_or("no such trial")?.parse()?),
