@@ -181,6 +181,14 @@ impl Session<'_> {
         let result = result.as_ref();
         match pending.kind {
             Kind::Simple | Kind::Plain => self.finish(pending.report, result),
+            Kind::Cancelled => {
+                // Programs that shut down together each cancel, and one of them closes first.
+                let result = result.map_err(|error| match error {
+                    Error::PeerGone(_) => &Error::Cancelled,
+                    other => other,
+                });
+                self.finish(pending.report, result);
+            }
             Kind::Pooled => self.pooled(pending.ticket, result),
             Kind::Notice => self.noticed(result),
             Kind::Fetch => self.fetched(pending.report, result, fetched),
@@ -239,16 +247,14 @@ impl Session<'_> {
 
     /// Asks for the end of an operation with this context. One that is too far along completes.
     pub fn cancel(&mut self, context: Void) {
-        let is_named = |one: &&Pending| one.report.context == context && !one.holds_copy;
-        let named = self
-            .books
-            .pending
-            .iter()
-            .find(is_named)
-            .filter(|_| !context.is_null());
-        match named.map(|pending| pending.ticket) {
-            Some(ticket) => drop(self.engine.cancel(ticket)),
-            None => self.cancel_idle_pool(context),
+        let is_named = |one: &&mut Pending| one.report.context == context && !one.holds_copy;
+        let named = self.books.pending.iter_mut().find(is_named);
+        let Some(pending) = named.filter(|_| !context.is_null()) else {
+            return self.cancel_idle_pool(context);
+        };
+        if matches!(pending.kind, Kind::Simple | Kind::Plain) {
+            pending.kind = Kind::Cancelled;
         }
+        self.engine.cancel(pending.ticket);
     }
 }

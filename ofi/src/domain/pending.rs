@@ -23,6 +23,8 @@ pub(super) enum Kind {
     /// A receive whose success is only an entry in its queue, as most are.
     Simple,
     Plain,
+    /// One of the two above that the program has asked to cancel.
+    Cancelled,
     /// The next receive into a multi-receive buffer.
     Pooled,
     /// The receive that waits for a peer's `fi_writedata`.
@@ -74,6 +76,10 @@ impl Pendings {
             .report;
         *place = None;
         Some(report)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Pending> {
+        self.0.iter_mut().flatten()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Pending> {

@@ -379,6 +379,32 @@ static void a_closed_peer_is_an_error(void) {
     CHECK(next(b).op_context == out && next_error(b).op_context == out + 1);
 }
 
+/* The peer has a domain of its own, which nothing polls, so both sends stay under way. */
+static void a_cancel_outlives_the_peer(void) {
+    struct fid_domain *own = domain;
+    struct fid_av *own_av = av;
+    char name[64];
+    fi_addr_t address;
+    OK(fi_domain(fabric, info, &domain, NULL));
+    OK(fi_av_open(domain, &(struct fi_av_attr){0}, &av, NULL));
+    struct side side = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
+    OK(fi_getname(&side.ep->fid, name, &(size_t){sizeof name}));
+    CHECK(fi_av_insert(own_av, name, 1, &address, 0, NULL) == 1);
+    OK(fi_tsend(a.ep, out, sizeof out, NULL, address, 1, &first));
+    OK(fi_tsend(a.ep, out, sizeof out, NULL, address, 1, &second));
+    CHECK(is_empty(a) && is_empty(side) && is_empty(a));
+    OK(fi_cancel(&a.ep->fid, &first));
+    close_side(side);
+    for (int at = 0; at < 2; at++) {
+        struct fi_cq_err_entry entry = next_error(a);
+        CHECK(entry.err == (entry.op_context == &first ? FI_ECANCELED : FI_ECONNRESET));
+    }
+    OK(fi_close(&av->fid));
+    OK(fi_close(&domain->fid));
+    domain = own;
+    av = own_av;
+}
+
 /* The sanitizer suite sees any touch of the buffers after the closes. */
 static void closing_lets_go_of_memory(void) {
     const size_t len = sizeof out;
@@ -460,7 +486,7 @@ static void run_cases(enum fi_threading threading) {
                  CASE(a_closed_peer_is_an_error), CASE(bad_arguments), CASE(node_and_service),
                  CASE(poll_sets), CASE(closing_lets_go_of_memory), CASE(regions_keep_to_their_access),
                  CASE(every_atomic_in_both_widths), CASE(injected_data_is_whole),
-                 CASE(ready_completions_let_messages_in)};
+                 CASE(ready_completions_let_messages_in), CASE(a_cancel_outlives_the_peer)};
     info->domain_attr->threading = threading;
     OK(fi_domain(fabric, info, &domain, NULL));
     for (size_t at = 0; at < sizeof cases / sizeof *cases; at++) {
