@@ -49,7 +49,8 @@ impl Frame<'_> {
     /// the provider, which may deliver one in several pieces, or through [`Sink::landing`].
     pub const STREAM: u8 = 0;
 
-    /// The hint that the receiver reads memory faster than it reads this processor's cache.
+    /// The hint that the receiver reads memory faster than it reads this processor's cache. Eager
+    /// messages get it only from the size of the spec's `min_cold_frame` limit, if there is one.
     pub const PAST_CACHES: u64 = 1;
 
     /// The least that [`Route::max_frame`] may be, since the engine's own frames must fit.

@@ -28,16 +28,21 @@ pub(super) struct Sizes {
     pub stream_frame: usize,
     pub eager: usize,
     pub copy: usize,
+    /// The shortest piece worth trying past the caches, on a link that can do that.
+    pub cold_piece: Option<usize>,
 }
 
 impl From<&Route> for Sizes {
     fn from(route: &Route) -> Self {
-        Self::new(
-            route.max_frame,
-            route.max_stream_frame,
-            route.max_eager,
-            route.max_copy,
-        )
+        Self {
+            cold_piece: route.spec.limit("min_cold_frame"),
+            ..Self::new(
+                route.max_frame,
+                route.max_stream_frame,
+                route.max_eager,
+                route.max_copy,
+            )
+        }
     }
 }
 
@@ -51,6 +56,7 @@ impl Sizes {
             stream_frame: stream_frame.max(1),
             eager: eager.clamp(whole, MAX_EAGER),
             copy: copy.max(1),
+            cold_piece: None,
         }
     }
 }

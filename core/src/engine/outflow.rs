@@ -16,8 +16,6 @@ use crate::Denial;
 
 /// Bytes streamed to one peer before the others, and incoming frames, get a turn.
 const BUDGET: usize = 4 << 20;
-/// Reading the clock would show in the time of a shorter piece.
-const MIN_TIMED: usize = 8 << 10;
 
 /// Where a stream's bytes come from. It is looked up for each piece.
 #[derive(Clone, Copy, Debug)]
@@ -143,7 +141,13 @@ impl<T: Transport> Engine<T> {
         };
         let (stage, asked_way) = op.map(|op| (op.stage, op.transfer.way)).unzip();
         let trial = match self.state.peers.conversation(to) {
-            Some(with) if stage == Some(Stage::Streaming) && body.len() >= MIN_TIMED => {
+            Some(with)
+                if stage == Some(Stage::Streaming)
+                    && with
+                        .sizes
+                        .cold_piece
+                        .is_some_and(|least| body.len() >= least) =>
+            {
                 Some((with.eager_chooser.choose(body.len()), Instant::now()))
             }
             _ => None,
