@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tautline::select::{self, Candidate, Choice, PROVIDERS, Report};
 use tautline::{Config, Error};
 
-use crate::exit::NoMatch;
+use crate::exit::{NoMatch, Usage};
 use crate::output::Output;
 use crate::selection::{HostArgs, SelectionArgs};
 
@@ -28,7 +28,7 @@ pub struct InfoArgs {
 }
 
 pub fn run(args: &InfoArgs, out: Output) -> Result<()> {
-    match args.decide() {
+    match args.decide()? {
         Ok(report) => out.result(&to_json(&report), &report),
         Err(Error::NoProvider(error)) => {
             let report = error.report();
@@ -40,18 +40,25 @@ pub fn run(args: &InfoArgs, out: Output) -> Result<()> {
 }
 
 impl InfoArgs {
-    fn decide(&self) -> tautline::Result<Report> {
+    /// The outer error is in the arguments, and the inner one is selection's answer.
+    fn decide(&self) -> Result<tautline::Result<Report>> {
         let request = self.selection.request()?;
         let elsewhere = self.host.sysroot.is_some();
         if !elsewhere && !self.no_open && self.numa_node.is_none() {
-            return Config::new().request(request).explain();
+            return Ok(Config::new().request(request).explain());
         }
         let mut inventory = self.host.inventory()?;
         if let Some(node) = self.numa_node {
+            let nodes = inventory.numa_nodes();
+            if !nodes.contains(&node) {
+                let why = format!("this host has no NUMA node {node}; choose one of {nodes:?}");
+                return Err(Usage(why).into());
+            }
             inventory = inventory.on_numa_node(node);
         }
         let compiled = |spec: &_| elsewhere || select::is_compiled(spec);
-        Ok(select::select(PROVIDERS, &compiled, &request, &inventory).conclude()?)
+        let report = select::select(PROVIDERS, &compiled, &request, &inventory);
+        Ok(report.conclude().map_err(Error::from))
     }
 }
 

@@ -123,6 +123,7 @@ fn bad_usage_exits_2() {
         "info -c taged",
         "info --profile mpi",
         "info --sysroot /nonexistent",
+        "info --numa-node 100000",
         "devices -d nosuch0",
     ] {
         let run = run(&mut command(args));

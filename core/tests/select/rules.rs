@@ -356,6 +356,7 @@ fn rule7_the_nearest_numa_node_wins_unless_its_link_is_much_slower() {
     let host = Host::with("mlx5_0", INFINIBAND);
     host.rdma("mlx5_1", INFINIBAND);
     host.set("class/infiniband/mlx5_1/device/numa_node", "1");
+    assert_eq!(inventory(&host).numa_nodes(), [0, 1]);
     for (node, distances) in ["10 21 32", "21 10 12", "32 12 10"].iter().enumerate() {
         host.set(
             &format!("devices/system/node/node{node}/distance"),
@@ -367,6 +368,7 @@ fn rule7_the_nearest_numa_node_wins_unless_its_link_is_much_slower() {
         let report = select::select(PROVIDERS, &|_| true, &any(), &inventory);
         report.remote().unwrap().device.name.clone()
     };
+    assert_eq!(inventory(&host).numa_nodes(), [0, 1, 2]);
     assert_eq!([0, 1, 2].map(from), ["mlx5_0", "mlx5_1", "mlx5_1"]);
 
     // The caller's node is the one with the CPUs that it may run on.

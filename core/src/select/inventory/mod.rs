@@ -71,6 +71,14 @@ impl Inventory {
         }
     }
 
+    /// The numbers of the host's NUMA nodes, in order.
+    pub fn numa_nodes(&self) -> Vec<u32> {
+        let mut nodes = self.numa.nodes();
+        // A copy of sysfs may have the devices and not the list.
+        nodes.extend(self.ports.iter().filter_map(|port| port.hardware.numa_node));
+        nodes.into_iter().collect()
+    }
+
     /// Judges for a caller on this NUMA node, not on those of the CPUs that it may run on.
     #[must_use]
     pub fn on_numa_node(mut self, node: u32) -> Self {

@@ -1,6 +1,6 @@
 //! How far each NUMA node is from the caller.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -51,6 +51,14 @@ impl Numa {
                 let least = self.distances.entry(node).or_insert(distance);
                 *least = distance.min(*least);
             }
+        }
+    }
+
+    /// A kernel without NUMA has no list, and counts as node 0.
+    pub fn nodes(&self) -> BTreeSet<u32> {
+        match self.nodes.is_empty() {
+            true => BTreeSet::from([0]),
+            false => self.nodes.keys().copied().collect(),
         }
     }
 
