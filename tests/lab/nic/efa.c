@@ -160,7 +160,7 @@ static int access_memory(struct object *qp, const struct efa_io_tx_wqe *entry, s
   struct efa_io_tx_buf_desc buffer = entry->data.rdma_req.local_mem[0];
   REQUIRE(entry->meta.length == 1 && remote.length == buffer.length, "the lengths of an RDMA differ");
   uint64_t here = local(qp, buffer, is_read ? IBV_ACCESS_LOCAL_WRITE : 0);
-  if (!has_handle(peer->client) || happens(options.faults)) return STATUS_UNKNOWN_PEER;
+  if (!has_handle(peer->client) || happens(options.rdma_faults)) return STATUS_UNKNOWN_PEER;
   uint64_t there = translate(peer->client, remote.rkey, ADDRESS(remote), remote.length,
                              is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
   if (!there) return EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_ADDRESS;

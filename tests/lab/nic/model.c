@@ -1,6 +1,7 @@
 /* The model's main loop and its DMA.
  *
- * usage: model SOCKET [stepped] [reorder] [faults=PERCENT] [generation=N] [trace=FILE]
+ * usage: model SOCKET [stepped] [reorder] [faults=PERCENT] [rdma_faults=PERCENT] [generation=N]
+ *              [trace=FILE]
  */
 #include "model.h"
 
@@ -155,6 +156,7 @@ static void read_options(char **words) {
     else if (!strcmp(*words, "reorder")) options.reorders = true;
     else if (!strncmp(*words, "trace=", 6)) options.trace = fopen(*words + 6, "w");
     else if (!sscanf(*words, "faults=%u", &options.faults) &&
+             !sscanf(*words, "rdma_faults=%u", &options.rdma_faults) &&
              !sscanf(*words, "generation=%u", &options.generation))
       violation("unknown option %s", *words);
   }

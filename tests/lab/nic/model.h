@@ -76,11 +76,12 @@ extern struct object objects[OBJECTS];
 extern unsigned object_limit;
 
 extern struct options {
-  bool is_stepped;     /* Works only in nic_step(), and can then check every doorbell exactly. */
-  unsigned faults;     /* The percentage of datagrams lost (mlx5), or requests failed (EFA). */
-  bool reorders;       /* EFA runs and completes requests in random order. */
-  unsigned generation; /* EFA: 1 has no RDMA and no events, 2 reads, 3 also writes.
-                        * mlx5: 4 claims atomics that are atomic with the processor's. */
+  bool is_stepped;      /* Works only in nic_step(), and can then check every doorbell exactly. */
+  unsigned faults;      /* The percentage of datagrams lost (mlx5), or sends refused (EFA). */
+  unsigned rdma_faults; /* The percentage of reads and writes failed (EFA). */
+  bool reorders;        /* EFA runs and completes requests in random order. */
+  unsigned generation;  /* EFA: 1 has no RDMA and no events, 2 reads, 3 also writes.
+                         * mlx5: 4 claims atomics that are atomic with the processor's. */
   FILE *trace;
 } options;
 
