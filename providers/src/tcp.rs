@@ -40,6 +40,9 @@ const ASK_EVERY: u32 = 4;
 pub struct Tcp {
     connections: PeerMap<Connection>,
     recent: PeerId,
+    /// The last thing to happen was that bulk arrived. A read that finds nothing takes the socket's
+    /// lock from under the next packet, so it then pays to ask the kernel first.
+    expects_bulk: bool,
     polls: u32,
     calls: u64,
     /// Peers with frames that were sent with `more`.
@@ -69,6 +72,7 @@ impl Driver for Tcp {
         Ok(Self {
             connections: PeerMap::default(),
             recent: PeerId(0),
+            expects_bulk: false,
             polls: 0,
             calls: 0,
             unflushed: Vec::new(),
@@ -95,7 +99,7 @@ impl Tcp {
         };
         let moved = connection.read(peer, &mut self.scratch, &mut self.watch, sink);
         if moved {
-            self.recent = peer;
+            (self.recent, self.expects_bulk) = (peer, connection.has_brought_bulk());
         }
         if connection.ending.is_some() && !self.ended.contains(&peer) {
             self.ended.push(peer);
@@ -164,6 +168,7 @@ unsafe impl Transport for Tcp {
     #[inline]
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
         let connection = self.connections.get_mut(to).ok_or(Busy)?;
+        self.expects_bulk = false;
         if connection.send(to, frame, more, &mut self.watch)? {
             self.unflushed.push(to);
         }
@@ -183,7 +188,8 @@ unsafe impl Transport for Tcp {
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.polls = self.polls.wrapping_add(1);
         let sole = self.connections.len() == 1 && self.connections.get(self.recent).is_some();
-        let mut moved = if sole || !self.polls.is_multiple_of(ASK_EVERY) {
+        let is_likely = sole || !self.polls.is_multiple_of(ASK_EVERY);
+        let mut moved = if is_likely && !self.expects_bulk {
             self.read(self.recent, sink)
         } else {
             self.read_ready(sink)

@@ -320,6 +320,11 @@ impl Connection {
         }
     }
 
+    #[inline]
+    pub fn has_brought_bulk(&self) -> bool {
+        self.reader.is_after_stream()
+    }
+
     /// True if there is another socket to go on with.
     #[cold]
     fn stop_reading(&mut self, fault: Fault, peer: PeerId, watch: &mut Watch) -> bool {

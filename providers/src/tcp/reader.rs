@@ -26,6 +26,8 @@ pub(super) struct Reader {
     partial: Vec<u8>,
     /// Bytes of the current stream frame that have yet to come.
     stream_left: usize,
+    /// Whether the latest frame is a stream frame.
+    is_streaming: bool,
     /// The peer took our connection as the only one between us.
     pub welcomed: bool,
     /// The call of ours that the peer has joined to its own.
@@ -85,6 +87,7 @@ impl Reader {
                 break;
             };
             let len = header.length() as usize;
+            self.is_streaming = header.marker() == Marker::FRAME && header.kind() == Frame::STREAM;
             match header.marker() {
                 Marker::FRAME if header.kind() == Frame::STREAM && len <= MAX_STREAM_FRAME => {
                     self.stream_left = len;
@@ -105,6 +108,12 @@ impl Reader {
         self.partial.clear();
         self.partial.extend_from_slice(bytes);
         Ok(())
+    }
+
+    /// Whether the bytes so far end with a whole stream frame.
+    #[inline]
+    pub fn is_after_stream(&self) -> bool {
+        self.is_streaming && self.stream_left == 0
     }
 
     /// Whether the bytes so far end with a whole frame.
