@@ -11,7 +11,7 @@ const LOOKAHEAD: u32 = 4;
 /// How many bytes ahead of itself the writer of a burst prefetches, and the longest payload for
 /// which that pays.
 const POOL_LOOKAHEAD: usize = 1024;
-const MAX_BURST_PREFETCH: usize = 2048;
+const MAX_BURST_PREFETCH: usize = 4096;
 /// More than this would only delay reading the message that has come.
 const MAX_ANSWER_PREFETCH: usize = 1024;
 /// Preparing for a longer payload would slow the reading of the last one.
