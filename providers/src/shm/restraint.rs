@@ -14,8 +14,8 @@ const CLOSE_LOOKS: u8 = 12;
 const REGRET_PER_CLOSE: u8 = 4;
 const MAX_REGRET: u8 = 3 * REGRET_PER_CLOSE;
 /// Both sides count the same passes, so they shorten their waits together. One that did so alone
-/// would find the other slow, and go back.
-const PASSES_PER_CUT: u16 = 256;
+/// would find the other slow, and go back. With rarer cuts, stray late answers keep the wait long.
+const PASSES_PER_CUT: u16 = 64;
 
 #[derive(Debug, Default)]
 pub(super) struct Restraint {
