@@ -19,7 +19,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use tautline_hw::shared::Mapping;
-use tautline_hw::{Address, Caps, Spec, Transport};
+use tautline_transport::{Address, Caps, Spec, Transport};
 
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::AsyncEndpoint;
@@ -204,7 +204,7 @@ impl<T: Transport> Endpoint<T> {
 
     /// The link's own account of the way to a peer that [`Endpoint::route`] has described.
     #[cfg(feature = "conformance")]
-    pub(crate) fn link_route(&self, peer: Peer) -> Option<tautline_hw::Route> {
+    pub(crate) fn link_route(&self, peer: Peer) -> Option<tautline_transport::Route> {
         (peer.id() != OWN).then(|| self.engine.link.route(peer.id()))
     }
 

@@ -30,21 +30,20 @@ mod wire;
 
 use std::collections::VecDeque;
 
-use tautline_hw::{Address, Frame, PeerId, Transport};
+use tautline_transport::{Address, Frame, PeerId, Transport};
 
 pub(crate) use self::catching::Caught;
 pub(crate) use self::held::HeldId;
+use self::held::Holding;
 pub(crate) use self::lifecycle::OWN_ROUTE;
+use self::loopback::Loopback;
 pub(crate) use self::memory::{Lent, View};
+use self::ops::Ops;
 pub(crate) use self::ops::{OpId, Report, STALE_TICKET, Task};
 pub(crate) use self::peers::OWN;
-pub(crate) use self::wire::FIRST_CREDIT;
-
-use self::held::Holding;
-use self::loopback::Loopback;
-use self::ops::Ops;
 use self::peers::Peers;
 use self::windows::Windows;
+pub(crate) use self::wire::FIRST_CREDIT;
 use crate::line::Line;
 use crate::matching::Posted;
 use crate::{Counters, Error, Event, Peer, Result};

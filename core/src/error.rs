@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tautline_hw::{Loss, OpenError};
+use tautline_transport::{Loss, OpenError};
 
 use crate::select::{InputError, NoProvider};
 use crate::{Message, Peer};

@@ -50,7 +50,6 @@
 pub mod bench;
 #[cfg(feature = "conformance")]
 pub mod conformance;
-pub mod launch;
 pub mod select;
 
 mod buffer;
@@ -66,7 +65,6 @@ mod message;
 mod open;
 #[cfg(any(feature = "bench", feature = "conformance"))]
 mod pattern;
-mod reliable;
 mod shared_buffer;
 
 pub use buffer::Buffer;
@@ -81,10 +79,10 @@ pub use error::{Denial, Error, Gone, Result, Stall};
 pub use links::Auto;
 pub use message::{Filter, Label, Level, Message, Peer};
 pub use open::App;
-pub use reliable::Reliable;
 pub use shared_buffer::{Integer, SharedBuffer};
-pub use tautline_hw::{
-    Access, Address, AddressError, Atomic, Caps, Described, Driver, Loss, LossKind, Transport,
-    UnknownCapability, native,
-};
+pub use tautline_launch as launch;
 pub use tautline_providers as providers;
+pub use tautline_transport::{
+    Access, Address, AddressError, Atomic, Caps, Described, Driver, Loss, LossKind, Reliable,
+    Transport, UnknownCapability, native,
+};

@@ -1,6 +1,6 @@
 //! How messages are labelled, picked out and described.
 
-use tautline_hw::PeerId;
+use tautline_transport::PeerId;
 
 /// Another endpoint, as one endpoint knows it. It means nothing to any other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -1,6 +1,6 @@
 //! From settings to an open endpoint. This is the only place where a provider is chosen.
 
-use tautline_hw::{
+use tautline_transport::{
     Address, Described, Driver, Identity, OpenError, PROVIDERS, Setup, Spec, Transport,
 };
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_hw::{Atomic, Width};
+use tautline_transport::{Atomic, Width};
 
 use crate::{Denial, Error, Result};
 

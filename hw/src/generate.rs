@@ -28,8 +28,11 @@ macro_rules! provider {
 
 /// What generated code needs, so that its crate depends on nothing but this one.
 pub mod __private {
+    pub use memoffset;
+    pub use tautline_descriptor as descriptor;
     pub use tautline_macros::provider;
-    pub use {memoffset, volatile_register, zerocopy};
+    pub use volatile_register;
+    pub use zerocopy;
 
     pub use crate::entry::assert_layout;
 }

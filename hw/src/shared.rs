@@ -10,6 +10,7 @@ mod lines;
 mod mapping;
 mod view;
 
+pub use atomic::{Atomic, Width};
 pub use lines::{claim, stand_by};
 pub use mapping::{Atomics, Mapped, Mapping};
 pub use view::{Landing, Payload};

@@ -1,18 +1,21 @@
 //! Capability constants and marker traits.
 
-use proc_macro2::{TokenStream, TokenTree};
+use proc_macro2::TokenStream;
 use quote::quote;
 use tautline_specs::{CAPABILITIES, Capability};
 
 use crate::names::{const_name, type_name};
 
 /// A constant expression for the set of `caps`.
-pub fn set<'a>(hw: &TokenTree, caps: impl IntoIterator<Item = &'a Capability>) -> TokenStream {
+pub fn set<'a>(
+    descriptor: &TokenStream,
+    caps: impl IntoIterator<Item = &'a Capability>,
+) -> TokenStream {
     let names = caps.into_iter().map(|cap| const_name(cap.name));
-    quote!(#hw::Caps::NONE #(.union(#hw::Caps::#names))*)
+    quote!(#descriptor::Caps::NONE #(.union(#descriptor::Caps::#names))*)
 }
 
-pub fn items(hw: &TokenTree) -> TokenStream {
+pub fn items(descriptor: &TokenStream) -> TokenStream {
     let constants = CAPABILITIES.iter().enumerate().map(|(bit, cap)| {
         let (name, doc) = (const_name(cap.name), cap.doc);
         quote!(#[doc = #doc] pub const #name: Self = Self(1 << #bit);)
@@ -21,17 +24,22 @@ pub fn items(hw: &TokenTree) -> TokenStream {
         let (name, constant) = (cap.name, const_name(cap.name));
         quote!((#name, Self::#constant))
     });
-    let emulated = set(hw, CAPABILITIES.iter().filter(|cap| cap.emulated));
-    let markers = CAPABILITIES.iter().map(|cap| marker(hw, cap));
+    let emulated = set(descriptor, CAPABILITIES.iter().filter(|cap| cap.emulated));
     quote! {
-        impl #hw::Caps {
-            #(#constants)*
-            /// What the engine supplies on any link.
-            pub const EMULATED: Self = #emulated;
-            /// Each capability with its name.
-            pub const NAMED: &[(&str, Self)] = &[#(#names),*];
-        }
+    impl #descriptor::Caps {
+        #(#constants)*
+        /// What the engine supplies on any link.
+        pub const EMULATED: Self = #emulated;
+        /// Each capability with its name.
+        pub const NAMED: &[(&str, Self)] = &[#(#names),*];
+    }
 
+    }
+}
+
+pub fn markers(descriptor: &TokenStream) -> TokenStream {
+    let markers = CAPABILITIES.iter().map(|cap| marker(descriptor, cap));
+    quote! {
         /// A marker trait for each capability, implemented by the providers that have it natively.
         pub mod native {
             #(#markers)*
@@ -39,7 +47,7 @@ pub fn items(hw: &TokenTree) -> TokenStream {
     }
 }
 
-fn marker(hw: &TokenTree, cap: &Capability) -> TokenStream {
+fn marker(descriptor: &TokenStream, cap: &Capability) -> TokenStream {
     let Capability {
         name,
         doc,
@@ -58,6 +66,6 @@ fn marker(hw: &TokenTree, cap: &Capability) -> TokenStream {
     quote! {
         #[doc = #doc]
         #[diagnostic::on_unimplemented(message = #message, label = #label, note = #note)]
-        pub trait #marker: #hw::Described {}
+        pub trait #marker: #descriptor::Described {}
     }
 }

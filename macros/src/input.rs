@@ -1,6 +1,7 @@
 //! The arguments of `provider!`, and the spec that they name.
 
-use std::{env, path::PathBuf};
+use std::env;
+use std::path::PathBuf;
 
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::quote;

@@ -1,7 +1,7 @@
 //! Procedural macros that turn Tautline specs into typed accessors and tables.
 //!
-//! Use them through `tautline-hw`. They emit constants, layouts and calls into that crate, whose
-//! path each takes as its first token so that a renamed dependency still works.
+//! Use them through `tautline-hw` and `tautline-transport`. They emit constants, layouts and calls
+//! into those crates, whose path each takes as its first token so that a renamed dependency works.
 
 #![forbid(unsafe_code)]
 
@@ -16,7 +16,6 @@ mod selection;
 mod spec;
 
 use proc_macro::TokenStream;
-use proc_macro2::TokenTree;
 use quote::quote;
 use syn::parse_macro_input;
 
@@ -33,10 +32,10 @@ pub fn provider(input: TokenStream) -> TokenStream {
 /// Expands to a slice of every built-in spec, highest priority first.
 #[proc_macro]
 pub fn builtin_specs(input: TokenStream) -> TokenStream {
-    let hw = parse_macro_input!(input as TokenTree);
+    let descriptor = input.into();
     match tautline_specs::builtins() {
         Ok(specs) => {
-            let specs = specs.iter().map(|spec| spec::constant(&hw, spec));
+            let specs = specs.iter().map(|spec| spec::constant(&descriptor, spec));
             quote!(&[#(#specs),*]).into()
         }
         Err(errors) => {
@@ -49,16 +48,22 @@ pub fn builtin_specs(input: TokenStream) -> TokenStream {
 /// Generates the constants of `Profile`.
 #[proc_macro]
 pub fn builtin_profiles(input: TokenStream) -> TokenStream {
-    let hw = parse_macro_input!(input as TokenTree);
+    let descriptor = input.into();
     match tautline_specs::profiles() {
-        Ok(profiles) => selection::profiles(&hw, &profiles),
+        Ok(profiles) => selection::profiles(&descriptor, &profiles),
         Err(errors) => input::compile_errors(&errors).into_compile_error(),
     }
     .into()
 }
 
-/// Generates the constants of `Caps`, and the module `native` of marker traits.
+/// Generates the constants of `Caps`.
 #[proc_macro]
 pub fn capabilities(input: TokenStream) -> TokenStream {
-    caps::items(&parse_macro_input!(input as TokenTree)).into()
+    caps::items(&input.into()).into()
+}
+
+/// Generates the module `native` of marker traits.
+#[proc_macro]
+pub fn capability_markers(input: TokenStream) -> TokenStream {
+    caps::markers(&input.into()).into()
 }

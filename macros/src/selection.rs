@@ -1,17 +1,17 @@
 //! The constants that selection reads: a spec's `[select]` table, and the profiles.
 
-use proc_macro2::{TokenStream, TokenTree};
+use proc_macro2::TokenStream;
 use quote::quote;
 use tautline_specs::{Profile, Selection, Variable};
 
 use crate::caps;
 use crate::names::{const_name, number, option, type_name};
 
-/// An expression of type `tautline_hw::Selection`.
-pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
+/// An expression of type `tautline_descriptor::Selection`.
+pub fn constant(descriptor: &TokenStream, select: &Selection) -> TokenStream {
     let [fabrics, fabrics_if_named] = [&select.fabrics, &select.fabrics_if_named].map(|names| {
         let variants = names.iter().map(|name| type_name(name));
-        quote!(&[#(#hw::Fabric::#variants),*])
+        quote!(&[#(#descriptor::Fabric::#variants),*])
     });
     let (feature, library) = (
         option(select.feature.as_ref()),
@@ -23,10 +23,10 @@ pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
         .iter()
         .map(|Variable { name, value, why }| {
             let value = option(value.as_ref());
-            quote!(#hw::Variable { name: #name, value: #value, why: #why })
+            quote!(#descriptor::Variable { name: #name, value: #value, why: #why })
         });
     quote! {
-        #hw::Selection {
+        #descriptor::Selection {
             fabrics: #fabrics,
             fabrics_if_named: #fabrics_if_named,
             hardware: &[#(#hardware),*],
@@ -40,7 +40,7 @@ pub fn constant(hw: &TokenTree, select: &Selection) -> TokenStream {
 }
 
 /// A constant of `Profile` for each, and `Profile::ALL`.
-pub fn profiles(hw: &TokenTree, profiles: &[Profile]) -> TokenStream {
+pub fn profiles(descriptor: &TokenStream, profiles: &[Profile]) -> TokenStream {
     let names: Vec<_> = profiles
         .iter()
         .map(|p| const_name(&p.name.replace('-', "_")))
@@ -48,7 +48,7 @@ pub fn profiles(hw: &TokenTree, profiles: &[Profile]) -> TokenStream {
     let constants = profiles.iter().zip(&names).map(|(profile, constant)| {
         let (name, summary) = (&*profile.name, &profile.summary);
         let [required, preferred] =
-            [&profile.required, &profile.preferred].map(|c| caps::set(hw, c));
+            [&profile.required, &profile.preferred].map(|c| caps::set(descriptor, c));
         let limits = profile.limits.iter().map(|(name, _)| &**name);
         let values = profile.limits.iter().map(|(_, value)| number(*value));
         quote! {
@@ -63,7 +63,7 @@ pub fn profiles(hw: &TokenTree, profiles: &[Profile]) -> TokenStream {
         }
     });
     quote! {
-        impl #hw::Profile {
+        impl #descriptor::Profile {
             #(#constants)*
             /// Every built-in profile.
             pub const ALL: &[Self] = &[#(Self::#names),*];

@@ -7,8 +7,8 @@ use tautline_specs::{Link, Spec, Status, word};
 use crate::names::{const_name, doc, number, type_name};
 use crate::{block, caps, entry, field, ring, selection};
 
-/// An expression of type `tautline_hw::Spec`.
-pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
+/// An expression of type `tautline_descriptor::Spec`.
+pub fn constant(descriptor: &TokenStream, spec: &Spec) -> TokenStream {
     let Spec {
         summary,
         priority,
@@ -18,27 +18,27 @@ pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
     } = spec;
     let name = &*spec.name;
     let status = type_name(word(Status::WORDS, spec.status));
-    let caps = caps::set(hw, &spec.caps);
+    let caps = caps::set(descriptor, &spec.caps);
     let Link {
         reliable,
         ordered,
         checked,
     } = spec.link;
-    let select = selection::constant(hw, &spec.select);
+    let select = selection::constant(descriptor, &spec.select);
     let limits = spec.limits.iter().map(|(name, value)| {
         let (name, value) = (&**name, number(*value));
         quote!((#name, #value))
     });
     quote! {
-        #hw::Spec {
+        #descriptor::Spec {
             name: #name,
             summary: #summary,
-            status: #hw::Status::#status,
+            status: #descriptor::Status::#status,
             priority: #priority,
             wire_id: #wire_id,
             tested_on: #tested_on,
             caps: #caps,
-            link: #hw::Link { reliable: #reliable, ordered: #ordered, checked: #checked },
+            link: #descriptor::Link { reliable: #reliable, ordered: #ordered, checked: #checked },
             select: #select,
             limits: &[#(#limits),*],
         }
@@ -46,7 +46,8 @@ pub fn constant(hw: &TokenTree, spec: &Spec) -> TokenStream {
 }
 
 pub fn items(hw: &TokenTree, spec: &Spec) -> TokenStream {
-    let constant = constant(hw, spec);
+    let descriptor = &quote!(#hw::__private::descriptor);
+    let constant = constant(descriptor, spec);
     let provider_doc = doc(
         Some(&spec.summary),
         &format!("The provider `{}`, as a type.", spec.name),
@@ -67,17 +68,17 @@ pub fn items(hw: &TokenTree, spec: &Spec) -> TokenStream {
     quote! {
         /// What the spec says of this provider.
         #[allow(dead_code)]
-        pub const SPEC: #hw::Spec = #constant;
+        pub const SPEC: #descriptor::Spec = #constant;
 
         #provider_doc
         #[allow(dead_code)]
         #[derive(Clone, Copy, Debug)]
         pub struct Provider;
 
-        impl #hw::Described for Provider {
-            const SPEC: &'static #hw::Spec = &SPEC;
+        impl #descriptor::Described for Provider {
+            const SPEC: &'static #descriptor::Spec = &SPEC;
         }
-        #(impl #hw::native::#markers for Provider {})*
+        #(impl #descriptor::native::#markers for Provider {})*
 
         /// The spec's limits.
         #[allow(dead_code)]

@@ -4,7 +4,7 @@
 
 use std::ffi::c_int;
 
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 /// The longest message that an inject call takes.
 pub const INJECT_SIZE: usize = 8192;

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
-use tautline_hw::os::{Interest, Poller};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
+use tautline_transport::os::{Interest, Poller};
 
 use crate::status::{self, Status};
 

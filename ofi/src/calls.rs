@@ -25,7 +25,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tautline::RawBytes;
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 pub use self::fabric::open_fabric;
 pub use self::info::getinfo;

@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use slab::Slab;
 use tautline::select::Request;
 use tautline::{Access, RawBytes};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 pub use self::atomics::{Family, Operands, atomic_size};
 pub use self::call::Call;

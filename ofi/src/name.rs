@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use tautline::Address;
-use tautline_hw::ip::{from_locator, to_locator};
+use tautline_transport::ip::{from_locator, to_locator};
 
 /// Starts the bytes of a [`Name::Place`]. An [`Address`] starts with its version instead.
 const PLACE: u8 = 0;
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn names_survive_as_bytes_and_garbage_is_no_name() {
-        let address = Address::new(tautline_hw::Identity::generate().unwrap());
+        let address = Address::new(tautline_transport::Identity::generate().unwrap());
         let places = ["127.0.0.1:9", "[::1]:9"].map(|at| Name::Place(at.parse().unwrap()));
         for name in places.into_iter().chain([Name::Endpoint(address)]) {
             assert_eq!(Name::from_bytes(&name.to_bytes()), Some(name));

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tautline::Error;
 use tautline::select::{self, Caps, Inventory, PROVIDERS, Report, Request};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 use crate::status::{self, Status};
 

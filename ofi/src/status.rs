@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use tautline::{Denial, Error, LossKind};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 /// The error is one of libfabric's numbers, and positive.
 pub type Status<T = ()> = Result<T, c_int>;
@@ -47,6 +47,6 @@ pub fn of(error: &Error) -> c_int {
 #[cold]
 pub fn of_os(doing: &str, error: impl Into<std::io::Error>) -> c_int {
     let error = error.into();
-    tracing::warn!("{}", tautline_hw::os::explain(doing, &error));
+    tracing::warn!("{}", tautline_transport::os::explain(doing, &error));
     error.raw_os_error().unwrap_or(FI_EIO)
 }

@@ -24,7 +24,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use tautline_hw::shared::Landing;
-use tautline_hw::{
+use tautline_transport::{
     Access, Address, Arm, Busy, Caps, Exposure, Frame, LinkCounters, Loss, OneSided, PeerId,
     Remote, Route, Setup, Sink, Spec, Started, Transport,
 };

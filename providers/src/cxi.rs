@@ -27,9 +27,9 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use tautline_hw::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{
+use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
+use tautline_transport::{
     Access, Address, Arm, Busy, Described, Exposure, Link, Loss, LossKind, OneSided, OpenError,
     PeerId, Remote, Route, Setup, Spec, Started,
 };

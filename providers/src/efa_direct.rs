@@ -27,9 +27,9 @@ pub use device::Efa;
 pub use paths::Path;
 #[doc(hidden)]
 pub use rings::Rings;
-use tautline_hw::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{
+use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
+use tautline_transport::{
     Access, Address, Arm, Busy, Caps, Described, Exposure, Link, Loss, OneSided, OpenError, PeerId,
     Remote, Route, Setup, Spec, Started,
 };

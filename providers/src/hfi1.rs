@@ -17,9 +17,9 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use tautline_hw::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use tautline_hw::shared::Payload;
-use tautline_hw::{
+use tautline_transport::datagram::{Arrivals, Datagram, Header, MIN_BODY};
+use tautline_transport::{
     Address, Arm, Busy, Described, Link, Loss, LossKind, OpenError, Route, Setup, Spec,
 };
 use zerocopy::{FromBytes, IntoBytes};

@@ -15,7 +15,7 @@ pub mod spec {
 
 use std::io;
 
-use tautline_hw::{Frame, OpenError, Spec};
+use tautline_transport::{Frame, OpenError, Spec};
 
 use self::abi::{Mlx5dv, ThreadDomain};
 use self::receive::{CompletionRing, ReceiveList};

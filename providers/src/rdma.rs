@@ -18,8 +18,8 @@ pub use objects::{AddressHandle, Channel, CompletionQueue, Object, QueuePair, ch
 pub use operation::{Operation, target_of};
 
 /// Adds the remedy to the failure to load a library that rdma-core has had whole since `release`.
-pub(crate) fn needs(release: u32, cause: &str) -> tautline_hw::OpenError {
-    tautline_hw::OpenError(format!(
+pub(crate) fn needs(release: u32, cause: &str) -> tautline_transport::OpenError {
+    tautline_transport::OpenError(format!(
         "needs rdma-core {release} or newer ({cause}); install it, or put it on LD_LIBRARY_PATH"
     ))
 }

@@ -30,12 +30,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use slab::Slab;
-use tautline_hw::os::{Door, Interest, Poller};
+use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Landing, Mapped, Mapping};
-use tautline_hw::{
+use tautline_transport::os::{Door, Interest, Poller};
+use tautline_transport::{
     Access, Address, Arm, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss, OneSided,
     OpenError, PeerId, PeerMap, Received, Remote, Route, Setup, Sink, Spec, Started, Transport,
-    lane,
 };
 
 use self::connections::{Arrival, Token};
@@ -356,7 +356,7 @@ unsafe impl Transport for Shm {
         if !self.setup.sleeps || !self.arrivals.is_empty() {
             return Arm::Ready;
         }
-        lane::announce_sleep(&*self.segment.asleep);
+        spsc::announce_sleep(&*self.segment.asleep);
         let mut arm = Arm::Sleep(self.door.retry_after());
         for (_, link) in self.links.iter_mut() {
             arm = arm.and(link.arm(&self.segment, &self.stock));
@@ -365,7 +365,7 @@ unsafe impl Transport for Shm {
     }
 
     fn disarm(&mut self) {
-        lane::announce_awake(&*self.segment.asleep);
+        spsc::announce_awake(&*self.segment.asleep);
     }
 
     #[inline(always)]

@@ -19,8 +19,8 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use tautline_hw::os::{Door, Interest, Poller};
-use tautline_hw::{
+use tautline_transport::os::{Door, Interest, Poller};
+use tautline_transport::{
     Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OpenError, PeerId, PeerMap,
     Route, Setup, Sink, Spec, Transport,
 };
@@ -87,7 +87,7 @@ impl Driver for Tcp {
     }
 
     fn locator(&self) -> Vec<u8> {
-        tautline_hw::ip::to_locator(self.listening)
+        tautline_transport::ip::to_locator(self.listening)
     }
 }
 
@@ -156,7 +156,7 @@ unsafe impl Transport for Tcp {
             .is_some_and(|connection| connection.is_local);
         Route {
             spec: &spec::SPEC,
-            device: tautline_hw::ip::carrier(&self.setup.device, local),
+            device: tautline_transport::ip::carrier(&self.setup.device, local),
             mode: "",
             max_frame: limits::MAX_FRAME,
             max_stream_frame: limits::MAX_STREAM_FRAME,

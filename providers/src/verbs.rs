@@ -35,7 +35,7 @@ pub use pairs::{End, Purpose, Way};
 #[doc(hidden)]
 pub use queues::{Completion, Failure, Queues, Request, Shared};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{
+use tautline_transport::{
     Access, Address, Arm, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss, OneSided,
     OpenError, PeerId, PeerMap, Remote, Route, Setup, Sink, Spec, Started, Transport,
 };

@@ -18,9 +18,9 @@ use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use tautline_hw::datagram::{Arrivals, Datagram, Header};
 use tautline_hw::shared::Payload;
-use tautline_hw::{
+use tautline_transport::datagram::{Arrivals, Datagram, Header};
+use tautline_transport::{
     Address, Arm, Busy, Caps, Described, Link, Loss, OpenError, Route, Setup, Spec, Started,
 };
 

@@ -76,7 +76,7 @@ impl Line {
 
     /// Whether [`Line::hear`] would return at once.
     pub fn has_news(&self) -> bool {
-        !self.0.buffer().is_empty() || tautline_hw::os::is_readable(self.0.get_ref())
+        !self.0.buffer().is_empty() || tautline_transport::os::is_readable(self.0.get_ref())
     }
 
     #[track_caller]

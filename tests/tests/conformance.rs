@@ -13,10 +13,10 @@ use tautline::conformance::{Options, Summary, Verdict, run_in_threads};
 use tautline::providers::tcp::Tcp;
 use tautline::select::Request;
 use tautline::{Address, Caps, Config, Endpoint, Filter, Loss, Transport};
-use tautline_hw::{
+use tautline_tests::endpoints::{eventually, pattern};
+use tautline_transport::{
     Arm, Busy, Described, Driver, Frame, LinkCounters, OpenError, PeerId, Route, Setup, Sink,
 };
-use tautline_tests::endpoints::{eventually, pattern};
 
 /// Only guards against hangs.
 const PATIENT: Duration = Duration::from_secs(60);

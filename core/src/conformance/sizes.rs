@@ -21,7 +21,7 @@ pub(super) struct Sizes {
 }
 
 /// The limits of a route, for [`Sizes::new`].
-pub(super) fn limits(route: &Route, link: &tautline_hw::Route) -> Vec<usize> {
+pub(super) fn limits(route: &Route, link: &tautline_transport::Route) -> Vec<usize> {
     let of_route = [
         route.max_try_send,
         route.max_eager,

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Poll;
 
-use tautline_hw::Transport;
+use tautline_transport::Transport;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
@@ -125,7 +125,7 @@ async fn drive<T: Transport>(shared: Weak<Shared<T>>, signals: Arc<Signals>, fd:
             continue;
         }
         // Readiness is reported on edges, and a descriptor that is still readable has no new one.
-        if tautline_hw::os::is_readable(fd.get_ref()) {
+        if tautline_transport::os::is_readable(fd.get_ref()) {
             tokio::task::yield_now().await;
             continue;
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tautline_hw::Transport;
+use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tautline_hw::Transport;
+use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::borrowed::finally;

@@ -7,8 +7,8 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
-use tautline_hw::os::Interest;
-use tautline_hw::{Arm, Transport};
+use tautline_transport::os::Interest;
+use tautline_transport::{Arm, Transport};
 
 use super::Endpoint;
 use super::waiting::MAX_AUDIT_GAP;

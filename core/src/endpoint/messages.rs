@@ -2,8 +2,8 @@
 
 use std::io::{IoSlice, IoSliceMut};
 
-use tautline_hw::Transport;
 use tautline_hw::shared::Payload;
+use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::borrowed::finally;

@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::{Atomic, Transport};
+use tautline_transport::{Atomic, Transport};
 
 use super::{Claim, Endpoint, Target, Ticket};
 use crate::engine::{Lent, Task};

@@ -3,7 +3,7 @@
 
 use std::hint::black_box;
 
-use tautline_hw::{Access, Transport};
+use tautline_transport::{Access, Transport};
 
 use super::{Claim, Endpoint, Key, Target, Ticket};
 use crate::engine::{Lent, View};

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use tautline_hw::Transport;
+use tautline_transport::Transport;
 
 use super::borrowed::finally;
 use super::messages::{lend, lend_mut};

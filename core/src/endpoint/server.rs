@@ -13,8 +13,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::SocketType;
 use subtle::ConstantTimeEq;
-use tautline_hw::os::{Door, Interest, Socket, Verdict};
-use tautline_hw::{Address, Sink, Transport, ip};
+use tautline_transport::os::{Door, Interest, Socket, Verdict};
+use tautline_transport::{Address, Sink, Transport, ip};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Endpoint;
@@ -214,7 +214,7 @@ impl<T: Transport> Endpoint<T> {
                 Err(Failure::Refused(why)) => {
                     return Err(Error::Dial(format!("{at} {why}").into()));
                 }
-                Err(Failure::Absent(error)) if tautline_hw::os::is_limit(&error) => {
+                Err(Failure::Absent(error)) if tautline_transport::os::is_limit(&error) => {
                     return Err(Error::os("dialling", error));
                 }
                 Err(Failure::Absent(error)) => error,

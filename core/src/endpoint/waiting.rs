@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use tautline_hw::os::{Interest, Poller};
-use tautline_hw::{Arm, Transport};
+use tautline_transport::os::{Interest, Poller};
+use tautline_transport::{Arm, Transport};
 
 use super::Endpoint;
 use crate::engine::{Engine, State};

@@ -1,7 +1,7 @@
 //! Library memory, windows onto it, and one-sided operations on other endpoints' windows.
 
 use tautline_hw::shared::Mapping;
-use tautline_hw::{Access, Atomic, Transport};
+use tautline_transport::{Access, Atomic, Transport};
 
 use super::Endpoint;
 use super::messages::{lend, lend_mut};
@@ -99,7 +99,7 @@ impl<T: Transport> Endpoint<T> {
         // SAFETY: the window keeps a handle, and so the pages, for as long as the view.
         let view = unsafe { View::new(buffer.as_ptr(), buffer.len()) };
         loop {
-            let key = tautline_hw::random();
+            let key = tautline_transport::random();
             if self
                 .engine
                 .open_window(key, view, access, Some(buffer.clone()))

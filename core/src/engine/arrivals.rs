@@ -5,7 +5,7 @@
 use std::num::NonZero;
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{PeerId, Remote};
+use tautline_transport::{PeerId, Remote};
 
 use super::State;
 use super::held::Body;

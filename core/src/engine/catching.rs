@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{PeerId, Received, Transport};
+use tautline_transport::{PeerId, Received, Transport};
 
 use super::ops::{Op, OpId, Report, Stage};
 use super::wire::{self, MESSAGE_COST};

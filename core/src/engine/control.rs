@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::{PeerId, Transport};
+use tautline_transport::{PeerId, Transport};
 use zerocopy::little_endian::U64;
 
 use super::conversation::Control;

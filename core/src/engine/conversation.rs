@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tautline_hw::{Access, Frame, Loss, Remote, Route};
+use tautline_transport::{Access, Frame, Loss, Remote, Route};
 
 use super::chooser::Chooser;
 use super::inflow::Inflow;

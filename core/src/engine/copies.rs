@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Access, Medium, OneSided, PeerId, Remote, Started, Transport};
+use tautline_transport::{Access, Medium, OneSided, PeerId, Remote, Started, Transport};
 use zerocopy::little_endian::U64;
 
 use super::chooser::Way;

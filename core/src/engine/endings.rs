@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::Transport;
+use tautline_transport::Transport;
 
 use super::held::{Body, Held};
 use super::inflow::Destination;

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use slab::Slab;
-use tautline_hw::{PeerId, Remote};
+use tautline_transport::{PeerId, Remote};
 
 use super::State;
 use crate::matching::{Envelope, Pattern, Unexpected};

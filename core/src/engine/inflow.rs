@@ -6,14 +6,13 @@ use std::num::NonZero;
 use std::time::Instant;
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Access, PeerId};
+use tautline_transport::{Access, PeerId};
 
-use super::State;
 use super::chooser::Way;
 use super::held::Body;
 use super::ops::{OpId, Stage, Task};
 use super::sink::{Offence, SHORT_FRAME};
-use super::wire;
+use super::{State, wire};
 use crate::{Denial, Error};
 
 /// Where a stream's bytes go. It is looked up for each piece, since it may have gone meanwhile.

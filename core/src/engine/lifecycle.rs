@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tautline_hw::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
+use tautline_transport::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
 
 use super::conversation::{Conversation, Sizes};
 use super::held::Body;

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::{Frame, Sink};
+use tautline_transport::{Frame, Sink};
 
 use super::conversation::Sizes;
 use super::wire::MAX_EAGER;

@@ -4,7 +4,7 @@
 //! until the operation has been collected or abandoned, or the window revoked.
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Access, Exposure, OneSided, PeerId, Remote, Started, Transport};
+use tautline_transport::{Access, Exposure, OneSided, PeerId, Remote, Started, Transport};
 
 use crate::Buffer;
 

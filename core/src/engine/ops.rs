@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut, Range};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tautline_hw::{Atomic, Exposure, PeerId, Remote, Width};
+use tautline_transport::{Atomic, Exposure, PeerId, Remote, Width};
 
 use super::chooser::Way;
 use super::memory::{Lent, Memory};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Access, Frame, PeerId, Transport};
+use tautline_transport::{Access, Frame, PeerId, Transport};
 
 use super::chooser::Way;
 use super::ops::{OpId, Stage};

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tautline_hw::{Address, PeerId};
+use tautline_transport::{Address, PeerId};
 
 use super::conversation::Conversation;
 use crate::{Error, Gone, Peer, Result};

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::Transport;
+use tautline_transport::Transport;
 
 use super::Engine;
 use super::held::HeldId;

@@ -5,7 +5,7 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Access, Frame, PeerId, Transport};
+use tautline_transport::{Access, Frame, PeerId, Transport};
 
 use super::conversation::KnownWindow;
 use super::memory::Lent;

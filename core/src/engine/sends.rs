@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Access, Frame, Loss, PeerId, Transport};
+use tautline_transport::{Access, Frame, Loss, PeerId, Transport};
 use zerocopy::little_endian::U64;
 
 use super::conversation::Shortage;

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Address, Frame, Loss, PeerId, Received, Sink, Started};
+use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 
 use super::State;
 use super::peers::{OWN, Standing};

@@ -6,7 +6,7 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Access, Exposure, PeerId, Transport};
+use tautline_transport::{Access, Exposure, PeerId, Transport};
 
 use super::conversation::Control;
 use super::inflow::{Destination, Inflow};

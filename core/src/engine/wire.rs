@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::{Atomic, Frame, Medium, Remote, Width};
+use tautline_transport::{Atomic, Frame, Medium, Remote, Width};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

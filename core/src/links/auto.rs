@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_hw::{
+use tautline_transport::{
     Access, Address, Arm, Busy, Caps, Exposure, Frame, LinkCounters, Loss, LossKind, OneSided,
     PeerId, Received, Remote, Route, Sink, Started, Transport,
 };

@@ -4,10 +4,25 @@
 macro_rules! links {
     ($($feature:literal => $variant:ident($driver:ty),)*) => {
         use tautline_hw::shared::{Landing, Mapping};
-        use tautline_hw::{
-            Access, Address, Arm, Busy, Caps, Driver, Exposure, Frame, LinkCounters, Loss, OneSided,
-            OpenError, PeerId, Remote, Route, Setup, Sink, Started, Transport,
-        };
+        use tautline_transport::Access;
+use tautline_transport::Address;
+use tautline_transport::Arm;
+use tautline_transport::Busy;
+use tautline_transport::Caps;
+use tautline_transport::Driver;
+use tautline_transport::Exposure;
+use tautline_transport::Frame;
+use tautline_transport::LinkCounters;
+use tautline_transport::Loss;
+use tautline_transport::OneSided;
+use tautline_transport::OpenError;
+use tautline_transport::PeerId;
+use tautline_transport::Remote;
+use tautline_transport::Route;
+use tautline_transport::Setup;
+use tautline_transport::Sink;
+use tautline_transport::Started;
+use tautline_transport::Transport;
 
         use crate::open::{App, Launch};
 
@@ -109,4 +124,5 @@ macro_rules! forward {
     )*};
 }
 
-pub(super) use {forward, links};
+pub(super) use forward;
+pub(super) use links;

@@ -1,7 +1,7 @@
 //! Which of an endpoint's links serves each peer.
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Address, Loss, PeerId, Received, Sink, Started};
+use tautline_transport::{Address, Loss, PeerId, Received, Sink, Started};
 
 pub(super) const NEAR: u8 = 0;
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use tautline_hw::{Device, Fabric, Selection};
+use tautline_transport::{Device, Fabric, Selection};
 
 use super::input::{DeviceName, InputError, unknown};
 use super::inventory::{Backing, Inventory, Port};

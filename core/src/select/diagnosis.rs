@@ -1,6 +1,6 @@
 //! Decides whether an outcome is an error or deserves a warning, and words it.
 
-use tautline_hw::Caps;
+use tautline_transport::Caps;
 
 use super::field::{Field, Roles};
 use super::judge::{BETA_REMEDY, REACH};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use tautline_hw::Caps;
+use tautline_transport::Caps;
 
 use super::judge::{Judged, REACH};
 use super::report::{Candidate, Choice, Verdict};

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use tautline_hw::{Profile, Spec};
+use tautline_transport::{Profile, Spec};
 
 use super::list::ProviderList;
 

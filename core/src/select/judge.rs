@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tautline_hw::{Caps, Fabric, Spec, Status, Variable};
+use tautline_transport::{Caps, Fabric, Spec, Status, Variable};
 
 use super::device::Scope;
 use super::environment::parse_switch;

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use tautline_hw::Spec;
+use tautline_transport::Spec;
 
 use super::input::unknown;
 

@@ -27,7 +27,7 @@ mod profile;
 mod report;
 mod request;
 
-pub use tautline_hw::{
+pub use tautline_transport::{
     Caps, Device, Fabric, PROVIDERS, Profile, Selection, Spec, Status, Variable,
 };
 

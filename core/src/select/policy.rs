@@ -1,6 +1,6 @@
 //! The policy: judge each provider, rank those that could serve, and explain.
 
-use tautline_hw::{Caps, Spec};
+use tautline_transport::{Caps, Spec};
 
 use super::device::Scope;
 use super::field::{Field, Roles};

@@ -1,7 +1,7 @@
 //! What this build can offer, known at compile time.
 
-use tautline_hw::{PROVIDERS, Profile, Spec};
 use tautline_providers::COMPILED;
+use tautline_transport::{PROVIDERS, Profile, Spec};
 
 /// Whether this build has the driver of a built-in spec.
 pub const fn is_compiled(spec: &Spec) -> bool {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
-use tautline_hw::{Caps, Device, Spec};
+use tautline_transport::{Caps, Device, Spec};
 
 /// A provider and the device to open it on.
 #[derive(Clone, Debug, PartialEq, Eq)]

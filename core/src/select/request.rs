@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tautline_hw::{Caps, Profile};
+use tautline_transport::{Caps, Profile};
 
 use super::environment::{self, ALLOW_BETA, DEVICE, FI_PROVIDER, PROVIDER};
 use super::input::{DeviceName, InputError};

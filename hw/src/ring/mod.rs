@@ -16,6 +16,7 @@ mod indexed;
 mod layout;
 mod producer;
 mod slots;
+pub mod spsc;
 mod stamp;
 
 pub use consumer::Consumer;

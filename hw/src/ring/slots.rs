@@ -1,6 +1,7 @@
 //! A ring's memory, and one end's place in it. Every access to a ring is in this file.
 
-use std::{marker::PhantomData, num::NonZeroU32};
+use std::marker::PhantomData;
+use std::num::NonZeroU32;
 
 use zerocopy::{FromZeros, IntoBytes};
 

@@ -2,8 +2,6 @@
 
 use std::arch::asm;
 
-use crate::{Atomic, Width};
-
 /// Stores `new` if the value is `expected`, in sequential consistency, and gives what was there.
 macro_rules! compare_swap {
     ($cell:ident, $expected:ident, $new:ident, x86($x86:literal), arm($arm:literal)) => {{
@@ -66,5 +64,62 @@ pub(super) unsafe fn apply(cell: *mut u8, operation: Atomic<u64>, width: Width, 
             return value;
         }
         value = found;
+    }
+}
+
+/// The size of an atomic operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    /// 32 bits.
+    Four = 4,
+    /// 64 bits.
+    Eight = 8,
+}
+
+/// An atomic operation on an unsigned integer. Each yields the value from before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Atomic<T> {
+    /// Changes nothing.
+    Load,
+    /// Replaces the value.
+    Swap(T),
+    /// Adds, wrapping round.
+    Add(T),
+    /// Bitwise and.
+    And(T),
+    /// Bitwise or.
+    Or(T),
+    /// Bitwise exclusive or.
+    Xor(T),
+    /// Keeps the smaller.
+    Min(T),
+    /// Keeps the larger.
+    Max(T),
+    /// Stores `new` if the value is `expected`.
+    CompareSwap {
+        /// The value to look for.
+        expected: T,
+        /// The value to store.
+        new: T,
+    },
+}
+
+impl<T> Atomic<T> {
+    /// The same operation on operands of another type.
+    pub fn map<U>(self, convert: impl Fn(T) -> U) -> Atomic<U> {
+        match self {
+            Atomic::Load => Atomic::Load,
+            Atomic::Swap(value) => Atomic::Swap(convert(value)),
+            Atomic::Add(value) => Atomic::Add(convert(value)),
+            Atomic::And(value) => Atomic::And(convert(value)),
+            Atomic::Or(value) => Atomic::Or(convert(value)),
+            Atomic::Xor(value) => Atomic::Xor(convert(value)),
+            Atomic::Min(value) => Atomic::Min(convert(value)),
+            Atomic::Max(value) => Atomic::Max(convert(value)),
+            Atomic::CompareSwap { expected, new } => Atomic::CompareSwap {
+                expected: convert(expected),
+                new: convert(new),
+            },
+        }
     }
 }

@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Atomics;
+use super::atomic::{Atomic, Width};
 use super::copy::{copy, copy_past_caches, load};
 use super::lines::{LINE, prefetch_for_read, prefetch_for_write};
-use crate::{Atomic, Width};
 
 /// Bytes that can be read but may be changing. Copy first, then check, then use.
 #[derive(Clone, Copy, Debug)]
@@ -222,7 +222,8 @@ impl<'a> From<&'a mut [u8]> for Landing<'a> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::SeqCst;
 
     use super::*;
 

@@ -1,4 +1,4 @@
-use tautline_hw::native;
+use tautline_descriptor::native;
 
 mod mlx5 {
     tautline_hw::provider!(builtin = "mlx5-direct");

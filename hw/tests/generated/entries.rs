@@ -1,4 +1,5 @@
-use tautline_hw::{Caps, Endian, Field, Stamped, Status};
+use tautline_descriptor::{Caps, Status};
+use tautline_hw::{Endian, Field, Stamped};
 use zerocopy::IntoBytes;
 
 mod sample {

@@ -6,7 +6,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
-use tautline_hw::lane::{self, Word};
+use tautline_hw::ring::spsc::{self, Word};
 
 mod shm {
     tautline_hw::provider!(builtin = "shm");
@@ -47,7 +47,7 @@ impl Ring {
         let slot = index as usize % SLOTS as usize;
         // SAFETY: the checker verifies that nothing races with this.
         self.payloads[slot].with_mut(|payload| unsafe { *payload = 100 + index });
-        lane::publish::<Lane, _, _>(
+        spsc::publish::<Lane, _, _>(
             &self.heads[slot],
             Slot::new().with_word(7 + index),
             index,
@@ -57,14 +57,14 @@ impl Ring {
 
     fn read(&self, index: u64) -> bool {
         let slot = index as usize % SLOTS as usize;
-        let Some(entry) = lane::peek::<Lane, _, _>(&self.heads[slot], index, SLOTS) else {
+        let Some(entry) = spsc::peek::<Lane, _, _>(&self.heads[slot], index, SLOTS) else {
             return false;
         };
         assert_eq!(entry.word(), 7 + index);
         // SAFETY: as above.
         let payload = self.payloads[slot].with(|payload| unsafe { *payload });
         assert_eq!(payload, 100 + index);
-        lane::report_consumed(&self.progress, index + 1);
+        spsc::report_consumed(&self.progress, index + 1);
         true
     }
 }
@@ -76,7 +76,7 @@ fn entries_arrive_whole_and_in_order_across_a_wrap() {
         let writer = Arc::clone(&ring);
         let writer = thread::spawn(move || {
             for index in 0..3 {
-                while index - lane::consumed(&writer.progress) == u64::from(SLOTS) {
+                while index - spsc::consumed(&writer.progress) == u64::from(SLOTS) {
                     thread::yield_now();
                 }
                 writer.write(index);
@@ -99,10 +99,10 @@ fn a_baton_is_seen_before_the_lane_s_next_entry_and_comes_back_whole() {
         let pass = |baton: &Ring, lap| {
             // SAFETY: the checker verifies that nothing races with this.
             baton.payloads[0].with_mut(|payload| unsafe { *payload += 1 });
-            lane::publish::<Lane, _, _>(&baton.heads[0], Slot::new(), lap, 1);
+            spsc::publish::<Lane, _, _>(&baton.heads[0], Slot::new(), lap, 1);
         };
         let is_back =
-            |baton: &Ring, lap| lane::peek::<Lane, _, _>(&baton.heads[0], lap, 1).is_some();
+            |baton: &Ring, lap| spsc::peek::<Lane, _, _>(&baton.heads[0], lap, 1).is_some();
         let host = thread::spawn({
             let (lane, baton) = (Arc::clone(&lane), Arc::clone(&baton));
             move || {
@@ -131,9 +131,9 @@ fn a_reader_that_goes_to_sleep_sees_the_entry_or_is_woken() {
         let writer = Arc::clone(&ring);
         let writer = thread::spawn(move || {
             writer.write(0);
-            lane::must_wake(&writer.asleep)
+            spsc::must_wake(&writer.asleep)
         });
-        lane::announce_sleep(&ring.asleep);
+        spsc::announce_sleep(&ring.asleep);
         let seen = ring.read(0);
         assert!(writer.join().unwrap() || seen, "a wake-up was lost");
     });
@@ -147,10 +147,10 @@ fn one_of_two_writers_wakes_a_reader_that_missed_either() {
             let rings = Arc::clone(&rings);
             thread::spawn(move || {
                 rings[lane].write(0);
-                lane::must_wake(&rings[0].asleep)
+                spsc::must_wake(&rings[0].asleep)
             })
         });
-        lane::announce_sleep(&rings[0].asleep);
+        spsc::announce_sleep(&rings[0].asleep);
         let seen_both = rings[0].read(0) & rings[1].read(0);
         let wake_ups = writers
             .into_iter()

@@ -2,7 +2,7 @@
 #![allow(clippy::too_many_arguments, reason = "libfabric's signatures")]
 
 use tautline::RawBytes;
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 use super::{piece, post, post_vector};
 use crate::domain::{Call, Place, Session};

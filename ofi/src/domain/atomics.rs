@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use tautline::{Atomic, Error, Message};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 use super::Place;
 use super::call::{Call, Way};

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use tautline::{Access, Buffer, Error, Filter, Label, Message, RawBytes, Target};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 use super::Domain;
 use super::call::{Call, Way};

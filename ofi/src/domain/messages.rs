@@ -2,7 +2,7 @@
 
 use tautline::{Error, Filter, Label, Level, Message, Peer, RawBytes, Ticket};
 use tautline_hw::shared::Payload;
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 
 use super::call::{Call, Way};
 use super::operations::Session;

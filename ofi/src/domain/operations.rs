@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use slab::Slab;
 use tautline::{Error, Event, Message, Peer, Ticket};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
 use tracing::Level;
 
 use super::call::{Call, Way};

@@ -4,7 +4,7 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use tautline_hw::Identity;
+use tautline_transport::Identity;
 
 /// An abstract socket that exists as long as its endpoint, and carries nothing.
 pub(super) struct Beacon {

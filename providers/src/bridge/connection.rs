@@ -5,8 +5,8 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Busy, Frame, Identity, Loss, LossKind};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
+use tautline_transport::{Busy, Frame, Identity, Loss, LossKind};
 use zerocopy::IntoBytes;
 
 use super::beacon::Beacon;
@@ -55,7 +55,7 @@ impl Connection {
         Self {
             identity,
             destination,
-            session: tautline_hw::random() | 1,
+            session: tautline_transport::random() | 1,
             theirs: None,
             hello: Some(hello),
             sequence: Sequence::default(),

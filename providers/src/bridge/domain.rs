@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use tautline_hw::OpenError;
 use tautline_hw::shared::Landing;
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
+use tautline_transport::OpenError;
 
 use super::library::Library;
 use super::offer::Offer;
@@ -117,7 +117,7 @@ impl Domain {
         let library = self.library();
         let (start, len) = (memory.as_ptr(), memory.len());
         // Some providers keep the top bits of a key for themselves.
-        let key = tautline_hw::random() >> (66 - 8 * self.key_size.clamp(1, 8));
+        let key = tautline_transport::random() >> (66 - 8 * self.key_size.clamp(1, 8));
         // SAFETY: the objects are open, and the caller keeps the memory.
         unsafe {
             let region = Object::open(library, "fi_mr_reg (see `ulimit -l`)", |region| {

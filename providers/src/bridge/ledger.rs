@@ -6,8 +6,8 @@
 
 use slab::Slab;
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_hw::{Atomic, Exposure, Medium, OpenError, Remote, Width};
-use tautline_ofi_abi::FI_REMOTE_READ;
+use tautline_libfabric::FI_REMOTE_READ;
+use tautline_transport::{Atomic, Exposure, Medium, OpenError, Remote, Width};
 
 use super::domain::{Domain, Region};
 use super::port::Port;

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
-use tautline_hw::OpenError;
-use tautline_ofi_abi::{Void, fi_fabric_attr, fi_info, fid_fabric, version};
+use tautline_libfabric::{Void, fi_fabric_attr, fi_info, fid_fabric, version};
+use tautline_transport::OpenError;
 
 /// The first release with the memory-registration bits that the bridge negotiates.
 const OLDEST: u32 = version(1, 5);

@@ -6,8 +6,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slab::Slab;
 use tautline_hw::shared::{Landing, Mapping, Payload};
-use tautline_hw::{Frame, OpenError};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
+use tautline_transport::{Frame, OpenError};
 use zerocopy::IntoBytes;
 
 use super::domain::{Domain, Local};

@@ -4,8 +4,8 @@ use std::ffi::{CStr, CString};
 use std::net::SocketAddr;
 use std::ptr::{null, null_mut};
 
-use tautline_hw::{OpenError, Setup};
-use tautline_ofi_abi::*;
+use tautline_libfabric::*;
+use tautline_transport::{OpenError, Setup};
 
 use super::library::Library;
 

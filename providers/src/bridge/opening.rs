@@ -1,9 +1,9 @@
 //! Opening a provider of libfabric's, with RMA if it can serve that.
 
-use tautline_hw::{Address, Caps, Driver, Frame, OpenError, Route, Setup};
-use tautline_ofi_abi::{
+use tautline_libfabric::{
     FI_MSG, FI_OPT_EFA_EMULATED_READ, FI_READ, FI_RECV, FI_REMOTE_READ, FI_RMA, FI_SEND,
 };
+use tautline_transport::{Address, Caps, Driver, Frame, OpenError, Route, Setup};
 
 use super::beacon::Beacon;
 use super::domain::Domain;
@@ -29,7 +29,7 @@ impl Driver for Bridge {
                 return Self::open_at(library, setup, None);
             }
             // Providers do not agree on how to say that a port is taken, so the kernel is asked.
-            let at = tautline_hw::ip::bind_allowed_port(setup, |at| {
+            let at = tautline_transport::ip::bind_allowed_port(setup, |at| {
                 std::net::TcpListener::bind(at).map(|_| at)
             })?;
             Self::open_at(library, setup, Some(at))

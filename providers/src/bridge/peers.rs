@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use tautline_hw::shared::Payload;
-use tautline_hw::{Address, Loss, LossKind, PeerId, PeerMap, Setup, Sink};
-use tautline_ofi_abi::FI_EAGAIN;
+use tautline_libfabric::FI_EAGAIN;
+use tautline_transport::{Address, Loss, LossKind, PeerId, PeerMap, Setup, Sink};
 
 use super::beacon::Beacon;
 use super::connection::{Connection, EMPTY};

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_hw::{OpenError, PeerId, Remote, Sink, Started};
-use tautline_ofi_abi::{FI_EAGAIN, FI_READ, fi_addr_t, fi_context2};
+use tautline_libfabric::{FI_EAGAIN, FI_READ, fi_addr_t, fi_context2};
+use tautline_transport::{OpenError, PeerId, Remote, Sink, Started};
 use zerocopy::little_endian::U64;
 
 use super::domain::{Domain, Local};

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Loss, PeerId, Sink};
+use tautline_transport::{Loss, PeerId, Sink};
 
 use super::wire::{Header, class};
 
@@ -121,7 +121,7 @@ impl Sequence {
 #[cfg(test)]
 mod tests {
     use tautline_hw::shared::Landing;
-    use tautline_hw::{Address, Started};
+    use tautline_transport::{Address, Started};
 
     use super::*;
 

@@ -1,6 +1,6 @@
 //! What bridges say to each other, one libfabric message at a time.
 
-use tautline_hw::Address;
+use tautline_transport::Address;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

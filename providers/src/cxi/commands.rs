@@ -3,7 +3,8 @@
 use std::ptr::with_exposed_provenance_mut;
 
 use tautline_hw::ring::{Memory, Producer};
-use tautline_hw::{Barrier, Busy, OpenError, Registers};
+use tautline_hw::{Barrier, Registers};
+use tautline_transport::{Busy, OpenError};
 
 use super::nic::SLOT;
 use super::spec::{

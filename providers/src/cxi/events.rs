@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use tautline_hw::ring::{Consumer, Memory};
 use tautline_hw::shared::Landing;
-use tautline_hw::{Barrier, OpenError, Registers};
+use tautline_hw::{Barrier, Registers};
+use tautline_transport::OpenError;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::library::{Handle, read};

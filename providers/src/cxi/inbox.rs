@@ -1,7 +1,7 @@
 //! The receive buffers, which the NIC fills one after another.
 
-use tautline_hw::OpenError;
 use tautline_hw::shared::Payload;
+use tautline_transport::OpenError;
 use zerocopy::IntoBytes;
 
 use super::commands::CommandQueue;

@@ -1,6 +1,6 @@
 //! What Slurm has granted the job.
 
-use tautline_hw::OpenError;
+use tautline_transport::OpenError;
 
 const VNIS: &str = "SLINGSHOT_VNIS";
 const DEVICES: &str = "SLINGSHOT_DEVICES";

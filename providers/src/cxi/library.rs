@@ -5,7 +5,8 @@ use std::io;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
-use tautline_hw::{Entry, OpenError};
+use tautline_hw::Entry;
+use tautline_transport::OpenError;
 
 use super::spec::SPEC;
 

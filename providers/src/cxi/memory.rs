@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Access, Exposure, Medium, OneSided, OpenError, Remote, Started};
+use tautline_transport::{Access, Exposure, Medium, OneSided, OpenError, Remote, Started};
 use zerocopy::IntoBytes;
 
 use super::commands::CommandQueue;
@@ -108,7 +108,7 @@ impl Memory {
 
     /// # Safety
     ///
-    /// As [`Datagram::register`](tautline_hw::datagram::Datagram::register).
+    /// As [`Datagram::register`](tautline_transport::datagram::Datagram::register).
     pub unsafe fn register(&mut self, nic: &Nic, memory: Landing<'_>) {
         // SAFETY: the caller keeps the memory until `release`, which follows every use of it.
         if let Some(pinned) = unsafe { self.pin(nic, memory.payload(), Access::ReadWrite) } {
@@ -145,7 +145,7 @@ impl Memory {
 
     /// # Safety
     ///
-    /// As [`Datagram::expose`](tautline_hw::datagram::Datagram::expose).
+    /// As [`Datagram::expose`](tautline_transport::datagram::Datagram::expose).
     pub unsafe fn expose(
         &mut self,
         (nic, target): (&Nic, &mut CommandQueue),
@@ -155,7 +155,7 @@ impl Memory {
         let buffer = Some(self.exposed.vacant_key()).filter(|&key| key < MAX_EXPOSURES)?;
         // SAFETY: the caller keeps the memory until `conceal`, which drops the result.
         let pinned = unsafe { self.pin(nic, memory.payload(), access) }?;
-        let key = tautline_hw::random() | KEY_MARK;
+        let key = tautline_transport::random() | KEY_MARK;
         let command = quiet_buffer(&self.portal, key, buffer as u16)
             .with_allow_get(access.allows(Access::Read))
             .with_allow_put(access.allows(Access::Write))
@@ -225,7 +225,7 @@ impl Memory {
 
     /// # Safety
     ///
-    /// As [`Datagram::one_sided`](tautline_hw::datagram::Datagram::one_sided).
+    /// As [`Datagram::one_sided`](tautline_transport::datagram::Datagram::one_sided).
     pub unsafe fn start(
         &mut self,
         (nic, outbox): (&Nic, &mut Outbox),

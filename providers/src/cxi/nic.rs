@@ -5,7 +5,7 @@ use std::io;
 use std::ptr::null_mut;
 
 use tautline_hw::shared::{Landing, Mapping, Payload};
-use tautline_hw::{Access, OpenError};
+use tautline_transport::{Access, OpenError};
 
 use super::commands::CommandQueue;
 use super::events::EventQueue;

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
-use tautline_hw::datagram::Header;
+use tautline_hw::Entry;
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Busy, Entry, OpenError};
+use tautline_transport::datagram::Header;
+use tautline_transport::{Busy, OpenError};
 use zerocopy::IntoBytes;
 
 use super::commands::{CommandQueue, size_code};

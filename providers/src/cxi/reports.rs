@@ -1,8 +1,8 @@
 //! What each event leads to.
 
-use tautline_hw::datagram::{Arrivals, HEADER, Header};
 use tautline_hw::shared::Payload;
-use tautline_hw::{Loss, LossKind, Started};
+use tautline_transport::datagram::{Arrivals, HEADER, Header};
+use tautline_transport::{Loss, LossKind, Started};
 use zerocopy::FromBytes;
 
 use super::events::Report;

@@ -1,6 +1,6 @@
 //! Commands for the target queue, which manages portals.
 
-use tautline_hw::OpenError;
+use tautline_transport::OpenError;
 use zerocopy::IntoBytes;
 
 use super::commands::{CommandQueue, size_code};

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::LazyLock;
 
-use tautline_hw::OpenError;
+use tautline_transport::OpenError;
 
 use crate::rdma::abi::*;
 use crate::rdma::needs;

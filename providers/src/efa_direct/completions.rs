@@ -1,7 +1,7 @@
 //! What each completion leads to.
 
-use tautline_hw::datagram::{Arrivals, Header};
-use tautline_hw::{Loss, LossKind, Started};
+use tautline_transport::datagram::{Arrivals, Header};
+use tautline_transport::{Loss, LossKind, Started};
 
 use super::lane::Lane;
 use super::spec::{Completion, Queue, Status, limits};

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use tautline_hw::{Device, OpenError};
+use tautline_transport::{Device, OpenError};
 
 use super::abi::*;
 use super::spec::limits;

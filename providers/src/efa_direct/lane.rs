@@ -7,8 +7,8 @@ use std::io;
 use std::sync::Arc;
 
 use slab::Slab;
-use tautline_hw::datagram::Arrivals;
-use tautline_hw::{OneSided, Started};
+use tautline_transport::datagram::Arrivals;
+use tautline_transport::{OneSided, Started};
 
 use super::spec::{self, Status, limits};
 use super::{Efa, Path, Rings};
@@ -31,7 +31,7 @@ impl Lane {
                 efa,
                 limits::LANE_DEPTH,
                 limits::LANE_DEPTH,
-                tautline_hw::random() as u32 >> 1,
+                tautline_transport::random() as u32 >> 1,
                 Some(channel),
             )?,
             operations: Slab::with_capacity(limits::LANE_DEPTH),
@@ -41,7 +41,7 @@ impl Lane {
 
     /// # Safety
     ///
-    /// As [`Datagram::one_sided`](tautline_hw::datagram::Datagram::one_sided).
+    /// As [`Datagram::one_sided`](tautline_transport::datagram::Datagram::one_sided).
     pub unsafe fn start(
         &mut self,
         path: &Path,

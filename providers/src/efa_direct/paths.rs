@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use slab::Slab;
-use tautline_hw::{Address, Loss};
+use tautline_transport::{Address, Loss};
 use zerocopy::FromBytes;
 
 use super::Efa;

@@ -9,7 +9,8 @@ use std::ptr::null_mut;
 
 use libc::{PROT_READ, PROT_WRITE};
 use rustix::param::page_size;
-use tautline_hw::{OpenError, Registers};
+use tautline_hw::Registers;
+use tautline_transport::OpenError;
 use zerocopy::IntoBytes;
 
 use super::BLOCK;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tautline_hw::{Device, OpenError};
+use tautline_transport::{Device, OpenError};
 
 use super::spec::Partition;
 

@@ -1,9 +1,10 @@
 //! Receiving: headers from the header queue, and longer bodies from the eager buffers.
 
-use tautline_hw::datagram::{Arrivals, MIN_BODY};
+use tautline_hw::Registers;
 use tautline_hw::ring::{Consumer, Memory};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{OpenError, Registers};
+use tautline_transport::OpenError;
+use tautline_transport::datagram::{Arrivals, MIN_BODY};
 use zerocopy::IntoBytes;
 
 use super::context::{Context, unusable};

@@ -1,9 +1,10 @@
 //! Sending by programmed I/O.
 
-use tautline_hw::datagram::Header;
 use tautline_hw::ring::{Memory, Producer};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Barrier, Busy, OpenError, Registers};
+use tautline_hw::{Barrier, Registers};
+use tautline_transport::datagram::Header;
+use tautline_transport::{Busy, OpenError};
 
 use super::context::{Context, unusable};
 use super::port::Settings;

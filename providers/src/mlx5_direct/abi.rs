@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, LazyLock};
 
 use rustix::io::Errno;
-use tautline_hw::OpenError;
+use tautline_transport::OpenError;
 
 use crate::rdma::abi::*;
 use crate::rdma::{Nic, Object, QueuePair, check, needs};

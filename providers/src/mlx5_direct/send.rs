@@ -9,7 +9,8 @@ use std::io;
 use tautline_hw::register::Registers;
 use tautline_hw::ring::{Memory, Producer};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Barrier, Frame, RingLayout};
+use tautline_hw::{Barrier, RingLayout};
+use tautline_transport::Frame;
 use zerocopy::IntoBytes;
 
 use super::abi::mlx5dv_qp;

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
 
-use tautline_hw::OpenError;
+use tautline_transport::OpenError;
 
 use super::needs;
 

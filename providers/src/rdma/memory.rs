@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 use tautline_hw::shared::{Landing, Mapping, Payload};
-use tautline_hw::{Access, Exposure, Medium, Remote};
+use tautline_transport::{Access, Exposure, Medium, Remote};
 
 use super::Nic;
 use super::abi::*;
@@ -254,7 +254,7 @@ impl Registry {
         };
         // Devices soon use a key again. A random address keeps an old one from fitting, and a
         // peer from guessing.
-        let address = memory.as_ptr() as u64 ^ (tautline_hw::random() & RANDOM_BITS);
+        let address = memory.as_ptr() as u64 ^ (tautline_transport::random() & RANDOM_BITS);
         // SAFETY: the caller vouches for the memory.
         let region = unsafe { self.register(memory.payload(), address, rights | local) }?;
         let remote = Remote {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tautline_hw::{Device, Identity, OpenError};
+use tautline_transport::{Device, Identity, OpenError};
 
 use super::Object;
 use super::abi::*;
@@ -178,7 +178,7 @@ impl Nic {
                 limit / 1024,
                 need.div_ceil(1024)
             ),
-            _ => tautline_hw::os::explain(&doing, error),
+            _ => tautline_transport::os::explain(&doing, error),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The local side of a one-sided operation.
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{Medium, OneSided, Remote, Started};
+use tautline_transport::{Medium, OneSided, Remote, Started};
 
 use super::{Piece, Region, Registry};
 

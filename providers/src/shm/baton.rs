@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use rustix::param::page_size;
-use tautline_hw::lane;
+use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Landing, Mapped, claim, stand_by};
 
 use super::restraint::Restraint;
@@ -121,7 +121,7 @@ impl Baton {
             return None;
         }
         let number = Slot::new().with_number(consumed as u16).number();
-        lane::peek::<Lane, _, _>(claim(&self.line.head), self.lap, 1)
+        spsc::peek::<Lane, _, _>(claim(&self.line.head), self.lap, 1)
             .filter(|entry| entry.number() == number)
             .inspect(|entry| {
                 if takes_two_lines(entry.length().into()) {
@@ -141,7 +141,7 @@ impl Baton {
     #[inline(always)]
     pub fn pass(&mut self, entry: Slot, written: u64) {
         let entry = entry.with_number(written as u16);
-        lane::publish::<Lane, _, _>(&self.line.head, entry, self.lap ^ 1, 1);
+        spsc::publish::<Lane, _, _>(&self.line.head, entry, self.lap ^ 1, 1);
         self.state = State::Passed;
         self.restraint.passed();
     }

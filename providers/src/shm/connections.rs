@@ -6,8 +6,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{PidfdFlags, pidfd_open};
-use tautline_hw::os::{Interest, Poller, Socket, Verdict, is_readable};
-use tautline_hw::{Address, Loss, LossKind, PeerId, Sink};
+use tautline_transport::os::{Interest, Poller, Socket, Verdict, is_readable};
+use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 
 use super::Shm;
 use super::baton::Baton;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use slab::Slab;
 use tautline_hw::shared::Landing;
-use tautline_hw::{Access, Exposure, Medium, Remote};
+use tautline_transport::{Access, Exposure, Medium, Remote};
 use zerocopy::IntoBytes;
 
 use super::heap::Heap;
@@ -25,7 +25,7 @@ impl Grants {
     pub fn new() -> Self {
         Self {
             open: Slab::new(),
-            last_key: tautline_hw::random() >> 1,
+            last_key: tautline_transport::random() >> 1,
         }
     }
 

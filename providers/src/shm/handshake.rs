@@ -10,7 +10,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
 };
 use rustix::process::{Pid, geteuid};
-use tautline_hw::os::Socket;
+use tautline_transport::os::Socket;
 use zerocopy::IntoBytes;
 
 use super::spec::Hello;

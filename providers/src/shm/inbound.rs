@@ -2,8 +2,9 @@
 
 use std::sync::atomic::AtomicU64;
 
+use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Landing, Mapped};
-use tautline_hw::{PeerId, Received, Sink, lane};
+use tautline_transport::{PeerId, Received, Sink};
 
 use super::baton::Baton;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
@@ -100,7 +101,7 @@ impl Inbound {
     #[inline(always)]
     fn count(&mut self, entries: u64, progress: &AtomicU64) {
         self.consumed += entries;
-        lane::report_consumed(progress, self.consumed);
+        spsc::report_consumed(progress, self.consumed);
     }
 
     /// Shows the next frame to `take`, and consumes it if that gives something. `seen` first

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tautline_hw::os::Socket;
-use tautline_hw::{
-    Arm, Frame, Loss, LossKind, OneSided, PeerId, Received, Remote, Sink, Started, lane,
+use tautline_hw::ring::spsc;
+use tautline_transport::os::Socket;
+use tautline_transport::{
+    Arm, Frame, Loss, LossKind, OneSided, PeerId, Received, Remote, Sink, Started,
 };
 
 use super::baton::Baton;
@@ -68,7 +69,7 @@ impl Link {
         greeting: Greeting,
         own_secret: u64,
     ) -> Self {
-        lane::report_consumed(own.consumed(seat), 0);
+        spsc::report_consumed(own.consumed(seat), 0);
         own.partner(seat).store(0, Relaxed);
         own.set_cold(seat, true);
         Self {
@@ -187,7 +188,7 @@ impl Link {
         if far.inbound.theirs.is_cold(far.seat) {
             far.inbound.theirs.ring(far.seat);
         }
-        if far.sleeps && lane::must_wake(&*far.inbound.theirs.asleep) {
+        if far.sleeps && spsc::must_wake(&*far.inbound.theirs.asleep) {
             self.wake();
         }
     }
@@ -285,7 +286,7 @@ impl Link {
 
     fn consumed_by_peer(&self) -> Option<u64> {
         let far = self.far.as_ref()?;
-        let consumed = lane::consumed(far.inbound.theirs.consumed(far.seat));
+        let consumed = spsc::consumed(far.inbound.theirs.consumed(far.seat));
         // If its call crossed our redial, it is reading our last connection, and will soon end.
         (far.inbound.theirs.partner(far.seat).load(Relaxed) >= self.session).then_some(consumed)
     }

@@ -5,8 +5,8 @@ mod prefetching;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use tautline_hw::Frame;
 use tautline_hw::shared::Landing;
+use tautline_transport::Frame;
 
 use super::baton::Baton;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};

@@ -3,12 +3,13 @@
 use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{Ordering::Release, fence};
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
 
 use foldhash::HashMap;
 use rustix::process::Pid;
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_hw::{Access, OneSided, Remote, Started};
+use tautline_transport::{Access, OneSided, Remote, Started};
 
 use super::grants;
 use super::segment::Segment;

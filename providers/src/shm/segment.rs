@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tautline_hw::lane;
+use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Atomics, Landing, Mapped};
 
 use super::baton::end_of_batons;
@@ -71,7 +71,7 @@ impl SlotWords {
     /// Its entry of the cursor's lap, once that has been published.
     #[inline(always)]
     pub fn peek(&self, cursor: Cursor) -> Option<Slot> {
-        lane::peek::<Lane, _, _>(&self.head, cursor.at.into(), LAP)
+        spsc::peek::<Lane, _, _>(&self.head, cursor.at.into(), LAP)
     }
 
     /// Readies the slot for its first lap.
@@ -127,7 +127,7 @@ impl Segment {
 
     #[inline(always)]
     pub fn publish(&self, cursor: Cursor, entry: Slot) {
-        lane::publish::<Lane, _, _>(&self.slot(cursor).head, entry, cursor.at.into(), LAP);
+        spsc::publish::<Lane, _, _>(&self.slot(cursor).head, entry, cursor.at.into(), LAP);
     }
 
     /// The start and end in the pool of a seat's own room for one frame.

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use rustix::io::Errno;
-use tautline_hw::os::{Interest, Poller, Socket};
 use tautline_hw::shared::Payload;
-use tautline_hw::{Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
+use tautline_transport::os::{Interest, Poller, Socket};
+use tautline_transport::{Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
 use zerocopy::IntoBytes;
 
 use super::connections::Arrival;

@@ -1,7 +1,7 @@
 //! Making and ending connections.
 
-use tautline_hw::os::{Socket, Verdict, coarse_now};
-use tautline_hw::{Address, Loss, PeerId, Sink, ip};
+use tautline_transport::os::{Socket, Verdict, coarse_now};
+use tautline_transport::{Address, Loss, PeerId, Sink, ip};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Tcp;

@@ -3,9 +3,9 @@
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
-use tautline_hw::os::Socket;
 use tautline_hw::shared::Landing;
-use tautline_hw::{Frame, PeerId, Sink};
+use tautline_transport::os::Socket;
+use tautline_transport::{Frame, PeerId, Sink};
 use zerocopy::FromBytes;
 
 use super::spec::limits::{MAX_COPIED_BODY, MAX_FRAME, MAX_STREAM_FRAME};

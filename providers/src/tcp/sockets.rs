@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketType, sockopt};
-use tautline_hw::os::{Door, Socket};
-use tautline_hw::{OpenError, Setup, ip};
+use tautline_transport::os::{Door, Socket};
+use tautline_transport::{OpenError, Setup, ip};
 
 const KEEPALIVE_PROBES: u32 = 4;
 /// The kernel takes keepalive times of 1 to this many seconds.

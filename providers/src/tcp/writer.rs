@@ -4,9 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
-use tautline_hw::Frame;
-use tautline_hw::os::Socket;
 use tautline_hw::shared::Payload;
+use tautline_transport::Frame;
+use tautline_transport::os::Socket;
 use zerocopy::IntoBytes;
 
 use super::spec::limits::{BATCH_SIZE, MAX_COPIED_BODY};

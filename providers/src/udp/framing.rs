@@ -3,8 +3,8 @@
 //! So short packets that are sent together share one, and a train that the kernel has joined comes
 //! apart without asking it where.
 
-use tautline_hw::datagram::{Arrivals, HEADER, Header};
 use tautline_hw::shared::Payload;
+use tautline_transport::datagram::{Arrivals, HEADER, Header};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, recvfrom};
-use tautline_hw::datagram::Arrivals;
-use tautline_hw::{Loss, LossKind};
+use tautline_transport::datagram::Arrivals;
+use tautline_transport::{Loss, LossKind};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Path;

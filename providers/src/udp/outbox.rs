@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{SendFlags, sendto};
-use tautline_hw::datagram::Header;
 use tautline_hw::shared::Payload;
+use tautline_transport::datagram::Header;
 use zerocopy::IntoBytes;
 
 use super::Path;

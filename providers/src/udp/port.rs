@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags, SocketType, sockopt};
-use tautline_hw::datagram::{Arrivals, Header};
 use tautline_hw::shared::Payload;
-use tautline_hw::{Busy, OpenError, Setup, ip};
+use tautline_transport::datagram::{Arrivals, Header};
+use tautline_transport::{Busy, OpenError, Setup, ip};
 
 use super::Path;
 use super::inbox::Inbox;

@@ -1,7 +1,7 @@
 //! What each completion leads to.
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Loss, PeerId, Sink};
+use tautline_transport::{Loss, PeerId, Sink};
 use zerocopy::little_endian::U64;
 
 use super::spec::{Control, Immediate};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tautline_hw::{Address, Busy, Frame, Loss};
+use tautline_transport::{Address, Busy, Frame, Loss};
 
 use super::lanes::Lane;
 use super::pairs::{Pair, Pairs, refused_post};

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tautline_hw::{Address, Identity};
+use tautline_transport::{Address, Identity};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::spec::{self, Locator, Note};

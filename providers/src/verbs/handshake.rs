@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use tautline_hw::os::coarse_now;
-use tautline_hw::{Address, Loss, LossKind, PeerId, Sink};
+use tautline_transport::os::coarse_now;
+use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 
 use super::completions::CONTROL;
 use super::connection::{Connection, Greeting, Phase};

@@ -1,7 +1,7 @@
 //! One-sided operations, and the queue pairs that carry them.
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Atomic, Frame, Loss, OneSided, PeerId, Remote, Sink, Started, Width};
+use tautline_transport::{Atomic, Frame, Loss, OneSided, PeerId, Remote, Sink, Started, Width};
 
 use super::completions::CONTROL;
 use super::pairs::{Pair, refused_post};
@@ -61,7 +61,7 @@ fn request_for(remote: Remote, offset: u64, operation: OneSided<'_>) -> Result<R
 impl<Q: Queues> Connected<Q> {
     /// # Safety
     ///
-    /// As [`Transport::one_sided`](tautline_hw::Transport::one_sided).
+    /// As [`Transport::one_sided`](tautline_transport::Transport::one_sided).
     pub(super) unsafe fn start(
         &mut self,
         peer: PeerId,

@@ -4,7 +4,7 @@ use std::io;
 use std::ptr::null_mut;
 
 use tautline_hw::shared::Landing;
-use tautline_hw::{Frame, OpenError, Spec};
+use tautline_transport::{Frame, OpenError, Spec};
 
 use super::spec::{self, limits};
 use super::{Completion, Failure, Purpose, Queues, Request, Shared, WORD};

@@ -5,8 +5,8 @@ use std::io;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tautline_hw::os::coarse_now;
-use tautline_hw::{Loss, LossKind, PeerId};
+use tautline_transport::os::coarse_now;
+use tautline_transport::{Loss, LossKind, PeerId};
 
 pub use super::spec::End;
 use super::spec::limits;
@@ -205,7 +205,7 @@ impl<Q: Queues> Pairs<Q> {
             buffers: VecDeque::with_capacity(limits::SEND_BUFFERS / FREE_PER_HELD),
             end: End::new()
                 .with_queue_pair(queue_pair.number())
-                .with_sequence(tautline_hw::random() as u32),
+                .with_sequence(tautline_transport::random() as u32),
             queue_pair,
         })
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use tautline_hw::shared::Payload;
-use tautline_hw::{Frame, OpenError, Spec};
+use tautline_transport::{Frame, OpenError, Spec};
 
 use super::spec::limits;
 use super::{Purpose, WORD};

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tautline_hw::datagram::{Arrivals, Header};
 use tautline_hw::shared::Payload;
-use tautline_hw::{Arm, Busy, OpenError};
+use tautline_transport::datagram::{Arrivals, Header};
+use tautline_transport::{Arm, Busy, OpenError};
 
 use super::headers::{Station, datagram_offset, put};
 use super::program::{Attachment, Program};

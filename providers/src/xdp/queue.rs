@@ -3,7 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
@@ -13,9 +14,10 @@ use rustix::net::xdp::{
     XdpRingOffset, XdpUmemReg, XdpUmemRegFlags,
 };
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use tautline_hw::Entry;
 use tautline_hw::ring::{IndexConsumer, IndexProducer, Indices, Memory};
 use tautline_hw::shared::{Landing, Mapping, Payload};
-use tautline_hw::{Busy, Entry};
+use tautline_transport::Busy;
 
 use super::spec::limits::RECEIVE_BATCH;
 use super::spec::{Buffer, Completion, Descriptor, Fill, Receive, Transmit};

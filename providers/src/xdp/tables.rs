@@ -5,8 +5,9 @@ use std::os::fd::OwnedFd;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use tautline_hw::os::netlink::{append, find};
-use tautline_hw::{Entry, ip};
+use tautline_hw::Entry;
+use tautline_transport::ip;
+use tautline_transport::os::netlink::{append, find};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::spec::{InterfaceQuery, NeighbourQuery, Netlink, RouteQuery};

@@ -11,8 +11,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
-use spec::{Header, SPEC, limits::MAX_FRAME};
-use tautline_hw::{
+use spec::limits::MAX_FRAME;
+use spec::{Header, SPEC};
+use tautline_transport::{
     Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OpenError, PeerId, PeerMap,
     Route, Setup, Sink, Spec, Transport,
 };

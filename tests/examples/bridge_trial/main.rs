@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use tautline::Config;
 use tautline::providers::bridge::Bridge;
-use tautline_hw::{PROVIDERS, Spec};
+use tautline_transport::{PROVIDERS, Spec};
 
 type Endpoint = tautline::Endpoint<Bridge>;
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

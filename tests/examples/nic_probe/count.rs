@@ -3,9 +3,9 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use tautline_hw::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_hw::shared::{Landing, Payload};
-use tautline_hw::{
+use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
+use tautline_transport::{
     Address, Described, Driver, Frame, Identity, Loss, OpenError, PeerId, Setup, Sink, Started,
     Transport,
 };

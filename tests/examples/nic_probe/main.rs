@@ -19,8 +19,8 @@ use tautline::providers::rdma::abi::*;
 use tautline::providers::rdma::{Nic, Piece, Region};
 use tautline::providers::verbs::LibraryQueues;
 use tautline::providers::{efa_direct, mlx5_direct};
-use tautline_hw::Device;
 use tautline_hw::shared::{Landing, Payload};
+use tautline_transport::Device;
 
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).collect();

@@ -8,7 +8,7 @@ use tautline::providers::rdma::abi::IBV_ACCESS_REMOTE_ATOMIC;
 use tautline::providers::rdma::{Channel, Nic, QueuePair};
 use tautline::providers::verbs::spec::limits;
 use tautline::providers::verbs::{Completion, End, Purpose, Queues, Request, Shared, WORD, Way};
-use tautline_hw::Frame;
+use tautline_transport::Frame;
 
 use crate::{Arena, device, digest, step};
 

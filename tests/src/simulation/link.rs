@@ -4,9 +4,9 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use tautline::providers::udp::spec::{SPEC, limits};
-use tautline_hw::datagram::{Arrivals, Datagram, Header};
 use tautline_hw::shared::Payload;
-use tautline_hw::{Address, Arm, Busy, Link, Loss, OpenError, Route, Setup};
+use tautline_transport::datagram::{Arrivals, Datagram, Header};
+use tautline_transport::{Address, Arm, Busy, Link, Loss, OpenError, Route, Setup};
 
 use super::World;
 

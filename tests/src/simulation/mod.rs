@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use tautline::providers::udp::spec::SPEC;
 use tautline::{Address, Config, Endpoint, Reliable, Wait};
-use tautline_hw::datagram::Datagram;
-use tautline_hw::{Device, Identity, Setup};
+use tautline_transport::datagram::Datagram;
+use tautline_transport::{Device, Identity, Setup};
 
 pub use self::link::Wire;
 use self::network::Network;

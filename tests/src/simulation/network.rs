@@ -148,7 +148,12 @@ impl Network {
     }
 
     /// Carries a packet. A `reliable` link only delays, and a `checked` one drops what is damaged.
-    pub fn carry(&mut self, (from, to): (u32, u32), bytes: Vec<u8>, link: tautline_hw::Link) {
+    pub fn carry(
+        &mut self,
+        (from, to): (u32, u32),
+        bytes: Vec<u8>,
+        link: tautline_transport::Link,
+    ) {
         let (now, conditions) = (self.now, self.conditions);
         self.tally.sent += 1;
         self.step = MIN_STEP;

@@ -3,9 +3,9 @@
 use std::net::TcpListener;
 
 use tautline::{Endpoint, Error, Event, Filter, LossKind, Transport};
-use tautline_hw::ip::from_locator;
 use tautline_tests::endpoints::{carry, config, eventually, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Holdings, Line};
+use tautline_transport::ip::from_locator;
 
 use crate::echo::{self, SIZES};
 

@@ -13,11 +13,11 @@ use tautline::{
     LossKind, Peer, SharedBuffer, Target, Ticket, Transport, Wait,
 };
 use tautline_hw::shared::Landing;
-use tautline_hw::{
+use tautline_tests::endpoints::{loss, pattern};
+use tautline_transport::{
     Arm, Busy, Exposure, Frame, Identity, LinkCounters, Medium, OneSided, PeerId, Remote, Route,
     Sink, Started,
 };
-use tautline_tests::endpoints::{loss, pattern};
 
 const LENS: [usize; 7] = [0, 8, 120, 300, 1000, 1001, 40_000];
 const WINDOW: usize = 40_000;

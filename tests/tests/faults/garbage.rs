@@ -6,9 +6,9 @@ use std::net::{Shutdown, TcpStream};
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketType};
 use tautline::providers::tcp::spec::{Header, Hello, Marker};
 use tautline::{Address, Endpoint, Event, Filter, LossKind};
-use tautline_hw::Identity;
 use tautline_tests::endpoints::{carry, eventually, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
+use tautline_transport::Identity;
 use zerocopy::IntoBytes;
 
 use crate::connections::tcp_port;

@@ -45,7 +45,7 @@ fn an_idle_waiter_sleeps_instead_of_polling() {
 }
 
 fn is_ready(endpoint: &mut Endpoint) -> bool {
-    tautline_hw::os::is_readable(endpoint.wait_fd().unwrap())
+    tautline_transport::os::is_readable(endpoint.wait_fd().unwrap())
 }
 
 /// Arms until the descriptor is quiet.

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tautline::providers::udp::spec::SPEC;
 use tautline::{Address, Config, Endpoint, Error, Filter, LossKind};
-use tautline_hw::{Identity, ip};
 use tautline_tests::simulation::heap;
+use tautline_transport::{Identity, ip};
 
 fn open() -> Endpoint {
     let config = Config::new().providers("udp").device("127.0.0.1");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tautline_hw::Fabric;
+use tautline_transport::Fabric;
 
 use super::port::{Details, Port};
 use super::sysfs::{Dir, Hardware};

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use tautline_hw::Fabric;
+use tautline_transport::Fabric;
 
 use self::numa::Numa;
 pub use self::port::{Backing, Details, Port};
@@ -64,7 +64,7 @@ impl Inventory {
         ports.sort_by(|a, b| (a.fabric, a.name_order()).cmp(&(b.fabric, b.name_order())));
         Self {
             ports,
-            memory: Port::new(&tautline_hw::Device::memory().name, Fabric::Memory),
+            memory: Port::new(&tautline_transport::Device::memory().name, Fabric::Memory),
             numa: Numa::read(sys),
             variables: environment::variables(),
             live,

@@ -3,7 +3,7 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::net::{IpAddr, Ipv4Addr};
 
-use tautline_hw::Fabric;
+use tautline_transport::Fabric;
 
 use super::netlink::{self, Interface};
 use super::port::{Backing, Details, Port};

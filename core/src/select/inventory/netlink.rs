@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use tautline_hw::os::netlink::{ALIGNMENT, append, find};
+use tautline_transport::os::netlink::{ALIGNMENT, append, find};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const NLMSG_ERROR: u16 = 2;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
-use tautline_hw::Fabric;
+use tautline_transport::Fabric;
 
 use super::sysfs::{Dir, Hardware};
 

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use tautline_hw::Fabric;
+use tautline_transport::Fabric;
 
 use super::port::{Backing, Details, Port};
 use super::sysfs::{Dir, Hardware};

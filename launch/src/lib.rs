@@ -1,0 +1,370 @@
+//! How the ranks of a parallel job find each other.
+//!
+//! A [`Job`] exchanges a few bytes, such as addresses, through the launcher that started the
+//! process (`mpiexec`, `mpirun` or `srun`) or through a plain rendezvous at a host and port.
+//!
+//! ```
+//! use tautline_launch::Job;
+//!
+//! match Job::from_env()? {
+//!     Some(mut job) => {
+//!         let greetings = job.all_gather(b"hello")?;
+//!         println!("rank {} heard from {} ranks", job.rank(), greetings.len());
+//!     }
+//!     None => println!("not started by a launcher"),
+//! }
+//! # Ok::<(), tautline_launch::Error>(())
+//! ```
+
+mod deadline;
+mod environment;
+mod pmi;
+#[cfg(feature = "pmix")]
+mod pmix;
+mod rendezvous;
+mod stream;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, fmt, io, process, thread};
+
+use deadline::Deadline;
+use environment::Launcher;
+use rustix::fs::{FileType, fstat};
+use rustix::io::ioctl_fionread;
+
+/// The most bytes that one rank may give to [`Job::all_gather`].
+pub const MAX_GATHER_LEN: usize = 16 << 10;
+
+/// The most ranks in a job.
+pub const MAX_RANKS: usize = 1 << 20;
+
+/// How long a step may block, unless `TAUTLINE_LAUNCH_TIMEOUT` or the caller says otherwise.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+
+const IN_STEP: &str = "every rank must make the same calls in the same order";
+
+/// Why a job could not be joined, or could not go on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A variable or an argument is wrong.
+    #[error("{0}")]
+    Invalid(String),
+    /// A launcher started this process, but offers no interface that can be used.
+    #[error("{0}")]
+    NoInterface(String),
+    /// A step did not finish by its deadline.
+    #[error("{0}")]
+    TimedOut(String),
+    /// The launcher, the network or another rank failed.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Error {
+    /// Explains a failure to fetch what `rank` should have stored with the launcher.
+    fn reading_from(self, rank: usize) -> Self {
+        match self {
+            Self::Failed(cause) => Self::Failed(format!(
+                "found nothing from rank {rank} ({cause}): {IN_STEP}"
+            )),
+            other => other,
+        }
+    }
+}
+
+/// The result of a step of a [`Job`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// One way to reach the other ranks.
+trait Backend: Send {
+    fn all_gather(&mut self, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>>;
+
+    fn barrier(&mut self, deadline: Deadline) -> Result<()>;
+
+    /// Tells the launcher that this rank ended well.
+    fn finalize(&mut self, _deadline: Deadline) -> Result<()> {
+        Ok(())
+    }
+
+    /// Asks the launcher to end every rank.
+    fn abort(&mut self, _deadline: Deadline) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A job of one rank, which needs no launcher.
+struct Alone;
+
+impl Backend for Alone {
+    fn all_gather(&mut self, mine: &[u8], _: Deadline) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![mine.to_vec()])
+    }
+
+    fn barrier(&mut self, _: Deadline) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A process's position in its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Place {
+    rank: usize,
+    size: usize,
+}
+
+impl Place {
+    fn new(rank: usize, size: usize) -> Result<Self> {
+        if !(1..=MAX_RANKS).contains(&size) {
+            Err(Error::Invalid(format!(
+                "a job has 1 to {MAX_RANKS} ranks, not {size}"
+            )))
+        } else if rank >= size {
+            Err(Error::Invalid(format!(
+                "rank {rank} is outside a job of size {size}: ranks run from 0 to {}",
+                size - 1
+            )))
+        } else {
+            Ok(Self { rank, size })
+        }
+    }
+}
+
+/// This process's membership of a parallel job.
+///
+/// Every rank must make the same calls in the same order. Once a call has failed, later ones
+/// return the same error.
+///
+/// Dropping a job tells the launcher that this rank ended well, and waits for no other rank.
+/// After a failed call it tells the launcher nothing; during a panic it [aborts](Job::abort).
+pub struct Job {
+    backend: Box<dyn Backend>,
+    place: Place,
+    timeout: Duration,
+    failure: Option<Error>,
+    aborting: bool,
+    /// A forked child must not speak for its parent.
+    owner: u32,
+}
+
+impl Job {
+    /// Joins the job that the environment describes, or returns `None` if it describes none.
+    ///
+    /// `TAUTLINE_RENDEZVOUS=HOST:PORT` asks for a [rendezvous](Job::rendezvous), with
+    /// `TAUTLINE_RANK`, `TAUTLINE_SIZE` and optionally `TAUTLINE_RENDEZVOUS_TOKEN`. Otherwise the
+    /// launcher's PMI or PMIx is used, which a process can join only once.
+    ///
+    /// Call it before starting threads: under PMIx it loads `libpmix`, which calls `setenv`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a bad variable or a second call, [`Error::NoInterface`] if the launcher
+    /// offers nothing usable, or as [`Job::barrier`].
+    pub fn from_env() -> Result<Option<Self>> {
+        let Some((launcher, timeout)) = environment::read(|name| env::var_os(name))? else {
+            return Ok(None);
+        };
+        tracing::debug!(launcher = launcher.name(), "joining a job");
+        let deadline = Deadline::after(timeout);
+        let job = match launcher {
+            Launcher::Rendezvous {
+                address,
+                place,
+                token,
+            } => Self::rendezvous(&address, place.rank, place.size, token.as_deref(), timeout)?,
+            // Leaves the socket unused, so a shell in a one-task step can run many programs.
+            Launcher::Pmi { place, .. } if place.size == 1 => {
+                Self::new(Box::new(Alone), place, timeout)
+            }
+            Launcher::Pmi { descriptor, place } => {
+                claim_launcher()?;
+                let backend = pmi::Pmi::join(pmi::inherit(descriptor)?, place, deadline)?;
+                Self::new(Box::new(backend), place, timeout)
+            }
+            #[cfg(feature = "pmix")]
+            Launcher::Pmix { libraries } => {
+                claim_launcher()?;
+                let (backend, place) = pmix::Pmix::join(libraries, deadline)?;
+                Self::new(Box::new(backend), place, timeout)
+            }
+        };
+        Ok(Some(job))
+    }
+
+    /// Forms a job without a launcher: rank 0 listens at `host_port` and the others dial it.
+    ///
+    /// Ranks may start in any order; the call returns once all have arrived. Only ranks that give
+    /// rank 0's `token` are admitted. `timeout` bounds this call and each later one.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a bad argument, [`Error::TimedOut`] with the ranks that are missing, or
+    /// [`Error::Failed`] if the port cannot be had, this rank is refused or a rank joins twice.
+    pub fn rendezvous(
+        host_port: &str,
+        rank: usize,
+        size: usize,
+        token: Option<&str>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let place = Place::new(rank, size)?;
+        // One that was read from a file often ends in a line break.
+        let token = token.unwrap_or_default().trim_start_matches('\u{feff}');
+        let token = token.trim().as_bytes();
+        let backend = rendezvous::join(host_port, place, token, Deadline::after(timeout))?;
+        Ok(Self::new(backend, place, timeout))
+    }
+
+    fn new(backend: Box<dyn Backend>, place: Place, timeout: Duration) -> Self {
+        Self {
+            backend,
+            place,
+            timeout,
+            failure: None,
+            aborting: false,
+            owner: process::id(),
+        }
+    }
+
+    /// This process's number, from 0 to `size() - 1`.
+    pub fn rank(&self) -> usize {
+        self.place.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.place.size
+    }
+
+    /// Sets how long each later call may block.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    /// Gives `mine` to every rank, and returns what each rank gave, in rank order.
+    ///
+    /// Lengths may differ between ranks, up to [`MAX_GATHER_LEN`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] past that length, which leaves the job usable, or as [`Job::barrier`].
+    pub fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        if mine.len() > MAX_GATHER_LEN {
+            return Err(Error::Invalid(format!(
+                "a rank may give all_gather {MAX_GATHER_LEN} bytes, not {}: \
+                 gather addresses, then send the rest through an endpoint",
+                mine.len()
+            )));
+        }
+        self.step(|backend, deadline| backend.all_gather(mine, deadline))
+    }
+
+    /// Returns once every rank has called it. It does not drive any endpoint while it waits.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`], or [`Error::Failed`] if a rank or the launcher has gone or is out of step.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.step(|backend, deadline| backend.barrier(deadline))
+    }
+
+    /// Fails the whole job, so that no rank is left waiting for this one.
+    ///
+    /// A launcher then kills every rank, this one included, so report the cause first.
+    /// In a rendezvous, the other ranks' calls fail.
+    pub fn abort(mut self) {
+        self.aborting = true;
+    }
+
+    fn step<T>(&mut self, run: impl FnOnce(&mut dyn Backend, Deadline) -> Result<T>) -> Result<T> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        run(&mut *self.backend, Deadline::after(self.timeout))
+            .inspect_err(|error| self.failure = Some(error.clone()))
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if self.owner != process::id() {
+            return;
+        }
+        let deadline = Deadline::after(self.timeout.min(Duration::from_secs(10)));
+        let outcome = if self.aborting || thread::panicking() {
+            let_launcher_read_stderr();
+            self.backend.abort(deadline)
+        } else if self.failure.is_none() {
+            self.backend.finalize(deadline)
+        } else {
+            // An abort could kill this process before it has reported the error.
+            Ok(())
+        };
+        if let Err(error) = outcome {
+            tracing::warn!(%error, "could not take leave of the launcher");
+        }
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}
+
+/// MPICH discards unread output on an abort, and with it the message that says why.
+fn let_launcher_read_stderr() {
+    let deadline = Deadline::after(Duration::from_secs(1));
+    let is_pipe = fstat(io::stderr()).is_ok_and(|s| FileType::from_raw_mode(s.st_mode).is_fifo());
+    while is_pipe
+        && ioctl_fionread(io::stderr()).is_ok_and(|unread| unread > 0)
+        && !deadline.passed()
+    {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn claim_launcher() -> Result<()> {
+    static CLAIMED: AtomicBool = AtomicBool::new(false);
+    if CLAIMED.swap(true, Ordering::Relaxed) {
+        return Err(Error::Invalid(
+            "a process can join its launcher's job only once: keep the first Job".into(),
+        ));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only guards against hangs.
+    pub const PATIENT: Duration = Duration::from_secs(60);
+    /// For steps that can never finish.
+    pub const BRIEF: Duration = Duration::from_millis(50);
+
+    /// One rank's part in a test of any backend.
+    pub fn exercise(mut job: Job) {
+        let too_long = job.all_gather(&[0; MAX_GATHER_LEN + 1]);
+        assert!(matches!(too_long, Err(Error::Invalid(_))));
+        for len in [64, 0, 1, 31, 32, 62, MAX_GATHER_LEN] {
+            let given_by = |rank: usize| {
+                let mut bytes = vec![0; len.saturating_sub(rank)];
+                fastrand::Rng::with_seed((len + rank) as u64).fill(&mut bytes);
+                bytes
+            };
+            let expected: Vec<_> = (0..job.size()).map(given_by).collect();
+            assert_eq!(job.all_gather(&given_by(job.rank())), Ok(expected));
+            job.barrier().unwrap();
+        }
+    }
+
+    #[test]
+    fn one_rank_needs_no_network() {
+        exercise(Job::rendezvous("nowhere.invalid:1", 0, 1, None, PATIENT).unwrap());
+    }
+}

@@ -1,0 +1,354 @@
+//! Reliable, ordered frames over a link that loses or reorders packets.
+
+mod minder;
+mod protocol;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rustix::event::{EventfdFlags, eventfd};
+use tautline_hw::shared::Landing;
+
+use self::protocol::{Away, NEVER, Nanos, Switchboard};
+use crate::datagram::Datagram;
+use crate::os::FineClock;
+use crate::{
+    Access, Address, Arm, Busy, Caps, Described, Driver, Exposure, Frame, LinkCounters, Loss,
+    OneSided, OpenError, PeerId, Remote, Route, Setup, Sink, Spec, Started, Transport,
+};
+
+/// How soon to look again at a peer whose end is about to be reported.
+const REPORT_PAUSE: Duration = Duration::from_millis(1);
+/// The same for a reliable link that is full, which it stays for as long as a peer is stopped.
+const STALL_PAUSE: Duration = Duration::from_millis(1);
+
+/// A [`Transport`] made of a [`Datagram`] link.
+///
+/// It adds connections, ordering and flow control. Unless the link's spec promises them, it also
+/// adds retransmission, congestion control and a checksum. One thread stands in for the
+/// application when that has not polled for a while.
+pub struct Reliable<D: Datagram> {
+    shared: Arc<Shared<D>>,
+    /// Copies of the link's descriptors, which could not be lent from inside the lock.
+    fds: Vec<OwnedFd>,
+    minder: Option<JoinHandle<()>>,
+    /// Whether the engine too must go by the link's clock.
+    has_own_clock: bool,
+    /// The peer of the last send, if that left no backlog. Only another send can make one.
+    cleared: Option<PeerId>,
+}
+
+struct Shared<D: Datagram> {
+    state: Mutex<State<D>>,
+    /// Set by every poll, and cleared by the minder.
+    is_attended: AtomicBool,
+    is_closing: AtomicBool,
+    /// Wakes an application whose packets the minder took while it slept.
+    bell: Option<OwnedFd>,
+}
+
+struct State<D: Datagram> {
+    link: D,
+    board: Switchboard<D>,
+    clock: FineClock,
+    is_armed: bool,
+    /// Whether the minder has taken packets since the last poll.
+    was_minded: bool,
+    has_rung: bool,
+}
+
+impl<D: Datagram> State<D> {
+    #[inline(always)]
+    fn now(&mut self) -> Nanos {
+        self.clock.now(|| self.link.now().as_nanos() as Nanos)
+    }
+}
+
+impl<D: Datagram> Shared<D> {
+    /// A panic under the lock comes from the engine's sink, which runs between whole steps.
+    #[inline(always)]
+    fn lock(&self) -> MutexGuard<'_, State<D>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn mind(&self) -> bool {
+        let state = &mut *self.lock();
+        let now = state.now();
+        let State { link, board, .. } = state;
+        link.tick(Duration::from_nanos(now), &mut board.intake(Away, now));
+        let moved = link.poll(&mut board.intake(Away, now));
+        board.advance(link, now);
+        board.keep_up(link, now);
+        board.prepare_to_rest(link, now);
+        state.was_minded |= moved || board.has_reports();
+        if let Some(bell) = &self.bell
+            && state.was_minded
+            && state.is_armed
+        {
+            state.has_rung |= rustix::io::write(bell, &1u64.to_ne_bytes()).is_ok();
+        }
+        moved
+    }
+}
+
+impl<D: Datagram> Reliable<D> {
+    /// Wraps a simulated link. It starts no thread, opens no descriptor, and takes all its time
+    /// from [`Datagram::now`]. Also returns one step of the thread's work, for the caller to run.
+    pub fn simulated(link: D, setup: &Setup) -> (Self, impl Fn() + use<D>) {
+        let reliable = Self::around(link, setup, None);
+        let shared = Arc::downgrade(&reliable.shared);
+        let mind = move || {
+            if let Some(shared) = shared.upgrade() {
+                shared.mind();
+            }
+        };
+        (reliable, mind)
+    }
+
+    fn around(link: D, setup: &Setup, bell: Option<OwnedFd>) -> Self {
+        let is_simulated = bell.is_none();
+        let state = State {
+            link,
+            clock: FineClock::new(is_simulated),
+            board: Switchboard::new(setup),
+            is_armed: false,
+            was_minded: false,
+            has_rung: false,
+        };
+        Self {
+            shared: Arc::new(Shared {
+                state: Mutex::new(state),
+                is_attended: AtomicBool::new(false),
+                is_closing: AtomicBool::new(false),
+                bell,
+            }),
+            fds: Vec::new(),
+            minder: None,
+            has_own_clock: is_simulated,
+            cleared: None,
+        }
+    }
+
+    fn start(link: D, setup: &Setup) -> io::Result<Self> {
+        let fds = link.wait_fds().into_iter();
+        let fds = fds.map(|fd| fd.try_clone_to_owned());
+        let fds = fds.collect::<io::Result<_>>()?;
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let mut reliable = Self::around(link, setup, Some(bell));
+        reliable.fds = fds;
+        reliable.minder = Some(minder::spawn(reliable.shared.clone())?);
+        Ok(reliable)
+    }
+}
+
+impl<D: Datagram> fmt::Debug for Reliable<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reliable").finish_non_exhaustive()
+    }
+}
+
+impl<D: Datagram + Described> Described for Reliable<D> {
+    const SPEC: &'static Spec = D::SPEC;
+}
+
+impl<D: Datagram> Driver for Reliable<D> {
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        Self::start(D::open(setup)?, setup)
+            .map_err(|error| OpenError::os("starting the retransmission thread", error))
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        self.shared.lock().link.locator()
+    }
+
+    fn lacks(&self) -> Option<Caps> {
+        self.shared.lock().link.lacks()
+    }
+}
+
+impl<D: Datagram> Drop for Reliable<D> {
+    fn drop(&mut self) {
+        self.shared.is_closing.store(true, Relaxed);
+        if let Some(minder) = self.minder.take() {
+            minder.thread().unpark();
+            let _ = minder.join();
+        }
+        let State { link, board, .. } = &mut *self.shared.lock();
+        board.disconnect_all(link);
+    }
+}
+
+// SAFETY: frames are copied before `try_send` returns. One-sided operations go to the link, whose
+// contract is the same: `disconnect` forgets the path, and the drop above ends the minder, so the
+// link is dropped with this.
+unsafe impl<D: Datagram> Transport for Reliable<D> {
+    fn reaches(&self, address: &Address) -> bool {
+        self.shared.lock().link.reaches(address)
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
+        let state = &mut *self.shared.lock();
+        let now = state.now();
+        state
+            .board
+            .connect(&mut state.link, peer, (address, own), now)
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        let State { link, board, .. } = &mut *self.shared.lock();
+        board.disconnect(link, peer);
+    }
+
+    fn route(&self, peer: PeerId) -> Route {
+        let State { link, board, .. } = &*self.shared.lock();
+        board.route(link, peer)
+    }
+
+    #[inline]
+    fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
+        let state = &mut *self.shared.lock();
+        let now = state.now();
+        let outcome = state.board.send(&mut state.link, to, frame, now);
+        if !more {
+            state.link.flush();
+        }
+        self.cleared = (outcome == Ok(true)).then_some(to);
+        outcome.map(drop)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.shared.lock().link.flush();
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.shared.is_attended.store(true, Relaxed);
+        let state = &mut *self.shared.lock();
+        let now = state.now();
+        let State { link, board, .. } = state;
+        let mut moved = link.poll(&mut board.intake(&mut *sink, now));
+        if board.is_active(now, moved) {
+            board.advance(link, now);
+            if board.has_reports() {
+                moved |= board.report(link, sink, now, !moved);
+            }
+        }
+        moved | std::mem::take(&mut state.was_minded)
+    }
+
+    fn tick(&mut self, coarse: Duration, sink: &mut impl Sink) {
+        {
+            let state = &mut *self.shared.lock();
+            let now = state.now();
+            let State { link, board, .. } = state;
+            link.tick(coarse, &mut board.intake(&mut *sink, now));
+            board.keep_up(link, now);
+        }
+        self.poll(sink);
+    }
+
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        let fds = self.fds.iter().chain(&self.shared.bell);
+        fds.map(AsFd::as_fd).collect()
+    }
+
+    fn arm(&mut self) -> Arm {
+        let state = &mut *self.shared.lock();
+        let now = state.now();
+        state.is_armed = true;
+        let due = state.board.prepare_to_rest(&mut state.link, now);
+        let own = if state.was_minded {
+            Arm::Ready
+        } else if state.board.has_reports() {
+            Arm::Sleep(Some(REPORT_PAUSE))
+        } else {
+            let least = STALL_PAUSE * D::LINK.reliable.into();
+            let left = Duration::from_nanos(due.saturating_sub(now));
+            Arm::Sleep((due != NEVER).then_some(left.max(least)))
+        };
+        own.and(state.link.arm())
+    }
+
+    fn disarm(&mut self) {
+        self.shared.is_attended.store(true, Relaxed);
+        let state = &mut *self.shared.lock();
+        state.is_armed = false;
+        state.link.disarm();
+        if let Some(bell) = &self.shared.bell
+            && std::mem::take(&mut state.has_rung)
+        {
+            let _ = rustix::io::read(bell, &mut [0; 8]);
+        }
+    }
+
+    #[inline]
+    fn has_backlog(&self, peer: PeerId) -> bool {
+        self.cleared != Some(peer) && self.shared.lock().board.has_backlog(peer)
+    }
+
+    fn is_settled(&mut self, peer: PeerId) -> bool {
+        self.shared.lock().board.is_settled(peer)
+    }
+
+    fn counters(&self) -> LinkCounters {
+        self.shared.lock().board.counters()
+    }
+
+    #[inline]
+    fn now(&self) -> Duration {
+        if self.has_own_clock {
+            self.shared.lock().link.now()
+        } else {
+            crate::os::coarse_now()
+        }
+    }
+
+    unsafe fn register(&mut self, memory: Landing<'_>) {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.shared.lock().link.register(memory) }
+    }
+
+    fn release(&mut self, memory: Landing<'_>) {
+        self.shared.lock().link.release(memory);
+    }
+
+    unsafe fn expose(
+        &mut self,
+        to: PeerId,
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.shared.lock().link.expose(to, memory, access) }
+    }
+
+    fn conceal(&mut self, to: PeerId, exposure: Exposure) {
+        self.shared.lock().link.conceal(to, exposure);
+    }
+
+    unsafe fn one_sided(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        offset: u64,
+        operation: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        let State { link, board, .. } = &mut *self.shared.lock();
+        let Some(path) = board.start_operation(peer, token) else {
+            return Started::Busy;
+        };
+        // SAFETY: the caller makes the same promise.
+        let started = unsafe { link.one_sided(path, remote, offset, operation, token) };
+        if started != Started::Pending {
+            board.end_operation(token);
+        }
+        started
+    }
+}

@@ -1,0 +1,240 @@
+//! What to make of each packet that comes in.
+
+use tautline_hw::shared::{Landing, Payload};
+
+use super::connection::{RESERVE, sum};
+use super::pool::MAX_BODY;
+use super::receiver::Held;
+use super::switchboard::Switchboard;
+use super::wire::{Context, Head, Purpose, Reason};
+use super::{ACK_DELAY, Nanos};
+use crate::datagram::{Arrivals, Datagram, Header, MIN_BODY};
+use crate::{Loss, PeerId, Sink, Started};
+
+/// Past this weight of undelivered packets in all, a lossy link keeps only each peer's reserve.
+const INCOMING_BUDGET: usize = 8 << 20;
+
+/// Takes frames as they arrive, if it is there.
+pub trait Audience {
+    const IS_PRESENT: bool;
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>);
+    fn finished(&mut self, token: u64, outcome: Started);
+}
+
+impl<S: Sink> Audience for &mut S {
+    const IS_PRESENT: bool = true;
+
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        Sink::frame(*self, from, kind, word, payload);
+    }
+
+    #[inline(always)]
+    fn finished(&mut self, token: u64, outcome: Started) {
+        Sink::finished(*self, token, outcome);
+    }
+}
+
+/// Stands for an engine that is not polling. What arrives is kept for it.
+pub struct Away;
+
+impl Audience for Away {
+    const IS_PRESENT: bool = false;
+    fn frame(&mut self, _: PeerId, _: u8, _: u64, _: Payload<'_>) {}
+    fn finished(&mut self, _: u64, _: Started) {}
+}
+
+/// A switchboard that is taking packets.
+pub struct Intake<'a, D: Datagram, A> {
+    board: &'a mut Switchboard<D>,
+    audience: A,
+    now: Nanos,
+}
+
+impl<D: Datagram> Switchboard<D> {
+    #[inline(always)]
+    pub fn intake<A: Audience>(&mut self, audience: A, now: Nanos) -> Intake<'_, D, A> {
+        Intake {
+            board: self,
+            audience,
+            now,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn touch(&mut self, slot: usize) {
+        if !std::mem::replace(&mut self.connections[slot].is_touched, true) {
+            self.touched.push(slot as u32);
+        }
+    }
+}
+
+impl<D: Datagram, A: Audience> Intake<'_, D, A> {
+    /// Takes a packet if it is the next frame of a connection on which all is well. Nothing is then
+    /// left to do but the acknowledgement.
+    #[inline(always)]
+    fn routine(&mut self, head: Head, body: Payload<'_>) -> Option<()> {
+        let (board, now) = (&mut *self.board, self.now);
+        let connection = board.connections.get_mut(head.slot())?;
+        let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
+        let context = Context {
+            key: connection.far.inbound_key,
+            seq: receiver.next_seq(),
+            ack: head.ack(sender.next_seq()),
+            sum: 0,
+        };
+        let peer = connection.peer?;
+        let is_well = connection.is_open && connection.ending.is_none() && sender.is_calm();
+        let is_next = head.has_seq(context.seq) && receiver.holds_nothing();
+        (is_well && is_next && head.is_genuine(context)).then_some(())?;
+        sender.acknowledge_calmly(context.ack, now, D::LINK, &mut board.common.pool);
+        receiver.pass_alone();
+        receiver.ack_at = receiver.ack_at.min(now + ACK_DELAY);
+        connection.was_heard = true;
+        (board.timers).set(&mut connection.is_timed, head.slot(), receiver.ack_at);
+        self.audience.frame(peer, head.kind(), head.word(), body);
+        Some(())
+    }
+
+    /// Takes any packet.
+    #[inline(never)]
+    fn examine(&mut self, head: Head, body: Payload<'_>, origin: impl FnOnce() -> Option<D::Path>) {
+        let purpose = head.purpose().filter(|_| body.len() <= MAX_BODY);
+        let verdict = match purpose {
+            None => None,
+            Some(purpose @ (Purpose::Hello | Purpose::Probe | Purpose::Reset)) => {
+                self.board.greeting(head, purpose, body, self.now, origin)
+            }
+            Some(purpose) if D::LINK.checked => self.numbered(head, purpose, body, 0),
+            Some(purpose) => {
+                // The checksum must be of the very bytes that are used.
+                let mut copy = self.board.common.pool.take(body.len());
+                body.append_to(&mut copy);
+                let verdict = self.numbered(head, purpose, copy[..].into(), sum::<D>(&copy));
+                self.board.common.pool.give(copy);
+                verdict
+            }
+        };
+        // The spare copies of a close find their connection gone.
+        if verdict.is_none() && purpose != Some(Purpose::Close) {
+            self.rejected();
+        }
+    }
+
+    /// Takes a packet of a connection. `None` rejects it.
+    #[inline(always)]
+    fn numbered(
+        &mut self,
+        head: Head,
+        purpose: Purpose,
+        body: Payload<'_>,
+        sum: u32,
+    ) -> Option<()> {
+        let (board, now) = (&mut *self.board, self.now);
+        let connection = board.connections.get_mut(head.slot())?;
+        let context = Context {
+            key: connection.far.inbound_key,
+            seq: head.seq(connection.receiver.next_seq()),
+            ack: head.ack(connection.sender.next_seq()),
+            sum,
+        };
+        let ending = connection.ending.as_ref();
+        let is_reported_lost = ending.is_some_and(|ending| ending.loss.is_none());
+        if !head.is_genuine(context) || connection.far.nonce == 0 || is_reported_lost {
+            return None;
+        }
+        if !connection.is_open {
+            connection.open();
+        }
+        connection.was_heard = true;
+        let pool = &mut board.common.pool;
+        if matches!(purpose, Purpose::Ack | Purpose::Close) {
+            let mut bits = [0; MIN_BODY];
+            let len = Landing::from(&mut bits[..]).copy_from(body);
+            let sender = &mut connection.sender;
+            let owed = sender.unconfirmed();
+            sender.acknowledge(context.ack, &bits[..len], now, D::LINK, pool);
+            if head.word() == 1 && sender.unconfirmed() < owed {
+                sender.end_backoff();
+            }
+            if purpose == Purpose::Close {
+                connection.end(Reason::loss(head.kind()), now);
+            }
+            board.touch(head.slot());
+            return Some(());
+        }
+        let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
+        sender.acknowledge(context.ack, &[], now, D::LINK, pool);
+        let is_next = context.seq == receiver.next_seq() && !receiver.is_ready();
+        let taker = connection.peer.filter(|_| A::IS_PRESENT && is_next);
+        // A gap means a loss only where packets can be lost.
+        let is_routine = D::LINK.reliable || (taker.is_some() && receiver.holds_nothing());
+        let can_wait = purpose == Purpose::Data && is_routine;
+        let ack_at = if can_wait { now + ACK_DELAY } else { now };
+        receiver.ack_at = receiver.ack_at.min(ack_at);
+        receiver.saw_repeat |= purpose == Purpose::Repeat;
+        let mut verdict = Some(());
+        if let Some(peer) = taker {
+            receiver.pass();
+            self.audience.frame(peer, head.kind(), head.word(), body);
+        } else if receiver.has_seen(context.seq) {
+            // A needless repeat is the sender's caution, and no replay.
+            verdict = (purpose == Purpose::Repeat).then_some(());
+        } else if !receiver.is_in_window(context.seq, body.len()) {
+            connection.end(Loss::misbehaved("more than its window allows"), now);
+        } else if D::LINK.reliable || pool.incoming < INCOMING_BUDGET || receiver.weight() < RESERVE
+        {
+            let mut held = Held {
+                kind: head.kind(),
+                word: head.word(),
+                body: pool.take(body.len()),
+            };
+            body.append_to(&mut held.body);
+            receiver.hold(context.seq, held, pool);
+        }
+        board.touch(head.slot());
+        verdict
+    }
+}
+
+impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
+    #[inline(always)]
+    fn packet(
+        &mut self,
+        header: &Header,
+        body: Payload<'_>,
+        origin: impl FnOnce() -> Option<D::Path>,
+    ) {
+        let head = Head::of(header);
+        let is_plain = A::IS_PRESENT && D::LINK.checked && head.is_data() && body.len() <= MAX_BODY;
+        if !is_plain || self.routine(head, body).is_none() {
+            self.examine(head, body, origin);
+        }
+    }
+
+    #[cold]
+    fn bounced(&mut self, path: &D::Path, header: Option<&Header>, loss: Loss) {
+        let quote = header.map(Head::of);
+        for (slot, connection) in &mut self.board.connections {
+            if connection.path == *path && quote.is_none_or(|head| connection.has_sent(head)) {
+                connection.end(loss.clone(), self.now);
+                connection.is_touched = true;
+                self.board.touched.push(slot as u32);
+            }
+        }
+    }
+
+    fn rejected(&mut self) {
+        self.board.rejected += 1;
+    }
+
+    #[inline]
+    fn finished(&mut self, token: u64, outcome: Started) {
+        if A::IS_PRESENT {
+            self.board.end_operation(token);
+            self.audience.finished(token, outcome);
+        } else {
+            self.board.finished.push((token, outcome));
+        }
+    }
+}
