@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 use tautline::bench::{Bench, Test, Traffic};
-use tautline::{App, Endpoint, Transport, Wait};
+use tautline::{App, Endpoint, Registry, Transport, Wait};
 
 use self::figures::{Figures, Row};
 use crate::output::Output;
@@ -121,7 +121,7 @@ impl App for Connect<'_> {
     }
 }
 
-pub fn run(args: &BenchArgs, out: Output) -> Result<()> {
+pub fn run<R: Registry>(args: &BenchArgs, out: Output) -> Result<()> {
     let request = args.selection.request()?;
     Pair::run(&args.pair, "bench", |pair| {
         let mut plan = pair.agree(args.plan.clone())?;
@@ -133,12 +133,12 @@ pub fn run(args: &BenchArgs, out: Output) -> Result<()> {
         size::must_fit(largest, 2 * processes)?;
         // First, as selection and memory follow the NUMA node.
         cpus::pin(plan.cpus, pair)?;
-        let config = pair.configure(request)?.wait(match plan.wait {
+        let config = pair.configure::<R>(request)?.wait(match plan.wait {
             Waiting::Spin => Wait::Spin,
             Waiting::Adaptive => Wait::Adaptive,
             Waiting::Block => Wait::Block,
         });
-        let (mut bench, carrier) = config.run(Connect(pair))??;
+        let (mut bench, carrier) = config.run_in::<R, _>(Connect(pair))??;
         for (index, &size) in plan.size.iter().enumerate() {
             let mut figures = Figures::default();
             for test in plan.tests(size) {

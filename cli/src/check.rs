@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tautline::Config;
 use tautline::conformance::{self, Options, Outcome, Ranks, Session, Summary, Verdict};
+use tautline::{Config, Registry};
 
 use crate::exit;
 use crate::output::Output;
@@ -42,15 +42,15 @@ impl Ranks for Pair {
     }
 }
 
-pub fn run(args: &CheckArgs, out: Output) -> Result<()> {
+pub fn run<R: Registry>(args: &CheckArgs, out: Output) -> Result<()> {
     let request = args.selection.request()?;
     let mut verdict = Ok(());
     Pair::run(&args.pair, "check", |pair| {
         let quick = pair.agree(args.quick)?;
-        let config = pair.configure(request)?;
+        let config = pair.configure::<R>(request)?;
         // The command that started this process speaks for it.
         let is_judge = pair.prints() || !(pair.is_own() || pair.is_launched());
-        let summary = run_suite(pair, &config, quick, pair.prints().then_some(out))?;
+        let summary = run_suite::<R>(pair, &config, quick, pair.prints().then_some(out))?;
         if is_judge {
             verdict = judge(&summary);
         }
@@ -59,7 +59,7 @@ pub fn run(args: &CheckArgs, out: Output) -> Result<()> {
     verdict
 }
 
-fn run_suite(
+fn run_suite<R: Registry>(
     pair: &mut Pair,
     config: &Config,
     quick: bool,
@@ -70,7 +70,7 @@ fn run_suite(
     let text = out.filter(|out| !out.json);
     let say = |line: &dyn std::fmt::Display| text.map_or(Ok(()), |out| out.line(line));
 
-    let mut session = Session::open(config, &Config::open, pair, options).map_err(unbox)?;
+    let mut session = Session::open(config, &Config::open_in::<R>, pair, options).map_err(unbox)?;
     let carrier = Carrier::new(&session.summary().route, session.report());
     say(&format_args!("{carrier}\n"))?;
     while let Some(name) = session.next_name() {

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
-use tautline::select::{self, Candidate, Choice, PROVIDERS, Report};
-use tautline::{Config, Error};
+use tautline::select::{self, Candidate, Choice, Report};
+use tautline::{Config, Error, Registry, is_compiled};
 
 use crate::exit::{NoMatch, Usage};
 use crate::output::Output;
@@ -27,8 +27,8 @@ pub struct InfoArgs {
     selection: SelectionArgs,
 }
 
-pub fn run(args: &InfoArgs, out: Output) -> Result<()> {
-    match args.decide()? {
+pub fn run<R: Registry>(args: &InfoArgs, out: Output) -> Result<()> {
+    match args.decide::<R>()? {
         Ok(report) => out.result(&to_json(&report), &report),
         Err(Error::NoProvider(error)) => {
             let report = error.report();
@@ -41,11 +41,11 @@ pub fn run(args: &InfoArgs, out: Output) -> Result<()> {
 
 impl InfoArgs {
     /// The outer error is in the arguments, and the inner one is selection's answer.
-    fn decide(&self) -> Result<tautline::Result<Report>> {
+    fn decide<R: Registry>(&self) -> Result<tautline::Result<Report>> {
         let request = self.selection.request()?;
         let elsewhere = self.host.sysroot.is_some();
         if !elsewhere && !self.no_open && self.numa_node.is_none() {
-            return Ok(Config::new().request(request).explain());
+            return Ok(Config::new().request(request).explain_in::<R>());
         }
         let mut inventory = self.host.inventory()?;
         if let Some(node) = self.numa_node {
@@ -56,8 +56,8 @@ impl InfoArgs {
             }
             inventory = inventory.on_numa_node(node);
         }
-        let compiled = |spec: &_| elsewhere || select::is_compiled(spec);
-        let report = select::select(PROVIDERS, &compiled, &request, &inventory);
+        let compiled = |spec: &_| elsewhere || is_compiled::<R>(spec);
+        let report = select::select(R::SPECS, &compiled, &request, &inventory);
         Ok(report.conclude().map_err(Error::from))
     }
 }

@@ -16,7 +16,7 @@ pub enum Buffer {
     Vec(Vec<u8>),
     /// Several pieces, taken as one run of bytes.
     Pieces(Vec<Vec<u8>>),
-    /// Library memory.
+    /// A slice of a region.
     Shared(SharedBuffer),
 }
 

@@ -21,6 +21,7 @@ mod flow;
 mod matching;
 mod one_sided;
 mod outcome;
+mod regions;
 mod session;
 mod side;
 mod sizes;

@@ -15,10 +15,9 @@ mod waiting;
 mod windows;
 
 use std::mem::ManuallyDrop;
-use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use tautline_hw::shared::Mapping;
+use tautline_transport::os::Clock;
 use tautline_transport::{Address, Caps, Spec, Transport};
 
 #[cfg(feature = "tokio")]
@@ -49,8 +48,6 @@ pub struct Endpoint<T: Transport = Auto> {
     waiter: Waiter,
     server: Option<Server>,
     report: Report,
-    /// Library memory comes home here when its last handle is dropped.
-    returns: (Sender<Mapping>, Receiver<Mapping>),
     scoped: Vec<OpId>,
     process: u32,
     closed: bool,
@@ -119,13 +116,18 @@ impl Endpoint {
 }
 
 impl<T: Transport> Endpoint<T> {
-    pub(crate) fn new(link: T, address: Address, report: Report, config: &Config) -> Result<Self> {
+    pub(crate) fn new(
+        link: T,
+        addresses: &[Address],
+        report: Report,
+        config: &Config,
+        clock: Clock,
+    ) -> Result<Self> {
         Ok(Self {
-            waiter: Waiter::new(&link, config)?,
-            engine: ManuallyDrop::new(Engine::new(link, address, config.unexpected_limit)),
+            waiter: Waiter::new(&link, config, clock)?,
+            engine: ManuallyDrop::new(Engine::new(link, addresses, config.unexpected_limit)),
             server: None,
             report,
-            returns: channel(),
             scoped: Vec::new(),
             process: std::process::id(),
             closed: false,
@@ -138,8 +140,8 @@ impl<T: Transport> Endpoint<T> {
     /// # Errors
     ///
     /// If descriptors have run out.
-    pub fn over(link: T, address: Address, config: &Config) -> Result<Self> {
-        Self::new(link, address, Report::default(), config)
+    pub fn over(link: T, address: Address, config: &Config, clock: Clock) -> Result<Self> {
+        Self::new(link, &[address], Report::default(), config, clock)
     }
 
     /// What others need to reach this endpoint.

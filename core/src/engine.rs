@@ -6,12 +6,11 @@
 //! [`Engine::serve`] runs.
 
 mod arrivals;
-mod catching;
-mod chooser;
 mod control;
 mod conversation;
 mod copies;
 mod endings;
+mod extents;
 mod held;
 mod inflow;
 mod lifecycle;
@@ -32,14 +31,13 @@ use std::collections::VecDeque;
 
 use tautline_transport::{Address, Frame, PeerId, Transport};
 
-pub(crate) use self::catching::Caught;
 pub(crate) use self::held::HeldId;
 use self::held::Holding;
 pub(crate) use self::lifecycle::OWN_ROUTE;
 use self::loopback::Loopback;
 pub(crate) use self::memory::{Lent, View};
 use self::ops::Ops;
-pub(crate) use self::ops::{OpId, Report, STALE_TICKET, Task};
+pub(crate) use self::ops::{Op, OpId, Report, STALE_TICKET, Task};
 pub(crate) use self::peers::OWN;
 use self::peers::Peers;
 use self::windows::Windows;
@@ -131,16 +129,18 @@ pub(crate) struct Engine<T> {
     pub link: T,
     pub state: State,
     loopback: Loopback,
+    /// Where short pieces of a stream are joined.
+    gathered: Vec<u8>,
     /// Whether frames may wait in the link for a later flush.
     pub batching: bool,
     serving: Vec<PeerId>,
 }
 
 impl<T: Transport> Engine<T> {
-    pub fn new(link: T, address: Address, credit_limit: usize) -> Self {
+    pub fn new(link: T, addresses: &[Address], credit_limit: usize) -> Self {
         let state = State {
             ops: Ops::default(),
-            peers: Peers::new(address, credit_limit),
+            peers: Peers::new(addresses, credit_limit),
             counters: Counters::default(),
             posted: Posted::default(),
             holding: Holding::default(),
@@ -160,6 +160,7 @@ impl<T: Transport> Engine<T> {
             link,
             state,
             loopback: Loopback::default(),
+            gathered: Vec::new(),
             batching: false,
             serving: Vec::new(),
         }
@@ -209,9 +210,6 @@ impl<T: Transport> Engine<T> {
         if peer == OWN {
             pass.moved |= self.loopback.deliver(&mut self.state);
         }
-        if let Some(conversation) = self.state.peers.conversation(peer) {
-            conversation.reopen_gate(peer != OWN);
-        }
         // A step that moved may have unblocked an earlier one.
         if pass.moved || pass.link_full {
             self.state.attend(peer);
@@ -235,9 +233,7 @@ impl<T: Transport> Engine<T> {
             OWN => self.loopback.push(frame),
             _ => self.link.try_send(to, frame, more).is_ok(),
         };
-        pass.moved |= sent;
-        pass.link_full |= !sent;
-        sent
+        pass.note(sent)
     }
 }
 
@@ -246,4 +242,13 @@ impl<T: Transport> Engine<T> {
 struct Pass {
     moved: bool,
     link_full: bool,
+}
+
+impl Pass {
+    /// Notes whether the link took a frame.
+    fn note(&mut self, sent: bool) -> bool {
+        self.moved |= sent;
+        self.link_full |= !sent;
+        sent
+    }
 }

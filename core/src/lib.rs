@@ -59,12 +59,15 @@ mod endpoint;
 mod engine;
 mod error;
 mod line;
-mod links;
 mod matching;
 mod message;
 mod open;
 #[cfg(any(feature = "bench", feature = "conformance"))]
 mod pattern;
+mod pieces;
+mod region;
+mod registry;
+mod router;
 mod shared_buffer;
 
 pub use buffer::Buffer;
@@ -76,13 +79,18 @@ pub use endpoint::{
     Ticket,
 };
 pub use error::{Denial, Error, Gone, Result, Stall};
-pub use links::Auto;
 pub use message::{Filter, Label, Level, Message, Peer};
 pub use open::App;
+pub use pieces::Piece;
+pub use region::Region;
+pub use router::Auto;
 pub use shared_buffer::{Integer, SharedBuffer};
 pub use tautline_launch as launch;
 pub use tautline_providers as providers;
+pub use tautline_providers::Builtin;
+#[doc(hidden)]
+pub use tautline_transport as __transport;
 pub use tautline_transport::{
-    Access, Address, AddressError, Atomic, Caps, Described, Driver, Loss, LossKind, Reliable,
-    Transport, UnknownCapability, native,
+    Access, Address, AddressError, Atomic, Caps, Described, Driver, Loss, LossKind, Registry,
+    Reliable, Transport, UnknownCapability, is_compiled, native,
 };

@@ -1,12 +1,13 @@
 //! From settings to an open endpoint. This is the only place where a provider is chosen.
 
+use tautline_transport::os::Clock;
 use tautline_transport::{
-    Address, Described, Driver, Identity, OpenError, PROVIDERS, Setup, Spec, Transport,
+    Address, Described, Driver, Identity, OpenError, Registry, Setup, Spec, Transport, Visitor,
+    is_compiled,
 };
 
-use crate::links::{Auto, Link};
-use crate::select::{self, Caps, Choice, Inventory, Report, Request};
-use crate::{Config, Endpoint, Error, Result, Wait};
+use crate::select::{self, Choice, Inventory, Report, Request};
+use crate::{Auto, Builtin, Config, Endpoint, Error, Result, Wait};
 
 /// A program that [`Config::run`] compiles once for each provider.
 ///
@@ -36,10 +37,10 @@ pub trait App {
     fn run<T: Transport + 'static>(self, endpoint: Endpoint<T>) -> Self::Output;
 }
 
-/// The links that selection settled on, best first, and the address that covers them.
+/// The links that selection settled on, best first, and the addresses that cover them.
 struct Opened<T> {
     links: Vec<T>,
-    address: Address,
+    addresses: Vec<Address>,
     report: Report,
 }
 
@@ -52,12 +53,21 @@ impl Config {
     ///
     /// [`Error::NoProvider`], with every candidate's verdict, if none can serve.
     pub fn open(&self) -> Result<Endpoint> {
+        self.open_in::<Builtin>()
+    }
+
+    /// As [`Config::open`], among the providers of a [`registry!`](crate::registry!).
+    ///
+    /// # Errors
+    ///
+    /// As [`Config::open`].
+    pub fn open_in<R: Registry>(&self) -> Result<Endpoint<Auto<R>>> {
         let Opened {
             links,
-            address,
+            addresses,
             report,
-        } = self.open_builtin()?;
-        Endpoint::new(Auto::new(links), address, report, self)
+        } = self.settle_in::<R>(&|_| true)?;
+        Endpoint::new(Auto::new(links), &addresses, report, self, Clock::default())
     }
 
     /// Opens an endpoint as [`Config::open`] does, and hands it to `app`. If one provider serves
@@ -67,20 +77,30 @@ impl Config {
     ///
     /// As [`Config::open`].
     pub fn run<A: App>(&self, app: A) -> Result<A::Output> {
+        self.run_in::<Builtin, A>(app)
+    }
+
+    /// As [`Config::run`], among the providers of a [`registry!`](crate::registry!).
+    ///
+    /// # Errors
+    ///
+    /// As [`Config::open`].
+    pub fn run_in<R: Registry, A: App>(&self, app: A) -> Result<A::Output> {
         let Opened {
             links,
-            address,
+            addresses,
             report,
-        } = self.open_builtin()?;
-        Link::run(
-            links,
-            Launch {
-                app,
-                config: self,
-                address,
-                report,
-            },
-        )
+        } = self.settle_in::<R>(&|_| true)?;
+        let launch = Launch {
+            app,
+            config: self,
+            addresses,
+            report,
+        };
+        match <[R; 1]>::try_from(links) {
+            Ok([link]) => link.visit(launch),
+            Err(links) => launch.visit(Auto::new(links)),
+        }
     }
 
     /// Opens an endpoint on one provider, built in or not, that is known at compile time.
@@ -88,7 +108,7 @@ impl Config {
     /// # Errors
     ///
     /// As [`Config::open`].
-    pub fn open_on<T: Driver + Described>(&self) -> Result<Endpoint<T>> {
+    pub fn open_on<T: Driver + Transport + Described>(&self) -> Result<Endpoint<T>> {
         self.open_as(T::SPEC)
     }
 
@@ -97,14 +117,20 @@ impl Config {
     /// # Errors
     ///
     /// As [`Config::open`].
-    pub fn open_as<T: Driver>(&self, spec: &'static Spec) -> Result<Endpoint<T>> {
+    pub fn open_as<T: Driver + Transport>(&self, spec: &'static Spec) -> Result<Endpoint<T>> {
         let request = self.request.clone().providers(spec.name);
         let mut opened = self.settle(std::slice::from_ref(spec), &|_| true, &|_| true, request)?;
         let link = opened
             .links
             .pop()
             .ok_or(Error::Invalid("the spec serves no kind of peer"))?;
-        Endpoint::new(link, opened.address, opened.report, self)
+        Endpoint::new(
+            link,
+            &opened.addresses,
+            opened.report,
+            self,
+            Clock::default(),
+        )
     }
 
     /// What [`Config::open`] would choose. It opens the winners and closes them again, as only that
@@ -114,21 +140,23 @@ impl Config {
     ///
     /// As [`Config::open`].
     pub fn explain(&self) -> Result<Report> {
-        let request = self.request.clone().with_env()?;
-        let named = request.names_device();
-        let opens = |spec: &Spec| named || !spec.select.intrusive;
+        self.explain_in::<Builtin>()
+    }
+
+    /// As [`Config::explain`], among the providers of a [`registry!`](crate::registry!).
+    ///
+    /// # Errors
+    ///
+    /// As [`Config::open`].
+    pub fn explain_in<R: Registry>(&self) -> Result<Report> {
+        let named = self.request.clone().with_env()?.names_device();
         Ok(self
-            .settle::<Link>(PROVIDERS, &select::is_compiled, &opens, request)?
+            .settle_in::<R>(&|spec| named || !spec.select.intrusive)?
             .report)
     }
 
-    fn open_builtin(&self) -> Result<Opened<Link>> {
-        self.settle(
-            PROVIDERS,
-            &select::is_compiled,
-            &|_| true,
-            self.request.clone(),
-        )
+    fn settle_in<R: Registry>(&self, opens: &dyn Fn(&Spec) -> bool) -> Result<Opened<R>> {
+        self.settle(R::SPECS, &is_compiled::<R>, opens, self.request.clone())
     }
 
     fn settle<T: Driver>(
@@ -152,12 +180,10 @@ impl Config {
                 sleeps: self.wait != Wait::Spin,
                 ports: self.ports.clone(),
                 silence: self.silence,
+                clock: Clock::default(),
             };
             let link = T::open(&setup).map_err(|OpenError(why)| why)?;
-            let caps = setup
-                .spec
-                .caps
-                .difference(link.lacks().unwrap_or(Caps::NONE));
+            let caps = setup.spec.caps.difference(link.lacks());
             opened.push((setup.spec.name, link));
             Ok(caps)
         };
@@ -168,7 +194,7 @@ impl Config {
             &Inventory::host(),
             &mut try_open,
         )?;
-        let (mut links, mut address, mut crowded_out) = (Vec::new(), Address::new(identity), false);
+        let (mut links, mut addresses) = (Vec::new(), vec![Address::new(identity)]);
         for Choice { spec, .. } in [report.local(), report.remote(), report.fallback()]
             .into_iter()
             .flatten()
@@ -178,14 +204,15 @@ impl Config {
             };
             let (_, link) = opened.swap_remove(at);
             let locator = link.locator();
-            if let Some(longer) = address.with_link(spec.wire_id, &locator) {
-                address = longer;
-                links.push(link);
+            links.push(link);
+            if let Some(longer) = addresses[0].with_link(spec.wire_id, &locator) {
+                addresses[0] = longer;
             } else if report
                 .fallback()
                 .is_some_and(|choice| choice.spec.name == spec.name)
+                && let Some(further) = Address::new(identity).with_link(spec.wire_id, &locator)
             {
-                crowded_out = true;
+                addresses.push(further);
             } else {
                 let (len, limit) = (locator.len(), Address::MAX_LOCATOR);
                 let why = format!(
@@ -195,29 +222,36 @@ impl Config {
                 return Err(Error::System(why.into()));
             }
         }
-        if crowded_out {
-            report.drop_fallback("the address has no room for it as a fallback");
+        if addresses.len() > 1 {
+            report.crowd_out_fallback();
         }
         Ok(Opened {
             links,
-            address,
+            addresses,
             report,
         })
     }
 }
 
 /// All that is needed to start an app, but for the type of its link.
-pub(crate) struct Launch<'a, A> {
+struct Launch<'a, A> {
     app: A,
     config: &'a Config,
-    address: Address,
+    addresses: Vec<Address>,
     report: Report,
 }
 
-impl<A: App> Launch<'_, A> {
-    pub fn on(self, link: impl Transport + 'static) -> Result<A::Output> {
-        Ok(self
-            .app
-            .run(Endpoint::new(link, self.address, self.report, self.config)?))
+impl<A: App> Visitor for Launch<'_, A> {
+    type Output = Result<A::Output>;
+
+    fn visit<T: Transport + 'static>(self, link: T) -> Self::Output {
+        let endpoint = Endpoint::new(
+            link,
+            &self.addresses,
+            self.report,
+            self.config,
+            Clock::default(),
+        )?;
+        Ok(self.app.run(endpoint))
     }
 }

@@ -1,30 +1,31 @@
-//! Memory from the library, which peers and devices can reach directly.
+//! Slices of regions: memory that peers and devices can reach directly.
 
+use std::any::Any;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 
-use tautline_hw::shared::{Landing, Mapping};
+use tautline_hw::shared::Landing;
+use tautline_transport::memory::Block;
 use tautline_transport::{Atomic, Width};
 
 use crate::{Denial, Error, Result};
 
+/// A region's bytes, and what keeps them valid.
 #[derive(Debug)]
-struct Lease {
-    mapping: Option<Mapping>,
-    /// The endpoint must deregister the pages before they are unmapped.
-    home: Sender<Mapping>,
+pub(crate) struct Lease {
+    bytes: Landing<'static>,
+    /// The lock is never taken. It lets threads share an owner that is only `Send`.
+    pub owner: Mutex<Box<dyn Any + Send>>,
 }
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if let Some(mapping) = self.mapping.take() {
-            let _ = self.home.send(mapping);
-        }
-    }
-}
+// SAFETY: the bytes belong to no thread, and every access to them tolerates races.
+unsafe impl Send for Lease {}
+// SAFETY: as above.
+unsafe impl Sync for Lease {}
 
-/// A handle to bytes from [`Endpoint::alloc`](crate::Endpoint::alloc). Clones share them.
+/// A slice of a region: of [`Endpoint::alloc`](crate::Endpoint::alloc)'s, or of a
+/// [`Region`](crate::Region) that the program has made. Clones share the bytes, and every endpoint of
+/// the process can use them.
 ///
 /// Peers may change the bytes at any time, so they are copied in and out and never lent as a
 /// slice. Overlapping writes give mixed bytes and nothing worse.
@@ -41,27 +42,30 @@ impl Drop for Lease {
 /// ```
 #[derive(Clone, Debug)]
 pub struct SharedBuffer {
-    lease: Arc<Lease>,
+    pub(crate) lease: Arc<Lease>,
     range: Range<usize>,
 }
 
 impl SharedBuffer {
-    pub(crate) fn new(mapping: Mapping, len: usize, home: Sender<Mapping>) -> Self {
-        let mapping = Some(mapping);
+    /// # Safety
+    ///
+    /// The bytes must stay writable while `owner` lives, wherever that moves, with no reference to
+    /// them in use.
+    pub(crate) unsafe fn new(start: *mut u8, len: usize, owner: impl Any + Send) -> Self {
+        // SAFETY: the caller vouches for the bytes, and the lease keeps their owner.
+        let bytes = unsafe { Landing::from_raw(start, len) };
         Self {
-            lease: Arc::new(Lease { mapping, home }),
+            lease: Arc::new(Lease {
+                bytes,
+                owner: Mutex::new(Box::new(owner)),
+            }),
             range: 0..len,
         }
     }
 
     #[inline]
     pub(crate) fn view(&self) -> Landing<'_> {
-        let all = self
-            .lease
-            .mapping
-            .as_ref()
-            .map_or(Landing::EMPTY, Mapping::view);
-        all.take(self.range.end).skip(self.range.start)
+        self.lease.bytes.take(self.range.end).skip(self.range.start)
     }
 
     #[track_caller]
@@ -151,6 +155,13 @@ impl SharedBuffer {
     /// The first byte, for filling the buffer in place. It is valid while any handle lives.
     pub fn as_ptr(&self) -> *mut u8 {
         self.view().as_ptr()
+    }
+}
+
+impl From<Block> for SharedBuffer {
+    fn from(block: Block) -> Self {
+        // SAFETY: a block keeps its bytes mapped, and makes no reference to them.
+        unsafe { Self::new(block.view().as_ptr(), block.view().len(), block) }
     }
 }
 

@@ -7,10 +7,12 @@
 
 mod block;
 mod caps;
+mod driver;
 mod entry;
 mod field;
 mod input;
 mod names;
+mod registry;
 mod ring;
 mod selection;
 mod spec;
@@ -27,6 +29,21 @@ pub fn provider(input: TokenStream) -> TokenStream {
     let items = items.unwrap_or_else(syn::Error::into_compile_error);
     let dependency = input.dependency();
     quote!(#dependency #items).into()
+}
+
+/// Ties a driver to its spec. See `tautline_transport::driver!`.
+#[proc_macro]
+pub fn driver(input: TokenStream) -> TokenStream {
+    parse_macro_input!(input as driver::Driver).items().into()
+}
+
+/// Generates the enum `Builtin` from the built-in specs, in the crate that has their drivers.
+#[proc_macro]
+pub fn builtin_registry(input: TokenStream) -> TokenStream {
+    let kit = parse_macro_input!(input as proc_macro2::TokenTree);
+    let specs = tautline_specs::builtins().map_err(|errors| input::compile_errors(&errors));
+    let items = specs.and_then(|specs| registry::items(&kit, &specs));
+    items.unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
 /// Expands to a slice of every built-in spec, highest priority first.

@@ -17,21 +17,17 @@ mod outbox;
 mod reports;
 mod target;
 
-/// What `specs/cxi-direct.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "cxi-direct");
-}
+tautline_transport::driver!(Cxi, builtin = "cxi-direct");
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use tautline_hw::shared::{Landing, Payload};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
-    Access, Address, Arm, Busy, Described, Exposure, Link, Loss, LossKind, OneSided, OpenError,
-    PeerId, Remote, Route, Setup, Spec, Started,
+    Access, Address, Bulk, Busy, Driver, Exposure, Link, Loss, LossKind, OneSided, OpenError,
+    PeerId, Remote, Rma, Route, Setup, Started,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -95,46 +91,9 @@ impl fmt::Debug for Cxi {
     }
 }
 
-impl Described for Cxi {
-    const SPEC: &'static Spec = &SPEC;
-}
-
-// SAFETY: `send` copies its body. Lent memory is reached only while it is pinned, `forget` and
-// `conceal` wait for the NIC or unpin it, and the drop of `memory` unpins the rest.
-unsafe impl Datagram for Cxi {
+impl Datagram for Cxi {
     const LINK: Link = SPEC.link;
     type Path = Path;
-
-    fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let incarnation = setup.identity.id as u32;
-        let mut nic = Nic::open(&setup.device.name)?;
-        let mut events = nic.event_queue(inbox::CAPACITY, limits::SEND_SLOTS + inbox::BUFFERS)?;
-        let outbox = Outbox::new(&mut nic, &events)?;
-        let mut target = nic.command_queue(false, &events)?;
-        let portal = nic.portal(Door::Packets, &events)?;
-        let mut inbox = Inbox::new(&mut nic, &portal, incarnation)?;
-        if !(0..inbox::BUFFERS).all(|buffer| inbox.post(buffer, &mut target)) {
-            return Err(unusable("it is too short"));
-        }
-        target::enable(&portal, &mut target, &mut events)?;
-        Ok(Self {
-            memory: Memory::new(&mut nic, &mut target, incarnation)?,
-            events,
-            outbox,
-            inbox,
-            flows: Flows::new(),
-            target,
-            owed: VecDeque::with_capacity(limits::EVENT_BATCH),
-            losses: Vec::new(),
-            failure: None,
-            incarnation,
-            nic,
-        })
-    }
-
-    fn locator(&self) -> Vec<u8> {
-        self.nic.locator().as_bytes().to_vec()
-    }
 
     fn reaches(&self, address: &Address) -> bool {
         address.locator(SPEC.wire_id).is_some()
@@ -172,13 +131,8 @@ unsafe impl Datagram for Cxi {
 
     fn route(&self, _path: &Path) -> Route {
         Route {
-            spec: &SPEC,
-            device: self.nic.name().into(),
-            mode: "",
             max_frame: limits::MAX_PACKET - HEADER,
-            max_stream_frame: limits::MAX_STREAM_FRAME,
-            max_eager: limits::MAX_EAGER,
-            max_copy: limits::MAX_COPY,
+            ..Route::new(&SPEC, self.nic.name())
         }
     }
 
@@ -233,6 +187,7 @@ unsafe impl Datagram for Cxi {
         } else if self.memory.is_abandoned {
             self.fail(target::SILENT.into());
         }
+        self.memory.tidy();
         self.inbox.offer_again(&mut self.target);
         self.outbox.resend();
         for (place, loss) in self.losses.drain(..) {
@@ -251,53 +206,6 @@ unsafe impl Datagram for Cxi {
             flow.slots += 1;
         }
         None
-    }
-
-    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
-    }
-
-    fn arm(&mut self) -> Arm {
-        if self.events.is_ready() || self.memory.is_busy() {
-            return Arm::Ready;
-        }
-        Arm::Sleep(Some(Duration::from_micros(limits::NAP_US as u64)))
-    }
-
-    unsafe fn register(&mut self, memory: Landing<'_>) {
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.memory.register(&self.nic, memory) }
-    }
-
-    fn release(&mut self, memory: Landing<'_>) {
-        self.memory.release(memory);
-    }
-
-    unsafe fn expose(
-        &mut self,
-        _: PeerId,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure> {
-        // SAFETY: the caller makes the same promise.
-        unsafe { (self.memory).expose((&self.nic, &mut self.target), memory, access) }
-    }
-
-    fn conceal(&mut self, _: PeerId, exposure: Exposure) {
-        (self.memory).conceal((&self.nic, &mut self.target), &exposure);
-    }
-
-    unsafe fn one_sided(
-        &mut self,
-        path: &Path,
-        remote: Remote,
-        offset: u64,
-        operation: OneSided<'_>,
-        token: u64,
-    ) -> Started {
-        let (queues, place) = ((&self.nic, &mut self.outbox), (remote.key, offset));
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.memory.start(queues, path, place, operation, token) }
     }
 }
 
@@ -331,3 +239,71 @@ impl Drop for Cxi {
         }
     }
 }
+
+impl Driver for Cxi {
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let incarnation = setup.identity.id as u32;
+        let mut nic = Nic::open(&setup.device.name)?;
+        let mut events = nic.event_queue(inbox::CAPACITY, limits::SEND_SLOTS + inbox::BUFFERS)?;
+        let outbox = Outbox::new(&mut nic, &events)?;
+        let mut target = nic.command_queue(false, &events)?;
+        let portal = nic.portal(Door::Packets, &events)?;
+        let mut inbox = Inbox::new(&mut nic, &portal, incarnation)?;
+        if !(0..inbox::BUFFERS).all(|buffer| inbox.post(buffer, &mut target)) {
+            return Err(unusable("it is too short"));
+        }
+        target::enable(&portal, &mut target, &mut events)?;
+        Ok(Self {
+            memory: Memory::new(&mut nic, &mut target, incarnation)?,
+            events,
+            outbox,
+            inbox,
+            flows: Flows::new(),
+            target,
+            owed: VecDeque::with_capacity(limits::EVENT_BATCH),
+            losses: Vec::new(),
+            failure: None,
+            incarnation,
+            nic,
+        })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        self.nic.locator().as_bytes().to_vec()
+    }
+}
+
+// SAFETY: the NIC reaches lent memory only while it is pinned, and `conceal` waits for it or unpins.
+unsafe impl tautline_transport::Memory for Cxi {
+    unsafe fn expose(
+        &mut self,
+        _: PeerId,
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { (self.memory).expose((&self.nic, &mut self.target), memory, access) }
+    }
+
+    fn conceal(&mut self, exposure: Exposure, _is_idle: bool) {
+        (self.memory).conceal((&self.nic, &mut self.target), &exposure);
+    }
+}
+
+// SAFETY: `forget` waits for the NIC or unpins the memory, and so does the drop of `memory`.
+unsafe impl Rma<Path> for Cxi {
+    unsafe fn one_sided(
+        &mut self,
+        path: &Path,
+        remote: Remote,
+        offset: u64,
+        operation: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        let (queues, place) = ((&self.nic, &mut self.outbox), (remote.key, offset));
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.memory.start(queues, path, place, operation, token) }
+    }
+}
+
+impl Bulk for Cxi {}

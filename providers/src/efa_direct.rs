@@ -11,10 +11,7 @@ mod lane;
 mod paths;
 mod rings;
 
-/// What `specs/efa-direct.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "efa-direct");
-}
+tautline_transport::driver!(EfaDirect, builtin = "efa-direct");
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -30,8 +27,8 @@ pub use rings::Rings;
 use tautline_hw::shared::{Landing, Payload};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
 use tautline_transport::{
-    Access, Address, Arm, Busy, Caps, Described, Exposure, Link, Loss, OneSided, OpenError, PeerId,
-    Remote, Route, Setup, Spec, Started,
+    Access, Address, Arm, Bulk, Busy, Caps, Described, Driver, Exposure, Link, Loss, Memory,
+    OneSided, OpenError, PeerId, Remote, Rma, Route, Setup, Started, Wait,
 };
 use zerocopy::IntoBytes;
 
@@ -46,8 +43,6 @@ const MIN_PACKET: usize = HEADER + MIN_BODY;
 /// A path may have one packet in flight for each this many requests that are free, so that
 /// stalled peers leave some for the others.
 const FREE_PER_HELD: usize = 4;
-/// How soon a sleeper tries refused packets again, or looks at a device that raises no events.
-const NAP: Duration = Duration::from_millis(1);
 /// How long the last packets may wait for the device when the link closes.
 const PATIENCE: Duration = Duration::from_millis(200);
 /// The owner of a request that is not in flight.
@@ -82,10 +77,6 @@ pub struct EfaDirect {
     registry: Registry,
     channel: Arc<Channel>,
     efa: Efa,
-}
-
-impl Described for EfaDirect {
-    const SPEC: &'static Spec = &spec::SPEC;
 }
 
 impl EfaDirect {
@@ -182,10 +173,10 @@ impl Drop for EfaDirect {
         // Destroying the queue pair would discard the goodbyes that are still in it.
         self.rings.ring();
         let (began, mut in_flight) = (
-            self.now(),
+            tautline_transport::os::fine_now(),
             limits::SEND_DEPTH - self.free.len() - self.refused.len(),
         );
-        while in_flight > 0 && self.now() < began + PATIENCE {
+        while in_flight > 0 && tautline_transport::os::fine_now() < began + PATIENCE {
             match self.rings.take() {
                 Some(completion) => in_flight -= usize::from(completion.queue() == Queue::SEND),
                 None => std::thread::yield_now(),
@@ -194,38 +185,10 @@ impl Drop for EfaDirect {
     }
 }
 
-// SAFETY: packets are copied before `send` returns. Only the lane touches the application's
-// memory, `forget` destroys it if it must, and `conceal` deregisters.
-unsafe impl Datagram for EfaDirect {
+impl Datagram for EfaDirect {
     const LINK: Link = spec::SPEC.link;
 
     type Path = Path;
-
-    fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let efa = Efa::open(&setup.device)?;
-        let (nic, need) = (
-            efa.nic.clone(),
-            (limits::SEND_DEPTH + limits::RECEIVE_DEPTH) * limits::BUFFER_SIZE,
-        );
-        Self::attach(efa, setup)
-            .map_err(|error| OpenError(nic.explain("making queues", &error, need)))
-    }
-
-    fn locator(&self) -> Vec<u8> {
-        let locator = Locator::new()
-            .with_gid(self.efa.nic.port.gid)
-            .with_queue_pair(self.rings.number());
-        locator
-            .with_max_packet(self.max_packet as u16)
-            .as_bytes()
-            .to_vec()
-    }
-
-    fn lacks(&self) -> Option<Caps> {
-        let unless = |has, caps| if has { Caps::NONE } else { caps };
-        let can_write = self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE);
-        Some(unless(self.rings.raises_events(), Caps::WAIT_FD) | unless(can_write, Caps::RMA))
-    }
 
     fn reaches(&self, address: &Address) -> bool {
         address.locator(spec::SPEC.wire_id).is_some()
@@ -247,8 +210,6 @@ unsafe impl Datagram for EfaDirect {
 
     fn route(&self, path: &Path) -> Route {
         Route {
-            spec: &spec::SPEC,
-            device: self.efa.nic.name.clone(),
             mode: match (
                 self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ),
                 self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE),
@@ -258,9 +219,8 @@ unsafe impl Datagram for EfaDirect {
                 (false, false) => "no RDMA",
             },
             max_frame: path.max_packet - HEADER,
-            max_stream_frame: limits::MAX_STREAM_FRAME,
-            max_eager: limits::MAX_EAGER,
             max_copy: self.efa.features.max_rdma_size as usize,
+            ..Route::new(Self::SPEC, &self.efa.nic.name)
         }
     }
 
@@ -305,8 +265,39 @@ unsafe impl Datagram for EfaDirect {
 
     fn tick(&mut self, _now: Duration, _arrivals: &mut impl Arrivals<Path>) {
         self.repeat_refused();
+        self.registry.tidy();
+    }
+}
+
+impl Driver for EfaDirect {
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let efa = Efa::open(&setup.device)?;
+        let (nic, need) = (
+            efa.nic.clone(),
+            (limits::SEND_DEPTH + limits::RECEIVE_DEPTH) * limits::BUFFER_SIZE,
+        );
+        Self::attach(efa, setup)
+            .map_err(|error| OpenError(nic.explain("making queues", &error, need)))
     }
 
+    fn locator(&self) -> Vec<u8> {
+        let locator = Locator::new()
+            .with_gid(self.efa.nic.port.gid)
+            .with_queue_pair(self.rings.number());
+        locator
+            .with_max_packet(self.max_packet as u16)
+            .as_bytes()
+            .to_vec()
+    }
+
+    fn lacks(&self) -> Caps {
+        let unless = |has, caps| if has { Caps::NONE } else { caps };
+        let can_write = self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE);
+        unless(self.rings.raises_events(), Caps::WAIT_FD) | unless(can_write, Caps::RMA)
+    }
+}
+
+impl Wait for EfaDirect {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.channel.as_fd()]
     }
@@ -334,19 +325,17 @@ unsafe impl Datagram for EfaDirect {
         if is_ready {
             Arm::Ready
         } else {
-            Arm::Sleep(must_nap.then_some(NAP))
+            if must_nap {
+                Arm::nap(Self::SPEC)
+            } else {
+                Arm::Sleep(None)
+            }
         }
     }
+}
 
-    unsafe fn register(&mut self, memory: Landing<'_>) {
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.registry.announce(memory) };
-    }
-
-    fn release(&mut self, memory: Landing<'_>) {
-        self.registry.release(memory);
-    }
-
+// SAFETY: `conceal` deregisters.
+unsafe impl Memory for EfaDirect {
     unsafe fn expose(
         &mut self,
         _to: PeerId,
@@ -357,10 +346,13 @@ unsafe impl Datagram for EfaDirect {
         unsafe { self.registry.expose(memory, access, self.remote_rights()) }
     }
 
-    fn conceal(&mut self, _to: PeerId, exposure: Exposure) {
+    fn conceal(&mut self, exposure: Exposure, _is_idle: bool) {
         self.registry.conceal(&exposure);
     }
+}
 
+// SAFETY: only the lane touches the application's memory, and `forget` destroys it if it must.
+unsafe impl Rma<Path> for EfaDirect {
     unsafe fn one_sided(
         &mut self,
         path: &Path,
@@ -392,3 +384,5 @@ unsafe impl Datagram for EfaDirect {
         unsafe { lane.start(path, target, operation, token, &mut self.registry) }
     }
 }
+
+impl Bulk for EfaDirect {}

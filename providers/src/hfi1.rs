@@ -8,10 +8,7 @@ mod port;
 mod receiver;
 mod sender;
 
-/// What `specs/hfi1-direct.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "hfi1-direct");
-}
+tautline_transport::driver!(Hfi1, builtin = "hfi1-direct");
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,7 +17,7 @@ use std::time::Duration;
 use tautline_hw::shared::Payload;
 use tautline_transport::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use tautline_transport::{
-    Address, Arm, Busy, Described, Link, Loss, LossKind, OpenError, Route, Setup, Spec,
+    Address, Arm, Busy, Driver, Link, Loss, LossKind, OpenError, Route, Setup, Wait,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -120,15 +117,85 @@ impl fmt::Debug for Hfi1 {
     }
 }
 
-impl Described for Hfi1 {
-    const SPEC: &'static Spec = &SPEC;
-}
-
-// SAFETY: `send` copies its body before it returns, and nothing else is lent to this link.
-unsafe impl Datagram for Hfi1 {
+impl Datagram for Hfi1 {
     const LINK: Link = SPEC.link;
     type Path = Path;
 
+    fn reaches(&self, address: &Address) -> bool {
+        address.locator(SPEC.wire_id).is_some()
+    }
+
+    fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
+        let own = &self.locator;
+        let other = (address.locator(SPEC.wire_id))
+            .and_then(|bytes| Locator::read_from_bytes(bytes).ok())
+            .filter(|other| other.lid() != 0 && usize::from(other.max_body()) >= MIN_BODY)
+            .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
+        let obstacle = if other.job_key() != own.job_key() {
+            "its Omni-Path job key differs; run both sides as the same user".into()
+        } else if other.partition_key() != own.partition_key() {
+            format!(
+                "it is in partition {:#x} and this endpoint in {:#x}; ask the fabric's \
+                 administrator for a common one",
+                other.partition_key().0,
+                own.partition_key().0
+            )
+        } else if let Some(failure) = &self.failure {
+            failure.clone()
+        } else {
+            return Ok(Path {
+                lid: other.lid(),
+                context: other.context(),
+                max_body: other.max_body().min(own.max_body()).into(),
+            });
+        };
+        Err(Loss::new(LossKind::Unreachable, obstacle))
+    }
+
+    fn route(&self, path: &Path) -> Route {
+        Route {
+            max_frame: path.max_body,
+            ..Route::new(&SPEC, self.port.name())
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+        self.sender.send(to, header, body)
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        self.sender.flush();
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        self.receiver.poll(arrivals)
+    }
+
+    fn tick(&mut self, _now: Duration, arrivals: &mut impl Arrivals<Path>) {
+        if self.failure.is_none() {
+            self.failure = self.recover().err().map(|OpenError(cause)| cause);
+        }
+        if let Some(failure) = &self.failure
+            && !self.receiver.poll(arrivals)
+        {
+            for path in self.stranded.drain(..) {
+                arrivals.bounced(&path, None, Loss::new(LossKind::Unreachable, failure));
+            }
+        }
+    }
+
+    fn refresh(&mut self, path: &mut Path) -> Option<usize> {
+        if self.failure.is_some() {
+            self.stranded.push(*path);
+        }
+        None
+    }
+}
+
+impl Driver for Hfi1 {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
         let port = Port::new(&setup.device);
         let settings = port.settings()?;
@@ -175,85 +242,9 @@ unsafe impl Datagram for Hfi1 {
     fn locator(&self) -> Vec<u8> {
         self.locator.as_bytes().to_vec()
     }
+}
 
-    fn reaches(&self, address: &Address) -> bool {
-        address.locator(SPEC.wire_id).is_some()
-    }
-
-    fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
-        let own = &self.locator;
-        let other = (address.locator(SPEC.wire_id))
-            .and_then(|bytes| Locator::read_from_bytes(bytes).ok())
-            .filter(|other| other.lid() != 0 && usize::from(other.max_body()) >= MIN_BODY)
-            .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
-        let obstacle = if other.job_key() != own.job_key() {
-            "its Omni-Path job key differs; run both sides as the same user".into()
-        } else if other.partition_key() != own.partition_key() {
-            format!(
-                "it is in partition {:#x} and this endpoint in {:#x}; ask the fabric's \
-                 administrator for a common one",
-                other.partition_key().0,
-                own.partition_key().0
-            )
-        } else if let Some(failure) = &self.failure {
-            failure.clone()
-        } else {
-            return Ok(Path {
-                lid: other.lid(),
-                context: other.context(),
-                max_body: other.max_body().min(own.max_body()).into(),
-            });
-        };
-        Err(Loss::new(LossKind::Unreachable, obstacle))
-    }
-
-    fn route(&self, path: &Path) -> Route {
-        Route {
-            spec: &SPEC,
-            device: self.port.name().into(),
-            mode: "",
-            max_frame: path.max_body,
-            max_stream_frame: limits::MAX_STREAM_FRAME,
-            max_eager: limits::MAX_EAGER,
-            max_copy: 0,
-        }
-    }
-
-    #[inline(always)]
-    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
-        self.sender.send(to, header, body)
-    }
-
-    #[inline(always)]
-    fn flush(&mut self) {
-        self.sender.flush();
-    }
-
-    #[inline(always)]
-    fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
-        self.receiver.poll(arrivals)
-    }
-
-    fn tick(&mut self, _now: Duration, arrivals: &mut impl Arrivals<Path>) {
-        if self.failure.is_none() {
-            self.failure = self.recover().err().map(|OpenError(cause)| cause);
-        }
-        if let Some(failure) = &self.failure
-            && !self.receiver.poll(arrivals)
-        {
-            for path in self.stranded.drain(..) {
-                arrivals.bounced(&path, None, Loss::new(LossKind::Unreachable, failure));
-            }
-        }
-    }
-
-    fn refresh(&mut self, path: &mut Path) -> Option<usize> {
-        if self.failure.is_some() {
-            self.stranded.push(*path);
-        }
-        None
-    }
-
+impl Wait for Hfi1 {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.context.as_fd()]
     }

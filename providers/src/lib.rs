@@ -31,24 +31,4 @@ pub mod verbs;
 #[cfg(feature = "xdp")]
 pub mod xdp;
 
-/// The names of the providers in this build, but for those that the bridge serves.
-pub const COMPILED: &[&str] = &[
-    #[cfg(feature = "cxi-direct")]
-    cxi::spec::SPEC.name,
-    #[cfg(feature = "hfi1-direct")]
-    hfi1::spec::SPEC.name,
-    #[cfg(feature = "efa-direct")]
-    efa_direct::spec::SPEC.name,
-    #[cfg(feature = "mlx5-direct")]
-    mlx5_direct::spec::SPEC.name,
-    #[cfg(feature = "shm")]
-    shm::spec::SPEC.name,
-    #[cfg(feature = "tcp")]
-    tcp::spec::SPEC.name,
-    #[cfg(feature = "udp")]
-    udp::spec::SPEC.name,
-    #[cfg(feature = "xdp")]
-    xdp::spec::SPEC.name,
-    #[cfg(feature = "verbs")]
-    verbs::spec::SPEC.name,
-];
+tautline_macros::builtin_registry!(tautline_transport);

@@ -7,10 +7,10 @@
 //! also shares one slot, the baton, to answer each other in.
 
 mod baton;
+mod chooser;
 mod connections;
 mod grants;
 mod handshake;
-mod heap;
 mod inbound;
 mod link;
 mod outbound;
@@ -19,29 +19,29 @@ mod restraint;
 mod segment;
 mod stock;
 
-/// What `specs/shm.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "shm");
-}
+tautline_transport::driver!(Shm, builtin = "shm");
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 use tautline_hw::ring::spsc;
-use tautline_hw::shared::{Landing, Mapped, Mapping};
+use tautline_hw::shared::{Landing, Mapped};
+use tautline_transport::connection::{Delivery, Manager};
+use tautline_transport::memory::Domain;
 use tautline_transport::os::{Door, Interest, Poller};
 use tautline_transport::{
-    Access, Address, Arm, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss, OneSided,
-    OpenError, PeerId, PeerMap, Received, Remote, Route, Setup, Sink, Spec, Started, Transport,
+    Access, Address, Arm, Bulk, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss,
+    Memory, OneSided, OpenError, PeerId, PeerMap, Plan, Remote, Rma, Route, Setup, Sink, Started,
+    Transport, Wait,
 };
 
-use self::connections::{Arrival, Token};
+use self::chooser::Way;
+use self::connections::Token;
 use self::grants::Grants;
-use self::heap::Heap;
-use self::inbound::Offered;
+use self::handshake::Arrival;
 use self::link::Link;
 use self::segment::{BELL_BITS, Segment};
 use self::spec::{Slot, limits};
@@ -49,6 +49,9 @@ use self::stock::Stock;
 
 /// Lanes stay hot while there are no more than this, however idle.
 const ALWAYS_HOT: usize = 4;
+
+/// The two halves of a message meet on a multiple of this.
+const PAGE: usize = 4096;
 
 /// The `shm` provider.
 #[derive(Debug)]
@@ -67,24 +70,21 @@ pub struct Shm {
     /// Disconnected peers that may still be reading our memory.
     parting: Vec<Link>,
     arrivals: Vec<Arrival>,
-    heap: Heap,
+    manager: Manager,
+    /// The file of the process's library memory.
+    heap: BorrowedFd<'static>,
     grants: Grants,
     file: OwnedFd,
     door: Door,
     poller: Poller,
     setup: Setup,
     last_review: Duration,
-    last_session: u32,
-}
-
-impl Described for Shm {
-    const SPEC: &'static Spec = &spec::SPEC;
 }
 
 impl Driver for Shm {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
         let open = || -> io::Result<Self> {
-            let file = segment::create_file()?;
+            let file = tautline_transport::os::memory_file(baton::end_of_batons())?;
             let door = Door::new(vec![handshake::bind(setup.identity.id)?])?;
             let poller = Poller::new()?;
             poller.add(&door, Token::Door.into(), Interest::Read)?;
@@ -98,14 +98,14 @@ impl Driver for Shm {
                 seats: Slab::new(),
                 parting: Vec::new(),
                 arrivals: Vec::new(),
-                heap: Heap::new(),
+                manager: Manager::new(setup, Delivery::Stream),
+                heap: Domain::get().file()?,
                 grants: Grants::new(),
                 file,
                 door,
                 poller,
                 setup: setup.clone(),
                 last_review: Duration::ZERO,
-                last_session: 0,
             })
         };
         open().map_err(|error| OpenError::os("creating the shared segment and its socket", error))
@@ -117,19 +117,6 @@ impl Driver for Shm {
 }
 
 impl Shm {
-    /// Whether a peer other than the first of the hot ones has something waiting.
-    #[inline(always)]
-    fn have_others_news(&self) -> bool {
-        self.segment.bell.load(Relaxed) != 0 || (self.hot.len() > 1 && self.have_hot_others_news())
-    }
-
-    #[inline(always)]
-    fn have_hot_others_news(&self) -> bool {
-        std::hint::cold_path();
-        let mut others = self.hot.iter().skip(1);
-        others.any(|peer| self.links.get(*peer).is_some_and(Link::has_arrivals))
-    }
-
     #[cold]
     fn answer_bell(&mut self, sink: &mut impl Sink) -> bool {
         let mut rung = self.segment.bell.swap(0, Acquire);
@@ -179,7 +166,7 @@ impl Shm {
         });
         if self.stock.take_want_of_lanes() {
             for (_, link) in self.links.iter_mut() {
-                link.give_up_idle_lane(&self.segment, &mut self.stock);
+                link.give_up_idle_lane(&self.segment, &mut self.stock, &self.manager);
             }
         }
     }
@@ -192,16 +179,36 @@ impl Shm {
         };
         let fitted = link.push(&self.segment, frame);
         if fitted {
-            link.sent(to, more, &mut self.unflushed);
+            link.sent(to, more, &mut self.unflushed, &self.manager);
         }
         fitted
     }
 
     /// Apart from `try_send`, which then makes no call until a short frame is out.
     #[inline(never)]
-    fn send_slowly(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
+    fn send_slowly(&mut self, to: PeerId, mut frame: Frame<'_>, more: bool) -> Result<(), Busy> {
+        let (len, mut trial) = (frame.payload_len(), None);
+        if frame.kind == Frame::STREAM && Frame::hint(frame.word).0 == 0 {
+            frame.word = 0;
+            if len >= limits::MIN_COLD_FRAME {
+                let way = self
+                    .links
+                    .get_mut(to)
+                    .ok_or(Busy)?
+                    .outbound
+                    .chooser
+                    .choose(len);
+                (frame.word, trial) = (
+                    Frame::stream_word(way.hint(), 0),
+                    Some((way, Instant::now())),
+                );
+            }
+        }
         while !self.push(to, frame, more) {
-            self.make_room(to, frame.payload_len())?;
+            self.make_room(to, len)?;
+        }
+        if let Some(((way, began), link)) = trial.zip(self.links.get_mut(to)) {
+            link.outbound.chooser.record(way, len, began.elapsed());
         }
         Ok(())
     }
@@ -224,9 +231,7 @@ impl Shm {
     }
 }
 
-// SAFETY: frames are copied before `try_send` returns, and one-sided operations finish in the call.
-// Peers only read private memory, through the kernel, and check afterwards that it was still open.
-unsafe impl Transport for Shm {
+impl Transport for Shm {
     fn reaches(&self, address: &Address) -> bool {
         address.identity().host == self.setup.identity.host
             && address.locator(spec::SPEC.wire_id) == Some(&handshake::user_mark())
@@ -243,17 +248,12 @@ unsafe impl Transport for Shm {
     fn route(&self, peer: PeerId) -> Route {
         let direct = self.links.get(peer).is_none_or(Link::may_read_directly);
         Route {
-            spec: &spec::SPEC,
-            device: self.setup.device.name.clone(),
             mode: if direct {
                 ""
             } else {
                 "without cross-memory attach"
             },
-            max_frame: limits::MAX_FRAME,
-            max_stream_frame: limits::MAX_STREAM_FRAME,
-            max_eager: limits::MAX_EAGER,
-            max_copy: limits::MAX_COPY,
+            ..Route::new(Self::SPEC, &self.setup.device.name)
         }
     }
 
@@ -277,7 +277,7 @@ unsafe impl Transport for Shm {
     fn flush(&mut self) {
         while let Some(peer) = self.unflushed.pop() {
             if let Some(link) = self.links.get_mut(peer) {
-                link.flush();
+                link.flush(&self.manager);
             }
         }
     }
@@ -304,36 +304,6 @@ unsafe impl Transport for Shm {
         moved
     }
 
-    #[inline(always)]
-    fn favourite(&mut self) -> Option<PeerId> {
-        self.hot
-            .first()
-            .copied()
-            .filter(|_| !self.have_others_news())
-    }
-
-    #[inline(always)]
-    fn offer<R>(
-        &mut self,
-        from: PeerId,
-        mut patience: u32,
-        take: impl Fn(Received<'_>) -> Option<R>,
-    ) -> Option<R> {
-        loop {
-            let link = self.links.get_mut(from)?;
-            match link.offer(&self.segment, &take) {
-                Offered::Taken(taken) => return Some(taken),
-                Offered::Left => return None,
-                Offered::Nothing => link.outbound.prepare(&self.segment),
-            }
-            patience = patience.checked_sub(1)?;
-            if self.have_others_news() {
-                return None;
-            }
-            std::hint::spin_loop();
-        }
-    }
-
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
         self.tend_connections(now, sink);
         if now != self.last_review {
@@ -346,26 +316,6 @@ unsafe impl Transport for Shm {
                 self.segment.ring(link.seat);
             }
         }
-    }
-
-    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.poller.as_fd()]
-    }
-
-    fn arm(&mut self) -> Arm {
-        if !self.setup.sleeps || !self.arrivals.is_empty() {
-            return Arm::Ready;
-        }
-        spsc::announce_sleep(&*self.segment.asleep);
-        let mut arm = Arm::Sleep(self.door.retry_after());
-        for (_, link) in self.links.iter_mut() {
-            arm = arm.and(link.arm(&self.segment, &self.stock));
-        }
-        arm
-    }
-
-    fn disarm(&mut self) {
-        spsc::announce_awake(&*self.segment.asleep);
     }
 
     #[inline(always)]
@@ -383,46 +333,101 @@ unsafe impl Transport for Shm {
             ..LinkCounters::default()
         }
     }
-
-    fn allocate(&mut self, len: usize) -> Option<io::Result<Mapping>> {
-        Some(self.heap.allocate(self.file.as_fd(), len))
-    }
-
-    fn release(&mut self, memory: Landing<'_>) {
-        self.heap.release(self.file.as_fd(), memory);
-    }
-
-    unsafe fn expose(
-        &mut self,
-        _to: PeerId,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure> {
-        self.grants.open(&self.segment, &self.heap, memory, access)
-    }
-
-    fn conceal(&mut self, _to: PeerId, exposure: Exposure) {
-        self.grants.close(&self.segment, &exposure);
-    }
-
-    #[inline]
-    unsafe fn one_sided(
-        &mut self,
-        peer: PeerId,
-        remote: Remote,
-        offset: u64,
-        operation: OneSided<'_>,
-        _token: u64,
-    ) -> Started {
-        match self.links.get_mut(peer) {
-            Some(link) => link.one_sided(remote, offset, operation),
-            None => Started::Refused,
-        }
-    }
 }
 
 impl Drop for Shm {
     fn drop(&mut self) {
         self.grants.close_all(&self.segment);
+    }
+}
+
+impl Wait for Shm {
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.poller.as_fd()]
+    }
+
+    fn arm(&mut self) -> Arm {
+        if !self.setup.sleeps || !self.arrivals.is_empty() {
+            return Arm::Ready;
+        }
+        spsc::announce_sleep(&*self.segment.asleep);
+        let mut arm = Arm::Sleep(self.door.retry_after());
+        for (_, link) in self.links.iter_mut() {
+            arm = arm.and(link.arm(&self.segment, &self.stock, &self.manager));
+        }
+        arm
+    }
+
+    fn disarm(&mut self) {
+        spsc::announce_awake(&*self.segment.asleep);
+    }
+}
+
+// SAFETY: peers only read private memory, through the kernel, and check afterwards that it was
+// still open. Library memory that they may be writing is quarantined.
+unsafe impl Memory for Shm {
+    unsafe fn expose(
+        &mut self,
+        _: PeerId,
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure> {
+        self.grants.open(&self.segment, memory, access)
+    }
+
+    fn conceal(&mut self, exposure: Exposure, is_idle: bool) {
+        self.grants.close(&self.segment, &exposure, is_idle);
+    }
+}
+
+// SAFETY: each operation ends in the call.
+unsafe impl Rma for Shm {
+    #[inline]
+    unsafe fn one_sided(
+        &mut self,
+        to: &PeerId,
+        remote: Remote,
+        offset: u64,
+        operation: OneSided<'_>,
+        _token: u64,
+    ) -> Started {
+        let link = self.links.get_mut(*to);
+        link.map_or(Started::Refused, |link| {
+            link.one_sided(remote, offset, operation)
+        })
+    }
+}
+
+impl tautline_transport::RemoteAtomics for Shm {}
+
+impl Bulk for Shm {
+    /// Each side copies what it can map, and half if both can. Between private buffers the way is
+    /// the one that has been fastest.
+    fn plan(
+        &mut self,
+        from: PeerId,
+        source: Option<Remote>,
+        into: Option<Landing<'_>>,
+        len: usize,
+    ) -> Plan {
+        let push =
+            len >= Plan::MIN_PUSH && into.and_then(|into| self.grants.mappable(into)).is_some();
+        let far = self.links.get_mut(from).and_then(|link| link.far.as_mut());
+        let (pull, hint) = match (source.map(grants::is_mappable), push, far) {
+            (Some(true), true, _) => (len / 2 / PAGE * PAGE, 0),
+            (Some(true), false, _) => (len, 0),
+            (Some(false), false, Some(far)) => {
+                let chooser = &mut far.inbound.timing.chooser;
+                if !far.reach.may_read_directly() {
+                    chooser.rule_out_kernel();
+                }
+                match chooser.choose(len) {
+                    Way::Kernel => (len, 0),
+                    way => (0, way.hint()),
+                }
+            }
+            _ => (0, 0),
+        };
+        Plan { pull, push, hint }
     }
 }

@@ -9,24 +9,21 @@ mod reader;
 mod sockets;
 mod writer;
 
-/// What `specs/tcp.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "tcp");
-}
+tautline_transport::driver!(Tcp, builtin = "tcp");
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use tautline_transport::connection::{Delivery, Manager};
 use tautline_transport::os::{Door, Interest, Poller};
 use tautline_transport::{
     Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OpenError, PeerId, PeerMap,
-    Route, Setup, Sink, Spec, Transport,
+    Route, Setup, Sink, Transport, Wait,
 };
 
-use self::connection::{Connection, Watch};
-use self::connections::Arrival;
+use self::connection::{Arrival, Connection, Watch};
 use self::spec::limits;
 
 /// The door's token among the peers' numbers.
@@ -44,7 +41,7 @@ pub struct Tcp {
     /// lock from under the next packet, so it then pays to ask the kernel first.
     expects_bulk: bool,
     polls: u32,
-    calls: u64,
+    manager: Manager,
     /// Peers with frames that were sent with `more`.
     unflushed: Vec<PeerId>,
     /// Peers that are gone, which is yet to be reported.
@@ -55,10 +52,6 @@ pub struct Tcp {
     door: Door,
     listening: SocketAddr,
     setup: Setup,
-}
-
-impl Described for Tcp {
-    const SPEC: &'static Spec = &spec::SPEC;
 }
 
 impl Driver for Tcp {
@@ -74,7 +67,7 @@ impl Driver for Tcp {
             recent: PeerId(0),
             expects_bulk: false,
             polls: 0,
-            calls: 0,
+            manager: Manager::new(setup, Delivery::Stream),
             unflushed: Vec::new(),
             ended: Vec::new(),
             arrivals: Vec::new(),
@@ -97,11 +90,17 @@ impl Tcp {
         let Some(connection) = self.connections.get_mut(peer) else {
             return false;
         };
-        let moved = connection.read(peer, &mut self.scratch, &mut self.watch, sink);
+        let moved = connection.read(
+            peer,
+            &mut self.scratch,
+            &self.manager,
+            &mut self.watch,
+            sink,
+        );
         if moved {
             (self.recent, self.expects_bulk) = (peer, connection.has_brought_bulk());
         }
-        if connection.ending.is_some() && !self.ended.contains(&peer) {
+        if connection.state.is_over() && !self.ended.contains(&peer) {
             self.ended.push(peer);
         }
         moved
@@ -131,8 +130,7 @@ impl Tcp {
     }
 }
 
-// SAFETY: the kernel copies payloads during the calls that lend them, and no memory is exposed.
-unsafe impl Transport for Tcp {
+impl Transport for Tcp {
     fn reaches(&self, address: &Address) -> bool {
         address.locator(spec::SPEC.wire_id).is_some()
     }
@@ -154,15 +152,10 @@ unsafe impl Transport for Tcp {
             .connections
             .get(peer)
             .is_some_and(|connection| connection.is_local);
-        Route {
-            spec: &spec::SPEC,
-            device: tautline_transport::ip::carrier(&self.setup.device, local),
-            mode: "",
-            max_frame: limits::MAX_FRAME,
-            max_stream_frame: limits::MAX_STREAM_FRAME,
-            max_eager: limits::MAX_EAGER,
-            max_copy: 0,
-        }
+        Route::new(
+            Self::SPEC,
+            tautline_transport::ip::carrier(&self.setup.device, local),
+        )
     }
 
     #[inline]
@@ -213,23 +206,11 @@ unsafe impl Transport for Tcp {
         }
         for (peer, connection) in self.connections.iter_mut() {
             connection.finish_moving(&mut self.watch);
-            if connection.ending.is_some() && !self.ended.contains(&peer) {
+            if connection.state.is_over() && !self.ended.contains(&peer) {
                 self.ended.push(peer);
             }
         }
         self.report_ended(sink);
-    }
-
-    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.watch.readable.as_fd(), self.watch.writable.as_fd()]
-    }
-
-    fn arm(&mut self) -> Arm {
-        let mut connections = self.connections.iter_mut();
-        if !self.arrivals.is_empty() || connections.any(|(_, other)| other.ending.is_some()) {
-            return Arm::Ready;
-        }
-        Arm::Sleep(self.door.retry_after())
     }
 
     #[inline]
@@ -252,5 +233,19 @@ unsafe impl Transport for Tcp {
             rejected: self.door.rejected(),
             ..LinkCounters::default()
         }
+    }
+}
+
+impl Wait for Tcp {
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.watch.readable.as_fd(), self.watch.writable.as_fd()]
+    }
+
+    fn arm(&mut self) -> Arm {
+        let mut connections = self.connections.iter_mut();
+        if !self.arrivals.is_empty() || connections.any(|(_, other)| other.state.is_over()) {
+            return Arm::Ready;
+        }
+        Arm::Sleep(self.door.retry_after())
     }
 }

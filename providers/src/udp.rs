@@ -6,10 +6,7 @@ mod message;
 mod outbox;
 mod port;
 
-/// What `specs/udp.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "udp");
-}
+tautline_transport::driver!(Udp, builtin = "udp");
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,7 +15,7 @@ use std::time::Duration;
 use tautline_hw::shared::Payload;
 use tautline_transport::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use tautline_transport::{
-    Address, Arm, Busy, Described, Link, Loss, LossKind, OpenError, Route, Setup, Spec, ip,
+    Address, Arm, Busy, Described, Driver, Link, Loss, LossKind, OpenError, Route, Setup, Wait, ip,
 };
 
 use self::framing::LEAD;
@@ -75,10 +72,6 @@ pub struct Udp {
     setup: Setup,
 }
 
-impl Described for Udp {
-    const SPEC: &'static Spec = &spec::SPEC;
-}
-
 impl Udp {
     /// Reads the sockets that were used lately, and on one call in `quiet_polls` all of them.
     #[inline]
@@ -108,26 +101,9 @@ impl Udp {
     }
 }
 
-// SAFETY: bodies are copied during the call that lends them, and no memory is exposed.
-unsafe impl Datagram for Udp {
+impl Datagram for Udp {
     const LINK: Link = spec::SPEC.link;
     type Path = Path;
-
-    fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let (ports, bound) = port::open(setup)?;
-        Ok(Self {
-            ports,
-            recent: 0,
-            polls: 0,
-            inbox: Inbox::default(),
-            bound,
-            setup: setup.clone(),
-        })
-    }
-
-    fn locator(&self) -> Vec<u8> {
-        ip::to_locator(self.bound)
-    }
 
     fn reaches(&self, address: &Address) -> bool {
         let at = address
@@ -154,16 +130,13 @@ unsafe impl Datagram for Udp {
     }
 
     fn route(&self, path: &Path) -> Route {
+        let device = ip::carrier(&self.setup.device, path.to.ip().is_loopback());
+        // One train of packets, for the kernel to cut.
+        let train = outbox::train_length(LEAD + path.max_body) * path.max_body;
         Route {
-            spec: &spec::SPEC,
-            device: ip::carrier(&self.setup.device, path.to.ip().is_loopback()),
-            mode: "",
             max_frame: path.max_body,
-            // One train of packets, for the kernel to cut.
-            max_stream_frame: limits::MAX_STREAM_FRAME
-                .min(outbox::train_length(LEAD + path.max_body) * path.max_body),
-            max_eager: limits::MAX_EAGER,
-            max_copy: 0,
+            max_stream_frame: limits::MAX_STREAM_FRAME.min(train),
+            ..Route::new(Self::SPEC, device)
         }
     }
 
@@ -195,7 +168,27 @@ unsafe impl Datagram for Udp {
         }
         Some(path.fits)
     }
+}
 
+impl Driver for Udp {
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let (ports, bound) = port::open(setup)?;
+        Ok(Self {
+            ports,
+            recent: 0,
+            polls: 0,
+            inbox: Inbox::default(),
+            bound,
+            setup: setup.clone(),
+        })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        ip::to_locator(self.bound)
+    }
+}
+
+impl Wait for Udp {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
         self.ports.iter().map(AsFd::as_fd).collect()
     }

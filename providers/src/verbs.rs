@@ -1,6 +1,6 @@
 //! InfiniBand and RoCE, over reliable connections.
 //!
-//! A datagram queue pair, the door, carries the notes that make a connection. Frames then travel on
+//! A datagram queue pair, the door, carries the hellos that make a connection. Frames then travel on
 //! one queue pair a peer, into buffers that all peers share. A NIC breaks a queue pair that makes a
 //! forbidden access, so one-sided operations get one of their own, a lane, which can be replaced.
 //!
@@ -21,7 +21,6 @@ pub mod spec {
     tautline_hw::provider!(builtin = "verbs");
 }
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -35,13 +34,15 @@ pub use pairs::{End, Purpose, Way};
 #[doc(hidden)]
 pub use queues::{Completion, Failure, Queues, Request, Shared};
 use tautline_hw::shared::{Landing, Payload};
+use tautline_transport::connection::{Delivery, Manager};
 use tautline_transport::{
-    Access, Address, Arm, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss, OneSided,
-    OpenError, PeerId, PeerMap, Remote, Route, Setup, Sink, Spec, Started, Transport,
+    Access, Address, Arm, Bulk, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss,
+    Memory, OneSided, OpenError, PeerId, PeerMap, Remote, Rma, Route, Setup, Sink, Spec, Started,
+    Transport, Wait,
 };
 use zerocopy::IntoBytes;
 
-use self::connection::{Connection, Phase};
+use self::connection::Connection;
 use self::door::Door;
 use self::pairs::Pairs;
 use self::spec::limits;
@@ -51,7 +52,7 @@ use crate::rdma::{Channel, Nic, Registry};
 /// The bytes of a frame's word, which precedes its payload.
 #[doc(hidden)]
 pub const WORD: usize = size_of::<u64>();
-const PROBE_INTERVAL: Duration = Duration::from_millis(limits::PROBE_INTERVAL_MS as u64);
+const CHECK_INTERVAL: Duration = Duration::from_millis(limits::CHECK_INTERVAL_MS as u64);
 /// How soon a sleeper looks again at a handshake or a retired queue pair.
 const CHORE_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -69,10 +70,8 @@ pub struct Connected<Q: Queues> {
     /// Peers that wait for a handshake, for room for a control frame, or to be reported lost.
     unsettled: Vec<PeerId>,
     by_identity: HashMap<u64, PeerId>,
-    /// The identities and serials of the latest connections to end, whose hellos may still arrive.
-    closed: VecDeque<(u64, u64)>,
-    serial: u64,
-    next_probe: Duration,
+    manager: Manager,
+    next_check: Duration,
     rejected: u64,
     door: Door,
     registry: Registry,
@@ -100,9 +99,8 @@ impl<Q: Queues> Driver for Connected<Q> {
             unrung: Vec::new(),
             unsettled: Vec::new(),
             by_identity: HashMap::default(),
-            closed: VecDeque::new(),
-            serial: 0,
-            next_probe: Duration::ZERO,
+            manager: Manager::new(setup, Delivery::Packets),
+            next_check: Duration::ZERO,
             rejected: 0,
             registry: Registry::new(&nic),
             channel,
@@ -121,7 +119,8 @@ impl<Q: Queues> Connected<Q> {
     #[cold]
     fn lose(&mut self, peer: PeerId, loss: Loss) {
         if let Some(connection) = self.connections.get_mut(peer) {
-            connection.end(loss);
+            connection.state.fail(loss);
+            connection.follow_state();
             self.unsettle(peer);
         }
     }
@@ -176,27 +175,25 @@ impl<Q: Queues> Connected<Q> {
 
     #[cold]
     fn attend_to_unsettled(&mut self, sink: &mut impl Sink) -> bool {
-        let mut moved = self.read_notes(sink);
+        let mut moved = self.read_hellos(sink);
         for peer in std::mem::take(&mut self.unsettled) {
             self.send_controls(peer);
             let Some(connection) = self.connections.get(peer) else {
                 continue;
             };
-            match connection.phase {
-                Phase::Ended(Some(_)) => {
-                    self.drain(sink);
-                    if let Some(loss) = self
-                        .connections
-                        .get_mut(peer)
-                        .and_then(Connection::take_loss)
-                    {
-                        sink.lost(peer, loss);
-                    }
-                    moved = true;
+            if connection.state.has_report() {
+                self.drain(sink);
+                if let Some(connection) = self.connections.get_mut(peer)
+                    && let Some(loss) = connection.state.report()
+                {
+                    connection.is_ignored = true;
+                    sink.lost(peer, loss);
                 }
-                Phase::Calling | Phase::Answering => self.unsettle(peer),
-                Phase::Open if connection.owes_control() => self.unsettle(peer),
-                Phase::Open | Phase::Ended(None) => {}
+                moved = true;
+            } else if !connection.state.is_over()
+                && (!connection.is_open() || connection.owes_control())
+            {
+                self.unsettle(peer);
             }
         }
         moved
@@ -204,6 +201,23 @@ impl<Q: Queues> Connected<Q> {
 
     fn peers(&mut self) -> Vec<PeerId> {
         self.connections.iter_mut().map(|(peer, _)| peer).collect()
+    }
+
+    /// A peer's NIC answers a probe by itself, and ours fails the connection if it does not. So only
+    /// a handshake can end in silence.
+    fn check_liveness(&mut self, now: Duration) {
+        let mut due = Vec::new();
+        for (peer, connection) in self.connections.iter_mut() {
+            if connection.state.watch(&self.manager, now, CHECK_INTERVAL) {
+                connection.state.heard();
+                if let Err(loss) = connection.probe(&mut self.pairs) {
+                    connection.state.fail(loss);
+                }
+            }
+            connection.follow_state();
+            due.extend(connection.state.has_report().then_some(peer));
+        }
+        due.into_iter().for_each(|peer| self.unsettle(peer));
     }
 }
 
@@ -215,16 +229,17 @@ impl<Q: Queues> Drop for Connected<Q> {
     }
 }
 
-// SAFETY: frames are copied before `try_send` returns. Only lanes touch the application's memory,
-// `disconnect` resets them, and `conceal` deregisters.
-unsafe impl<Q: Queues> Transport for Connected<Q> {
+impl<Q: Queues> Transport for Connected<Q> {
     fn reaches(&self, address: &Address) -> bool {
         door::locator_in(address)
             .is_some_and(|theirs| door::same_network(&theirs, &self.door.locator()))
     }
 
     fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
-        self.call(peer, address, own)
+        let state = self.manager.connect(address, own);
+        self.add(peer, address, state)?;
+        self.greet(peer, self.setup.clock.coarse());
+        Ok(())
     }
 
     fn disconnect(&mut self, peer: PeerId) {
@@ -235,12 +250,10 @@ unsafe impl<Q: Queues> Transport for Connected<Q> {
     fn route(&self, _peer: PeerId) -> Route {
         Route {
             spec: Q::SPEC,
-            device: self.nic.name.clone(),
-            mode: "",
             max_frame: limits::BUFFER_SIZE - WORD,
             max_stream_frame: limits::BUFFER_SIZE - WORD,
-            max_eager: limits::MAX_EAGER,
             max_copy: (self.nic.link.max_msg_sz as usize).min(limits::MAX_COPY),
+            ..Route::new(&spec::SPEC, &self.nic.name)
         }
     }
 
@@ -290,51 +303,17 @@ unsafe impl<Q: Queues> Transport for Connected<Q> {
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
         self.attend_to_unsettled(sink);
-        self.repeat_notes(now);
-        if now >= self.next_probe {
-            self.next_probe = now + PROBE_INTERVAL;
-            let failed: Vec<_> = (self.connections.iter_mut())
-                .filter_map(|(peer, connection)| {
-                    Some((peer, connection.probe(&mut self.pairs).err()?))
-                })
-                .collect();
-            failed
-                .into_iter()
-                .for_each(|(peer, loss)| self.lose(peer, loss));
+        if now >= self.next_check {
+            self.next_check = now + CHECK_INTERVAL;
+            self.check_liveness(now);
+            self.registry.tidy();
+        }
+        for peer in self.unsettled.clone() {
+            self.greet(peer, now);
         }
         if self.pairs.has_retired_since(now) {
             self.drain(sink);
             self.pairs.destroy_retired(now);
-        }
-    }
-
-    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.channel.as_fd()]
-    }
-
-    fn arm(&mut self) -> Arm {
-        while let Some(queue) = self.channel.take_event() {
-            if queue == self.pairs.queues.shared().completions.raw() {
-                self.pairs.queues.note_event();
-            }
-        }
-        // A queue announces only what arrives after it is armed, so each is looked at afterwards.
-        let is_quiet = self.pairs.queues.arm() && !self.pairs.queues.is_ready() && self.door.arm();
-        let has_ended = |peer: &PeerId| {
-            self.connections
-                .get(*peer)
-                .is_some_and(|it| matches!(it.phase, Phase::Ended(Some(_))))
-        };
-        if !is_quiet || self.unsettled.iter().any(has_ended) {
-            Arm::Ready
-        } else if !self.unsettled.is_empty() || self.pairs.has_retired() {
-            Arm::Sleep(Some(CHORE_INTERVAL))
-        } else {
-            let until_probe = self
-                .next_probe
-                .saturating_sub(self.now())
-                .max(CHORE_INTERVAL);
-            Arm::Sleep((!self.connections.is_empty()).then_some(until_probe))
         }
     }
 
@@ -356,16 +335,42 @@ unsafe impl<Q: Queues> Transport for Connected<Q> {
             ..LinkCounters::default()
         }
     }
+}
 
-    unsafe fn register(&mut self, memory: Landing<'_>) {
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.registry.announce(memory) };
+impl<Q: Queues> Wait for Connected<Q> {
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.channel.as_fd()]
     }
 
-    fn release(&mut self, memory: Landing<'_>) {
-        self.registry.release(memory);
+    fn arm(&mut self) -> Arm {
+        while let Some(queue) = self.channel.take_event() {
+            if queue == self.pairs.queues.shared().completions.raw() {
+                self.pairs.queues.note_event();
+            }
+        }
+        // A queue announces only what arrives after it is armed, so each is looked at afterwards.
+        let is_quiet = self.pairs.queues.arm() && !self.pairs.queues.is_ready() && self.door.arm();
+        let has_ended = |peer: &PeerId| {
+            self.connections
+                .get(*peer)
+                .is_some_and(|it| it.state.has_report())
+        };
+        if !is_quiet || self.unsettled.iter().any(has_ended) {
+            Arm::Ready
+        } else if !self.unsettled.is_empty() || self.pairs.has_retired() {
+            Arm::Sleep(Some(CHORE_INTERVAL))
+        } else {
+            let until_check = self
+                .next_check
+                .saturating_sub(self.setup.clock.coarse())
+                .max(CHORE_INTERVAL);
+            Arm::Sleep((!self.connections.is_empty()).then_some(until_check))
+        }
     }
+}
 
+// SAFETY: `conceal` deregisters.
+unsafe impl<Q: Queues> Memory for Connected<Q> {
     unsafe fn expose(
         &mut self,
         to: PeerId,
@@ -389,13 +394,21 @@ unsafe impl<Q: Queues> Transport for Connected<Q> {
         }
     }
 
-    fn conceal(&mut self, _to: PeerId, exposure: Exposure) {
-        self.registry.conceal(&exposure);
+    fn share(&mut self, to: PeerId, _exposure: &Exposure) -> bool {
+        self.invite(to);
+        true
     }
 
+    fn conceal(&mut self, exposure: Exposure, _is_idle: bool) {
+        self.registry.conceal(&exposure);
+    }
+}
+
+// SAFETY: only lanes touch the application's memory, and `disconnect` resets them.
+unsafe impl<Q: Queues> Rma for Connected<Q> {
     unsafe fn one_sided(
         &mut self,
-        peer: PeerId,
+        &peer: &PeerId,
         remote: Remote,
         offset: u64,
         operation: OneSided<'_>,
@@ -405,3 +418,5 @@ unsafe impl<Q: Queues> Transport for Connected<Q> {
         unsafe { self.start(peer, remote, offset, operation, token) }
     }
 }
+
+impl<Q: Queues> Bulk for Connected<Q> {}

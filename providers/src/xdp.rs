@@ -9,10 +9,7 @@ mod program;
 mod queue;
 mod tables;
 
-/// What `specs/xdp.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "xdp");
-}
+tautline_transport::driver!(Xdp, builtin = "xdp");
 
 use std::cell::Cell;
 use std::os::fd::BorrowedFd;
@@ -21,11 +18,10 @@ use std::time::Duration;
 use tautline_hw::shared::Payload;
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::{
-    Address, Arm, Busy, Caps, Described, Link, Loss, OpenError, Route, Setup, Spec, Started,
+    Address, Arm, Busy, Caps, Described, Driver, Link, Loss, OpenError, Route, Setup, Started, Wait,
 };
 
 use self::bypass::Bypass;
-use self::spec::limits;
 use self::tables::{Mac, NextHop};
 use crate::udp::{self, Udp};
 
@@ -101,10 +97,6 @@ pub struct Xdp {
     kernel: Udp,
 }
 
-impl Described for Xdp {
-    const SPEC: &'static Spec = &spec::SPEC;
-}
-
 impl Xdp {
     /// Reads a path from the kernel's tables. A hop that the kernel doubts is left unset.
     fn look_up(&mut self, path: &mut Path) {
@@ -137,28 +129,9 @@ impl Xdp {
     }
 }
 
-// SAFETY: bodies are copied during the call that lends them, and no memory is exposed.
-unsafe impl Datagram for Xdp {
+impl Datagram for Xdp {
     const LINK: Link = spec::SPEC.link;
     type Path = Path;
-
-    fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let kernel = Udp::open(setup)?;
-        let name = setup.device.netdev.as_ref().unwrap_or(&setup.device.name);
-        let bypass = Bypass::open(name, kernel.bound)?;
-        if bypass.is_none() {
-            tracing::warn!("another endpoint has xdp on {name}, so this one uses udp");
-        }
-        Ok(Self { bypass, kernel })
-    }
-
-    fn locator(&self) -> Vec<u8> {
-        self.kernel.locator()
-    }
-
-    fn lacks(&self) -> Option<Caps> {
-        self.bypass.is_none().then_some(Caps::KERNEL_BYPASS)
-    }
 
     fn reaches(&self, address: &Address) -> bool {
         self.kernel.reaches(address)
@@ -175,12 +148,9 @@ unsafe impl Datagram for Xdp {
         let mode = match &self.bypass {
             Some(bypass) if path.is_on_device => {
                 return Route {
-                    spec: &spec::SPEC,
                     mode: bypass.mode(),
                     max_frame: route.max_frame.min(bypass.max_body),
-                    max_stream_frame: limits::MAX_STREAM_FRAME,
-                    max_eager: limits::MAX_EAGER,
-                    ..route
+                    ..Route::new(Self::SPEC, route.device)
                 };
             }
             Some(_) => "instead of xdp: the route does not leave by its interface",
@@ -228,7 +198,29 @@ unsafe impl Datagram for Xdp {
         }
         self.kernel.refresh(&mut path.kernel)
     }
+}
 
+impl Driver for Xdp {
+    fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let kernel = Udp::open(setup)?;
+        let name = setup.device.netdev.as_ref().unwrap_or(&setup.device.name);
+        let bypass = Bypass::open(name, kernel.bound)?;
+        if bypass.is_none() {
+            tracing::warn!("another endpoint has xdp on {name}, so this one uses udp");
+        }
+        Ok(Self { bypass, kernel })
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        self.kernel.locator()
+    }
+
+    fn lacks(&self) -> Caps {
+        Caps::from_iter(self.bypass.is_none().then_some(Caps::KERNEL_BYPASS))
+    }
+}
+
+impl Wait for Xdp {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
         let queues = self.bypass.iter().flat_map(Bypass::sockets);
         queues.chain(self.kernel.wait_fds()).collect()

@@ -31,6 +31,8 @@ pub struct Selection {
     pub hardware: Vec<String>,
     /// The Cargo feature that builds it.
     pub feature: Option<String>,
+    /// The path of a built-in provider's driver in `tautline-providers`.
+    pub driver: Option<String>,
     /// The shared library that it loads when opened.
     pub library: Option<String>,
     /// Whether it is opened beside a better provider, to reach peers that lack that one.
@@ -60,6 +62,7 @@ impl Default for Selection {
             fabrics_if_named: Vec::new(),
             hardware: Vec::new(),
             feature: None,
+            driver: None,
             library: None,
             fallback: false,
             intrusive: false,
@@ -84,6 +87,7 @@ impl Selection {
             fabrics_if_named: items(table.optional("fabrics_if_named"), fabric),
             hardware: items(table.optional("hardware"), hardware),
             feature: table.optional("feature").and_then(Value::prose),
+            driver: table.optional("driver").and_then(Value::prose),
             library: table.optional("library").and_then(Value::prose),
             fallback: table.optional("fallback").and_then(Value::boolean) == Some(true),
             intrusive: table.optional("intrusive").and_then(Value::boolean) == Some(true),

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
@@ -15,7 +14,7 @@ use tautline::select::Request;
 use tautline::{Address, Caps, Config, Endpoint, Filter, Loss, Transport};
 use tautline_tests::endpoints::{eventually, pattern};
 use tautline_transport::{
-    Arm, Busy, Described, Driver, Frame, LinkCounters, OpenError, PeerId, Route, Setup, Sink,
+    Busy, Described, Driver, Frame, LinkCounters, OpenError, PeerId, Route, Setup, Sink,
 };
 
 /// Only guards against hangs.
@@ -63,13 +62,18 @@ impl Driver for Faulty {
         self.link.locator()
     }
 
-    fn lacks(&self) -> Option<Caps> {
-        Some(Caps::WAIT_FD)
+    fn lacks(&self) -> Caps {
+        Caps::WAIT_FD
     }
 }
 
-// SAFETY: it copies what it is lent, and exposes no memory.
-unsafe impl Transport for Faulty {
+tautline_transport::no_rma!(Faulty);
+
+impl tautline_transport::Wait for Faulty {
+    tautline_transport::forward!(Wait, {.link});
+}
+
+impl Transport for Faulty {
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, _more: bool) -> Result<(), Busy> {
         if !self.queue.is_empty() {
             return Err(Busy);
@@ -144,18 +148,6 @@ unsafe impl Transport for Faulty {
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
         self.link.tick(now, sink);
-    }
-
-    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        self.link.wait_fds()
-    }
-
-    fn arm(&mut self) -> Arm {
-        self.link.arm()
-    }
-
-    fn disarm(&mut self) {
-        self.link.disarm();
     }
 
     fn counters(&self) -> LinkCounters {

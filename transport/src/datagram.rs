@@ -4,15 +4,11 @@
 //! [`Transport`](crate::Transport) of it. Connections, secrets, ordering, retransmission and
 //! congestion control are all that layer's.
 
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::Payload;
 
-use crate::{
-    Access, Address, Arm, Busy, Caps, Exposure, Link, Loss, OneSided, OpenError, PeerId, Remote,
-    Route, Setup, Started,
-};
+use crate::{Address, Bulk, Busy, Driver, Link, Loss, Memory, Rma, Route, Started, Wait};
 
 /// The length of a packet's header, which includes the engine's kind and tag.
 pub const HEADER: usize = 20;
@@ -47,14 +43,11 @@ pub trait Arrivals<P> {
 /// A link that carries single packets to many peers, in any order and perhaps not at all.
 ///
 /// While the application is away from its endpoint, a second thread polls and sends for it. Calls
-/// never overlap.
-///
-/// # Safety
-///
-/// As for [`Transport`](crate::Transport): an implementation must keep no [`Payload`] or
-/// [`Landing`] past the call that lent it, except as [`expose`](Self::expose) and
-/// [`one_sided`](Self::one_sided) allow, and dropping it must stop all access to that memory.
-pub unsafe trait Datagram: Send + Sized + 'static {
+/// never overlap. [`driver!`](crate::driver!) supplies each supertrait but [`Driver`] whose
+/// capability the spec does not claim.
+pub trait Datagram:
+    Driver + Wait + Memory + Rma<<Self as Datagram>::Path> + Bulk + Send + 'static
+{
     /// The `[link]` table of the spec. A `reliable` link repeats by itself whatever its device
     /// could not deliver, and is spared copies, retransmission and congestion control. A `checked`
     /// one is spared the checksum.
@@ -62,21 +55,6 @@ pub unsafe trait Datagram: Send + Sized + 'static {
 
     /// What it takes to send to one peer. Equal paths lead to the same place.
     type Path: PartialEq + Send;
-
-    /// Attaches to the device.
-    ///
-    /// # Errors
-    ///
-    /// When the device, a library, a privilege or a resource is missing.
-    fn open(setup: &Setup) -> Result<Self, OpenError>;
-
-    /// This link's entry in the endpoint's address; see [`Address::MAX_LOCATOR`].
-    fn locator(&self) -> Vec<u8>;
-
-    /// The capabilities that the spec claims but this device or library turns out to lack.
-    fn lacks(&self) -> Option<Caps> {
-        None
-    }
 
     /// Whether this link can serve the endpoint at `address`. Both ends must give one answer.
     fn reaches(&self, address: &Address) -> bool;
@@ -88,8 +66,7 @@ pub unsafe trait Datagram: Send + Sized + 'static {
     /// If the address is malformed, nothing leads there, or a resource has run out.
     fn resolve(&mut self, address: &Address) -> Result<Self::Path, Loss>;
 
-    /// Gives up a path. Packets already sent should still leave. On return no device touches the
-    /// memory of a one-sided operation on it, and none of those is reported later.
+    /// Gives up a path. Packets already sent should still leave.
     fn forget(&mut self, _path: Self::Path) {}
 
     /// Describes a path. `max_frame` is the longest body of a packet, at least [`MIN_BODY`] and no
@@ -105,7 +82,7 @@ pub unsafe trait Datagram: Send + Sized + 'static {
     fn send(&mut self, to: &Self::Path, header: &Header, body: Payload<'_>) -> Result<(), Busy>;
 
     /// Pushes out what was sent.
-    fn flush(&mut self);
+    fn flush(&mut self) {}
 
     /// Delivers a bounded amount of what has arrived, and says whether anything moved.
     fn poll(&mut self, arrivals: &mut impl Arrivals<Self::Path>) -> bool;
@@ -117,66 +94,5 @@ pub unsafe trait Datagram: Send + Sized + 'static {
     /// crosses it whole, if that is known. Longer ones, up to `max_frame`, must still get through.
     fn refresh(&mut self, _path: &mut Self::Path) -> Option<usize> {
         None
-    }
-
-    /// Descriptors, fixed for the link's life, of which one is readable when there is work after
-    /// [`arm`](Self::arm).
-    fn wait_fds(&self) -> Vec<BorrowedFd<'_>>;
-
-    /// Prepares for a sleep that ends on an arrival. Polls and sends may come before the `disarm`.
-    fn arm(&mut self) -> Arm;
-
-    /// Follows every [`arm`](Self::arm), when the sleep is over or did not happen.
-    fn disarm(&mut self) {}
-
-    /// A monotonic clock, fine enough to time a round trip. Simulations replace it.
-    #[inline]
-    fn now(&self) -> Duration {
-        crate::os::fine_now()
-    }
-
-    /// See [`Transport::register`](crate::Transport::register).
-    ///
-    /// # Safety
-    ///
-    /// The memory must stay mapped until [`release`](Self::release) or the link's drop.
-    unsafe fn register(&mut self, _memory: Landing<'_>) {}
-
-    /// Ends what [`register`](Self::register) began.
-    fn release(&mut self, _memory: Landing<'_>) {}
-
-    /// See [`Transport::expose`](crate::Transport::expose).
-    ///
-    /// # Safety
-    ///
-    /// The memory must stay valid for `access` until [`conceal`](Self::conceal) or the link's drop.
-    unsafe fn expose(
-        &mut self,
-        _to: PeerId,
-        _memory: Landing<'_>,
-        _access: Access,
-    ) -> Option<Exposure> {
-        None
-    }
-
-    /// See [`Transport::conceal`](crate::Transport::conceal).
-    fn conceal(&mut self, _to: PeerId, _exposure: Exposure) {}
-
-    /// See [`Transport::one_sided`](crate::Transport::one_sided). It is called only once the peer
-    /// has resolved a path back.
-    ///
-    /// # Safety
-    ///
-    /// If the answer is [`Started::Pending`], the operation's memory must stay valid until
-    /// [`Arrivals::finished`] reports `token`, the path is forgotten, or the link is dropped.
-    unsafe fn one_sided(
-        &mut self,
-        _path: &Self::Path,
-        _remote: Remote,
-        _offset: u64,
-        _operation: OneSided<'_>,
-        _token: u64,
-    ) -> Started {
-        Started::Unsupported
     }
 }

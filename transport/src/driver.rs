@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::Transport;
+use crate::os::Clock;
 use crate::{Caps, Device, Identity, Spec};
 
 /// What a provider is opened with.
@@ -21,6 +21,8 @@ pub struct Setup {
     pub ports: Option<RangeInclusive<u16>>,
     /// How long a peer may stay silent before it counts as unreachable.
     pub silence: Duration,
+    /// Where the time comes from.
+    pub clock: Clock,
 }
 
 /// Why a provider did not open: the cause, and the remedy where there is one.
@@ -35,8 +37,8 @@ impl OpenError {
     }
 }
 
-/// A transport that an endpoint can open.
-pub trait Driver: Transport + Sized {
+/// A link of either kind that an endpoint can open.
+pub trait Driver: Sized {
     /// Attaches to the device.
     ///
     /// # Errors
@@ -48,7 +50,7 @@ pub trait Driver: Transport + Sized {
     fn locator(&self) -> Vec<u8>;
 
     /// The capabilities that the spec claims but this device or library turns out to lack.
-    fn lacks(&self) -> Option<Caps> {
-        None
+    fn lacks(&self) -> Caps {
+        Caps::NONE
     }
 }

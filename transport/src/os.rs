@@ -2,6 +2,7 @@
 
 mod clock;
 mod door;
+mod memory_file;
 pub mod netlink;
 mod poller;
 mod socket;
@@ -9,35 +10,16 @@ mod thread;
 
 use std::io;
 use std::os::fd::AsFd;
-use std::time::Duration;
 
-pub use clock::FineClock;
+pub use clock::{Clock, FineClock, coarse_now, fine_now};
 pub use door::{Door, Verdict};
+pub use memory_file::{grow_memory_file, memory_file};
 pub use poller::{Interest, Poller};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use rustix::time::{ClockId, clock_gettime};
 pub use socket::Socket;
 pub use thread::spawn_deaf;
-
-/// Monotonic time that advances with the kernel's tick, and costs a few nanoseconds to read.
-#[inline]
-pub fn coarse_now() -> Duration {
-    read_clock(ClockId::MonotonicCoarse)
-}
-
-/// Monotonic time to the nanosecond, which costs a few tens of them to read.
-#[inline]
-pub fn fine_now() -> Duration {
-    read_clock(ClockId::Monotonic)
-}
-
-#[inline]
-fn read_clock(clock: ClockId) -> Duration {
-    let time = clock_gettime(clock);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
 
 /// Whether reading a descriptor would give something now, if only an error.
 pub fn is_readable(fd: impl AsFd) -> bool {

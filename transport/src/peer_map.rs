@@ -1,7 +1,5 @@
 //! A provider's state for each peer.
 
-use crate::PeerId;
-
 /// A table indexed by [`PeerId`]. A peer with no entry costs one word.
 #[derive(Debug)]
 pub struct PeerMap<T> {
@@ -64,5 +62,18 @@ impl<T> PeerMap<T> {
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (PeerId, &mut T)> {
         let numbered = (0..).map(PeerId).zip(&mut self.entries);
         numbered.filter_map(|(peer, entry)| Some((peer, entry.as_deref_mut()?)))
+    }
+}
+
+/// The engine's number for a peer. Numbers are small and dense, and one is used again only after
+/// [`Transport::disconnect`](crate::Transport::disconnect).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerId(pub u32);
+
+impl PeerId {
+    /// The number as an index into a table of peers.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as usize
     }
 }

@@ -2,6 +2,8 @@
 
 use tautline_hw::shared::{Atomic, Landing, Payload, Width};
 
+use crate::PeerId;
+
 /// What peers may do to memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
@@ -27,46 +29,28 @@ impl Access {
     }
 }
 
-/// Who does the copying, which decides how the engine moves a long message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Medium {
-    /// Plain loads and stores, so that two processes can copy half each.
-    Mapped,
-    /// The kernel, which may or may not beat frames; the engine measures both.
-    Kernel,
-    /// A NIC.
-    Device,
-}
-
-impl Medium {
-    /// The inverse of `medium as u8`.
-    pub fn from_code(code: u8) -> Option<Self> {
-        [Medium::Mapped, Medium::Kernel, Medium::Device]
-            .into_iter()
-            .find(|medium| *medium as u8 == code)
-    }
-}
-
-/// How a peer names exposed memory. The numbers mean what the provider wants them to, and arrive
+/// How a peer names registered memory. The numbers mean what the provider wants them to, and arrive
 /// from the peer unchecked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
-    /// Who does the copying.
-    pub medium: Medium,
     /// Which registration.
-    pub region: u32,
+    pub index: u32,
     /// The proof of permission.
     pub key: u64,
     /// Where the memory starts.
     pub address: u64,
+    /// Whatever else the provider needs.
+    pub extra: [u64; 2],
 }
 
-/// Memory that is open to a peer.
+/// Memory that is open to peers.
 #[derive(Debug)]
 pub struct Exposure {
+    /// Which of an endpoint's links made it. A provider leaves it 0.
+    pub link: u8,
     /// The provider's own name for it.
-    pub handle: u64,
-    /// What the peer needs.
+    pub handle: usize,
+    /// What a peer needs.
     pub remote: Remote,
 }
 
@@ -97,7 +81,7 @@ impl OneSided<'_> {
 pub enum Started {
     /// It is complete. The number is an atomic's earlier value.
     Done(u64),
-    /// The device has it; [`super::Sink::finished`] follows.
+    /// The device has it; [`Sink::finished`](crate::Sink::finished) follows.
     Pending,
     /// There is no room now.
     Busy,
@@ -106,3 +90,75 @@ pub enum Started {
     /// This link cannot do it, and the engine should use frames.
     Unsupported,
 }
+
+/// A link that can open memory to peers. A spec claims it as `rma`.
+///
+/// # Safety
+///
+/// The engine frees memory once it has been concealed or the link dropped, so no peer may write to
+/// it afterwards, and no device or thread of this process may touch it. Library memory is the
+/// exception: a link whose peers map it may [quarantine](crate::memory::Domain::quarantine) it.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not implement `Memory`",
+    note = "implement it, or take `rma` out of the spec's `caps`"
+)]
+pub unsafe trait Memory {
+    /// Opens memory to one-sided operations, first of all those of `to`. `None` leaves the engine
+    /// to use frames.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid for `access` until [`conceal`](Self::conceal) or the link's drop.
+    unsafe fn expose(
+        &mut self,
+        to: PeerId,
+        memory: Landing<'_>,
+        access: Access,
+    ) -> Option<Exposure>;
+
+    /// Prepares for another peer to use memory that is open. False if it cannot.
+    fn share(&mut self, _to: PeerId, _exposure: &Exposure) -> bool {
+        true
+    }
+
+    /// Closes memory. A peer that tries it later learns of the refusal and stays connected.
+    /// `is_idle` says that every peer which was told of it has finished.
+    fn conceal(&mut self, exposure: Exposure, is_idle: bool);
+}
+
+/// A link that works on peers' memory by itself. A spec claims it as `rma`.
+///
+/// `To` names a peer: a [`PeerId`] on a transport, and a path on a datagram link.
+///
+/// # Safety
+///
+/// An operation's memory must be left alone once its end has been reported, its peer has been
+/// disconnected or forgotten, or the link dropped. Its end must not be reported after those two.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not implement `Rma`",
+    note = "implement it, or take `rma` out of the spec's `caps`"
+)]
+pub unsafe trait Rma<To = PeerId> {
+    /// Starts an operation `offset` bytes into memory that a peer has opened. Several may be in
+    /// flight with one `token`, and each is reported.
+    ///
+    /// # Safety
+    ///
+    /// If the answer is [`Started::Pending`], the operation's memory must stay valid until the link
+    /// leaves it alone, as above.
+    unsafe fn one_sided(
+        &mut self,
+        to: &To,
+        remote: Remote,
+        offset: u64,
+        operation: OneSided<'_>,
+        token: u64,
+    ) -> Started;
+}
+
+/// A link whose [`Rma`] performs every atomic. A spec claims it as `atomic`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not implement `RemoteAtomics`",
+    note = "implement it, or take `atomic` out of the spec's `caps`"
+)]
+pub trait RemoteAtomics {}

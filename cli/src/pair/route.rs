@@ -5,8 +5,8 @@ use std::{fmt, fs};
 
 use anyhow::Result;
 use serde::Serialize;
-use tautline::select::{self, Caps, Inventory, PROVIDERS, Report, Request, Verdict};
-use tautline::{Config, Route};
+use tautline::select::{self, Caps, Inventory, Report, Request, Spec, Verdict};
+use tautline::{Config, Registry, Route, is_compiled};
 
 use super::{Pair, Partner};
 
@@ -48,7 +48,7 @@ impl fmt::Display for Carrier {
 
 impl Pair {
     /// Settings that open one provider: the one that the request means, and the peer has too.
-    pub fn configure(&mut self, request: Request) -> Result<Config> {
+    pub fn configure<R: Registry>(&mut self, request: Request) -> Result<Config> {
         let wants_network = request.wants(Caps::REMOTE_COMM)
             || (request.names_device() && !request.names_providers());
         let mut request = request.loopback_only(self.shares_host()?);
@@ -56,7 +56,11 @@ impl Pair {
             Partner::Dialled(_, local) => Some(local),
             _ => None,
         };
-        let host = Host(Inventory::host());
+        let host = Host {
+            inventory: Inventory::host(),
+            specs: R::SPECS,
+            is_compiled: is_compiled::<R>,
+        };
         if wants_network {
             request = host.network_only(request);
         }
@@ -70,7 +74,7 @@ impl Pair {
         let mut config = Config::new().request(request).timeout(self.timeout);
         if self.gather(has_choice)?.contains(&true) {
             // Only opening shows which providers work, and which of them reach the peer.
-            let mut endpoint = config.open()?;
+            let mut endpoint = config.open_in::<R>()?;
             let peer = endpoint.peer(&self.swap_addresses(endpoint.address())?)?;
             config = config.providers(endpoint.route(peer)?.provider);
             self.gather(())?;
@@ -110,11 +114,15 @@ fn names(report: &Report) -> Vec<String> {
     names
 }
 
-struct Host(Inventory);
+struct Host {
+    inventory: Inventory,
+    specs: &'static [Spec],
+    is_compiled: fn(&Spec) -> bool,
+}
 
 impl Host {
     fn judge(&self, request: &Request) -> Report {
-        select::select(PROVIDERS, &select::is_compiled, request, &self.0)
+        select::select(self.specs, &self.is_compiled, request, &self.inventory)
     }
 
     /// Leaves out shared memory, which would otherwise serve any peer on this host.

@@ -5,7 +5,8 @@ mod markdown;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value, json};
-use tautline::select::{self, Caps, Fabric, PROVIDERS, Profile, Spec, Status, Variable};
+use tautline::select::{self, Caps, Fabric, Profile, Spec, Status, Variable};
+use tautline::{Registry, is_compiled};
 
 use crate::exit::NoMatch;
 use crate::output::{Output, columns};
@@ -44,13 +45,13 @@ enum StatusWord {
     Beta,
 }
 
-pub fn run(args: &ProvidersArgs, out: Output) -> Result<()> {
-    let named = select::parse_providers(&args.names.join(","), PROVIDERS);
+pub fn run<R: Registry>(args: &ProvidersArgs, out: Output) -> Result<()> {
+    let named = select::parse_providers(&args.names.join(","), R::SPECS);
     let mut specs = named.clone().unwrap_or_default();
-    specs.retain(|spec| args.admits(spec));
+    specs.retain(|spec| args.admits::<R>(spec));
     let mut by_priority = specs.clone();
     by_priority.sort_by_key(|spec| std::cmp::Reverse(spec.priority));
-    let json = json!({ "providers": by_priority.iter().map(to_json).collect::<Vec<_>>() });
+    let json = json!({ "providers": by_priority.iter().map(to_json::<R>).collect::<Vec<_>>() });
     if specs.is_empty() {
         if out.json {
             out.line(json)?;
@@ -64,15 +65,15 @@ pub fn run(args: &ProvidersArgs, out: Output) -> Result<()> {
     let text = if args.markdown {
         markdown::page(&specs)
     } else if args.names.is_empty() {
-        overview(&specs)
+        overview::<R>(&specs)
     } else {
-        side_by_side(&specs)
+        side_by_side::<R>(&specs)
     };
     out.result(&json, text)
 }
 
 impl ProvidersArgs {
-    fn admits(&self, spec: &Spec) -> bool {
+    fn admits<R: Registry>(&self, spec: &Spec) -> bool {
         let status = self.status.map(|word| match word {
             StatusWord::Stable => Status::Stable,
             StatusWord::Beta => Status::Beta,
@@ -80,11 +81,11 @@ impl ProvidersArgs {
         spec.offered().contains(self.caps.iter().copied().collect())
             && status.is_none_or(|status| status == spec.status)
             && self.profile.is_none_or(|profile| profile.is_met_by(spec))
-            && (!self.compiled || select::is_compiled(spec))
+            && (!self.compiled || is_compiled::<R>(spec))
     }
 }
 
-fn to_json(spec: &Spec) -> Value {
+fn to_json<R: Registry>(spec: &Spec) -> Value {
     let fabrics = |fabrics: &[Fabric]| fabrics.iter().map(Fabric::to_string).collect::<Vec<_>>();
     let limits = spec
         .limits
@@ -96,7 +97,7 @@ fn to_json(spec: &Spec) -> Value {
         "summary": spec.summary,
         "status": spec.status.to_string(),
         "priority": spec.priority,
-        "compiled": select::is_compiled(spec),
+        "compiled": is_compiled::<R>(spec),
         "feature": spec.select.feature,
         "caps": spec.offered().names().collect::<Vec<_>>(),
         "native_caps": spec.caps.names().collect::<Vec<_>>(),
@@ -109,7 +110,7 @@ fn to_json(spec: &Spec) -> Value {
     })
 }
 
-fn overview(specs: &[Spec]) -> String {
+fn overview<R: Registry>(specs: &[Spec]) -> String {
     let header = [
         "PROVIDER",
         "STATUS",
@@ -123,7 +124,7 @@ fn overview(specs: &[Spec]) -> String {
             spec.name.into(),
             spec.status.to_string(),
             spec.priority.to_string(),
-            built(spec),
+            built::<R>(spec),
             spec.caps.difference(Caps::EMULATED).to_string(),
             spec.tested_on.into(),
         ]
@@ -135,7 +136,7 @@ fn overview(specs: &[Spec]) -> String {
     )
 }
 
-fn side_by_side(specs: &[Spec]) -> String {
+fn side_by_side<R: Registry>(specs: &[Spec]) -> String {
     let mut rows = Vec::new();
     let mut row = |label: &str, cell: &dyn Fn(&Spec) -> String| {
         let cells = specs.iter().map(cell);
@@ -144,7 +145,7 @@ fn side_by_side(specs: &[Spec]) -> String {
     row("provider", &|spec| spec.name.into());
     row("status", &|spec| spec.status.to_string());
     row("priority", &|spec| spec.priority.to_string());
-    row("built", &built);
+    row("built", &built::<R>);
     row("library", &|spec| spec.select.library.unwrap_or("-").into());
     row("devices", &|spec| devices(spec).join("\n"));
     for &(name, cap) in Caps::NAMED {
@@ -180,8 +181,8 @@ fn side_by_side(specs: &[Spec]) -> String {
     text
 }
 
-fn built(spec: &Spec) -> String {
-    match select::is_compiled(spec) {
+fn built<R: Registry>(spec: &Spec) -> String {
+    match is_compiled::<R>(spec) {
         true => "yes".into(),
         false => format!("no (feature {})", spec.select.feature.unwrap_or_default()),
     }

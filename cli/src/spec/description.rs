@@ -44,6 +44,7 @@ fn selection(select: &Selection) -> Value {
         "fabrics_if_named": select.fabrics_if_named,
         "hardware": select.hardware,
         "feature": select.feature,
+        "driver": select.driver,
         "library": select.library,
         "fallback": select.fallback,
         "intrusive": select.intrusive,

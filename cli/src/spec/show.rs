@@ -112,6 +112,7 @@ fn selection(select: &Selection) -> Vec<String> {
         ("if named", select.fabrics_if_named.join(", ")),
         ("hardware", select.hardware.join(", ")),
         ("feature", select.feature.clone().unwrap_or_default()),
+        ("driver", select.driver.clone().unwrap_or_default()),
         ("library", select.library.clone().unwrap_or_default()),
         ("opening", roles.join(", ")),
     ];

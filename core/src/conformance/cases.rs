@@ -1,7 +1,7 @@
 //! The list of cases.
 
 use super::side::{Check, Side};
-use super::{flow, matching, one_sided, transfers, waiting};
+use super::{flow, matching, one_sided, regions, transfers, waiting};
 use crate::{Caps, Transport, Wait};
 
 /// Both sides call a case's function, and one of them is the [active](Side::active) one.
@@ -52,6 +52,8 @@ pub(super) fn all<T: Transport>() -> Vec<Case<T>> {
         case("put-and-get", rma, one_sided::put_and_get),
         case("window-first-use", rma, one_sided::first_use),
         case("put-notify", rma, one_sided::notify),
+        case("regions", rma, regions::own_memory),
+        case("pieces", rma, regions::pieces),
         case("flush", rma, one_sided::flush),
         case("window-denials", rma | atomic, one_sided::denials),
         case("window-revocation", rma, one_sided::revocation),

@@ -6,7 +6,7 @@ use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;
-use crate::engine::{Caught, Engine, OpId, Report, STALE_TICKET};
+use crate::engine::{Engine, Op, OpId, STALE_TICKET};
 use crate::{Error, Message, Result};
 
 /// Past its deadline, a transfer goes on for as long as it moves at least this often.
@@ -54,50 +54,41 @@ impl<T: Transport> Endpoint<T> {
     /// Waits for an operation and collects it. On return the engine has let go of its memory.
     #[inline(always)]
     pub(super) fn see_through(&mut self, id: OpId) -> Result<Message> {
-        match self.engine.state.ops.collect_plain(id) {
-            Some(message) => Ok(message),
-            None => self.catch_or_wait(id),
+        if !self.engine.state.ops.is_over(id) {
+            self.await_end(id);
+        }
+        match self.engine.state.ops.release(id, Op::is_plain) {
+            Some(op) => Ok(op.message()),
+            None => self.collect_result(id),
         }
     }
 
     #[inline(never)]
-    fn catch_or_wait(&mut self, id: OpId) -> Result<Message> {
-        if let Some(caught) = self.catch(id)
-            && let Some(message) = self.engine.state.settle(id, caught)
-        {
-            return Ok(message);
-        }
-        self.wait_and_collect(id)
+    fn collect_result(&mut self, id: OpId) -> Result<Message> {
+        self.engine
+            .state
+            .ops
+            .collect(id)
+            .ok_or(STALE_TICKET)?
+            .result
     }
 
-    /// Waits a moment for a receive's message, the short way.
+    /// Runs `work`, and abandons an operation if that panics.
     #[inline(always)]
-    pub(super) fn catch(&mut self, id: OpId) -> Option<Caught> {
-        let patience = self.patience()?;
+    pub(super) fn guarding(&mut self, id: OpId, work: impl FnOnce(&mut Self)) {
         let guard = Unwinding(self, id);
-        let caught = guard.0.engine.catch(id, Report::Ticket, patience);
+        work(guard.0);
         std::mem::forget(guard);
-        caught
-    }
-
-    #[inline(never)]
-    fn wait_and_collect(&mut self, id: OpId) -> Result<Message> {
-        self.await_end(id);
-        let ops = &mut self.engine.state.ops;
-        match ops.collect_plain(id) {
-            Some(message) => Ok(message),
-            None => ops.collect(id).ok_or(STALE_TICKET)?.result,
-        }
     }
 
     /// Waits until the operation has ended, which the deadline forces.
     #[inline(always)]
     pub(super) fn await_end(&mut self, id: OpId) {
-        let guard = Unwinding(self, id);
-        if let Err(why) = guard.0.await_op(id) {
-            guard.0.give_up(id, why);
-        }
-        std::mem::forget(guard);
+        self.guarding(id, |endpoint| {
+            if let Err(why) = endpoint.await_op(id) {
+                endpoint.give_up(id, why);
+            }
+        });
     }
 
     #[cold]

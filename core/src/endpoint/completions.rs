@@ -96,18 +96,9 @@ impl<T: Transport> Endpoint<T> {
     #[inline(always)]
     pub fn wait(&mut self, ticket: Ticket) -> Result<Completion> {
         if !self.engine.state.ops.is_over(ticket.0) {
-            self.await_ticket(ticket)?;
+            self.await_op(ticket.0)?;
         }
         self.engine.state.ops.collect(ticket.0).ok_or(STALE_TICKET)
-    }
-
-    #[inline(never)]
-    fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
-        match self.catch(ticket.0) {
-            Some(caught) => self.engine.state.record(ticket.0, caught),
-            None => self.await_op(ticket.0)?,
-        }
-        Ok(())
     }
 
     /// Ends an operation as its blocking form would, and drops its buffer. Unlike
@@ -176,29 +167,29 @@ impl<T: Transport> Endpoint<T> {
         let state = &mut self.engine.state;
         let id = state.finished.front()?;
         let context = state.ops.context(id);
-        let message = state.ops.collect_plain(id)?;
+        let message = state
+            .ops
+            .release(id, crate::engine::Op::is_plain_success)?
+            .message();
         state.finished.advance(1);
         Some((context, message))
     }
 
-    /// Looks once for the message of a lone enqueued receive on raw memory, and gives its context
-    /// and message in place of an event. It is the quickest way to learn of an answer.
+    /// Polls the links once, and gives what [`Endpoint::take_success`] then would. It is the quickest
+    /// way to learn of an answer.
     ///
     /// It gives `None` while any [`Event::Done`] is waiting, and it does not keep the endpoint going,
     /// so follow `None` with [`Endpoint::progress`] and [`Endpoint::take_success`].
     #[inline(always)]
     pub fn catch_success(&mut self) -> Option<(u64, Message)> {
-        if !self.engine.state.finished.is_empty() {
+        if !self.engine.state.finished.is_empty()
+            || self.engine.batching
+            || !self.waiter.skips_clock()
+        {
             return None;
         }
-        let id = self
-            .engine
-            .state
-            .lone_receive()
-            .filter(|_| self.waiter.may_rush())?;
-        let caught = self.engine.catch(id, Report::Event, 0)?;
-        let message = self.engine.state.settle(id, caught)?;
-        Some((self.engine.state.ops.context(id), message))
+        self.engine.turn();
+        self.take_success()
     }
 
     /// Whether [`Endpoint::take_event`] may have something to give.

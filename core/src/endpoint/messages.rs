@@ -96,7 +96,7 @@ impl<T: Transport> Endpoint<T> {
             Level::Local
         };
         let id = self.engine.post_send(to, label.until(level), lent);
-        while self.engine.serve() {}
+        self.guarding(id, |endpoint| while endpoint.engine.serve() {});
         if level == Level::Local && !self.engine.state.ops.is_over(id) {
             self.engine.state.ops.copy_out(id);
             self.engine.state.redirect(id, Report::Nobody, 0);

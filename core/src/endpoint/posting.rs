@@ -8,7 +8,7 @@ use tautline_transport::{Atomic, Transport};
 
 use super::{Claim, Endpoint, Target, Ticket};
 use crate::engine::{Lent, Task};
-use crate::{Buffer, Filter, Integer, Label, Peer};
+use crate::{Buffer, Filter, Integer, Label, Peer, Piece};
 
 impl<T: Transport> Endpoint<T> {
     /// Starts to send all of a buffer. Sends to one peer keep their order, however they were made.
@@ -75,10 +75,32 @@ impl<T: Transport> Endpoint<T> {
         Ticket(self.start_get(at, Lent::Owned(buffer.into())))
     }
 
+    /// Starts a [`put_pieces`](Endpoint::put_pieces).
+    pub fn post_put_pieces(
+        &mut self,
+        at: Target,
+        buffer: impl Into<Buffer>,
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<Label>,
+    ) -> Ticket {
+        Ticket(self.start_pieces(Task::Put, at, Lent::Owned(buffer.into()), pieces, notify))
+    }
+
+    /// Starts a [`get_pieces`](Endpoint::get_pieces).
+    pub fn post_get_pieces(
+        &mut self,
+        at: Target,
+        buffer: impl Into<Buffer>,
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<Label>,
+    ) -> Ticket {
+        Ticket(self.start_pieces(Task::Get, at, Lent::Owned(buffer.into()), pieces, notify))
+    }
+
     /// Starts an [`atomic`](Endpoint::atomic), whose result is
     /// [`Completion::fetched`](super::Completion::fetched).
     pub fn post_atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Ticket {
         let task = Task::Atomic(operation.map(Into::into), I::WIDTH);
-        Ticket(self.request(task, at, Label::UNTAGGED, Lent::Owned(Buffer::Empty)))
+        Ticket(self.request(task, at, None, Lent::Owned(Buffer::Empty), None))
     }
 }

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use tautline_transport::os::{Interest, Poller};
+use tautline_transport::os::{Clock, Interest, Poller};
 use tautline_transport::{Arm, Transport};
 
 use super::Endpoint;
@@ -26,6 +26,7 @@ pub(super) struct Waiter {
     /// otherwise tell it of every packet.
     pub poller: Poller,
     pub timer: Option<OwnedFd>,
+    clock: Clock,
     pub policy: Wait,
     pub timeout: Option<Duration>,
     pub silence: Duration,
@@ -47,7 +48,7 @@ pub(super) struct Waiter {
 }
 
 impl Waiter {
-    pub fn new(link: &impl Transport, config: &Config) -> Result<Self> {
+    pub fn new(link: &impl Transport, config: &Config, clock: Clock) -> Result<Self> {
         let poller = Poller::new().map_err(|error| Error::os("creating a poll set", error))?;
         for fd in link
             .wait_fds()
@@ -60,6 +61,7 @@ impl Waiter {
         Ok(Self {
             poller,
             timer: None,
+            clock,
             policy: config.wait,
             timeout: config.timeout,
             silence: config.silence,
@@ -82,7 +84,7 @@ impl Waiter {
 
     /// False once in a while, so that a run of answers that come at once cannot put off the clock.
     #[inline(always)]
-    pub fn may_rush(&mut self) -> bool {
+    pub fn skips_clock(&mut self) -> bool {
         self.rushes = self.rushes.wrapping_sub(1);
         self.rushes != u8::MAX
     }
@@ -126,7 +128,7 @@ impl<T: Transport> Endpoint<T> {
         if self.engine.batching {
             self.engine.link.flush();
         }
-        let now = self.engine.link.now();
+        let now = self.waiter.clock.coarse();
         if now != self.waiter.last_tick {
             return self.tick_and_turn(now);
         }
@@ -173,7 +175,6 @@ impl<T: Transport> Endpoint<T> {
             engine.turn();
             engine.watch_silence(now, waiter.silence, waiter.watched);
         }
-        self.take_returns();
     }
 
     /// Makes progress until `done`, the deadline, or something that `awaiting` makes hopeless.
@@ -211,13 +212,6 @@ impl<T: Transport> Endpoint<T> {
         Ok(())
     }
 
-    /// How often a short wait may look again before `block` takes over. `None` if the clock is due.
-    #[inline(always)]
-    pub(super) fn patience(&mut self) -> Option<u32> {
-        self.waiter.rushes = self.waiter.rushes.checked_sub(1)?;
-        Some(self.waiter.stride / 2)
-    }
-
     /// For conditions that can come true with no traffic, such as the kernel's queue running empty.
     pub(super) fn block_politely(
         &mut self,
@@ -250,7 +244,7 @@ impl<T: Transport> Endpoint<T> {
         awaiting: Awaiting,
         done: &mut dyn FnMut(&mut Engine<T>) -> bool,
     ) -> Result<()> {
-        let (ticks, now) = (self.engine.link.now(), Instant::now());
+        let (ticks, now) = (self.waiter.clock.coarse(), Instant::now());
         self.waiter.rushes = u8::MAX;
         let waiter = &self.waiter;
         let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
@@ -262,7 +256,7 @@ impl<T: Transport> Endpoint<T> {
         let deserted = awaiting == Awaiting::Message(Peer::ANY)
             && self.server.is_none()
             && self.engine.state.deserted.is_some();
-        // Before giving up, look at the door too.
+        // Before giving up, accept any peer that is waiting to connect.
         if ticks != self.waiter.last_tick || expired || deserted {
             self.tick(ticks);
         }
@@ -325,7 +319,7 @@ impl<T: Transport> Endpoint<T> {
                 },
             );
         }
-        self.tick(self.engine.link.now());
+        self.tick(self.waiter.clock.coarse());
         // What the tick read may end the call, and its sender may be waiting for our answer.
         self.engine.turn();
     }

@@ -1,12 +1,11 @@
 //! Library memory, windows onto it, and one-sided operations on other endpoints' windows.
 
-use tautline_hw::shared::Mapping;
 use tautline_transport::{Access, Atomic, Transport};
 
 use super::Endpoint;
 use super::messages::{lend, lend_mut};
 use crate::engine::{Lent, OpId, Task, View};
-use crate::{Error, Integer, Label, Peer, Result, SharedBuffer};
+use crate::{Error, Integer, Label, Peer, Piece, Result, SharedBuffer};
 
 const REQUESTS_PER_POLL: u64 = 128;
 
@@ -52,29 +51,20 @@ impl Target {
 }
 
 impl<T: Transport> Endpoint<T> {
-    /// Zeroed, page-aligned memory that peers on this host and devices reach directly. Long
-    /// messages to or from it are copied once, with no system call. Allocating is slow; reuse it.
+    /// Zeroed memory that peers on this host map, so that they copy long messages to or from it once
+    /// and work on its windows by themselves. Every endpoint of the process can use it.
+    ///
+    /// It starts on a page if it is at least that long, and on a cache line if not. Up to 128 KiB it
+    /// is carved from a larger mapping, and what is freed is used again.
     ///
     /// # Errors
     ///
     /// [`Error::System`] if there is not that much memory.
     pub fn alloc(&mut self, len: usize) -> Result<SharedBuffer> {
-        self.take_returns();
-        let link = &mut self.engine.link;
-        let mapping = link
-            .allocate(len.max(1))
-            .unwrap_or_else(|| Mapping::anonymous(len.max(1)));
-        let mapping =
-            mapping.map_err(|error| Error::os(&format!("allocating {len} bytes"), error))?;
-        // SAFETY: the mapping comes back through `returns`, which outlives the link.
-        unsafe { link.register(mapping.view()) };
-        Ok(SharedBuffer::new(mapping, len, self.returns.0.clone()))
-    }
-
-    pub(super) fn take_returns(&mut self) {
-        for mapping in self.returns.1.try_iter() {
-            self.engine.link.release(mapping.view());
-        }
+        let block = tautline_transport::memory::Domain::get().alloc(len);
+        Ok(block
+            .map_err(|error| Error::os(&format!("allocating {len} bytes"), error))?
+            .into())
     }
 
     /// Opens a buffer to every peer that is given the key, which is random.
@@ -116,23 +106,39 @@ impl<T: Transport> Endpoint<T> {
     }
 
     #[inline]
-    pub(super) fn request(&mut self, task: Task, at: Target, label: Label, lent: Lent<'_>) -> OpId {
+    pub(super) fn request(
+        &mut self,
+        task: Task,
+        at: Target,
+        notify: Option<Label>,
+        lent: Lent<'_>,
+        pieces: Option<&[Piece]>,
+    ) -> OpId {
         // Direct operations end at once. A loop of them must still serve peers and notice exits.
         if self.engine.state.counters.one_sided % REQUESTS_PER_POLL == REQUESTS_PER_POLL - 1 {
             self.progress();
         }
-        self.engine.post_request(task, at, label, lent)
+        self.engine.post_request(task, at, notify, lent, pieces)
     }
 
     pub(super) fn start_put(&mut self, at: Target, notify: Option<Label>, lent: Lent<'_>) -> OpId {
-        let task = Task::Put {
-            notify: notify.is_some(),
-        };
-        self.request(task, at, notify.unwrap_or(Label::UNTAGGED), lent)
+        self.request(Task::Put, at, notify, lent, None)
     }
 
     pub(super) fn start_get(&mut self, at: Target, lent: Lent<'_>) -> OpId {
-        self.request(Task::Get, at, Label::UNTAGGED, lent)
+        self.request(Task::Get, at, None, lent, None)
+    }
+
+    pub(super) fn start_pieces(
+        &mut self,
+        task: Task,
+        at: Target,
+        lent: Lent<'_>,
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<Label>,
+    ) -> OpId {
+        let pieces = Vec::from_iter(pieces.into_iter().take(Piece::MAX + 1));
+        self.request(task, at, notify, lent, Some(&pieces))
     }
 
     /// Writes to a peer's window, and returns when the peer can see the bytes.
@@ -169,6 +175,56 @@ impl<T: Transport> Endpoint<T> {
     pub fn get(&mut self, at: Target, into: &mut [u8]) -> Result<()> {
         // SAFETY: it is seen through before this returns.
         let id = self.start_get(at, Lent::One(unsafe { lend_mut(into) }));
+        self.see_through(id).map(drop)
+    }
+
+    /// Writes [pieces](Piece) of `bytes` to a peer's window as one operation: a list, or a
+    /// [stride](Piece::strided). With `notify`, one empty message follows when all are in place.
+    /// Pieces that overlap in the window land in any order.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`], or [`Error::Invalid`] if a piece lies outside `bytes`. Nothing is
+    /// written if any piece lies outside the window.
+    pub fn put_pieces(
+        &mut self,
+        at: Target,
+        bytes: &[u8],
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<Label>,
+    ) -> Result<()> {
+        // SAFETY: it is seen through before this returns.
+        let id = self.start_pieces(
+            Task::Put,
+            at,
+            Lent::One(unsafe { lend(bytes) }),
+            pieces,
+            notify,
+        );
+        self.see_through(id).map(drop)
+    }
+
+    /// Fills [pieces](Piece) of `into` from a peer's window as one operation. With `notify`, one empty
+    /// message tells the peer when all have been read.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put_pieces`].
+    pub fn get_pieces(
+        &mut self,
+        at: Target,
+        into: &mut [u8],
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<Label>,
+    ) -> Result<()> {
+        // SAFETY: it is seen through before this returns.
+        let id = self.start_pieces(
+            Task::Get,
+            at,
+            Lent::One(unsafe { lend_mut(into) }),
+            pieces,
+            notify,
+        );
         self.see_through(id).map(drop)
     }
 

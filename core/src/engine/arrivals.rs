@@ -11,35 +11,38 @@ use super::State;
 use super::held::Body;
 use super::inflow::{Destination, Inflow};
 use super::ops::Stage;
-use super::sink::{Offence, SHORT_FRAME};
-use super::wire::{self, MAX_EAGER, MESSAGE_COST};
+use super::wire::{self, MAX_EAGER, MESSAGE_COST, Offence, SHORT_FRAME};
 use crate::matching::Envelope;
-use crate::{Error, Label};
+use crate::{Error, Label, Peer};
 
 const NO_CREDIT: Offence = "more than it had credit for";
 const TOO_EAGER: Offence = "a message too long to send unasked";
 
 impl State {
+    /// Gives a whole message to its receive. False if it has none.
     #[inline(always)]
-    pub(super) fn arrived_whole(
+    pub(super) fn deliver(&mut self, from: Peer, label: Label, bytes: Payload<'_>) -> bool {
+        let queue = self.posted.of(label.class());
+        let Some(index) = queue.take(Envelope::new(from.number, label)) else {
+            return false;
+        };
+        self.sated = queue.is_empty();
+        let op = &mut self.ops[index];
+        (op.peer, op.label, op.len) = (from, label, bytes.len());
+        op.memory.write(0, bytes);
+        self.received(index);
+        true
+    }
+
+    /// Keeps a whole message that has no receive.
+    pub(super) fn unexpected(
         &mut self,
         from: PeerId,
-        mut label: Label,
-        mut payload: Payload<'_>,
+        label: Label,
+        payload: Payload<'_>,
     ) -> Result<(), Offence> {
-        if label.has_data() {
-            let (data, rest) = payload.read().ok_or(SHORT_FRAME)?;
-            (label.data, payload) = (u64::from_le_bytes(data), rest);
-        }
         let (len, cost) = (payload.len(), payload.len() + MESSAGE_COST);
-        if let Some(index) = self.posted.take(Envelope::new(from.0, label)) {
-            let op = &mut self.ops[index];
-            (op.peer, op.label, op.len) = (self.peers.handle(from), label, len);
-            op.memory.write(0, payload);
-            self.repay(from, cost);
-            self.received(index);
-            self.sated = self.posted.of(label.class()).is_empty();
-        } else if self.closing {
+        if self.closing {
             self.repay(from, cost);
         } else if len <= MAX_EAGER {
             let mut bytes = self.holding.vector(len);
@@ -90,9 +93,7 @@ impl State {
         payload: Payload<'_>,
     ) -> Result<(), Offence> {
         let (announcement, rest) = payload.read::<wire::Announcement>().ok_or(SHORT_FRAME)?;
-        let remote = rest
-            .read::<wire::Reachable>()
-            .and_then(|(at, _)| at.remote());
+        let remote = rest.read::<wire::Reachable>().map(|(at, _)| at.into());
         let (len, theirs) = (announcement.len.get() as usize, announcement.op.get());
         label.data = announcement.data.get();
         if len > isize::MAX as usize {

@@ -45,6 +45,11 @@ impl<T: Transport> Engine<T> {
                 Control::Written { theirs, len } => {
                     (wire::WRITTEN, theirs, Head::of(&U64::new(len as u64)))
                 }
+                Control::Path(number) => (
+                    wire::PATH,
+                    0,
+                    Head::of(&self.state.peers.own_path(number).to_bytes()),
+                ),
                 Control::Reply {
                     theirs,
                     outcome,

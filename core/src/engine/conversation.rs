@@ -3,12 +3,12 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use foldhash::HashMap;
+use tautline_transport::connection::Liveness;
 use tautline_transport::{Access, Frame, Loss, Remote, Route};
 
-use super::chooser::Chooser;
+use super::extents::Extents;
 use super::inflow::Inflow;
 use super::ops::OpId;
 use super::outflow::Outflow;
@@ -28,21 +28,16 @@ pub(super) struct Sizes {
     pub stream_frame: usize,
     pub eager: usize,
     pub copy: usize,
-    /// The shortest piece worth trying past the caches, on a link that can do that.
-    pub cold_piece: Option<usize>,
 }
 
 impl From<&Route> for Sizes {
     fn from(route: &Route) -> Self {
-        Self {
-            cold_piece: route.spec.limit("min_cold_frame"),
-            ..Self::new(
-                route.max_frame,
-                route.max_stream_frame,
-                route.max_eager,
-                route.max_copy,
-            )
-        }
+        Self::new(
+            route.max_frame,
+            route.max_stream_frame,
+            route.max_eager,
+            route.max_copy,
+        )
     }
 }
 
@@ -56,7 +51,6 @@ impl Sizes {
             stream_frame: stream_frame.max(1),
             eager: eager.clamp(whole, MAX_EAGER),
             copy: copy.max(1),
-            cold_piece: None,
         }
     }
 }
@@ -77,6 +71,8 @@ pub(super) enum Control {
         theirs: u64,
         len: usize,
     },
+    /// One of this endpoint's further addresses, by its number.
+    Path(usize),
     /// `key` names a window that the peer could reach directly from now on.
     Reply {
         theirs: u64,
@@ -108,8 +104,6 @@ pub(super) struct KnownWindow {
 
 #[derive(Debug, Default)]
 pub(super) struct Conversation {
-    /// A message shorter than this may go straight to the link. It is 0 while any must queue.
-    pub gate: usize,
     pub credit: usize,
     pub shortage: Shortage,
     /// What `credit` would be without the messages that the link may still hold.
@@ -117,9 +111,7 @@ pub(super) struct Conversation {
     /// Credit to give back, and how much of it is worth a frame.
     pub owed: usize,
     pub instalment: usize,
-    /// Messages may go straight to their receives until this much is owed. It is 0 once doomed.
-    pub intake: usize,
-    pub heard: bool,
+    pub liveness: Liveness,
     pub attended: bool,
     /// The cost of its unexpected messages.
     pub held: usize,
@@ -143,12 +135,12 @@ pub(super) struct Conversation {
     /// Sends and one-sided operations that are not over.
     pub unflushed: usize,
     pub windows: HashMap<u64, KnownWindow>,
-    /// For the long messages that come, by how long they take.
-    pub chooser: Chooser,
-    /// For the streams that go unasked, by how long the link takes to copy them.
-    pub eager_chooser: Chooser,
-    pub silent_since: Option<Duration>,
-    pub pinged_at: Option<Duration>,
+    /// The atomic that the link is performing. Later ones wait for it, since it may yet need frames.
+    pub direct_atomic: Option<OpId>,
+    /// Where the put that is arriving goes, if it has several pieces.
+    pub put_list: Extents,
+    /// The same for each such get in `asked` or `outflow`, oldest first.
+    pub get_lists: VecDeque<Extents>,
     pub awaited: bool,
     pub pong_due: bool,
     pub ponged: bool,
@@ -163,27 +155,15 @@ impl Conversation {
             settled_credit: FIRST_CREDIT,
             owed: credit_limit - FIRST_CREDIT,
             instalment: credit_limit / INSTALMENTS,
-            intake: credit_limit / INSTALMENTS - 1,
-            eager_chooser: Chooser::of_frames(),
             ..Self::default()
         })
     }
 
-    pub fn reopen_gate(&mut self, allowed: bool) {
-        let open = allowed && self.outbox.is_empty() && self.doom.is_none();
-        self.gate = if open { self.sizes.whole + 1 } else { 0 };
-    }
-
-    /// What the messages that go straight to their receives may cost.
+    /// Adds to the credit that goes back. True if that is now worth a frame.
     #[inline(always)]
-    pub fn allowance(&self) -> usize {
-        self.intake.saturating_sub(self.owed)
-    }
-
-    /// Follows messages that went straight to their receives, within the allowance.
-    #[inline(always)]
-    pub fn took(&mut self, cost: usize) {
-        (self.owed, self.heard) = (self.owed + cost, true);
+    pub fn owe(&mut self, cost: usize) -> bool {
+        self.owed += cost;
+        self.owed >= self.instalment
     }
 
     pub fn say(&mut self, kind: u8, word: u64) {
@@ -211,6 +191,12 @@ impl Conversation {
     /// Whether a stream that the peer did not ask for may start now.
     pub fn may_start_stream(&self) -> bool {
         self.outflow.is_none() && (self.asked.is_empty() || self.own_turn)
+    }
+
+    /// Whether a message goes in one frame that needs no answer.
+    #[inline(always)]
+    pub fn sends_whole(&self, label: crate::Label, len: usize) -> bool {
+        len <= self.sizes.whole && label.level == crate::Level::Local
     }
 
     /// Whether a message of `len` bytes may be sent before it is asked for.

@@ -3,25 +3,22 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::time::Instant;
 
 use tautline_hw::shared::Payload;
-use tautline_transport::{Access, Medium, OneSided, PeerId, Remote, Started, Transport};
+use tautline_transport::{Access, OneSided, PeerId, Plan, Remote, Started, Transport};
 use zerocopy::little_endian::U64;
 
-use super::chooser::Way;
 use super::conversation::Control;
-use super::memory::start_one_sided;
+use super::memory::{View, start_one_sided};
 use super::ops::{OpId, Stage, Task};
 use super::outflow::{Outflow, Source};
-use super::sink::{Offence, SHORT_FRAME};
+use super::wire::{Offence, SHORT_FRAME};
 use super::{Engine, OWN, Pass, State, wire};
 
 /// Bytes copied for one peer before the others, and incoming frames, get a turn.
 const BUDGET: usize = 256 << 10;
-/// Below this, asking the sender to copy half costs more than it saves.
-const MIN_SPLIT: usize = 32 << 10;
-const PAGE: usize = 4096;
+/// What a copy counts as at least, since starting one takes as long.
+const MIN_COST: usize = 256;
 
 impl State {
     /// Asks the sender for part of a message: written to `into` if it can, and streamed if not.
@@ -31,7 +28,7 @@ impl State {
             op: u64::from(id).into(),
             offset: (range.start as u64).into(),
             len: (range.len() as u64).into(),
-            past_caches: (op.transfer.way == Some(Way::ColdFrames)).into(),
+            hint: op.transfer.hint,
         };
         if let Some(conversation) = self.peers.conversation(op.peer.id()) {
             let theirs = op.transfer.theirs;
@@ -50,9 +47,7 @@ impl State {
         payload: Payload<'_>,
     ) -> Result<(), Offence> {
         let (grant, rest) = payload.read::<wire::Grant>().ok_or(SHORT_FRAME)?;
-        let into = rest
-            .read::<wire::Reachable>()
-            .and_then(|(at, _)| at.remote());
+        let into = rest.read::<wire::Reachable>().map(|(at, _)| at.into());
         let op = self.ops.with_peer(id, from, &[Stage::Announced]);
         let (Some(op), Some(conversation)) = (op, self.peers.conversation(from)) else {
             return Ok(());
@@ -64,7 +59,7 @@ impl State {
         let range = start..end.ok_or("a request for bytes outside a message")?;
         let theirs = grant.op.get();
         op.transfer.steps += 1;
-        op.transfer.way = (grant.past_caches != 0).then_some(Way::ColdFrames);
+        op.transfer.hint = grant.hint;
         if into.is_some() && op.transfer.copy.is_empty() && !range.is_empty() {
             (op.transfer.remote, op.transfer.copy, op.transfer.theirs) = (into, range, theirs);
             conversation.copies.push_back(id);
@@ -104,41 +99,45 @@ impl State {
         }
     }
 
+    /// An operation's copies count once all that were started have been reported.
     pub(super) fn copy_finished(&mut self, id: OpId, outcome: Started) {
-        let Some(op) = self.ops.get(id) else {
+        let Some(op) = self.ops.get(id).filter(|op| op.transfer.in_flight > 0) else {
             return;
         };
-        let Some(len) = op.transfer.in_flight.take() else {
+        let (peer, transfer) = (op.peer.id(), &mut op.transfer);
+        transfer.in_flight -= 1;
+        transfer.steps += 1;
+        match (outcome, op.task) {
+            (Started::Done(value), Task::Atomic(..)) => op.label.data = value,
+            (Started::Done(_), _) => {}
+            _ => transfer.refusal = transfer.refusal.or(Some(outcome)),
+        }
+        if transfer.in_flight > 0 {
             return;
-        };
-        let peer = op.peer.id();
-        match (op.stage, outcome) {
+        }
+        let len = std::mem::take(&mut transfer.started);
+        match (op.stage, transfer.refusal.take()) {
             (Stage::Ending, _) => self.end(id.index),
-            (_, Started::Done(value)) => self.copied(id, len, value),
-            _ => self.fall_back(id, outcome),
+            (_, None) => self.copied(id, len),
+            (_, Some(refusal)) => self.fall_back(id, refusal),
         }
         self.attend(peer);
     }
 
-    fn copied(&mut self, id: OpId, len: usize, value: u64) {
+    fn copied(&mut self, id: OpId, len: usize) {
         let op = &mut self.ops[id.index];
         let peer = op.peer.id();
         let Some(conversation) = self.peers.conversation(peer) else {
             return;
         };
         op.transfer.copy.start += len;
-        op.transfer.steps += 1;
-        let finished = op.transfer.copy.is_empty();
-        if !finished {
-            conversation.copies.push_front(id);
-        }
         match op.task {
             Task::Receive => self.fetched(peer, id, len),
             Task::Send => conversation.control.push_back(Control::Written {
                 theirs: op.transfer.theirs,
                 len,
             }),
-            _ if finished => self.request_done(id, value),
+            _ if op.transfer.copy.is_empty() => self.request_done(id),
             _ => {}
         }
     }
@@ -154,15 +153,9 @@ impl State {
         let (source, theirs) = (Source::Op(id), op.transfer.theirs);
         let unsupported = outcome == Started::Unsupported;
         self.counters.fallbacks += u64::from(unsupported);
-        let way = op.transfer.way.take();
         op.transfer.remote = None;
         match op.task {
-            Task::Receive => {
-                if unsupported && way == Some(Way::Kernel) {
-                    conversation.chooser.rule_out_kernel();
-                }
-                self.ask_for(id, range, None);
-            }
+            Task::Receive => self.ask_for(id, range, None),
             Task::Send => conversation.asked.push_back(Outflow {
                 source,
                 range,
@@ -172,8 +165,10 @@ impl State {
                 if !unsupported {
                     conversation.windows.remove(&theirs);
                 }
+                op.transfer.copy = 0..op.len;
                 (op.stage, op.transfer.emulated) = (Stage::Queued, true);
-                conversation.requests.push_back(id);
+                // An atomic must keep its place before those that have waited for it.
+                conversation.requests.push_front(id);
             }
         }
     }
@@ -194,22 +189,19 @@ impl<T: Transport> Engine<T> {
                 self.state.fetched(from, id, 0);
                 continue;
             }
-            let medium = op.transfer.remote.map(|remote| remote.medium);
-            if medium != Some(Medium::Device) && len >= MIN_SPLIT && from != OWN {
-                let all = op.memory.whole();
-                op.transfer.exposure =
-                    all.and_then(|all| all.expose(&mut self.link, from, Access::Write));
-            }
-            let into = op.transfer.exposure.as_ref().map(|open| open.remote);
-            if (medium, into) == (Some(Medium::Kernel), None) {
-                op.transfer.way = Some(conversation.chooser.choose(len));
-            }
-            let ours = match (medium, into) {
-                (Some(Medium::Mapped), Some(_)) => len / 2 / PAGE * PAGE,
-                (Some(Medium::Mapped | Medium::Device), _) => len,
-                _ if op.transfer.way == Some(Way::Kernel) => len,
-                _ => 0,
+            let all = op.memory.whole();
+            let plan = match from {
+                OWN => Plan::default(),
+                _ => self
+                    .link
+                    .plan(from, op.transfer.remote, all.map(View::landing), len),
             };
+            let pushed = all.filter(|_| plan.push);
+            op.transfer.exposure =
+                pushed.and_then(|all| all.expose(&mut self.link, from, Access::Write));
+            let into = op.transfer.exposure.as_ref().map(|open| open.remote);
+            let ours = op.transfer.remote.map_or(0, |_| plan.pull.min(len));
+            op.transfer.hint = plan.hint;
             op.transfer.copy = 0..ours;
             if ours > 0 {
                 conversation.copies.push_back(id);
@@ -223,7 +215,7 @@ impl<T: Transport> Engine<T> {
     pub(super) fn make_copies(&mut self, peer: PeerId, pass: &mut Pass) {
         let mut budget = BUDGET;
         while let Some(conversation) = self.state.peers.conversation(peer).filter(|_| budget > 0) {
-            let Some(id) = conversation.copies.pop_front() else {
+            let Some(&id) = conversation.copies.front() else {
                 return;
             };
             let op = self.state.ops.with_peer(
@@ -231,37 +223,33 @@ impl<T: Transport> Engine<T> {
                 peer,
                 &[Stage::Fetching, Stage::Announced, Stage::Direct],
             );
-            let Some((remote, op)) = op.and_then(|op| Some((op.transfer.remote?, op))) else {
+            let Some(((remote, at), op)) = op.and_then(|op| Some((op.transfer.next_copy()?, op)))
+            else {
+                conversation.copies.pop_front();
                 continue;
             };
-            let copy = op.transfer.copy.clone();
-            let piece = op
-                .memory
-                .at(copy.start)
-                .take(copy.len().min(conversation.sizes.copy));
+            let (offset, room) = match &op.transfer.extents {
+                Some(extents) => extents.locate(at),
+                None => (op.transfer.offset + at as u64, op.transfer.copy.end - at),
+            };
+            let piece = op.memory.at(at).take(room.min(conversation.sizes.copy));
             let operation = match op.task {
                 Task::Receive | Task::Get => OneSided::Get(piece),
-                Task::Send | Task::Put { .. } => OneSided::Put(piece.payload()),
+                Task::Send | Task::Put => OneSided::Put(piece.payload()),
                 Task::Atomic(atomic, width) => OneSided::Atomic(atomic, width),
             };
-            let place = (peer, remote, op.transfer.offset + copy.start as u64);
             // The peer can act on what we have said while we copy.
             self.link.flush();
-            let began = (op.transfer.way == Some(Way::Kernel)).then(Instant::now);
-            let outcome = start_one_sided(&mut self.link, place, operation, id.into());
-            if outcome == Started::Busy {
-                pass.link_full = true;
-                return conversation.copies.push_front(id);
+            let outcome =
+                start_one_sided(&mut self.link, (peer, remote, offset), operation, id.into());
+            if !pass.note(outcome != Started::Busy) {
+                return;
             }
-            if let (Some(began), Started::Done(_)) = (began, outcome) {
-                conversation
-                    .chooser
-                    .record(Way::Kernel, piece.len(), began.elapsed());
-            }
-            pass.moved = true;
-            op.transfer.in_flight = Some(piece.len());
+            let (len, _) = operation.needs();
+            op.transfer.started += len;
+            op.transfer.in_flight += 1;
             if outcome != Started::Pending {
-                budget = budget.saturating_sub(piece.len());
+                budget = budget.saturating_sub(len.max(MIN_COST));
                 self.state.copy_finished(id, outcome);
                 self.send_control(peer, pass);
             }
@@ -274,7 +262,8 @@ impl<T: Transport> Engine<T> {
             if let Some(op) = self.state.ops.get(id)
                 && let Some(exposure) = op.transfer.exposure.take()
             {
-                self.link.conceal(op.peer.id(), exposure);
+                let is_idle = op.error.is_none() && op.transfer.missing == 0;
+                self.link.conceal(exposure, is_idle);
                 self.state.end(id.index);
             }
         }

@@ -12,7 +12,7 @@ use crate::matching::Envelope;
 use crate::{Error, Peer, Stall};
 
 impl State {
-    fn dequeue(&mut self, id: OpId) {
+    pub(super) fn dequeue(&mut self, id: OpId) {
         if let Some(conversation) = self.peers.conversation(self.ops[id.index].peer.id()) {
             conversation.outbox.retain(|other| *other != id);
             conversation.requests.retain(|other| *other != id);
@@ -88,7 +88,7 @@ impl<T: Transport> Engine<T> {
     /// The peer whose device is working on an operation's memory.
     pub fn copying_with(&mut self, id: OpId) -> Option<Peer> {
         let op = self.state.ops.get(id)?;
-        op.transfer.in_flight.map(|_| op.peer)
+        (op.transfer.in_flight > 0).then_some(op.peer)
     }
 
     /// Ends an operation now, whatever that takes, because its memory is about to go.

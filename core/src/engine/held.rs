@@ -152,11 +152,12 @@ impl State {
 
     #[inline]
     pub(super) fn repay(&mut self, to: PeerId, cost: usize) {
-        if let Some(conversation) = self.peers.conversation(to) {
-            conversation.owed += cost;
-            if conversation.owed >= conversation.instalment {
-                self.attend(to);
-            }
+        if self
+            .peers
+            .conversation(to)
+            .is_some_and(|with| with.owe(cost))
+        {
+            self.attend(to);
         }
     }
 

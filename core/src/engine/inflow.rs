@@ -3,15 +3,13 @@
 #![forbid(unsafe_code)]
 
 use std::num::NonZero;
-use std::time::Instant;
 
 use tautline_hw::shared::{Landing, Payload};
 use tautline_transport::{Access, PeerId};
 
-use super::chooser::Way;
 use super::held::Body;
 use super::ops::{OpId, Stage, Task};
-use super::sink::{Offence, SHORT_FRAME};
+use super::wire::{Offence, SHORT_FRAME};
 use super::{State, wire};
 use crate::{Denial, Error};
 
@@ -23,9 +21,10 @@ pub(super) enum Destination {
     /// Part of a receive that asked for it, or all of a get.
     Part(OpId),
     Held(u32),
-    /// A put, with how it has gone so far.
+    /// A put, with how it has gone so far. A list's offsets are positions in the conversation's.
     Window {
         key: u64,
+        is_list: bool,
         theirs: u64,
         denial: Option<Denial>,
     },
@@ -41,8 +40,6 @@ pub(super) struct Inflow {
     pub confirm: Option<NonZero<u64>>,
     left: usize,
     len: usize,
-    /// Set if the chooser wants to know how long it takes.
-    began: Option<(Way, Instant)>,
 }
 
 impl Inflow {
@@ -53,7 +50,6 @@ impl Inflow {
             confirm: None,
             left: len,
             len,
-            began: None,
         }
     }
 }
@@ -95,11 +91,7 @@ impl State {
         let (part, first) = payload.read::<wire::Part>().ok_or(SHORT_FRAME)?;
         self.expect_no_inflow(from)?;
         let (offset, len) = (part.offset.get() as usize, part.len.get() as usize);
-        let mut inflow = Inflow::new(Destination::Part(id), offset, len);
-        if let Some(op) = self.ops.with_peer(id, from, &[Stage::Fetching]) {
-            inflow.began = op.transfer.way.map(|way| (way, Instant::now()));
-        }
-        self.begin_inflow(from, inflow, first)
+        self.begin_inflow(from, Inflow::new(Destination::Part(id), offset, len), first)
     }
 
     /// Where the next bytes go. `None` if they must be appended or dropped instead.
@@ -124,15 +116,15 @@ impl State {
             }
             Destination::Window {
                 key,
+                is_list,
                 denial: denial @ None,
                 ..
             } => {
-                let open = self.windows.range(
-                    *key,
-                    inflow.offset as u64,
-                    inflow.left as u64,
-                    Access::Write,
-                );
+                let (offset, len) = match is_list {
+                    true => conversation.put_list.locate(inflow.offset),
+                    false => (inflow.offset as u64, inflow.left),
+                };
+                let open = self.windows.range(*key, offset, len as u64, Access::Write);
                 open.map_err(|why| *denial = Some(why)).ok()?
             }
             _ => return None,
@@ -169,7 +161,9 @@ impl State {
         let Some(inflow) = &mut conversation.inflow else {
             return;
         };
-        conversation.heard |= len > 0;
+        if len > 0 {
+            conversation.liveness.heard();
+        }
         inflow.offset = inflow.offset.saturating_add(len);
         inflow.left = inflow.left.saturating_sub(len);
         if let Destination::Message(id) | Destination::Part(id) = inflow.destination
@@ -184,11 +178,6 @@ impl State {
         let Some(inflow) = conversation.inflow.take_if(|inflow| inflow.left == 0) else {
             return;
         };
-        if let Some((way, began)) = inflow.began {
-            conversation
-                .chooser
-                .record(way, inflow.len, began.elapsed());
-        }
         if let Some(theirs) = inflow.confirm {
             let dropped = matches!(inflow.destination, Destination::Nowhere);
             self.say(
@@ -208,6 +197,7 @@ impl State {
                 key,
                 theirs,
                 denial,
+                ..
             } => {
                 self.reply(from, theirs, denial.map_or(Ok(0), Err), Some(key));
             }

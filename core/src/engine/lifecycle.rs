@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tautline_transport::connection::Pulse;
 use tautline_transport::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
 
 use super::conversation::{Conversation, Sizes};
@@ -50,7 +51,7 @@ impl<T: Transport> Engine<T> {
         if let Some(id) = peers.find(address, keep_gone) {
             return Ok(peers.handle(id));
         }
-        if !self.link.reaches(address) {
+        if !peers.paths(address).any(|path| self.link.reaches(&path)) {
             let own = peers.own_address();
             let mut theirs = providers_in(address);
             if own.identity().host != address.identity().host {
@@ -81,7 +82,13 @@ impl<T: Transport> Engine<T> {
         if matches!(entry.standing, Standing::Known) {
             let (address, own) = (entry.address, self.state.peers.own_address());
             self.state.peers.begin(id, self.state.credit_limit);
-            if let Err(loss) = self.link.connect(id, &address, &own) {
+            self.state.attend(id);
+            let path = self
+                .state
+                .peers
+                .paths(&address)
+                .find(|path| self.link.reaches(path));
+            if let Err(loss) = self.link.connect(id, &path.unwrap_or(address), &own) {
                 self.state.lost(id, loss);
             }
         }
@@ -109,7 +116,6 @@ impl<T: Transport> Engine<T> {
                 let route = self.link.route(id);
                 (Sizes::from(&route), route.spec.name)
             };
-            conversation.reopen_gate(id != OWN);
         }
     }
 
@@ -196,11 +202,10 @@ impl<T: Transport> Engine<T> {
         }
         let settled = self.has_settled_messages(id);
         self.link.disconnect(id);
-        self.close_windows_to(id);
         let (state, error) = (&mut self.state, Error::PeerGone(Arc::clone(&why)));
         let doomed = state.ops.pending().filter(|(_, op)| op.peer.id() == id);
         for op in doomed.map(|(op, _)| op.index).collect::<Vec<_>>() {
-            state.ops[op].transfer.in_flight = None;
+            state.ops[op].transfer.in_flight = 0;
             match state.ops[op].stage {
                 Stage::Ending => {
                     state.end(op);
@@ -245,24 +250,13 @@ impl<T: Transport> Engine<T> {
             let Some(with) = state.peers.conversation(id) else {
                 continue;
             };
-            let (awaited, heard) = (
-                std::mem::take(&mut with.awaited),
-                std::mem::take(&mut with.heard),
-            );
-            if heard {
-                (with.silent_since, with.pinged_at) = (None, None);
+            if !std::mem::take(&mut with.awaited) {
+                with.liveness.heard();
             }
-            if !awaited {
-                with.silent_since = None;
-                continue;
-            }
-            let silent = now.saturating_sub(*with.silent_since.get_or_insert(now));
-            // Only time after the question counts, since we may not have been polling before it.
-            let unanswered = with.pinged_at.map(|at| now.saturating_sub(at).min(silent));
-            if unanswered.is_none() && silent >= limit / 4 {
-                with.pinged_at = Some(now);
+            let pulse = with.liveness.check(now, limit / 4, limit);
+            if pulse == Pulse::Probe {
                 state.say(id, wire::PING, 0);
-            } else if unanswered.is_some_and(|time| time >= limit - limit / 4) {
+            } else if pulse == Pulse::Silent {
                 let why = format!(
                     "it has not answered for {limit:?}; if it is only busy, raise Config::unreachable_after"
                 );

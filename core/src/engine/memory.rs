@@ -8,6 +8,9 @@ use tautline_transport::{Access, Exposure, OneSided, PeerId, Remote, Started, Tr
 
 use crate::Buffer;
 
+/// Room for this many pieces stays with an operation's entry.
+const KEPT_PIECES: usize = 64;
+
 /// A run of bytes that outlives its use by the engine.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct View(Landing<'static>);
@@ -54,7 +57,7 @@ pub(super) fn start_one_sided(
     token: u64,
 ) -> Started {
     // SAFETY: an operation with a copy in flight ends only on its report or the peer's disconnect.
-    unsafe { link.one_sided(peer, remote, offset, operation, token) }
+    unsafe { link.one_sided(&peer, remote, offset, operation, token) }
 }
 
 /// What a caller gives an operation.
@@ -84,6 +87,8 @@ pub(super) struct Memory {
     len: usize,
     /// Each piece, with the offset of its end.
     pieces: Vec<(View, usize)>,
+    /// The piece that was asked for last.
+    recent: std::cell::Cell<usize>,
 }
 
 impl Default for Memory {
@@ -92,6 +97,7 @@ impl Default for Memory {
             whole: View::EMPTY,
             len: 0,
             pieces: Vec::new(),
+            recent: Default::default(),
         }
     }
 }
@@ -134,6 +140,26 @@ impl Memory {
         (self.whole, self.len) = (View::EMPTY, 0);
     }
 
+    /// Narrows it to these runs of its bytes, in this order. False if it is in several pieces
+    /// already, or a run lies outside it.
+    pub fn select(&mut self, runs: impl Iterator<Item = (usize, usize)>) -> bool {
+        let (all, mut fit) = (self.unbroken(), self.whole().is_some());
+        let mut views = runs.map_while(|(start, len)| {
+            let run = all.range(start, len);
+            fit &= run.is_some();
+            run.map(View)
+        });
+        self.set_pieces(&mut views);
+        fit
+    }
+
+    /// Gives back the room that a long list of pieces took.
+    pub fn shrink(&mut self) {
+        if self.pieces.capacity() > KEPT_PIECES {
+            self.pieces = Vec::new();
+        }
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.len
@@ -157,9 +183,17 @@ impl Memory {
         if let Some(whole) = self.whole() {
             return whole.0.skip(offset);
         }
-        let piece = self
-            .pieces
-            .get(self.pieces.partition_point(|(_, end)| *end <= offset));
+        let holds = |&index: &usize| {
+            self.pieces
+                .get(index)
+                .is_some_and(|(piece, end)| (end - piece.0.len()..*end).contains(&offset))
+        };
+        let near = [self.recent.get(), self.recent.get() + 1]
+            .into_iter()
+            .find(holds);
+        self.recent
+            .set(near.unwrap_or_else(|| self.pieces.partition_point(|(_, end)| *end <= offset)));
+        let piece = self.pieces.get(self.recent.get());
         piece.map_or(Landing::EMPTY, |(View(piece), end)| {
             piece.skip(piece.len() - (end - offset))
         })
@@ -174,6 +208,7 @@ impl Memory {
         }
     }
 
+    #[cold]
     fn scatter(&self, mut offset: usize, mut bytes: Payload<'_>) {
         while let copied @ 1.. = self.at(offset).copy_from(bytes) {
             offset += copied;

@@ -3,9 +3,9 @@
 use std::ops::{Index, IndexMut, Range};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tautline_transport::{Atomic, Exposure, PeerId, Remote, Width};
+use tautline_transport::{Atomic, Exposure, PeerId, Remote, Started, Width};
 
-use super::chooser::Way;
+use super::extents::Extents;
 use super::memory::{Lent, Memory};
 use crate::message::Class;
 use crate::{Buffer, Completion, Error, Label, Message, Peer};
@@ -41,10 +41,7 @@ impl From<OpId> for u64 {
 pub(crate) enum Task {
     Send,
     Receive,
-    /// With `notify`, it turns into an empty send once the bytes are in place.
-    Put {
-        notify: bool,
-    },
+    Put,
     Get,
     Atomic(Atomic<u64>, Width),
 }
@@ -88,22 +85,38 @@ pub(crate) enum Report {
 pub(super) struct Transfer {
     /// The peer's operation, or the window's key.
     pub theirs: u64,
-    /// Where in the window.
+    /// Where in the window. With `extents`, where the last of them ends.
     pub offset: u64,
+    pub extents: Option<Box<Extents>>,
+    /// Whether a put or a get turns into an empty send once the bytes are in place.
+    pub notifies: bool,
+    pub replies_due: u32,
     pub arrival: u64,
     pub remote: Option<Remote>,
     pub exposure: Option<Exposure>,
-    /// What we have yet to copy one-sidedly, and how much of that a device is working on.
+    /// What we have yet to copy one-sidedly or to request, and how much of it the link was given.
     pub copy: Range<usize>,
-    pub in_flight: Option<usize>,
+    pub started: usize,
+    /// The copies that the link has yet to report, and the first that it turned down.
+    pub in_flight: u32,
+    pub refusal: Option<Started>,
     /// Bytes that have yet to arrive by any means.
     pub missing: usize,
     /// Grows with every step, to tell a slow transfer from a stalled one.
     pub steps: u64,
     /// The link declined it, so it goes by frames.
     pub emulated: bool,
-    /// How the chooser wanted it moved, if it was asked.
-    pub way: Option<Way>,
+    /// The receiver's hint to the sender's link.
+    pub hint: u8,
+}
+
+impl Transfer {
+    /// The memory and the position of the next copy to start, if there is one.
+    pub fn next_copy(&self) -> Option<(Remote, usize)> {
+        let at = self.copy.start + self.started;
+        self.remote
+            .zip((at < self.copy.end && self.refusal.is_none()).then_some(at))
+    }
 }
 
 /// The fields that a short message needs come first, to share two cache lines.
@@ -113,22 +126,21 @@ pub(crate) struct Op {
     generation: u32,
     pub(super) stage: Stage,
     pub(super) report: Report,
-    /// Whether `collect` has more to hand over than a message: a buffer, an error or a value.
-    laden: bool,
     /// The queue that a receive waits in.
     pub(super) class: Class,
     pub(super) peer: Peer,
-    /// The message's whole length, or an atomic's result.
+    /// The message's whole length.
     pub(super) len: usize,
+    /// Its data holds an atomic's result.
     pub(super) label: Label,
     next_free: u32,
     /// Whether its conversation counts it as unflushed.
     pub(super) outgoing: bool,
-    pub(super) context: u64,
+    pub(super) error: Option<Box<Error>>,
     pub(super) memory: Memory,
-    pub(super) task: Task,
     buffer: Buffer,
-    pub(super) error: Option<Error>,
+    pub(super) context: u64,
+    pub(super) task: Task,
     pub(super) transfer: Transfer,
 }
 
@@ -193,7 +205,6 @@ impl Ops {
         };
         self.first_free = op.next_free;
         (op.task, op.stage, op.peer, op.report) = (task, stage, peer, Report::Ticket);
-        op.laden = matches!(lent, Lent::Owned(_)) || matches!(task, Task::Atomic(..));
         op.memory.set(lent, &mut op.buffer);
         let generation = op.generation;
         (OpId { index, generation }, op)
@@ -204,7 +215,6 @@ impl Ops {
         let next_free = table.len() as u32 + 1;
         table.push_mut(Op {
             next_free,
-            laden: false,
             generation,
             stage: Stage::Free,
             report: Report::Ticket,
@@ -236,29 +246,6 @@ impl Ops {
     pub(super) fn get(&mut self, id: OpId) -> Option<&mut Op> {
         let op = self.table.get_mut(id.index as usize)?;
         (op.generation == id.generation && op.stage != Stage::Free).then_some(op)
-    }
-
-    /// A receive that has no message yet, and whose end is to be reported this way.
-    #[inline(always)]
-    pub(super) fn posted(&self, id: OpId, report: Report) -> Option<&Op> {
-        let op = self.table.get(id.index as usize)?;
-        (op.generation == id.generation && op.stage == Stage::Posted && op.report == report)
-            .then_some(op)
-    }
-
-    #[inline(always)]
-    pub(super) fn as_mut_slice(&mut self) -> &mut [Op] {
-        &mut self.table
-    }
-
-    /// Frees a receive that was caught. False if it has a buffer to hand back.
-    #[inline(always)]
-    pub(super) fn free_plain(&mut self, id: OpId) -> bool {
-        let op = self.table.get_mut(id.index as usize);
-        let plain = op.filter(|op| !op.laden);
-        plain
-            .map(|op| op.free(id.index, &mut self.first_free))
-            .is_some()
     }
 
     /// The operation that a peer names, if it is with that peer and at one of these stages.
@@ -297,7 +284,6 @@ impl Ops {
             let mut copy = Vec::with_capacity(op.memory.len());
             op.memory.gather(op.memory.len(), &mut copy);
             op.memory.set(Lent::Owned(copy.into()), &mut op.buffer);
-            op.laden = true;
         }
     }
 
@@ -314,25 +300,32 @@ impl Ops {
         op.map_or(0, |op| op.transfer.steps)
     }
 
-    /// Frees a finished operation that has only a message to report, as most do.
+    /// Frees a finished operation, unless `wanted` turns it down. Its outcome must then be taken.
     #[inline(always)]
-    pub fn collect_plain(&mut self, id: OpId) -> Option<Message> {
+    pub fn release(&mut self, id: OpId, wanted: impl FnOnce(&Op) -> bool) -> Option<&mut Op> {
         let op = self.table.get_mut(id.index as usize)?;
-        let plain = op.generation == id.generation && op.stage == Stage::Done && !op.laden;
-        plain.then(|| op.release(id, &mut self.first_free))
+        (op.generation == id.generation && op.stage == Stage::Done && wanted(op)).then(|| {
+            (op.stage, op.generation) = (Stage::Free, op.generation.wrapping_add(2));
+            op.next_free = std::mem::replace(&mut self.first_free, id.index);
+            op
+        })
     }
 
     /// Frees a finished operation and gives its outcome.
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Completion> {
-        self.get(id).filter(|op| op.stage == Stage::Done)?;
-        let op = &mut self.table[id.index as usize];
-        let (mut message, mut fetched) = (op.release(id, &mut self.first_free), 0);
-        if let Task::Atomic(_, width) = op.task {
-            (message.len, fetched) = (width as usize, op.len as u64);
-        }
+        let op = self.release(id, |_| true)?;
+        let fetched = if matches!(op.task, Task::Atomic(..)) {
+            op.label.data
+        } else {
+            0
+        };
+        let result = op
+            .error
+            .take()
+            .map_or(Ok(op.message()), |error| Err(*error));
         Some(Completion {
-            result: op.error.take().map_or(Ok(message), Err),
+            result,
             buffer: std::mem::take(&mut op.buffer),
             fetched,
         })
@@ -345,21 +338,25 @@ impl Ops {
 }
 
 impl Op {
-    #[inline(always)]
-    fn release(&mut self, id: OpId, first_free: &mut u32) -> Message {
-        self.free(id.index, first_free);
-        self.label.describe(self.peer, self.len)
-    }
-
-    #[inline(always)]
-    fn free(&mut self, index: u32, first_free: &mut u32) {
-        (self.stage, self.generation) = (Stage::Free, self.generation.wrapping_add(2));
-        self.next_free = std::mem::replace(first_free, index);
-    }
-
     pub(super) fn set_error(&mut self, error: Error) {
-        self.error.get_or_insert(error);
-        self.laden = true;
+        self.error.get_or_insert_with(|| Box::new(error));
+    }
+
+    /// Whether its message is all that there is to hand over.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.error.is_none() && matches!(self.buffer, Buffer::Empty)
+    }
+
+    /// As [`Op::is_plain`], for a caller that has no use for an atomic's result.
+    #[inline(always)]
+    pub fn is_plain_success(&self) -> bool {
+        self.is_plain() && !matches!(self.task, Task::Atomic(..))
+    }
+
+    #[inline(always)]
+    pub fn message(&self) -> Message {
+        self.label.describe(self.peer, self.len)
     }
 
     /// How many of the message's bytes the buffer takes.

@@ -3,48 +3,20 @@
 #![forbid(unsafe_code)]
 
 use super::State;
-use super::catching::Caught;
 use super::ops::{OpId, Report, Stage, Task, Transfer};
-use crate::{Completion, Counters, Error, Message};
-
-impl Counters {
-    #[inline(always)]
-    pub(super) fn count_received(&mut self, messages: usize, bytes: usize) {
-        self.messages_received += messages as u64;
-        self.bytes_received += bytes as u64;
-    }
-}
+use crate::{Completion, Error};
 
 impl State {
     /// Ends a receive that needs no clearing up.
     #[inline(always)]
     pub(super) fn received(&mut self, index: u32) {
         let op = &mut self.ops[index];
-        self.counters.count_received(1, op.len);
+        self.counters.messages_received += 1;
+        self.counters.bytes_received += op.len as u64;
         if op.len > op.memory.len() {
             return self.truncated(index);
         }
         self.done(index);
-    }
-
-    /// Frees a receive that was caught and gives its message. One that has a buffer to hand back is
-    /// recorded instead.
-    #[inline(always)]
-    pub fn settle(&mut self, id: OpId, caught: Caught) -> Option<Message> {
-        if self.ops.free_plain(id) {
-            return Some(caught.label.describe(caught.peer, caught.len));
-        }
-        std::hint::cold_path();
-        self.record(id, caught);
-        None
-    }
-
-    /// Ends a receive that was caught, for its owner to collect.
-    #[inline(always)]
-    pub fn record(&mut self, id: OpId, caught: Caught) {
-        let op = &mut self.ops[id.index];
-        (op.peer, op.label, op.len) = (caught.peer, caught.label, caught.len);
-        self.done(id.index);
     }
 
     #[cold]
@@ -105,7 +77,7 @@ impl State {
     pub(super) fn end(&mut self, index: u32) {
         let op = &mut self.ops[index];
         op.stage = Stage::Ending;
-        if op.transfer.in_flight.is_some() {
+        if op.transfer.in_flight > 0 {
             return;
         }
         if op.transfer.exposure.is_some() {
@@ -113,6 +85,7 @@ impl State {
             return self.attend(super::OWN);
         }
         op.transfer = Transfer::default();
+        op.memory.shrink();
         if std::mem::take(&mut op.outgoing)
             && let Some(conversation) = self.peers.conversation(op.peer.id())
         {

@@ -3,12 +3,10 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::time::Instant;
 
 use tautline_hw::shared::Payload;
 use tautline_transport::{Access, Frame, PeerId, Transport};
 
-use super::chooser::Way;
 use super::ops::{OpId, Stage};
 use super::wire::{self, Head};
 use super::{Engine, Pass, State};
@@ -17,11 +15,17 @@ use crate::Denial;
 /// Bytes streamed to one peer before the others, and incoming frames, get a turn.
 const BUDGET: usize = 4 << 20;
 
+/// Pieces shorter than this are joined, up to the second length, since a frame costs more than the copy.
+const MIN_PIECE: usize = 4 << 10;
+const MAX_GATHERED: usize = 64 << 10;
+
 /// Where a stream's bytes come from. It is looked up for each piece.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source {
     Op(OpId),
     Window(u64),
+    /// The first of the conversation's `get_lists`, in this window.
+    List(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -38,11 +42,18 @@ impl State {
     fn next_piece(
         &mut self,
         to: PeerId,
-        flow: &Outflow,
-        limit: usize,
+        source: Source,
+        Range { start, end }: Range<usize>,
     ) -> Result<Payload<'static>, Denial> {
-        let Range { start, end } = flow.range;
-        let rest = match flow.source {
+        let rest = match source {
+            Source::List(key) => {
+                let list = self
+                    .peers
+                    .conversation(to)
+                    .and_then(|with| with.get_lists.front());
+                let (offset, len) = list.ok_or(Denial::Key)?.locate(start);
+                self.windows.range(key, offset, len as u64, Access::Read)?
+            }
             Source::Op(id) => {
                 let op = self.ops.with_peer(
                     id,
@@ -56,11 +67,39 @@ impl State {
                     .range(key, start as u64, (end - start) as u64, Access::Read)?
             }
         };
-        Ok(rest.payload().take(limit.min(end - start)))
+        Ok(rest.payload().take(end - start))
+    }
+
+    /// The next `limit` bytes of a stream at most, from where they lie or joined in `gathered`.
+    fn next_bytes<'a>(
+        &mut self,
+        to: PeerId,
+        flow: &Outflow,
+        limit: usize,
+        gathered: &'a mut Vec<u8>,
+    ) -> Result<Payload<'a>, Denial> {
+        let Range { start, end } = flow.range;
+        let mut piece = self.next_piece(to, flow.source, start..end)?;
+        if piece.len() >= MIN_PIECE.min(limit).min(end - start) {
+            return Ok(piece.take(limit));
+        }
+        let len = limit.min(MAX_GATHERED).min(end - start);
+        gathered.clear();
+        while !piece.is_empty() {
+            piece.take(len - gathered.len()).append_to(gathered);
+            piece = self.next_piece(to, flow.source, start + gathered.len()..start + len)?;
+        }
+        Ok(gathered.as_slice().into())
     }
 
     fn outflow_ended(&mut self, to: PeerId, flow: &Outflow, outcome: Result<u64, Denial>) {
         match flow.source {
+            Source::List(key) => {
+                self.peers
+                    .conversation(to)
+                    .map(|with| with.get_lists.pop_front());
+                self.reply(to, flow.theirs, outcome, Some(key));
+            }
             Source::Window(key) => self.reply(to, flow.theirs, outcome, Some(key)),
             Source::Op(id) if self.ops.with_peer(id, to, &[Stage::Streaming]).is_some() => {
                 self.sent(id)
@@ -94,23 +133,26 @@ impl<T: Transport> Engine<T> {
             } else {
                 sizes.after_head
             };
-            let piece = self.state.next_piece(to, &flow, limit);
+            let mut gathered = std::mem::take(&mut self.gathered);
+            let piece = self.state.next_bytes(to, &flow, limit, &mut gathered);
             let went = match (piece, begun) {
-                (Ok(body), true) => self.emit_piece(to, flow.source, body, pass),
+                (Ok(body), true) => self.emit_piece(to, &flow, body, pass),
                 (Ok(body), false) => self.begin_part(to, &mut flow, body, pass),
                 (Err(_), true) => self.emit(to, Head::EMPTY.frame(wire::CUT, 0), pass),
                 (Err(_), false) => true,
             };
+            let piece = piece.map(Payload::len);
+            self.gathered = gathered;
             let Some(conversation) = self.state.peers.conversation(to).filter(|_| went) else {
                 return;
             };
             if begun {
-                flow.range.start += piece.map_or(0, Payload::len);
+                flow.range.start += piece.unwrap_or(0);
             } else {
                 conversation.asked.pop_front();
                 conversation.own_turn = true;
             }
-            budget = budget.saturating_sub(piece.map_or(0, Payload::len));
+            budget = budget.saturating_sub(piece.unwrap_or(0));
             if let Source::Op(id) = flow.source
                 && let Some(op) = self.state.ops.get(id).filter(|_| piece.is_ok())
             {
@@ -131,39 +173,16 @@ impl<T: Transport> Engine<T> {
     fn emit_piece(
         &mut self,
         to: PeerId,
-        source: Source,
+        flow: &Outflow,
         body: Payload<'_>,
         pass: &mut Pass,
     ) -> bool {
-        let op = match source {
-            Source::Op(id) => self.state.ops.get(id),
-            Source::Window(_) => None,
+        let hint = match flow.source {
+            Source::Op(id) => self.state.ops.get(id).map_or(0, |op| op.transfer.hint),
+            Source::Window(_) | Source::List(_) => 0,
         };
-        let (stage, asked_way) = op.map(|op| (op.stage, op.transfer.way)).unzip();
-        let trial = match self.state.peers.conversation(to) {
-            Some(with)
-                if stage == Some(Stage::Streaming)
-                    && with
-                        .sizes
-                        .cold_piece
-                        .is_some_and(|least| body.len() >= least) =>
-            {
-                Some((with.eager_chooser.choose(body.len()), Instant::now()))
-            }
-            _ => None,
-        };
-        let hint = match trial.map(|(way, _)| way).or(asked_way.flatten()) {
-            Some(Way::ColdFrames) => Frame::PAST_CACHES,
-            _ => 0,
-        };
-        let frame = Head::EMPTY.frame(Frame::STREAM, hint);
-        let went = self.emit(to, Frame { body, ..frame }, pass);
-        if let (true, Some((way, began)), Some(with)) =
-            (went, trial, self.state.peers.conversation(to))
-        {
-            with.eager_chooser.record(way, body.len(), began.elapsed());
-        }
-        went
+        let frame = Head::EMPTY.frame(Frame::STREAM, Frame::stream_word(hint, flow.range.len()));
+        self.emit(to, Frame { body, ..frame }, pass)
     }
 
     fn begin_part(
@@ -174,7 +193,7 @@ impl<T: Transport> Engine<T> {
         pass: &mut Pass,
     ) -> bool {
         let offset = match flow.source {
-            Source::Op(_) => flow.range.start as u64,
+            Source::Op(_) | Source::List(_) => flow.range.start as u64,
             Source::Window(_) => 0,
         };
         let len = flow.range.len();

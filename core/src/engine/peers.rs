@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use tautline_hw::shared::Payload;
 use tautline_transport::{Address, PeerId};
 
 use super::conversation::Conversation;
@@ -17,6 +18,9 @@ pub(crate) const OWN: PeerId = PeerId(0);
 pub(crate) const MAX_PEERS: usize = 1 << 20;
 /// So many peers that are gone keep their entries, and with them the reason.
 const REMEMBERED: usize = 1024;
+
+/// Further addresses that are kept for one peer.
+const MAX_PATHS: usize = 16;
 
 pub(super) const STALE: Error = Error::Invalid(
     "this peer went long ago, or belongs to another endpoint; add its address again",
@@ -41,6 +45,8 @@ pub(super) struct Entry {
     pub messages: u32,
     pub standing: Standing,
     pub address: Address,
+    /// Its addresses for the links that the first has no room for. They come on contact.
+    pub paths: Vec<Address>,
 }
 
 #[derive(Debug)]
@@ -54,12 +60,14 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(address: Address, credit_limit: usize) -> Self {
+    pub(super) fn new(addresses: &[Address], credit_limit: usize) -> Self {
+        let address = addresses[0];
         let own = Entry {
             generation: 0,
             messages: 0,
             standing: Standing::Connected(Conversation::new(credit_limit)),
             address,
+            paths: addresses[1..].into(),
         };
         Self {
             entries: vec![own],
@@ -71,6 +79,40 @@ impl Peers {
 
     pub fn own_address(&self) -> Address {
         self.entries[OWN.index()].address
+    }
+
+    pub(super) fn own_path(&self, number: usize) -> Address {
+        self.entries[OWN.index()].paths[number]
+    }
+
+    /// An address, and the further ones that its endpoint has sent.
+    pub(super) fn paths<'a>(
+        &'a self,
+        address: &'a Address,
+    ) -> impl Iterator<Item = Address> + use<'a> {
+        let entry = self
+            .by_id
+            .get(&address.identity().id)
+            .map(|id| &self.entries[id.index()]);
+        let further = entry
+            .filter(|entry| entry.address == *address)
+            .map(|entry| &entry.paths);
+        std::iter::once(address)
+            .chain(further.into_iter().flatten())
+            .copied()
+    }
+
+    /// `None` if the bytes are no address of that peer's.
+    pub(super) fn add_path(&mut self, id: PeerId, bytes: Payload<'_>) -> Option<()> {
+        let (bytes, _) = bytes.read::<[u8; Address::SIZE]>()?;
+        let entry = self.at(id);
+        let path = Address::from_bytes(&bytes)
+            .ok()
+            .filter(|path| path.identity() == entry.address.identity())?;
+        if entry.paths.len() < MAX_PATHS && !entry.paths.contains(&path) {
+            entry.paths.push(path);
+        }
+        Some(())
     }
 
     pub fn address(&self, peer: Peer) -> Option<Address> {
@@ -163,6 +205,7 @@ impl Peers {
             messages: 0,
             standing: Standing::Known,
             address,
+            paths: self.paths(&address).skip(1).collect(),
         };
         let id = match self.forget_one() {
             Some(id) => {
@@ -195,7 +238,11 @@ impl Peers {
     }
 
     pub(super) fn begin(&mut self, id: PeerId, credit_limit: usize) {
-        self.at(id).standing = Standing::Connected(Conversation::new(credit_limit));
+        let mut conversation = Conversation::new(credit_limit);
+        conversation
+            .control
+            .extend((0..self.at(OWN).paths.len()).map(super::conversation::Control::Path));
+        self.at(id).standing = Standing::Connected(conversation);
         self.connected.push(id);
     }
 

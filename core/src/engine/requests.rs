@@ -11,27 +11,22 @@ use super::conversation::KnownWindow;
 use super::memory::Lent;
 use super::ops::{Op, OpId, Stage, Task};
 use super::outflow::{Source, lead};
-use super::sink::{Offence, SHORT_FRAME};
-use super::wire::{self, Head, MAX_REQUESTS};
+use super::wire::{self, Head, MAX_REQUESTS, Offence, SHORT_FRAME};
 use super::{Engine, Pass, State};
-use crate::{Error, Label, Target};
+use crate::{Error, Label, Piece, Target};
 
 /// Windows of one peer that are remembered. One more starts afresh.
 const MAX_KNOWN_WINDOWS: usize = 4096;
 
 impl State {
-    pub(super) fn request_done(&mut self, id: OpId, value: u64) {
+    pub(super) fn request_done(&mut self, id: OpId) {
         let op = &mut self.ops[id.index];
-        match op.task {
-            Task::Put { notify: true } => {
-                op.memory.clear();
-                op.transfer = Default::default();
-                return self.queue_send(id);
-            }
-            Task::Atomic(..) => op.len = value as usize,
-            _ => {}
+        if !op.transfer.notifies {
+            return self.end(id.index);
         }
-        self.end(id.index);
+        op.memory.clear();
+        op.transfer = Default::default();
+        self.queue_send(id);
     }
 
     pub(super) fn replied(
@@ -48,21 +43,26 @@ impl State {
             .unanswered
             .checked_sub(1)
             .ok_or("a reply to no request")?;
-        let Some(op) = self.ops.with_peer(id, from, &[Stage::Requested]) else {
+        let Some(op) = self
+            .ops
+            .with_peer(id, from, &[Stage::Requested])
+            .filter(|op| op.transfer.replies_due > 0)
+        else {
             return Ok(());
         };
         let streaming = conversation.outflow.as_ref().map(|flow| flow.source);
-        if matches!(streaming, Some(Source::Op(ours)) if ours == id) {
+        op.transfer.replies_due -= 1;
+        if op.transfer.replies_due == 0 && matches!(streaming, Some(Source::Op(ours)) if ours == id)
+        {
             return Err("a reply to a put that it had not seen whole");
         }
         if let Some((info, _)) = rest.read::<wire::WindowInfo>()
-            && let (Some(remote), Some(access)) =
-                (info.reachable.remote(), Access::from_code(info.access))
+            && let Some(access) = Access::from_code(info.access)
         {
             if conversation.windows.len() == MAX_KNOWN_WINDOWS {
                 conversation.windows.clear();
             }
-            let len = info.len.get();
+            let (len, remote) = (info.len.get(), info.reachable.into());
             conversation.windows.insert(
                 op.transfer.theirs,
                 KnownWindow {
@@ -72,9 +72,22 @@ impl State {
                 },
             );
         }
+        op.transfer.steps += 1;
+        let is_all_requested = op.transfer.copy.is_empty();
         match reply.outcome() {
-            Ok(value) => self.request_done(id, value),
-            Err(denial) => self.fail(id.index, Error::Denied(denial)),
+            Ok(value) if is_all_requested && op.transfer.replies_due == 0 => {
+                if let Task::Atomic(..) = op.task {
+                    op.label.data = value;
+                }
+                self.request_done(id);
+            }
+            Ok(_) => {}
+            Err(denial) => {
+                if !is_all_requested {
+                    self.dequeue(id);
+                }
+                self.fail(id.index, Error::Denied(denial));
+            }
         }
         Ok(())
     }
@@ -83,27 +96,45 @@ impl State {
 impl KnownWindow {
     /// Anything doubtful goes by frames, so that the target can say what is wrong with it.
     fn admits(&self, op: &Op) -> bool {
-        let (len, needed) = match op.task {
-            Task::Put { .. } => (op.len, Access::Write),
-            Task::Get => (op.len, Access::Read),
-            Task::Atomic(_, width) if op.transfer.offset.is_multiple_of(width as u64) => {
-                (width as usize, Access::ReadWrite)
+        let needed = match op.task {
+            Task::Put => Access::Write,
+            Task::Get => Access::Read,
+            Task::Atomic(..) if op.transfer.offset.is_multiple_of(op.len as u64) => {
+                Access::ReadWrite
             }
             _ => return false,
         };
-        let end = op.transfer.offset.checked_add(len as u64);
-        len > 0 && self.access.allows(needed) && end.is_some_and(|end| end <= self.len)
+        let after_offset = if op.transfer.extents.is_some() {
+            0
+        } else {
+            op.len as u64
+        };
+        let end = op.transfer.offset.checked_add(after_offset);
+        op.len > 0 && self.access.allows(needed) && end.is_some_and(|end| end <= self.len)
     }
 }
 
 impl<T: Transport> Engine<T> {
-    /// `label` is for the notification of a put.
+    /// Starts a put, a get or an atomic. With `pieces`, it moves only those.
     #[inline]
-    pub fn post_request(&mut self, task: Task, at: Target, label: Label, lent: Lent<'_>) -> OpId {
+    pub fn post_request(
+        &mut self,
+        task: Task,
+        at: Target,
+        notify: Option<Label>,
+        lent: Lent<'_>,
+        pieces: Option<&[Piece]>,
+    ) -> OpId {
         let (id, op) = self.state.ops.begin(task, Stage::Queued, at.peer, lent);
-        (op.label, op.len) = (label, op.memory.len());
+        (op.label, op.transfer.notifies) = (notify.unwrap_or(Label::UNTAGGED), notify.is_some());
         (op.transfer.theirs, op.transfer.offset) = (at.key.into(), at.offset);
-        match self.converse(at.peer) {
+        let selected = pieces.map_or(Ok(()), |pieces| select(op, pieces));
+        op.len = match task {
+            Task::Atomic(_, width) => width as usize,
+            _ => op.memory.len(),
+        };
+        op.transfer.copy = 0..op.len;
+        match selected.and_then(|()| self.converse(at.peer)) {
             Ok(conversation) => {
                 conversation.requests.push_back(id);
                 conversation.unflushed += 1;
@@ -121,65 +152,142 @@ impl<T: Transport> Engine<T> {
             let Some(&id) = conversation.requests.front() else {
                 return;
             };
+            let is_atomic = matches!(self.state.ops[id.index].task, Task::Atomic(..));
+            let is_direct = |earlier| {
+                self.state
+                    .ops
+                    .with_peer(earlier, to, &[Stage::Direct])
+                    .is_some()
+            };
+            if is_atomic && conversation.direct_atomic.is_some_and(is_direct) {
+                return;
+            }
             let op = &mut self.state.ops[id.index];
             // A direct operation would overtake those that are on their way by frames.
             let known = conversation.windows.get(&op.transfer.theirs);
             let known = known.filter(|_| conversation.unanswered == 0 && !op.transfer.emulated);
             if let Some(window) = known.filter(|window| window.admits(op)) {
                 (op.stage, op.transfer.remote) = (Stage::Direct, Some(window.remote));
-                op.transfer.copy = 0..op.len;
                 conversation.requests.pop_front();
                 conversation.copies.push_back(id);
-                continue;
-            }
-            let first = op
-                .memory
-                .at(0)
-                .payload()
-                .take(conversation.sizes.after_head);
-            let body = lead(first, op.len);
-            let streams = matches!(op.task, Task::Put { .. }) && body.len() < op.len;
-            let may_stream = !streams || conversation.may_start_stream();
-            if pass.link_full || conversation.unanswered >= MAX_REQUESTS || !may_stream {
+                conversation.direct_atomic = is_atomic.then_some(id).or(conversation.direct_atomic);
+            } else if pass.link_full
+                || conversation.unanswered >= MAX_REQUESTS
+                || !self.send_request(to, id, pass)
+            {
                 return;
-            }
-            // A short put is a stream that ends at once, and streams do not nest.
-            if matches!(op.task, Task::Put { .. }) && conversation.outflow.is_some() {
-                return;
-            }
-            let (key, offset, len) = (op.transfer.theirs, op.transfer.offset, op.len);
-            let request = wire::Request {
-                key: key.into(),
-                offset: offset.into(),
-                len: (len as u64).into(),
-            };
-            let (kind, head, body) = match op.task {
-                Task::Put { .. } => (wire::PUT, Head::of(&request), body),
-                Task::Get => (wire::GET, Head::of(&request), Payload::EMPTY),
-                Task::Atomic(atomic, width) => {
-                    let request = wire::AtomicRequest::new(key, offset, atomic, width);
-                    (wire::ATOMIC, Head::of(&request), Payload::EMPTY)
-                }
-                Task::Send | Task::Receive => unreachable!("messages never join the requests"),
-            };
-            if !self.emit(
-                to,
-                Frame {
-                    body,
-                    ..head.frame(kind, id.into())
-                },
-                pass,
-            ) {
-                return;
-            }
-            self.state.ops[id.index].stage = Stage::Requested;
-            if let Some(conversation) = self.state.peers.conversation(to) {
-                conversation.requests.pop_front();
-                conversation.unanswered += 1;
-            }
-            if streams {
-                self.start_own_stream(to, id, 0..len);
             }
         }
     }
+
+    /// Sends the first request in line, or the next batch of its pieces. False if it must wait.
+    fn send_request(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+        let Some(conversation) = self.state.peers.conversation(to) else {
+            return false;
+        };
+        let op = &mut self.state.ops[id.index];
+        let (is_put, room) = (op.task == Task::Put, conversation.sizes.after_head);
+        let first = lead(op.memory.at(0).payload().take(room), op.len);
+        let streams = is_put && (first.len() < op.len || op.transfer.extents.is_some());
+        // A short put is a stream that ends at once, and streams do not nest.
+        if (streams && !conversation.may_start_stream())
+            || (is_put && conversation.outflow.is_some())
+        {
+            return false;
+        }
+        let (key, offset, mut range) = (
+            op.transfer.theirs,
+            op.transfer.offset,
+            op.transfer.copy.clone(),
+        );
+        let extents = op.transfer.extents.take();
+        let request = wire::Request {
+            key: key.into(),
+            offset: offset.into(),
+            len: (op.len as u64).into(),
+        };
+        let (kind, head, body) = match (op.task, &extents) {
+            (_, Some(extents)) => {
+                let most = (room / size_of::<wire::Extent>()).min(wire::MAX_EXTENTS);
+                let (batch, end) = extents.batch(range.start, most);
+                range.end = end;
+                let request = wire::ListRequest {
+                    key: key.into(),
+                    position: (range.start as u64).into(),
+                    span: offset.into(),
+                };
+                (
+                    if is_put {
+                        wire::PUT_LIST
+                    } else {
+                        wire::GET_LIST
+                    },
+                    Head::of(&request),
+                    batch.into(),
+                )
+            }
+            (Task::Atomic(atomic, width), _) => (
+                wire::ATOMIC,
+                Head::of(&wire::AtomicRequest::new(key, offset, atomic, width)),
+                Payload::EMPTY,
+            ),
+            _ if is_put => (
+                wire::PUT,
+                Head::of(&request),
+                if streams { Payload::EMPTY } else { first },
+            ),
+            _ => (wire::GET, Head::of(&request), Payload::EMPTY),
+        };
+        let went = self.emit(
+            to,
+            Frame {
+                body,
+                ..head.frame(kind, id.into())
+            },
+            pass,
+        );
+        let op = &mut self.state.ops[id.index];
+        op.transfer.extents = extents;
+        let Some(conversation) = self.state.peers.conversation(to).filter(|_| went) else {
+            return false;
+        };
+        (op.stage, op.transfer.copy.start) = (Stage::Requested, range.end);
+        op.transfer.replies_due += 1;
+        conversation.unanswered += 1;
+        if op.transfer.copy.is_empty() {
+            conversation.requests.pop_front();
+        }
+        if streams {
+            self.start_own_stream(to, id, range);
+        }
+        true
+    }
+}
+
+/// Narrows an operation to some pieces of its buffer and of the window.
+fn select(op: &mut Op, pieces: &[Piece]) -> crate::Result<()> {
+    if pieces.len() > Piece::MAX {
+        return Err(Error::Invalid(
+            "an operation takes 16,777,216 pieces at most; split it",
+        ));
+    }
+    let pieces = pieces.iter().filter(|piece| piece.len > 0);
+    if !op
+        .memory
+        .select(pieces.clone().map(|piece| (piece.local, piece.len)))
+    {
+        return Err(Error::Invalid(
+            "a piece lies outside the buffer, or the buffer is itself in pieces",
+        ));
+    }
+    let (mut extents, mut span) = (Box::<super::extents::Extents>::default(), 0);
+    for piece in pieces {
+        let offset = op.transfer.offset.saturating_add(piece.remote);
+        extents.push(offset, piece.len);
+        span = offset.saturating_add(piece.len as u64).max(span);
+    }
+    if span > 0 {
+        (op.transfer.extents, op.transfer.offset) = (Some(extents), span);
+    }
+    Ok(())
 }

@@ -14,16 +14,6 @@ use super::wire::{self, Head, MESSAGE_COST};
 use super::{Engine, Pass, State};
 use crate::{Error, Label, Level, Peer, Result};
 
-#[inline(always)]
-fn whole_frame<'a>(label: Label, data: &'a [u8; 8], body: Payload<'a>) -> Frame<'a> {
-    Frame {
-        kind: wire::kind(wire::WHOLE, label),
-        word: label.tag,
-        head: if label.has_data() { data } else { &[] },
-        body,
-    }
-}
-
 impl State {
     #[inline(always)]
     fn count_sent(&mut self, len: usize) {
@@ -47,7 +37,6 @@ impl State {
         if let Some(conversation) = self.peers.conversation(op.peer.id()) {
             conversation.unflushed += usize::from(!std::mem::replace(&mut op.outgoing, true));
             conversation.outbox.push_back(id);
-            conversation.gate = 0;
         }
     }
 
@@ -74,31 +63,52 @@ impl State {
 }
 
 impl<T: Transport> Engine<T> {
-    /// The fast path: one frame, straight to the link. False if anything at all is in the way.
+    /// Sends a message in one frame if nothing at all is in the way.
     #[inline(always)]
     pub fn send_at_once(&mut self, to: Peer, label: Label, body: Payload<'_>) -> bool {
-        let Some(conversation) = self.state.peers.talking_to(to) else {
+        let is_next = self
+            .state
+            .peers
+            .talking_to(to)
+            .is_some_and(|with| with.outbox.is_empty());
+        is_next && self.send_whole(to.id(), label, body, self.batching)
+    }
+
+    /// The one way out for a message that fits a frame. False if it does not, or lacks credit or room.
+    #[inline(always)]
+    fn send_whole(&mut self, to: PeerId, label: Label, body: Payload<'_>, more: bool) -> bool {
+        let (len, data) = (body.len(), label.data.to_le_bytes());
+        let conversation = self.state.peers.conversation(to);
+        let Some(conversation) =
+            conversation.filter(|with| with.sends_whole(label, len) && with.affords(len))
+        else {
             return false;
         };
-        let len = body.len();
-        // The last of the credit is the slow path's to give out.
-        if len >= conversation.gate
-            || label.level != Level::Local
-            || conversation.credit < len + MESSAGE_COST + wire::RESERVED_CREDIT
-        {
-            return false;
+        let head = if label.has_data() { &data[..] } else { &[] };
+        let frame = Frame {
+            kind: wire::kind(wire::WHOLE, label),
+            word: label.tag,
+            head,
+            body,
+        };
+        let went = match to {
+            super::OWN => {
+                std::hint::cold_path();
+                self.loopback.push(Frame {
+                    word: std::hint::black_box(frame.word),
+                    ..frame
+                })
+            }
+            _ => self.link.try_send(to, frame, more).is_ok(),
+        };
+        if went {
+            conversation.credit -= len + MESSAGE_COST;
+            self.state.count_sent(len);
+            if to == super::OWN {
+                self.state.attend(to);
+            }
         }
-        let data = label.data.to_le_bytes();
-        if self
-            .link
-            .try_send(to.id(), whole_frame(label, &data, body), self.batching)
-            .is_err()
-        {
-            return false;
-        }
-        conversation.credit -= len + MESSAGE_COST;
-        self.state.count_sent(len);
-        true
+        went
     }
 
     /// The longest message that goes in one frame to a peer, and the longest that goes unasked.
@@ -107,7 +117,7 @@ impl<T: Transport> Engine<T> {
         Ok((sizes.whole, sizes.eager))
     }
 
-    /// Sends one frame if it can, connecting first and allowing for this endpoint itself.
+    /// As [`Engine::send_at_once`], but it connects first, and says what is in the way.
     #[cold]
     pub fn send_or_refuse(&mut self, to: Peer, label: Label, body: Payload<'_>) -> Result<()> {
         let conversation = self.converse(to)?;
@@ -120,25 +130,11 @@ impl<T: Transport> Engine<T> {
                 "try_send cannot wait for the peer; use send or post_send",
             ));
         }
-        if conversation.outbox.is_empty()
-            && conversation.affords(len)
-            && self.emit_whole(to.id(), label, body, &mut Pass::default())
-        {
-            self.serve_now(to.id());
-            self.state.attend(to.id());
+        if self.send_at_once(to, label, body) {
             return Ok(());
         }
         self.state.counters.retries += 1;
         Err(Error::Busy)
-    }
-
-    fn emit_whole(&mut self, to: PeerId, label: Label, body: Payload<'_>, pass: &mut Pass) -> bool {
-        let data = label.data.to_le_bytes();
-        let went = self.emit(to, whole_frame(label, &data, body), pass);
-        if went {
-            self.charge(to, body.len(), body.len());
-        }
-        went
     }
 
     fn charge(&mut self, to: PeerId, len: usize, unasked: usize) {
@@ -182,8 +178,8 @@ impl<T: Transport> Engine<T> {
             let (len, sizes) = (op.len, conversation.sizes);
             let unasked = len <= sizes.eager && op.label.level != Level::Matched;
             let went = if unasked && conversation.affords(len) {
-                match len <= sizes.whole && op.label.level == Level::Local {
-                    true => self.send_whole(to, id, pass),
+                match conversation.sends_whole(op.label, len) {
+                    true => self.send_queued(to, id, pass),
                     false => {
                         conversation.may_start_stream()
                             && self.open_stream(to, id, sizes.after_head, pass)
@@ -223,22 +219,23 @@ impl<T: Transport> Engine<T> {
         shortage == Shortage::Real
     }
 
-    fn send_whole(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+    fn send_queued(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
         let op = &self.state.ops[id.index];
         let (label, len) = (op.label, op.len);
+        let more = len < wire::SMALL;
         let went = if let Some(whole) = op.memory.whole() {
-            self.emit_whole(to, label, whole.landing().payload(), pass)
+            self.send_whole(to, label, whole.landing().payload(), more)
         } else {
             let mut joined = self.state.holding.vector(len);
             op.memory.gather(len, &mut joined);
-            let went = self.emit_whole(to, label, joined.as_slice().into(), pass);
+            let went = self.send_whole(to, label, joined.as_slice().into(), more);
             self.state.holding.recycle(joined);
             went
         };
         if went {
             self.state.sent(id);
         }
-        went
+        pass.note(went)
     }
 
     /// The request to confirm travels ahead of the bytes, so that the answer leaves in the turn that

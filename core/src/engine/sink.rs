@@ -8,14 +8,11 @@ use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 use super::State;
 use super::peers::{OWN, Standing};
 use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
+use crate::engine::wire::{Offence, SHORT_FRAME};
 use crate::{Error, Event};
 
 /// New peers are refused while those that have gone hold this many times one peer's credit.
 const MAX_ORPHANED_LIMITS: usize = 32;
-
-/// What a peer sent that no correct peer would.
-pub(super) type Offence = &'static str;
-pub(super) const SHORT_FRAME: Offence = "a frame that is too short";
 
 impl Sink for State {
     fn admit(&mut self, address: &Address) -> Option<PeerId> {
@@ -40,30 +37,43 @@ impl Sink for State {
         Some(id)
     }
 
-    /// A whole message for the oldest receive is handled here, and all else out of line.
+    /// Every message that has a receive waiting and fits a frame ends here, and all else out of line.
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
-        if self.catch_run(
-            from,
-            std::iter::once(Received {
-                kind,
-                word,
-                payload,
-            }),
-        ) == 0
-        {
+    fn frames<'a>(&mut self, from: PeerId, frames: impl Iterator<Item = Received<'a>>) -> usize {
+        let Some((peer, _)) = self
+            .peers
+            .current(from)
+            .filter(|(_, with)| with.doom.is_none())
+        else {
             std::hint::cold_path();
-            self.any_frame(from, kind, word, payload);
+            return frames.count();
+        };
+        let (mut count, mut cost) = (0, 0);
+        for frame in frames {
+            count += 1;
+            match wire::open_whole(frame) {
+                Some((label, bytes)) if self.deliver(peer, label, bytes) => {
+                    cost += bytes.len() + MESSAGE_COST
+                }
+                _ => {
+                    std::hint::cold_path();
+                    if !self.other_frame(from, frame.kind, frame.word, frame.payload) {
+                        break;
+                    }
+                }
+            }
+            if self.sated {
+                break;
+            }
         }
-    }
-
-    #[inline(never)]
-    fn run<'a>(
-        &mut self,
-        from: PeerId,
-        frames: impl Iterator<Item = Received<'a>> + Clone,
-    ) -> usize {
-        self.catch_run(from, frames)
+        if let Some(conversation) = self.peers.conversation(from) {
+            conversation.liveness.heard();
+            if conversation.owe(cost) {
+                std::hint::cold_path();
+                self.attend(from);
+            }
+        }
+        count
     }
 
     #[inline(always)]
@@ -86,8 +96,6 @@ impl Sink for State {
     fn lost(&mut self, peer: PeerId, loss: Loss) {
         if let Some(conversation) = self.peers.conversation(peer) {
             conversation.doom.get_or_insert(loss);
-            // These close the two fast paths.
-            (conversation.gate, conversation.intake) = (0, 0);
             self.attend(peer);
         }
     }
@@ -98,25 +106,27 @@ impl Sink for State {
 }
 
 impl State {
+    /// False if the frame has cost the peer its connection.
     #[inline(never)]
-    fn any_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+    fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) -> bool {
         self.sated = false;
-        match self.peers.conversation(from) {
-            Some(conversation) if conversation.doom.is_none() => conversation.heard = true,
-            _ => return,
-        }
         let outcome = match kind {
-            _ if kind & wire::FORM == wire::WHOLE => {
-                self.arrived_whole(from, wire::label(kind, word), payload)
-            }
+            _ if kind & wire::FORM == wire::WHOLE => match wire::open_whole(Received {
+                kind,
+                word,
+                payload,
+            }) {
+                Some((label, bytes)) => self.unexpected(from, label, bytes),
+                None => Err(SHORT_FRAME),
+            },
             Frame::STREAM => self.pour(from, payload),
             _ => self
                 .dispatch(from, kind, word, payload)
                 .and_then(|()| self.check_backlog(from)),
         };
-        if let Err(offence) = outcome {
-            self.lost(from, Loss::misbehaved(offence));
-        }
+        outcome
+            .map_err(|offence| self.lost(from, Loss::misbehaved(offence)))
+            .is_ok()
     }
 
     fn dispatch(
@@ -142,6 +152,11 @@ impl State {
             wire::WITHDRAW | wire::RECALL => self.called_off(from, word, kind),
             wire::PUT => self.serve_put(from, word, payload)?,
             wire::GET => self.serve_get(from, word, payload)?,
+            wire::PUT_LIST | wire::GET_LIST => self.serve_list(from, kind, word, payload)?,
+            wire::PATH => self
+                .peers
+                .add_path(from, payload)
+                .ok_or("a path that is not its own")?,
             wire::ATOMIC => self.serve_atomic(from, word, payload)?,
             wire::REPLY => self.replied(from, word.into(), payload)?,
             wire::PING | wire::PONG => self.pinged(from, kind),
@@ -171,7 +186,10 @@ impl State {
         let bound = 4 * self.ops.capacity() + self.credit_limit / MESSAGE_COST + MAX_REQUESTS;
         self.attend(from);
         match self.peers.conversation(from) {
-            Some(with) if with.control.len() + with.asked.len() > bound => {
+            Some(with)
+                if with.control.len() + with.asked.len() > bound
+                    || with.get_lists.len() > MAX_REQUESTS =>
+            {
                 Err("more requests than it may have unanswered")
             }
             _ => Ok(()),

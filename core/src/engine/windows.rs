@@ -9,10 +9,11 @@ use tautline_hw::shared::{Landing, Payload};
 use tautline_transport::{Access, Exposure, PeerId, Transport};
 
 use super::conversation::Control;
+use super::extents::Extents;
 use super::inflow::{Destination, Inflow};
 use super::memory::View;
 use super::outflow::{Outflow, Source};
-use super::sink::{Offence, SHORT_FRAME};
+use super::wire::{Offence, SHORT_FRAME};
 use super::{Engine, OWN, State, wire};
 use crate::{Denial, SharedBuffer};
 
@@ -22,7 +23,8 @@ struct Window {
     access: Access,
     /// Keeps library memory alive.
     _owner: Option<SharedBuffer>,
-    exposures: Vec<(PeerId, Exposure)>,
+    /// One for each link that has opened it, for all of that link's peers.
+    exposures: Vec<Exposure>,
 }
 
 #[derive(Debug, Default)]
@@ -78,6 +80,7 @@ impl State {
         let denial = self.windows.range(key, offset, len, Access::Write).err();
         let destination = Destination::Window {
             key,
+            is_list: false,
             theirs,
             denial,
         };
@@ -113,6 +116,55 @@ impl State {
                 });
             }
             (denied, _) => self.reply(from, theirs, denied.map(|_| 0), None),
+        }
+        Ok(())
+    }
+
+    /// The span is that of the whole operation, so that one which is denied touches nothing.
+    pub(super) fn serve_list(
+        &mut self,
+        from: PeerId,
+        kind: u8,
+        theirs: u64,
+        payload: Payload<'_>,
+    ) -> Result<(), Offence> {
+        let (request, rest) = payload.read::<wire::ListRequest>().ok_or(SHORT_FRAME)?;
+        let (key, position) = (request.key.get(), request.position.get());
+        let list = Extents::read(
+            position,
+            rest.take(wire::MAX_EXTENTS * size_of::<wire::Extent>()),
+        );
+        let list = list.ok_or("a malformed list of pieces")?;
+        let (is_put, range) = (kind == wire::PUT_LIST, position as usize..list.end());
+        let access = if is_put { Access::Write } else { Access::Read };
+        let denial = self.windows.range(key, 0, request.span.get(), access).err();
+        if is_put {
+            self.expect_no_inflow(from)?;
+        }
+        match (self.peers.conversation(from), denial) {
+            (Some(conversation), _) if is_put => {
+                conversation.put_list = list;
+                let destination = Destination::Window {
+                    key,
+                    is_list: true,
+                    theirs,
+                    denial,
+                };
+                self.begin_inflow(
+                    from,
+                    Inflow::new(destination, range.start, range.len()),
+                    Payload::EMPTY,
+                )?;
+            }
+            (Some(conversation), None) => {
+                conversation.get_lists.push_back(list);
+                conversation.asked.push_back(Outflow {
+                    source: Source::List(key),
+                    range,
+                    theirs,
+                });
+            }
+            (_, denial) => self.reply(from, theirs, denial.map_or(Ok(0), Err), None),
         }
         Ok(())
     }
@@ -161,28 +213,24 @@ impl<T: Transport> Engine<T> {
         let Some(mut window) = self.state.windows.0.remove(&key) else {
             return false;
         };
-        for (peer, exposure) in window.exposures.drain(..) {
-            self.link.conceal(peer, exposure);
+        for exposure in window.exposures.drain(..) {
+            self.link.conceal(exposure, false);
         }
         true
-    }
-
-    pub(super) fn close_windows_to(&mut self, peer: PeerId) {
-        for window in self.state.windows.0.values_mut() {
-            for (_, exposure) in window.exposures.extract_if(.., |(to, _)| *to == peer) {
-                self.link.conceal(peer, exposure);
-            }
-        }
     }
 
     /// How a peer that has shown the key can reach the window directly, if the link allows it.
     pub(super) fn describe_window(&mut self, to: PeerId, key: u64) -> Option<wire::WindowInfo> {
         let window = self.state.windows.0.get_mut(&key).filter(|_| to != OWN)?;
-        let remote = match window.exposures.iter().find(|(peer, _)| *peer == to) {
-            Some((_, exposure)) => exposure.remote,
+        let remote = match window
+            .exposures
+            .iter()
+            .find(|exposure| self.link.share(to, exposure))
+        {
+            Some(exposure) => exposure.remote,
             None => {
                 let exposure = window.memory.expose(&mut self.link, to, window.access)?;
-                window.exposures.push_mut((to, exposure)).1.remote
+                window.exposures.push_mut(exposure).remote
             }
         };
         Some(wire::WindowInfo {

@@ -2,7 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_transport::{Atomic, Frame, Medium, Remote, Width};
+use tautline_hw::shared::Payload;
+use tautline_transport::{Atomic, Frame, Received, Remote, Width};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -20,6 +21,9 @@ pub(super) const RESERVED_CREDIT: usize = 128 << 10;
 pub(super) const MAX_EAGER: usize = 256 << 10;
 /// Requests that may await their replies from one peer.
 pub(super) const MAX_REQUESTS: usize = 256;
+
+/// Extents that one request may have.
+pub(super) const MAX_EXTENTS: usize = 1024;
 
 /// The frames that begin a message. Their `word` is the tag, and the low bits hold the label.
 pub(super) const WHOLE: u8 = 0x10;
@@ -56,6 +60,12 @@ pub(super) const GET: u8 = 0x8c;
 pub(super) const ATOMIC: u8 = 0x8d;
 /// [`Reply`], then perhaps a [`WindowInfo`].
 pub(super) const REPLY: u8 = 0x8e;
+/// As `PUT` and `GET`, for several runs: [`ListRequest`], then an [`Extent`] for each. A put's bytes
+/// follow as a stream.
+pub(super) const PUT_LIST: u8 = 0x91;
+pub(super) const GET_LIST: u8 = 0x92;
+/// An address of the sender's with a link that its first had no room for.
+pub(super) const PATH: u8 = 0x93;
 pub(super) const PING: u8 = 0x8f;
 pub(super) const PONG: u8 = 0x90;
 
@@ -71,6 +81,20 @@ pub(super) fn label(kind: u8, tag: u64) -> Label {
         marks: kind & !FORM,
         ..Label::tag(tag)
     }
+}
+
+/// The label and the bytes of a frame that is a whole message.
+#[inline(always)]
+pub(super) fn open_whole(frame: Received<'_>) -> Option<(Label, Payload<'_>)> {
+    let mut label = label(frame.kind, frame.word);
+    if frame.kind & FORM != WHOLE {
+        return None;
+    } else if !label.has_data() {
+        return Some((label, frame.payload));
+    }
+    let (data, bytes) = frame.payload.read()?;
+    label.data = u64::from_le_bytes(data);
+    Some((label, bytes))
 }
 
 /// A frame's head, assembled from the structures below.
@@ -120,13 +144,15 @@ macro_rules! layouts {
 layouts! {
     Opening { len: U64, data: U64, confirm: U64 }
     Announcement { len: U64, data: U64, op: U64 }
-    Grant { op: U64, offset: U64, len: U64, past_caches: u8 }
+    Grant { op: U64, offset: U64, len: U64, hint: u8 }
+    ListRequest { key: U64, position: U64, span: U64 }
+    Extent { offset: U64, end: U64 }
     Part { offset: U64, len: U64 }
     Request { key: U64, offset: U64, len: U64 }
     AtomicRequest { key: U64, offset: U64, operand: U64, new: U64, code: u8, width: u8 }
     Reply { value: U64, denial: u8 }
     WindowInfo { len: U64, access: u8, reachable: Reachable }
-    Reachable { key: U64, address: U64, region: U32, medium: u8 }
+    Reachable { key: U64, address: U64, extra: [U64; 2], index: U32 }
 }
 
 impl From<Remote> for Reachable {
@@ -134,20 +160,20 @@ impl From<Remote> for Reachable {
         Self {
             key: remote.key.into(),
             address: remote.address.into(),
-            region: remote.region.into(),
-            medium: remote.medium as u8,
+            extra: remote.extra.map(U64::new),
+            index: remote.index.into(),
         }
     }
 }
 
-impl Reachable {
-    pub fn remote(self) -> Option<Remote> {
-        Some(Remote {
-            medium: Medium::from_code(self.medium)?,
-            region: self.region.get(),
-            key: self.key.get(),
-            address: self.address.get(),
-        })
+impl From<Reachable> for Remote {
+    fn from(wire: Reachable) -> Self {
+        Self {
+            index: wire.index.get(),
+            key: wire.key.get(),
+            address: wire.address.get(),
+            extra: wire.extra.map(U64::get),
+        }
     }
 }
 
@@ -224,3 +250,8 @@ impl Reply {
         }
     }
 }
+
+/// What a peer sent that no correct peer would.
+pub(super) type Offence = &'static str;
+
+pub(super) const SHORT_FRAME: Offence = "a frame that is too short";

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 
 use super::list::Chains;
-use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
+use super::{Envelope, Pattern, SHORT, Shape};
 use crate::line::Line;
 use crate::message::Class;
 
@@ -18,7 +18,7 @@ struct Hashed {
 
 /// A receive in the line of its class.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Waiting {
+struct Waiting {
     tag: u64,
     compared: u64,
     source: u32,
@@ -27,15 +27,6 @@ pub(crate) struct Waiting {
 
 impl Waiting {
     #[inline(always)]
-    pub fn has_tag(&self, tag: u64) -> bool {
-        tag & self.compared == self.tag
-    }
-
-    #[inline(always)]
-    pub fn admits(&self, source: u32) -> bool {
-        self.source == ANY_SOURCE || self.source == source
-    }
-
     fn pattern(&self, class: Class) -> Pattern {
         let Self {
             tag,
@@ -110,31 +101,26 @@ impl Queue {
         self.fresh.has_room()
     }
 
-    /// Every receive, oldest first, or none if that would take a search.
+    /// Removes and returns the oldest receive that matches.
     #[inline(always)]
-    pub fn in_line(&self) -> &[Waiting] {
-        match self.shapes.is_empty() {
-            true => self.fresh.as_slice(),
-            false => &[],
+    pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
+        match self.fresh.front() {
+            Some(oldest)
+                if self.shapes.is_empty() && oldest.pattern(envelope.class).matches(envelope) =>
+            {
+                self.fresh.advance(1);
+                Some(oldest.id)
+            }
+            _ => self.search(envelope),
         }
     }
 
-    /// Removes the first `count` that `in_line` gave.
-    #[inline(always)]
-    pub fn advance(&mut self, count: usize) {
-        self.fresh.advance(count);
-    }
-
-    /// Removes all that `in_line` gave.
-    #[inline(always)]
-    pub fn clear(&mut self) {
-        self.fresh.clear();
-    }
-
-    fn take(&mut self, envelope: Envelope) -> Option<u32> {
+    #[cold]
+    #[inline(never)]
+    fn search(&mut self, envelope: Envelope) -> Option<u32> {
         if self.shapes.is_empty() {
             let mut oldest = self.fresh.as_slice().iter().take(SHORT);
-            match oldest.position(|one| one.has_tag(envelope.tag) && one.admits(envelope.source)) {
+            match oldest.position(|one| one.pattern(envelope.class).matches(envelope)) {
                 Some(at) => return Some(self.fresh.remove(at).id),
                 None if self.fresh.as_slice().len() <= SHORT => return None,
                 None => {}

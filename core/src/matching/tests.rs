@@ -94,10 +94,7 @@ proptest! {
                     let at = receives.iter().position(|(_, filter)| naive_match(filter, from, &label));
                     let expected = at.map(|at| receives.remove(at).0);
                     let envelope = Envelope::new(from, label);
-                    let queue = posted.of(label.class());
-                    let first = queue.in_line().first().filter(|first| first.has_tag(label.tag) && first.admits(from));
-                    let next = first.map(|first| first.id).inspect(|_| queue.advance(1));
-                    prop_assert_eq!(next.or_else(|| posted.take(envelope)), expected);
+                    prop_assert_eq!(posted.take(envelope), expected);
                     if let Some(id) = expected {
                         ids.remove(id as usize);
                     } else {

@@ -1,22 +1,10 @@
 //! What this build can offer, known at compile time.
 
-use tautline_providers::COMPILED;
 use tautline_transport::{PROVIDERS, Profile, Spec};
 
 /// Whether this build has the driver of a built-in spec.
 pub const fn is_compiled(spec: &Spec) -> bool {
-    #[cfg(feature = "ofi")]
-    if tautline_providers::bridge::serves(spec) {
-        return true;
-    }
-    let mut names = COMPILED;
-    while let [name, rest @ ..] = names {
-        if name.eq_ignore_ascii_case(spec.name) {
-            return true;
-        }
-        names = rest;
-    }
-    false
+    tautline_transport::is_compiled::<tautline_providers::Builtin>(spec)
 }
 
 /// Whether some provider in this build meets the profile. See [`assert_profile!`](crate::assert_profile).

@@ -160,15 +160,14 @@ impl Report {
         }
     }
 
-    /// Records that the endpoint could not keep its fallback after all.
-    pub(crate) fn drop_fallback(&mut self, reason: &str) {
-        self.fallback = None;
+    /// Notes that the fallback's entry is left out of the address.
+    pub(crate) fn crowd_out_fallback(&mut self) {
         for candidate in self
             .candidates
             .iter_mut()
             .filter(|c| c.verdict == Verdict::Fallback)
         {
-            (candidate.verdict, candidate.reason) = (Verdict::Usable, reason.into());
+            candidate.reason += "; the address has no room for it, so peers learn of it on contact";
         }
     }
 

@@ -165,6 +165,13 @@ impl<'a> Landing<'a> {
         len
     }
 
+    /// Sets every byte to zero.
+    pub fn clear(mut self) {
+        while let len @ 1.. = self.copy_from((&[0; 4096][..]).into()) {
+            self = self.skip(len);
+        }
+    }
+
     /// As [`Landing::copy_from`], for a reader that shares no cache with this processor.
     pub fn copy_past_caches(self, from: Payload<'_>) -> usize {
         let len = self.len.min(from.len);

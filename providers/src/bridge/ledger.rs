@@ -4,14 +4,13 @@
 //! refuses a later one. So no memory is ever opened for writing, and a reader checks here, after
 //! its read, that the region was open all along.
 
-use slab::Slab;
 use tautline_hw::shared::{Landing, Mapping};
 use tautline_libfabric::FI_REMOTE_READ;
-use tautline_transport::{Atomic, Exposure, Medium, OpenError, Remote, Width};
+use tautline_transport::memory::Table;
+use tautline_transport::{Atomic, Exposure, OpenError, Remote, Width};
 
 use super::domain::{Domain, Region};
 use super::port::Port;
-use super::wire::LedgerKey;
 
 /// A region's number is its line, with a serial number above that.
 const LINES: u32 = 512;
@@ -23,7 +22,7 @@ pub(super) fn line_of(region: u32) -> usize {
 }
 
 pub(super) struct Ledger {
-    open: Slab<Region>,
+    open: Table<(), Region>,
     region: Region,
     lines: Mapping,
     serial: u32,
@@ -37,19 +36,12 @@ impl Ledger {
     pub unsafe fn new(domain: &Domain, port: &Port) -> Result<Self, OpenError> {
         let lines = super::mail::map(LINES as usize * LINE_SIZE)?;
         Ok(Self {
-            open: Slab::new(),
+            open: Table::new(LINES as usize),
             // SAFETY: the region drops before the lines.
             region: unsafe { domain.register(&port.endpoint, lines.view(), FI_REMOTE_READ) }?,
             lines,
             serial: 0,
         })
-    }
-
-    pub fn key(&self) -> LedgerKey {
-        LedgerKey {
-            base: self.region.base.into(),
-            key: self.region.key.into(),
-        }
     }
 
     /// # Safety
@@ -61,8 +53,7 @@ impl Ledger {
         port: &Port,
         memory: Landing<'_>,
     ) -> Option<Exposure> {
-        let line = u32::try_from(self.open.vacant_key()).ok();
-        let line = line.filter(|line| *line < LINES)?;
+        let line = self.open.vacancy()? as u32;
         // SAFETY: the caller's promise.
         let region = unsafe { domain.register(&port.endpoint, memory, FI_REMOTE_READ) };
         let region = region
@@ -70,19 +61,18 @@ impl Ledger {
             .ok()?;
         self.serial = self.serial % (u32::MAX / LINES) + 1;
         let remote = Remote {
-            medium: Medium::Device,
-            region: self.serial * LINES + line,
+            index: self.serial * LINES + line,
             key: region.key,
             address: region.base,
+            extra: [self.region.base, self.region.key],
         };
-        self.write(remote.region, remote.region.into());
-        let handle = self.open.insert(region) as u64;
-        Some(Exposure { handle, remote })
+        self.write(remote.index, remote.index.into());
+        Some(self.open.expose(region, remote))
     }
 
-    pub fn close(&mut self, exposure: Exposure) {
-        self.write(exposure.remote.region, 0);
-        self.open.try_remove(exposure.handle as usize);
+    pub fn close(&mut self, exposure: &Exposure) {
+        self.write(exposure.remote.index, 0);
+        self.open.conceal(exposure);
     }
 
     fn write(&self, region: u32, value: u64) {

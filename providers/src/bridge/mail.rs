@@ -7,19 +7,22 @@ use foldhash::HashMap;
 use slab::Slab;
 use tautline_hw::shared::{Landing, Mapping, Payload};
 use tautline_libfabric::*;
-use tautline_transport::{Frame, OpenError};
-use zerocopy::IntoBytes;
+use tautline_transport::datagram::{HEADER, Header};
+use tautline_transport::{Identity, OpenError};
 
 use super::domain::{Domain, Local};
 use super::port::{Completion, Port, Post};
-use super::sequence::WINDOW;
-use super::wire::{Header, class};
 
 const RECEIVES: usize = 64;
+/// The most sends that one peer has under way.
+const WINDOW: usize = 64;
 /// Past this many sends, only a peer with none under way gets another. So peers that have
 /// stopped, or whose sends a provider never completes, cannot hold up the rest.
-const SHARED_SENDS: usize = 4 * WINDOW as usize;
+const SHARED_SENDS: usize = 4 * WINDOW;
 const MAX_BUFFERS: usize = 1 << 16;
+
+/// What a packet takes in a socket beside its body: our header, the provider's, and its receipt.
+const PACKET_COST: usize = 128;
 /// Removing an address cuts the provider's connection to it, which a goodbye may still be on.
 const KEEP_ADDRESS: Duration = Duration::from_secs(2);
 
@@ -32,16 +35,24 @@ struct Entry {
     address: fi_addr_t,
     users: usize,
     sends: usize,
-    /// How many of those sends are the engine's frames.
-    frames: usize,
+    /// What has been sent since none was under way, as `max_burst` counts it.
+    burst: usize,
     unused_since: Option<Duration>,
+}
+
+/// A packet, without its body.
+#[derive(Clone, Copy)]
+pub(super) struct Sent {
+    pub to: Destination,
+    pub identity: Identity,
+    pub header: Header,
 }
 
 struct Buffer {
     local: Local,
     memory: Mapping,
     /// The send that is under way.
-    sending: Option<(Destination, Header)>,
+    sending: Option<Sent>,
 }
 
 /// What a completion meant.
@@ -51,11 +62,7 @@ pub(super) enum Outcome {
         buffer: usize,
         len: usize,
     },
-    /// A send of this session failed.
-    Failed {
-        session: u64,
-        error: c_int,
-    },
+    Failed(Sent, c_int),
     Nothing,
 }
 
@@ -68,6 +75,8 @@ pub(super) struct Mail {
     unposted: Vec<usize>,
     free: Vec<usize>,
     buffer_size: usize,
+    /// Unless it is 0, a peer is sent about this many bytes and then nothing until it has read them.
+    max_burst: usize,
     sends: usize,
     entries: Slab<Entry>,
     by_name: HashMap<Vec<u8>, Destination>,
@@ -87,7 +96,12 @@ impl Mail {
     ///
     /// `port` must belong to `domain`, which every later call must pass, and which must outlive
     /// the result.
-    pub unsafe fn new(domain: &Domain, port: Port, max_frame: usize) -> Result<Self, OpenError> {
+    pub unsafe fn new(
+        domain: &Domain,
+        port: Port,
+        max_frame: usize,
+        max_burst: usize,
+    ) -> Result<Self, OpenError> {
         let mut mail = Self {
             port,
             buffers: Vec::new(),
@@ -95,7 +109,8 @@ impl Mail {
             receives: RECEIVES.min(domain.max_receives.max(1)),
             unposted: Vec::new(),
             free: Vec::new(),
-            buffer_size: size_of::<Header>() + max_frame,
+            buffer_size: HEADER + max_frame,
+            max_burst,
             sends: 0,
             entries: Slab::new(),
             by_name: HashMap::default(),
@@ -147,12 +162,18 @@ impl Mail {
     pub fn send(
         &mut self,
         domain: &Domain,
-        to: Destination,
-        header: Header,
-        frame: Frame<'_>,
+        sent: Sent,
+        body: Payload<'_>,
+        is_tested: bool,
     ) -> Result<(), c_int> {
-        let under_way = self.entries[to.0].sends;
-        if under_way > WINDOW.into() || (under_way > 0 && self.sends >= SHARED_SENDS) {
+        let Entry {
+            sends: under_way,
+            burst,
+            ..
+        } = self.entries[sent.to.0];
+        let burst = body.len() + PACKET_COST + if under_way > 0 { burst } else { 0 };
+        let is_full = self.sends >= SHARED_SENDS || (1..burst).contains(&self.max_burst);
+        if under_way > WINDOW || (under_way > 0 && is_full) {
             return Err(FI_EAGAIN);
         }
         let index = match self.free.pop() {
@@ -163,25 +184,24 @@ impl Mail {
                 .map_err(|_| if under_way > 0 { FI_EAGAIN } else { FI_ENOMEM })?,
         };
         let bytes: Landing<'_> = self.buffers[index].memory.view();
-        let len = bytes.copy_from(header.as_bytes().into());
-        frame.copy_to(bytes.skip(len));
+        let len = bytes.copy_from(sent.header[..].into()) + bytes.skip(HEADER).copy_from(body);
         let post = Post {
-            bytes: bytes.take(len + frame.payload_len()).payload(),
+            bytes: bytes.take(len).payload(),
             local: &self.buffers[index].local,
             context: self.context(index),
         };
-        // A ping is there to fail if the peer is gone, so the provider must follow it through.
-        let level = match header.class {
-            class::PING => FI_TRANSMIT_COMPLETE,
-            _ => FI_INJECT_COMPLETE,
+        let level = if is_tested || self.max_burst > 0 {
+            FI_TRANSMIT_COMPLETE
+        } else {
+            FI_INJECT_COMPLETE
         };
-        let entry = &mut self.entries[to.0];
+        let entry = &mut self.entries[sent.to.0];
         // SAFETY: the buffer stays off the free list, and the address in the vector, until the
         // completion; the buffer outlives the port.
         let result = unsafe { self.port.send(post, entry.address, level) };
         if result.is_ok() {
-            self.buffers[index].sending = Some((to, header));
-            entry.frames += usize::from(header.class == class::FRAME);
+            self.buffers[index].sending = Some(sent);
+            entry.burst = burst;
             entry.sends += 1;
             self.sends += usize::from(entry.users > 0);
         } else {
@@ -190,15 +210,9 @@ impl Mail {
         result
     }
 
-    /// How many sends to a peer have yet to complete.
-    #[inline]
-    pub fn under_way(&self, to: Destination) -> usize {
-        self.entries[to.0].sends
-    }
-
-    #[inline]
-    pub fn has_frames_for(&self, to: Destination) -> bool {
-        self.entries[to.0].frames > 0
+    /// Whether any send has yet to complete.
+    pub fn is_sending(&self) -> bool {
+        self.free.len() + self.receives < self.buffers.len()
     }
 
     /// Drives the provider, and adds some of what has completed to `found`.
@@ -220,20 +234,16 @@ impl Mail {
             return Outcome::Received { buffer, len };
         }
         let sent = self.buffers.get_mut(buffer);
-        let Some((to, header)) = sent.and_then(|buffer| buffer.sending.take()) else {
+        let Some(sent) = sent.and_then(|buffer| buffer.sending.take()) else {
             return Outcome::Nothing;
         };
         self.free.push(buffer);
-        let entry = &mut self.entries[to.0];
+        let entry = &mut self.entries[sent.to.0];
         entry.sends -= 1;
-        entry.frames -= usize::from(header.class == class::FRAME);
         self.sends -= usize::from(entry.users > 0);
         match completion.outcome {
             Ok(_) => Outcome::Nothing,
-            Err(error) => Outcome::Failed {
-                session: header.session.get(),
-                error,
-            },
+            Err(error) => Outcome::Failed(sent, error),
         }
     }
 
@@ -258,7 +268,7 @@ impl Mail {
                 address: self.port.insert(name)?,
                 users: 0,
                 sends: 0,
-                frames: 0,
+                burst: 0,
                 unused_since: None,
             }));
             self.by_name.insert(name.to_vec(), destination);

@@ -3,28 +3,55 @@
 use tautline_libfabric::{
     FI_MSG, FI_OPT_EFA_EMULATED_READ, FI_READ, FI_RECV, FI_REMOTE_READ, FI_RMA, FI_SEND,
 };
-use tautline_transport::{Address, Caps, Driver, Frame, OpenError, Route, Setup};
+use tautline_transport::datagram::{HEADER, MIN_BODY};
+use tautline_transport::{Address, Caps, Driver, OpenError, PROVIDERS, Route, Setup};
 
 use super::beacon::Beacon;
 use super::domain::Domain;
 use super::ledger::Ledger;
 use super::library::Library;
+use super::link::{Libfabric, is_over_ip};
 use super::mail::Mail;
 use super::offer::Offer;
-use super::peers::Peers;
 use super::port::Port;
 use super::reader::Reader;
 use super::signals::keeping_signal_handlers;
-use super::wire::Header;
-use super::{Bridge, NAPS, is_over_ip};
 
 const MESSAGES: u64 = FI_MSG | FI_SEND | FI_RECV;
 const READS: u64 = FI_RMA | FI_READ | FI_REMOTE_READ;
 
-impl Driver for Bridge {
+/// It is not taken from the spec, since safe code can make one that names any file.
+const LIBRARY: &str = "libfabric.so.1";
+
+/// Says which of libfabric's providers may read by RMA.
+///
+/// # Safety
+///
+/// A provider that answers a read by copying in user space may do so after the memory has been
+/// freed. `allows` must be false for those.
+pub unsafe trait SafeReads {
+    /// Whether the provider that libfabric knows by this name may.
+    fn allows(provider: &str) -> bool;
+}
+
+/// The providers whose built-in specs have a `max_copy`. No other spec can turn RMA on.
+#[derive(Debug)]
+pub struct KnownProviders;
+
+// SAFETY: a NIC answers the reads of those.
+unsafe impl SafeReads for KnownProviders {
+    fn allows(provider: &str) -> bool {
+        let builtin = PROVIDERS
+            .iter()
+            .find(|spec| spec.name == provider && spec.select.library == Some(LIBRARY));
+        builtin.is_some_and(|spec| spec.limit("max_copy") > Some(0))
+    }
+}
+
+impl<R: SafeReads> Driver for Libfabric<R> {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
         keeping_signal_handlers(|| {
-            let library = Library::get(setup.spec.select.library.unwrap_or("libfabric.so.1"))?;
+            let library = Library::get(LIBRARY)?;
             if !is_over_ip(setup.spec) {
                 return Self::open_at(library, setup, None);
             }
@@ -40,13 +67,13 @@ impl Driver for Bridge {
         self.name.clone()
     }
 
-    fn lacks(&self) -> Option<Caps> {
-        let is_missing = self.peers.setup.sleeps && self.mail.port.wait_fd().is_none();
-        is_missing.then_some(Caps::WAIT_FD)
+    fn lacks(&self) -> Caps {
+        let is_missing = self.setup.sleeps && self.mail.port.wait_fd().is_none();
+        Caps::from_iter(is_missing.then_some(Caps::WAIT_FD))
     }
 }
 
-impl Bridge {
+impl<R: SafeReads> Libfabric<R> {
     fn open_at(
         library: &'static Library,
         setup: &Setup,
@@ -62,14 +89,14 @@ impl Bridge {
             at.set_port(0);
             at
         });
-        let for_reader = (limit("max_copy")? > 0)
+        let for_reader = (limit("max_copy")? > 0 && R::allows(spec.name))
             .then(|| Offer::find(library, setup, MESSAGES | READS, reader_at).ok())
             .flatten();
         let caps = MESSAGES | for_reader.as_ref().map_or(0, |_| READS);
         let domain = Domain::open(Offer::find(library, setup, caps, at)?)?;
-        let room = domain.max_message.saturating_sub(size_of::<Header>());
+        let room = domain.max_message.saturating_sub(HEADER);
         let max_frame = limit("max_frame")?.min(room);
-        if max_frame < Frame::MIN_CAPACITY {
+        if max_frame < MIN_BODY {
             return Err(OpenError(format!("its messages hold only {room} bytes")));
         }
 
@@ -77,7 +104,12 @@ impl Bridge {
         // SAFETY: all of these belong to this domain, which is declared, and so dropped, last.
         let (mail, rma) = unsafe {
             let port = Port::open(&domain, domain.offer.info, wants_fd)?;
-            let mail = Mail::new(&domain, port, max_frame)?;
+            let mail = Mail::new(
+                &domain,
+                port,
+                max_frame,
+                spec.limit("max_burst").unwrap_or(0),
+            )?;
             // An emulated read is a copy by this process, which could outlast the memory.
             let is_native = spec.name != "efa" || mail.port.denies(FI_OPT_EFA_EMULATED_READ);
             let rma = match for_reader.filter(|_| is_native && domain.caps & READS == READS) {
@@ -88,17 +120,14 @@ impl Bridge {
         };
 
         let name = mail.port.name(&domain)?;
-        let own = Address::new(setup.identity).with_link(spec.wire_id, &name);
-        let own = own.filter(|_| name.len() <= Address::MAX_LOCATOR);
-        let own = own.ok_or_else(|| {
+        if name.len() > Address::MAX_LOCATOR {
             let (len, most) = (name.len(), Address::MAX_LOCATOR);
-            OpenError(format!(
+            return Err(OpenError(format!(
                 "its address takes {len} bytes, and ours holds {most}"
-            ))
-        })?;
+            )));
+        }
         let beacon = Beacon::light(setup.identity);
         let beacon = beacon.map_err(|error| OpenError::os("binding a Unix socket", error))?;
-        let ledger = rma.as_ref().map(|(_, ledger)| ledger.key());
         let route = Route {
             spec,
             device: setup.device.name.clone(),
@@ -109,16 +138,15 @@ impl Bridge {
             max_copy: limit("max_copy")?.min(domain.max_message),
         };
         Ok(Self {
-            peers: Peers::new(setup, beacon, own, ledger.unwrap_or_default()),
             rma,
             mail,
             domain,
-            completions: Vec::new(),
+            beacon,
             route,
             name,
-            is_unflushed: false,
-            nap: NAPS[0],
-            last_watch: None,
+            setup: setup.clone(),
+            chores: Default::default(),
+            reads: Default::default(),
         })
     }
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tautline_hw::shared::{Landing, Mapping};
 use tautline_libfabric::{FI_EAGAIN, FI_READ, fi_addr_t, fi_context2};
-use tautline_transport::{OpenError, PeerId, Remote, Sink, Started};
+use tautline_transport::datagram::Arrivals;
+use tautline_transport::{OpenError, Remote, Started};
 use zerocopy::little_endian::U64;
 
 use super::domain::{Domain, Local};
@@ -17,7 +18,6 @@ use super::ledger::{LINE_SIZE, line_of};
 use super::offer::Offer;
 use super::port::{Completion, Port, Post};
 use super::signals::keeping_signal_handlers;
-use super::wire::LedgerKey;
 
 const MAX_READS: usize = 16;
 /// Each read has a context, and room for a line of the peer's ledger.
@@ -27,9 +27,9 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the engine asked for.
 pub(super) struct Request {
-    pub peer: PeerId,
+    /// The id in the peer's address.
+    pub peer: u64,
     pub name: Vec<u8>,
-    pub ledger: LedgerKey,
     pub remote: Remote,
     pub offset: u64,
     pub into: Landing<'static>,
@@ -51,7 +51,7 @@ pub(super) struct Reader {
     port: Option<Port>,
     offer: Offer,
     scratch: Mapping,
-    addresses: HashMap<PeerId, fi_addr_t>,
+    addresses: HashMap<u64, fi_addr_t>,
     completions: Vec<Completion>,
     pending: usize,
     is_broken: bool,
@@ -100,7 +100,7 @@ impl Reader {
         Started::Pending
     }
 
-    pub fn poll(&mut self, domain: &Domain, sink: &mut impl Sink) -> bool {
+    pub fn poll<P>(&mut self, domain: &Domain, sink: &mut impl Arrivals<P>) -> bool {
         for index in 0..MAX_READS {
             if self.post(domain, index).is_none() {
                 self.finish(index, Started::Unsupported, sink);
@@ -117,7 +117,7 @@ impl Reader {
             };
             read.posted = None;
             let line = line(&self.scratch, index).payload().read::<U64>();
-            let is_open = line.is_some_and(|(line, _)| line == read.request.remote.region as u64);
+            let is_open = line.is_some_and(|(line, _)| line == read.request.remote.index as u64);
             match outcome {
                 Err(_) => self.finish(index, Started::Unsupported, sink),
                 Ok(_) if !read.is_confirming => read.is_confirming = true,
@@ -146,9 +146,9 @@ impl Reader {
         let from = known.or_else(|| port.insert(&request.name))?;
         self.addresses.insert(request.peer, from);
         let (bytes, base, offset, key) = if read.is_confirming {
-            let LedgerKey { base, key } = request.ledger;
-            let offset = line_of(request.remote.region) as u64;
-            (line(&self.scratch, index), base.get(), offset, key.get())
+            let [base, key] = request.remote.extra;
+            let offset = line_of(request.remote.index) as u64;
+            (line(&self.scratch, index), base, offset, key)
         } else {
             let Remote { address, key, .. } = request.remote;
             (request.into, address, request.offset, key)
@@ -170,7 +170,7 @@ impl Reader {
         Some(())
     }
 
-    fn finish(&mut self, index: usize, outcome: Started, sink: &mut impl Sink) {
+    fn finish<P>(&mut self, index: usize, outcome: Started, sink: &mut impl Arrivals<P>) {
         if let Some(read) = self.reads[index].take() {
             self.pending -= 1;
             sink.finished(read.request.token, outcome);
@@ -178,7 +178,7 @@ impl Reader {
     }
 
     /// Gives up the reads that have taken too long.
-    pub fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
+    pub fn tick<P>(&mut self, now: Duration, sink: &mut impl Arrivals<P>) {
         for index in 0..MAX_READS {
             if let Some(read) = &mut self.reads[index]
                 && now > *read.since.get_or_insert(now) + PATIENCE
@@ -192,7 +192,7 @@ impl Reader {
     }
 
     /// Ends a peer's reads without reporting them.
-    pub fn forget(&mut self, peer: PeerId) {
+    pub fn forget(&mut self, peer: u64) {
         let mut reads = self.reads.iter().flatten();
         if reads.any(|read| read.request.peer == peer && read.posted.is_some()) {
             self.cancel_all();

@@ -79,11 +79,6 @@ impl EventQueue {
         self.handle
     }
 
-    #[inline(always)]
-    pub fn is_ready(&self) -> bool {
-        self.ring.is_ready()
-    }
-
     /// Whether an event has ever been lost to a full queue.
     pub fn has_overflowed(&self) -> bool {
         self.status.read::<EventStatusWord>().dropped()

@@ -3,12 +3,13 @@
 //! They have a portal and an event queue to themselves, so that waiting for one event disturbs no
 //! packet.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use slab::Slab;
 use tautline_hw::shared::{Landing, Payload};
-use tautline_transport::{Access, Exposure, Medium, OneSided, OpenError, Remote, Started};
+use tautline_transport::memory::Table;
+use tautline_transport::{Access, Exposure, OneSided, OpenError, Remote, Started};
 use zerocopy::IntoBytes;
 
 use super::commands::CommandQueue;
@@ -73,9 +74,7 @@ impl Operations {
 pub struct Memory {
     events: EventQueue,
     portal: Portal,
-    /// Library memory by its address, with its end.
-    registered: BTreeMap<usize, (usize, Arc<Pinned>)>,
-    exposed: Slab<Arc<Pinned>>,
+    table: Table<Pinned, Arc<Pinned>>,
     operations: Operations,
     /// For each operation, room for a short copy of memory that is not pinned.
     stages: Pages,
@@ -98,43 +97,38 @@ impl Memory {
         Ok(Self {
             events,
             portal,
-            registered: BTreeMap::new(),
-            exposed: Slab::new(),
+            table: Table::new(MAX_EXPOSURES),
             operations: Operations::default(),
             stages: nic.pages(MAX_OPERATIONS * MAX_STAGED_COPY)?,
             is_abandoned: false,
         })
     }
 
-    /// # Safety
-    ///
-    /// As [`Datagram::register`](tautline_transport::datagram::Datagram::register).
-    pub unsafe fn register(&mut self, nic: &Nic, memory: Landing<'_>) {
-        // SAFETY: the caller keeps the memory until `release`, which follows every use of it.
-        if let Some(pinned) = unsafe { self.pin(nic, memory.payload(), Access::ReadWrite) } {
-            let start = memory.as_ptr().addr();
-            (self.registered).insert(start, (start + memory.len(), pinned));
-        }
+    /// Unpins the regions that are gone.
+    pub fn tidy(&mut self) {
+        self.table.tidy();
     }
 
-    pub fn release(&mut self, memory: Landing<'_>) {
-        self.registered.remove(&memory.as_ptr().addr());
-    }
-
-    fn find(&self, memory: Payload<'_>) -> Option<Arc<Pinned>> {
-        let start = memory.as_ptr().addr();
-        let (_, (end, pinned)) = self.registered.range(..=start).next_back()?;
-        (start + memory.len() <= *end).then(|| pinned.clone())
+    /// The pin of the region that holds `memory`.
+    fn find(&mut self, nic: &Nic, memory: Payload<'_>) -> Option<Arc<Pinned>> {
+        // SAFETY: the NIC uses only bytes that are lent to it, and `self` is dropped before the NIC.
+        let pin = |whole: Payload<'_>| unsafe { nic.pin(whole, Access::ReadWrite) }.ok();
+        (!self.is_abandoned).then(|| self.table.pin(memory, pin))?
     }
 
     /// # Safety
     ///
     /// The memory must allow `access` until the result is dropped.
-    unsafe fn pin(&self, nic: &Nic, memory: Payload<'_>, access: Access) -> Option<Arc<Pinned>> {
+    unsafe fn pin(
+        &mut self,
+        nic: &Nic,
+        memory: Payload<'_>,
+        access: Access,
+    ) -> Option<Arc<Pinned>> {
         if self.is_abandoned || memory.is_empty() {
             return None;
         }
-        self.find(memory).or_else(|| {
+        self.find(nic, memory).or_else(|| {
             // SAFETY: the caller vouches for the memory, and `self` is dropped before the NIC.
             let pinned = unsafe { nic.pin(memory, access) };
             let fall_back =
@@ -145,14 +139,14 @@ impl Memory {
 
     /// # Safety
     ///
-    /// As [`Datagram::expose`](tautline_transport::datagram::Datagram::expose).
+    /// As [`tautline_transport::Memory::expose`].
     pub unsafe fn expose(
         &mut self,
         (nic, target): (&Nic, &mut CommandQueue),
         memory: Landing<'_>,
         access: Access,
     ) -> Option<Exposure> {
-        let buffer = Some(self.exposed.vacant_key()).filter(|&key| key < MAX_EXPOSURES)?;
+        let buffer = self.table.vacancy()?;
         // SAFETY: the caller keeps the memory until `conceal`, which drops the result.
         let pinned = unsafe { self.pin(nic, memory.payload(), access) }?;
         let key = tautline_transport::random() | KEY_MARK;
@@ -164,19 +158,19 @@ impl Memory {
             .with_length(memory.len() as u64);
         // SAFETY: as above.
         let code = unsafe { self.carry_out(target, command, EventType::LINK) }?;
-        (code == Code::OK).then(|| Exposure {
-            handle: self.exposed.insert(pinned) as u64,
-            remote: Remote {
-                medium: Medium::Device,
-                region: 0,
-                key,
-                address: 0,
-            },
+        (code == Code::OK).then(|| {
+            self.table.expose(
+                pinned,
+                Remote {
+                    key,
+                    ..Remote::default()
+                },
+            )
         })
     }
 
     pub fn conceal(&mut self, (nic, target): (&Nic, &mut CommandQueue), exposure: &Exposure) {
-        let Some(_pinned) = self.exposed.try_remove(exposure.handle as usize) else {
+        let Some(_pinned) = self.table.conceal(exposure) else {
             return;
         };
         let buffer = exposure.handle as u16;
@@ -218,14 +212,13 @@ impl Memory {
     #[cold]
     pub fn abandon(&mut self) {
         self.is_abandoned = true;
-        self.registered.clear();
-        self.exposed.clear();
+        drop(self.table.clear());
         self.operations.running.clear();
     }
 
     /// # Safety
     ///
-    /// As [`Datagram::one_sided`](tautline_transport::datagram::Datagram::one_sided).
+    /// As [`tautline_transport::Rma::one_sided`].
     pub unsafe fn start(
         &mut self,
         (nic, outbox): (&Nic, &mut Outbox),
@@ -253,7 +246,7 @@ impl Memory {
         }
         let (len, number) = (local.len(), running.vacant_key());
         let pinned = match len {
-            ..=MAX_STAGED_COPY => self.find(local),
+            ..=MAX_STAGED_COPY => self.find(nic, local),
             // SAFETY: the caller keeps the memory until the operation is out of `running`.
             _ if len <= MAX_COPY => unsafe { self.pin(nic, local, access) },
             _ => None,

@@ -41,7 +41,7 @@ impl Lane {
 
     /// # Safety
     ///
-    /// As [`Datagram::one_sided`](tautline_transport::datagram::Datagram::one_sided).
+    /// As [`tautline_transport::Rma::one_sided`].
     pub unsafe fn start(
         &mut self,
         path: &Path,

@@ -1,14 +1,13 @@
 //! Memory that the device may reach.
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use slab::Slab;
 use tautline_hw::shared::{Landing, Mapping, Payload};
-use tautline_transport::{Access, Exposure, Medium, Remote};
+use tautline_transport::memory::Table;
+use tautline_transport::{Access, Exposure, Remote};
 
 use super::Nic;
 use super::abi::*;
@@ -16,6 +15,8 @@ use super::abi::*;
 /// The bits of an exposed region's address that are drawn at random. The lower ones must match
 /// the real address for the device to use huge pages.
 const RANDOM_BITS: u64 = (1 << 46) - (1 << 21);
+/// Windows and long messages past this many go by frames.
+const MAX_EXPOSURES: usize = 1 << 17;
 
 /// Part of a region, as a request names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +53,8 @@ pub struct Region {
 
 // SAFETY: a registration belongs to no thread.
 unsafe impl Send for Region {}
+// SAFETY: shared, it gives only its keys.
+unsafe impl Sync for Region {}
 
 impl Region {
     /// Pins `memory`, which requests then know by the address `known_as`.
@@ -153,13 +156,10 @@ impl Buffers {
     }
 }
 
-/// The registrations of the application's memory. Each ends with the buffer, exposure or
-/// operation that it was made for, so none can outlive its address.
+/// The registrations of the application's memory.
 #[derive(Debug)]
 pub struct Registry {
-    /// Library memory by address: its length and, after its first use, its region.
-    announced: BTreeMap<usize, (usize, Option<Region>)>,
-    exposed: Slab<Region>,
+    table: Table<Region, Region>,
     has_warned: bool,
     nic: Arc<Nic>,
 }
@@ -168,30 +168,19 @@ impl Registry {
     /// No registrations.
     pub fn new(nic: &Arc<Nic>) -> Self {
         Self {
-            announced: BTreeMap::new(),
-            exposed: Slab::new(),
+            table: Table::new(MAX_EXPOSURES),
             has_warned: false,
             nic: nic.clone(),
         }
     }
 
-    /// Notes memory that is worth keeping registered.
-    ///
-    /// # Safety
-    ///
-    /// It must stay mapped until [`release`](Self::release) or the registry's drop.
-    pub unsafe fn announce(&mut self, memory: Landing<'_>) {
-        self.announced
-            .insert(memory.as_ptr().addr(), (memory.len(), None));
+    /// Unpins the regions that are gone.
+    pub fn tidy(&mut self) {
+        self.table.tidy();
     }
 
-    /// Forgets announced memory.
-    pub fn release(&mut self, memory: Landing<'_>) {
-        self.announced.remove(&memory.as_ptr().addr());
-    }
-
-    /// Names the local memory of an operation. Unless it was announced, it comes with a region to
-    /// keep until the operation is over. `None` if it cannot be pinned.
+    /// Names the local memory of an operation, and gives the registration to keep until that is
+    /// over. `None` if it cannot be pinned.
     ///
     /// # Safety
     ///
@@ -200,30 +189,28 @@ impl Registry {
         &mut self,
         bytes: Payload<'_>,
         is_written: bool,
-    ) -> Option<(Piece, Option<Region>)> {
-        let at = bytes.as_ptr().addr();
-        if let Some((&start, (len, region))) = self.announced.range_mut(..=at).next_back()
-            && at + bytes.len() <= start + *len
-        {
-            if region.is_none() {
-                // SAFETY: `announce`'s caller keeps the whole buffer mapped.
-                *region = unsafe {
-                    let whole = Payload::from_raw(bytes.as_ptr().with_addr(start), *len);
-                    Region::new(&self.nic, whole, start as u64, IBV_ACCESS_LOCAL_WRITE).ok()
-                };
+    ) -> Option<(Piece, Arc<Region>)> {
+        let kept = self.table.pin(bytes, |whole| {
+            // SAFETY: only this process's requests use it, on bytes that are lent to them.
+            unsafe {
+                Region::new(
+                    &self.nic,
+                    whole,
+                    whole.as_ptr() as u64,
+                    IBV_ACCESS_LOCAL_WRITE,
+                )
             }
-            if let Some(region) = region {
-                return Some((region.piece(bytes), None));
-            }
-        }
+            .ok()
+        });
         let access = if is_written {
             IBV_ACCESS_LOCAL_WRITE
         } else {
             0
         };
         // SAFETY: the caller vouches for the memory.
-        let region = unsafe { self.register(bytes, at as u64, access) }?;
-        Some((region.piece(bytes), Some(region)))
+        let once = || unsafe { self.register(bytes, bytes.as_ptr() as u64, access) }.map(Arc::new);
+        let region = kept.or_else(once)?;
+        Some((region.piece(bytes), region))
     }
 
     /// Opens exactly `memory` to peers, with those of the remote rights in `possible` that `access`
@@ -244,7 +231,7 @@ impl Registry {
                 Access::Write => IBV_ACCESS_REMOTE_WRITE,
                 Access::ReadWrite => !0,
             };
-        if rights == 0 || memory.is_empty() {
+        if rights == 0 || memory.is_empty() || self.table.vacancy().is_none() {
             return None;
         }
         let local = if rights == IBV_ACCESS_REMOTE_READ {
@@ -258,20 +245,17 @@ impl Registry {
         // SAFETY: the caller vouches for the memory.
         let region = unsafe { self.register(memory.payload(), address, rights | local) }?;
         let remote = Remote {
-            medium: Medium::Device,
-            region: region.remote_key,
+            index: region.remote_key,
             key: rights as u64,
             address,
+            ..Remote::default()
         };
-        Some(Exposure {
-            handle: self.exposed.insert(region) as u64,
-            remote,
-        })
+        Some(self.table.expose(region, remote))
     }
 
     /// Closes exposed memory.
     pub fn conceal(&mut self, exposure: &Exposure) {
-        self.exposed.try_remove(exposure.handle as usize);
+        self.table.conceal(exposure);
     }
 
     /// # Safety

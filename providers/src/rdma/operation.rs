@@ -1,7 +1,7 @@
 //! The local side of a one-sided operation.
 
 use tautline_hw::shared::{Landing, Payload};
-use tautline_transport::{Medium, OneSided, Remote, Started};
+use tautline_transport::{OneSided, Remote, Started};
 
 use super::{Piece, Region, Registry};
 
@@ -16,12 +16,12 @@ pub fn target_of(
     operation: OneSided<'_>,
 ) -> Result<(u64, u32), Started> {
     // A NIC checks no key for an empty operation.
-    if remote.medium != Medium::Device || operation.needs().0 == 0 {
+    if operation.needs().0 == 0 {
         return Err(Started::Unsupported);
     }
     Ok((
         remote.address.checked_add(offset).ok_or(Started::Refused)?,
-        remote.region,
+        remote.index,
     ))
 }
 
@@ -34,8 +34,8 @@ pub struct Operation {
 
 #[derive(Debug)]
 enum Local {
-    /// In the caller's memory, with the registration if one was made for this operation alone.
-    InPlace { _region: Option<Region> },
+    /// In the caller's memory, with its registration.
+    InPlace { _region: std::sync::Arc<Region> },
     /// In a staging buffer, from which a get's bytes are copied here.
     Staged(Landing<'static>),
     /// An atomic's result, in a staging buffer.

@@ -6,26 +6,19 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{PidfdFlags, pidfd_open};
+use tautline_transport::connection::{Outcome, StateMachine};
 use tautline_transport::os::{Interest, Poller, Socket, Verdict, is_readable};
 use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 
 use super::Shm;
 use super::baton::Baton;
-use super::handshake::{self, Greeting, Heard, Introduction};
+use super::handshake::{self, Arrival, Heard};
 use super::link::{Link, drain_wake_ups};
-use super::spec::Hello;
+use super::spec::PrivateData;
 use super::spec::limits::{MAX_PEERS, WIDE_SLOTS};
 
 /// Enough rounds of reading to empty any lanes that a peer can leave behind.
 const FINAL_DRAINS: usize = 4 * WIDE_SLOTS;
-
-/// A connection whose hello has been heard.
-#[derive(Debug)]
-pub(super) struct Arrival {
-    socket: Socket,
-    address: Address,
-    introduction: Introduction,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Token {
@@ -60,37 +53,24 @@ impl From<u64> for Token {
 
 impl Shm {
     pub(super) fn dial(&mut self, peer: PeerId, to: &Address, own: &Address) -> Result<(), Loss> {
-        self.seat(peer, to, own.to_bytes())?;
+        let state = self.manager.connect(to, own);
+        self.seat(peer, state)?;
         self.greet_all();
         Ok(())
     }
 
-    fn seat(&mut self, peer: PeerId, to: &Address, own: [u8; Address::SIZE]) -> Result<(), Loss> {
+    fn seat(&mut self, peer: PeerId, state: StateMachine) -> Result<(), Loss> {
         if self.seats.len() == MAX_PEERS {
             let why = format!("shm serves at most {MAX_PEERS} peers an endpoint; disconnect some");
             return Err(Loss::new(LossKind::Limit, why));
         }
-        let id = to.identity().id;
-        let hosts = self.setup.identity.id < id;
+        let hosts = self.setup.identity.id < state.peer_id();
         let baton = hosts.then(|| Baton::host(&self.file, self.seats.vacant_key()));
         let baton =
             (baton.transpose()).map_err(|error| Loss::os("mapping memory for it", error))?;
         let seat = self.seats.insert(Some(peer));
-        self.last_session = self.last_session.checked_add(1).unwrap_or(1);
-        let hello = Hello::new()
-            .with_session(self.last_session)
-            .with_secret(to.identity().secret)
-            .with_seat(seat as u16)
-            .with_sleeps(self.setup.sleeps)
-            .with_address(own);
-        let link = Link::new(
-            &self.segment,
-            seat,
-            baton,
-            Greeting { id, hello },
-            self.setup.identity.secret,
-        );
-        self.links.insert(peer, link);
+        self.links
+            .insert(peer, Link::new(&self.segment, seat, baton, state));
         self.ungreeted.push(peer);
         Ok(())
     }
@@ -101,18 +81,24 @@ impl Shm {
             let Some(link) = self.links.get_mut(peer) else {
                 return false;
             };
-            let Some(Greeting { id, hello }) = &link.greeting else {
-                return false;
-            };
-            let said = match link.sockets.first() {
-                Some(socket) => handshake::say(socket, hello, self.file.as_fd()).map(|()| None),
-                None => handshake::dial(*id).and_then(|socket| {
-                    handshake::say(&socket, hello, self.file.as_fd()).map(|()| Some(socket))
-                }),
-            };
+            if link.state.is_over() {
+                return true;
+            }
+            let private = PrivateData::new()
+                .with_seat(link.seat as u16)
+                .with_sleeps(self.setup.sleeps);
+            let (id, files, mut dialled) =
+                (link.state.peer_id(), [self.file.as_fd(), self.heap], None);
+            let said = link.state.transmit(&self.manager, Duration::ZERO, |hello| {
+                let socket = match link.sockets.first() {
+                    Some(socket) => socket,
+                    None => dialled.insert(handshake::dial(id)?),
+                };
+                handshake::say(socket, &hello.with_private(private), files)
+            });
             match said {
-                Ok(dialled) => {
-                    link.greeting = None;
+                Ok(_) => {
+                    link.has_greeted = true;
                     if let Some(socket) = dialled {
                         watch(&self.poller, peer, link, socket);
                     }
@@ -139,10 +125,14 @@ impl Shm {
             match token.into() {
                 Token::Door => knocked = true,
                 Token::Parting => self.free_parted(),
-                Token::Socket(peer) => self.links.get_mut(peer).map_or((), Link::read_sockets),
+                Token::Socket(peer) => {
+                    if let Some(link) = self.links.get_mut(peer) {
+                        link.read_sockets(&self.manager);
+                    }
+                }
                 Token::Process(peer) => {
                     if let Some(link) = self.links.get_mut(peer) {
-                        link.read_sockets();
+                        link.read_sockets(&self.manager);
                         link.end(Loss::exited());
                     }
                 }
@@ -152,7 +142,7 @@ impl Shm {
         let ended = self
             .links
             .iter_mut()
-            .filter(|(_, link)| link.ending.is_some());
+            .filter(|(_, link)| link.state.is_over());
         let ended: Vec<PeerId> = ended.map(|(peer, _)| peer).collect();
         // A peer that has gone may have left a connection, and so frames, at the door.
         if knocked || !ended.is_empty() {
@@ -166,27 +156,31 @@ impl Shm {
                 continue;
             };
             let _ = (0..FINAL_DRAINS).all(|_| link.drain(peer, &self.segment, sink));
-            if let Some(loss) = link.ending.clone() {
+            if let Some(loss) = link.state.report() {
                 sink.lost(peer, loss);
             }
         }
     }
 
     fn answer_door(&mut self, now: Duration, sink: &mut impl Sink) {
-        let secret = self.setup.identity.secret;
-        let (accepted, short) =
-            self.door
-                .answer(now, |socket, _| match handshake::hear(socket, secret) {
-                    Heard::Nothing => Verdict::Wait,
-                    Heard::Short(errno) => Verdict::Short(errno),
-                    Heard::Hello(introduction) => {
-                        match Address::from_bytes(introduction.hello.address()) {
-                            Ok(address) => Verdict::Accept((address, introduction)),
-                            Err(_) => Verdict::Reject,
-                        }
-                    }
-                    Heard::Refusal | Heard::Closed | Heard::Garbage => Verdict::Reject,
-                });
+        let (accepted, short) = self
+            .door
+            .answer(now, |socket, _| match handshake::hear(socket) {
+                Heard::Nothing => Verdict::Wait,
+                Heard::Short(errno) => Verdict::Short(errno),
+                Heard::Hello(introduction) => {
+                    let caller = self
+                        .manager
+                        .caller(&introduction.hello)
+                        .filter(|_| introduction.files.is_some());
+                    let Some(address) = caller else {
+                        handshake::refuse(socket, &introduction.hello);
+                        return Verdict::Reject;
+                    };
+                    Verdict::Accept((address, introduction))
+                }
+                Heard::Closed | Heard::Garbage => Verdict::Reject,
+            });
         for (socket, (address, introduction)) in accepted {
             self.arrivals.push(Arrival {
                 socket,
@@ -201,19 +195,24 @@ impl Shm {
 
     fn admit(&mut self, arrival: Arrival, sink: &mut impl Sink) {
         let Some(peer) = sink.admit(&arrival.address) else {
-            return handshake::refuse(&arrival.socket);
+            return handshake::refuse(&arrival.socket, &arrival.introduction.hello);
         };
         if self.links.get(peer).is_none()
-            && let Err(loss) = self.seat(peer, &arrival.address, [0; Address::SIZE])
+            && let state = self.manager.accept(&arrival.address)
+            && let Err(loss) = self.seat(peer, state)
         {
-            handshake::refuse(&arrival.socket);
+            handshake::refuse(&arrival.socket, &arrival.introduction.hello);
             return sink.lost(peer, loss);
         }
         let Some(link) = self.links.get_mut(peer) else {
             return;
         };
-        link.read_sockets();
-        if link.far.is_some() || link.sockets.len() > 1 {
+        link.read_sockets(&self.manager);
+        if link
+            .state
+            .receive(&self.manager, &arrival.introduction.hello)
+            != Outcome::Paired
+        {
             return link.successors.push(arrival);
         }
         link.meet(arrival.introduction);

@@ -1,14 +1,14 @@
 //! The table in which an endpoint says what memory its peers may reach.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::fence;
 
-use slab::Slab;
 use tautline_hw::shared::Landing;
-use tautline_transport::{Access, Exposure, Medium, Remote};
+use tautline_transport::memory::{Backing, Domain, RegionInfo, Table};
+use tautline_transport::{Access, Exposure, Remote};
 use zerocopy::IntoBytes;
 
-use super::heap::Heap;
 use super::segment::Segment;
 use super::spec::Grant;
 use super::spec::limits::EXPOSURES;
@@ -17,42 +17,43 @@ const KEY_WORD: usize = Grant::KEY.offset / size_of::<u64>();
 
 #[derive(Debug)]
 pub(super) struct Grants {
-    open: Slab<()>,
+    /// A permit holds the addresses that peers can write to.
+    table: Table<(), Range<usize>>,
+    domain: &'static Domain,
     last_key: u64,
 }
 
 impl Grants {
     pub fn new() -> Self {
         Self {
-            open: Slab::new(),
+            table: Table::new(EXPOSURES),
+            domain: Domain::get(),
             last_key: tautline_transport::random() >> 1,
         }
     }
 
-    pub fn open(
-        &mut self,
-        own: &Segment,
-        heap: &Heap,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure> {
+    /// The region of library memory that holds `memory`, with its place in the file.
+    pub fn mappable(&mut self, memory: Landing<'_>) -> Option<(RegionInfo, u64)> {
+        let region = self.table.region(memory.payload())?;
+        match region.backing {
+            Backing::File(offset) => Some((region, offset)),
+            _ => None,
+        }
+    }
+
+    pub fn open(&mut self, own: &Segment, memory: Landing<'_>, access: Access) -> Option<Exposure> {
         let address = memory.as_ptr().expose_provenance();
-        let (medium, grant) = match heap.holding(memory) {
-            Some(block) => {
-                let grant = Grant::new()
-                    .with_block_offset(block.offset)
-                    .with_block_length(block.len as u64)
-                    .with_start((address - block.address) as u64);
-                (Medium::Mapped, grant)
-            }
+        let grant = match self.mappable(memory) {
+            Some((region, offset)) => Grant::new()
+                .with_region_offset(offset)
+                .with_region_length(region.len as u64)
+                .with_start((address - region.start) as u64),
             // The kernel could also write private memory, but nothing could call that write off.
-            None if access == Access::Read => {
-                (Medium::Kernel, Grant::new().with_start(address as u64))
-            }
+            None if access == Access::Read => Grant::new().with_start(address as u64),
             None => return None,
         };
-        let region = (self.open.len() < EXPOSURES).then(|| self.open.insert(()))?;
-        let entry = &own.grants[region];
+        let index = self.table.vacancy()?;
+        let entry = &own.grants[index];
         let grant = grant
             .with_key_address(entry[KEY_WORD].as_ptr().addr() as u64)
             .with_length(memory.len() as u64)
@@ -61,38 +62,46 @@ impl Grants {
         self.last_key += 1;
         entry[KEY_WORD].store(self.last_key, Release);
         let remote = Remote {
-            medium,
-            region: region as u32,
+            index: index as u32,
             key: self.last_key,
-            address: 0,
+            extra: [grant.region_length(), 0],
+            ..Remote::default()
         };
-        let handle = region as u64;
-        Some(Exposure { handle, remote })
+        let writable = if access == Access::Read {
+            0
+        } else {
+            memory.len()
+        };
+        Some(self.table.expose(address..address + writable, remote))
     }
 
-    pub fn close(&mut self, own: &Segment, exposure: &Exposure) {
-        if self.open.try_remove(exposure.handle as usize).is_some() {
-            withdraw(&own.grants[exposure.handle as usize][KEY_WORD]);
+    pub fn close(&mut self, own: &Segment, exposure: &Exposure, is_idle: bool) {
+        if let Some(writable) = self.table.conceal(exposure) {
+            self.withdraw(own, exposure.handle, if is_idle { 0..0 } else { writable });
+        }
+    }
+
+    /// A peer that has already checked the grant may still write to `in_use`.
+    fn withdraw(&self, own: &Segment, index: usize, in_use: Range<usize>) {
+        own.grants[index][KEY_WORD].store(0, Relaxed);
+        // Pairs with the fence in `still_stands`: whoever sees a later write also sees the key gone.
+        fence(SeqCst);
+        if !in_use.is_empty() {
+            self.domain.quarantine(in_use.start, in_use.len());
         }
     }
 
     pub fn close_all(&mut self, own: &Segment) {
-        for (region, ()) in &self.open {
-            withdraw(&own.grants[region][KEY_WORD]);
+        for (index, writable) in self.table.clear() {
+            self.withdraw(own, index, writable);
         }
     }
-}
-
-fn withdraw(key: &AtomicU64) {
-    key.store(0, Relaxed);
-    // Pairs with the fence in `still_stands`: whoever sees a later write also sees the key gone.
-    fence(SeqCst);
 }
 
 /// A consistent copy of a peer's grant, if it is the one that `remote` names.
 #[inline]
 pub(super) fn look_up(theirs: &Segment, remote: Remote) -> Option<Grant> {
-    let entry = theirs.grants.get(remote.region as usize)?;
+    let entry = theirs.grants.get(remote.index as usize)?;
     let stands = remote.key != 0 && entry[KEY_WORD].load(Acquire) == remote.key;
     let (grant, _) = Landing::of(entry).payload().read()?;
     (stands && still_stands(theirs, remote)).then_some(grant)
@@ -102,6 +111,11 @@ pub(super) fn look_up(theirs: &Segment, remote: Remote) -> Option<Grant> {
 #[inline]
 pub(super) fn still_stands(theirs: &Segment, remote: Remote) -> bool {
     fence(Acquire);
-    let entry = theirs.grants.get(remote.region as usize);
+    let entry = theirs.grants.get(remote.index as usize);
     entry.is_some_and(|entry| entry[KEY_WORD].load(Relaxed) == remote.key)
+}
+
+/// Whether memory that a peer has opened can be mapped.
+pub(super) fn is_mappable(remote: Remote) -> bool {
+    remote.extra[0] != 0
 }

@@ -10,35 +10,34 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
 };
 use rustix::process::{Pid, geteuid};
+use tautline_transport::connection::Hello;
 use tautline_transport::os::Socket;
-use zerocopy::IntoBytes;
+use zerocopy::{FromZeros, IntoBytes};
 
-use super::spec::Hello;
-
-const FILE_SPACE: usize = rustix::cmsg_space!(ScmRights(1));
-
-/// A hello that we still owe.
-#[derive(Debug)]
-pub(super) struct Greeting {
-    /// The id of the endpoint to dial, if there is no socket yet.
-    pub id: u64,
-    pub hello: Hello,
-}
+const FILE_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
 /// A peer's hello, with what came along.
 #[derive(Debug)]
 pub(super) struct Introduction {
     pub hello: Hello,
-    pub file: OwnedFd,
+    /// The peer's segment and its library memory. A denial has neither.
+    pub files: Option<[OwnedFd; 2]>,
     /// `None` if the peer is hidden in another PID namespace.
     pub pid: Option<Pid>,
+}
+
+/// A socket whose request has been heard.
+#[derive(Debug)]
+pub(super) struct Arrival {
+    pub socket: Socket,
+    pub address: tautline_transport::Address,
+    pub introduction: Introduction,
 }
 
 pub(super) enum Heard {
     Nothing,
     Hello(Introduction),
-    Refusal,
-    /// There is no descriptor free for the file. The hello stays in the socket.
+    /// There are no descriptors free for the files. The hello stays in the socket.
     Short(Errno),
     Closed,
     Garbage,
@@ -87,27 +86,28 @@ pub(super) fn process_of_same_user(socket: &Socket) -> Result<Option<Pid>, Errno
     Ok(Pid::from_raw(peer.pid))
 }
 
-pub(super) fn say(socket: &Socket, hello: &Hello, file: BorrowedFd<'_>) -> Result<(), Errno> {
+pub(super) fn say(socket: &Socket, hello: &Hello, files: [BorrowedFd<'_>; 2]) -> Result<(), Errno> {
     let mut space = [MaybeUninit::uninit(); FILE_SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    let files = [file];
     control.push(SendAncillaryMessage::ScmRights(&files));
     let bytes = [IoSlice::new(hello.as_bytes())];
     net::sendmsg(socket, &bytes, &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-pub(super) fn refuse(socket: &Socket) {
-    let _ = socket.send(Hello::new().with_refused(true).as_bytes());
+pub(super) fn refuse(socket: &Socket, request: &Hello) {
+    if let Some(denial) = request.denial() {
+        let _ = socket.send(denial.as_bytes());
+    }
 }
 
-pub(super) fn hear(socket: &Socket, own_secret: u64) -> Heard {
+pub(super) fn hear(socket: &Socket) -> Heard {
     let Ok(pid) = process_of_same_user(socket) else {
         return Heard::Garbage;
     };
-    let mut hello = Hello::new();
+    let mut hello = Hello::new_zeroed();
     let mut space = [MaybeUninit::uninit(); FILE_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    // Peeking leaves the file in the socket if it cannot be given a descriptor.
+    // Peeking leaves the files in the socket if they cannot be given descriptors.
     let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
     let mut peek = || {
         let mut into = [IoSliceMut::new(hello.as_mut_bytes())];
@@ -126,19 +126,15 @@ pub(super) fn hear(socket: &Socket, own_secret: u64) -> Heard {
         Ok(message) if message.bytes > 0 => message,
         _ => return Heard::Closed,
     };
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+    let files = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => Some([files.next()?, files.next()?]),
         _ => None,
     });
-    let whole = message.bytes == Hello::SIZE;
-    match file {
-        _ if whole && hello.refused() => Heard::Refusal,
-        _ if !whole || hello.secret() != own_secret => Heard::Garbage,
-        None if message.flags.contains(ReturnFlags::CTRUNC) => Heard::Short(Errno::MFILE),
-        None => Heard::Garbage,
-        Some(file) => {
-            let _ = socket.receive(&mut [0]);
-            Heard::Hello(Introduction { hello, file, pid })
-        }
+    if message.bytes != Hello::SIZE {
+        return Heard::Garbage;
+    } else if files.is_none() && message.flags.contains(ReturnFlags::CTRUNC) {
+        return Heard::Short(Errno::MFILE);
     }
+    let _ = socket.receive(&mut [0]);
+    Heard::Hello(Introduction { hello, files, pid })
 }

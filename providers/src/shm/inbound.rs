@@ -4,9 +4,10 @@ use std::sync::atomic::AtomicU64;
 
 use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Landing, Mapped};
-use tautline_transport::{PeerId, Received, Sink};
+use tautline_transport::{Frame, PeerId, Received, Sink};
 
 use super::baton::Baton;
+use super::chooser::Timing;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
 use super::spec::{Marker, Slot};
 
@@ -22,14 +23,6 @@ pub(super) enum Interruption {
     Garbage,
 }
 
-/// What became of an offer.
-pub(super) enum Offered<R> {
-    Taken(R),
-    /// The next entry is no frame, or was not wanted.
-    Left,
-    Nothing,
-}
-
 #[derive(Debug)]
 pub(super) struct Inbound {
     pub theirs: Mapped<Segment>,
@@ -37,6 +30,7 @@ pub(super) struct Inbound {
     pub cursor: Cursor,
     /// Entries read, from the baton, this lane and earlier ones.
     pub consumed: u64,
+    pub timing: Timing,
 }
 
 /// The entry as a frame, if it is one and its payload is in its slot.
@@ -66,19 +60,6 @@ fn frame(entry: Slot, payload: Option<Landing<'_>>) -> Option<Received<'_>> {
     })
 }
 
-/// Each kind of frame has its own copy of `take`, so that the short one makes no call.
-#[inline(always)]
-fn show<R>(
-    (entry, slot, theirs): (Slot, &SlotWords, &Segment),
-    take: &impl Fn(Received<'_>) -> Option<R>,
-) -> Option<R> {
-    if let Some(frame) = short_frame(entry, slot) {
-        return take(frame);
-    }
-    std::hint::cold_path();
-    take(pooled_frame(entry, theirs)?)
-}
-
 impl Inbound {
     /// An entry that is waiting, though perhaps not the first, and whether an answer to it could go
     /// in the baton.
@@ -104,38 +85,6 @@ impl Inbound {
         spsc::report_consumed(progress, self.consumed);
     }
 
-    /// Shows the next frame to `take`, and consumes it if that gives something. `seen` first
-    /// learns what [`Inbound::arrival`] would give.
-    #[inline(always)]
-    pub fn offer<R>(
-        &mut self,
-        progress: &AtomicU64,
-        seen: impl FnOnce(Slot, bool),
-        take: &impl Fn(Received<'_>) -> Option<R>,
-    ) -> Offered<R> {
-        self.baton.give_time();
-        if let Some(entry) = self.baton.peek(self.consumed) {
-            seen(entry, true);
-            let Some(taken) = show((entry, self.baton.slot(), &self.theirs), take) else {
-                return Offered::Left;
-            };
-            self.baton.take();
-            self.count(1, progress);
-            return Offered::Taken(taken);
-        }
-        let Some(entry) = self.peek_lane() else {
-            self.baton.found_nothing();
-            return Offered::Nothing;
-        };
-        seen(entry, self.baton.is_held());
-        let Some(taken) = show((entry, self.theirs.slot(self.cursor), &self.theirs), take) else {
-            return Offered::Left;
-        };
-        self.cursor = self.cursor.after(1);
-        self.count(1, progress);
-        Offered::Taken(taken)
-    }
-
     /// Delivers what has been published.
     #[inline(never)]
     pub fn deliver(
@@ -154,7 +103,7 @@ impl Inbound {
                 // While the baton is away, any entry of the lane may have to wait for it.
                 if self.baton.is_held()
                     && usize::from(entry.length()) <= Slot::PAYLOAD.size
-                    && let count @ 1.. = sink.run(from, self.short_frames())
+                    && let count @ 1.. = sink.frames(from, self.short_frames())
                 {
                     self.cursor = cursor.after(count as u32);
                     self.count(count as u64, progress);
@@ -178,7 +127,13 @@ impl Inbound {
                 self.count(1, progress);
                 return self.follow(entry.marker(), entry.word());
             };
-            sink.frame(from, kind, word, payload);
+            if kind == Frame::STREAM && word != 0 {
+                self.timing.around(word, payload.len(), || {
+                    sink.frame(from, kind, word, payload)
+                });
+            } else {
+                sink.frame(from, kind, word, payload);
+            }
             self.count(1, progress);
             if sink.is_sated() {
                 break;
@@ -189,7 +144,7 @@ impl Inbound {
 
     /// The lane's short frames from the cursor on, as far as the end of the lap.
     #[inline(always)]
-    fn short_frames(&self) -> impl Iterator<Item = Received<'_>> + Clone {
+    fn short_frames(&self) -> impl Iterator<Item = Received<'_>> {
         let cursor = self.cursor;
         let slots = self.theirs.rest_of_lap(cursor, BUDGET as usize);
         slots.iter().map_while(
@@ -222,26 +177,29 @@ impl Inbound {
 
 #[cfg(test)]
 mod tests {
-    use super::super::segment::create_file;
+    use super::super::baton::end_of_batons;
     use super::*;
 
     /// A reader meets this state when both frames are written between its looks at the two places.
     #[test]
     fn the_lane_waits_for_an_earlier_frame_in_the_baton() {
-        let (file, cursor) = (create_file().unwrap(), Cursor::start_of_lane(0).unwrap());
+        let (file, cursor) = (
+            tautline_transport::os::memory_file(end_of_batons()).unwrap(),
+            Cursor::start_of_lane(0).unwrap(),
+        );
         let mut writer = Baton::host(&file, 0).unwrap();
         let mut reader = Inbound {
             theirs: Mapped::new(&file).unwrap(),
             baton: Baton::guest(&file, 0).unwrap(),
             cursor,
             consumed: 0,
+            timing: Timing::default(),
         };
         writer.pass(Slot::new().with_word(1), 0);
         reader.theirs.publish(cursor, Slot::new().with_word(2));
         assert!(reader.peek_lane().is_none());
-        for word in [1, 2] {
-            let offered = reader.offer(&AtomicU64::new(0), |_, _| {}, &|frame| Some(frame.word));
-            assert!(matches!(offered, Offered::Taken(found) if found == word));
-        }
+        assert_eq!(reader.arrival().map(|(entry, _)| entry.word()), Some(1));
+        reader.baton.take();
+        assert_eq!(reader.peek_lane().map(|entry| entry.word()), Some(2));
     }
 }

@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use tautline_hw::ring::spsc;
+use tautline_transport::connection::{Manager, Outcome, StateMachine};
 use tautline_transport::os::Socket;
-use tautline_transport::{
-    Arm, Frame, Loss, LossKind, OneSided, PeerId, Received, Remote, Sink, Started,
-};
+use tautline_transport::{Arm, Frame, Loss, OneSided, PeerId, Remote, Sink, Started};
 
 use super::baton::Baton;
-use super::connections::Arrival;
-use super::handshake::{self, Greeting, Heard, Introduction};
-use super::inbound::{Inbound, Interruption, Offered};
+use super::handshake::{self, Arrival, Heard, Introduction};
+use super::inbound::{Inbound, Interruption};
 use super::outbound::Outbound;
 use super::reach::Reach;
 use super::segment::{Cursor, Segment};
+use super::spec::PrivateData;
 use super::spec::limits::MAX_PEERS;
 use super::stock::Stock;
 
@@ -31,12 +30,11 @@ const MAX_WAKE_UPS: usize = 512;
 /// The peer's half, known once its hello has come.
 #[derive(Debug)]
 pub(super) struct Far {
-    inbound: Inbound,
+    pub inbound: Inbound,
     /// Our place in its tables.
     seat: usize,
     sleeps: bool,
-    session: u64,
-    reach: Reach,
+    pub reach: Reach,
 }
 
 #[derive(Debug)]
@@ -53,22 +51,15 @@ pub(super) struct Link {
     pub sockets: Vec<Socket>,
     /// Reports the peer's exit even if a child of it holds the sockets open.
     pub process: Option<OwnedFd>,
-    pub greeting: Option<Greeting>,
+    /// Whether our hello is out. If calls cross, it is the only one, and the segments say the rest.
+    pub has_greeted: bool,
     /// Later connections from the same peer, which wait for this one to end.
     pub successors: Vec<Arrival>,
-    pub ending: Option<Loss>,
-    own_secret: u64,
-    session: u64,
+    pub state: StateMachine,
 }
 
 impl Link {
-    pub fn new(
-        own: &Segment,
-        seat: usize,
-        baton: Option<Baton>,
-        greeting: Greeting,
-        own_secret: u64,
-    ) -> Self {
+    pub fn new(own: &Segment, seat: usize, baton: Option<Baton>, state: StateMachine) -> Self {
         spsc::report_consumed(own.consumed(seat), 0);
         own.partner(seat).store(0, Relaxed);
         own.set_cold(seat, true);
@@ -81,24 +72,24 @@ impl Link {
             consumed_at_review: 0,
             sockets: Vec::new(),
             process: None,
-            session: greeting.hello.session().into(),
-            greeting: Some(greeting),
+            has_greeted: false,
             successors: Vec::new(),
-            ending: None,
-            own_secret,
+            state,
         }
     }
 
     #[cold]
     pub fn end(&mut self, loss: Loss) {
-        self.ending.get_or_insert(loss);
+        self.state.fail(loss);
     }
 
     /// Maps the peer's segment.
-    pub fn meet(&mut self, Introduction { hello, file, pid }: Introduction) {
-        let seat = usize::from(hello.seat());
-        let Some(cursor) = Cursor::start_of_lane(seat).filter(|_| seat < MAX_PEERS) else {
-            return self.end(Loss::misbehaved("a hello with an impossible seat"));
+    pub fn meet(&mut self, Introduction { hello, files, pid }: Introduction) {
+        let private: PrivateData = hello.private();
+        let seat = usize::from(private.seat());
+        let cursor = Cursor::start_of_lane(seat).filter(|_| seat < MAX_PEERS);
+        let Some((cursor, [file, heap])) = cursor.zip(files) else {
+            return self.end(Loss::misbehaved("a bad hello"));
         };
         let baton = self
             .baton
@@ -112,11 +103,11 @@ impl Link {
                         baton,
                         cursor,
                         consumed: 0,
+                        timing: Default::default(),
                     },
                     seat,
-                    sleeps: hello.sleeps(),
-                    session: hello.session().into(),
-                    reach: Reach::new(file, pid),
+                    sleeps: private.sleeps(),
+                    reach: Reach::new(heap, pid),
                 });
             }
             Err(error) => self.end(Loss::os("mapping its memory", error)),
@@ -124,17 +115,18 @@ impl Link {
     }
 
     /// Reads the answer to our hello, wake-ups, and the end of the connection.
-    pub fn read_sockets(&mut self) {
-        if self.far.is_none() && self.ending.is_none() {
+    pub fn read_sockets(&mut self, manager: &Manager) {
+        if self.far.is_none() && !self.state.is_over() {
             let Some(socket) = self.sockets.first() else {
                 return;
             };
-            match handshake::hear(socket, self.own_secret) {
+            match handshake::hear(socket) {
                 Heard::Nothing => return,
-                Heard::Hello(introduction) => self.meet(introduction),
-                Heard::Refusal => {
-                    let why = format!("it serves as many peers as it can (shm: {MAX_PEERS})");
-                    self.end(Loss::new(LossKind::Refused, why));
+                Heard::Hello(introduction) => {
+                    match self.state.receive(manager, &introduction.hello) {
+                        Outcome::Paired => self.meet(introduction),
+                        _ => self.end(Loss::misbehaved("a bad hello")),
+                    }
                 }
                 Heard::Short(errno) => self.end(Loss::os("receiving its memory file", errno)),
                 Heard::Closed => self.end(Loss::exited()),
@@ -164,9 +156,15 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn sent(&mut self, peer: PeerId, more: bool, unflushed: &mut Vec<PeerId>) {
+    pub fn sent(
+        &mut self,
+        peer: PeerId,
+        more: bool,
+        unflushed: &mut Vec<PeerId>,
+        manager: &Manager,
+    ) {
         if !more {
-            self.notify();
+            self.notify(manager);
         } else if !self.unflushed {
             self.unflushed = true;
             unflushed.push(peer);
@@ -174,16 +172,16 @@ impl Link {
     }
 
     #[inline]
-    pub fn flush(&mut self) {
+    pub fn flush(&mut self, manager: &Manager) {
         self.unflushed = false;
-        self.notify();
+        self.notify(manager);
     }
 
     /// Makes sure that the peer will notice what has been published.
     #[inline(always)]
-    fn notify(&mut self) {
+    fn notify(&mut self, manager: &Manager) {
         let Some(far) = &self.far else {
-            return self.notify_stranger();
+            return self.notify_stranger(manager);
         };
         if far.inbound.theirs.is_cold(far.seat) {
             far.inbound.theirs.ring(far.seat);
@@ -195,37 +193,19 @@ impl Link {
 
     /// Until its hello comes, we cannot see whether the peer sleeps.
     #[cold]
-    fn notify_stranger(&mut self) {
-        if self.greeting.is_none() {
+    fn notify_stranger(&mut self, manager: &Manager) {
+        if self.has_greeted {
             self.wake();
-            self.read_sockets();
+            self.read_sockets(manager);
         }
     }
 
     #[cold]
     fn wake(&self) {
-        if let (Some(socket), None) = (self.sockets.first(), &self.greeting) {
+        if let Some(socket) = self.sockets.first().filter(|_| self.has_greeted) {
             // A full socket holds a wake-up already, and a broken one is noticed by reading it.
             let _ = socket.send(&[0]);
         }
-    }
-
-    /// Shows the next frame to `take`, and consumes it if that gives something.
-    #[inline(always)]
-    pub fn offer<R>(
-        &mut self,
-        own: &Segment,
-        take: &impl Fn(Received<'_>) -> Option<R>,
-    ) -> Offered<R> {
-        let Some(Far { inbound, .. }) = &mut self.far else {
-            return Offered::Left;
-        };
-        inbound.offer(
-            own.consumed(self.seat),
-            #[inline(always)]
-            |entry, has_baton| self.outbound.expect_answer(own, entry, has_baton),
-            take,
-        )
     }
 
     #[inline(always)]
@@ -258,7 +238,7 @@ impl Link {
             Interruption::WakeAsked => self.wake(),
             Interruption::Garbage => {
                 self.far = None;
-                self.ending = Some(Loss::misbehaved("garbage in its ring"));
+                self.end(Loss::misbehaved("garbage in its ring"));
             }
         }
     }
@@ -268,7 +248,8 @@ impl Link {
         if let Some(far) = &self.far
             && far.inbound.consumed == 0
         {
-            own.partner(self.seat).store(far.session, Relaxed);
+            own.partner(self.seat)
+                .store(self.state.peer_epoch().unwrap_or(0), Relaxed);
         }
     }
 
@@ -288,7 +269,9 @@ impl Link {
         let far = self.far.as_ref()?;
         let consumed = spsc::consumed(far.inbound.theirs.consumed(far.seat));
         // If its call crossed our redial, it is reading our last connection, and will soon end.
-        (far.inbound.theirs.partner(far.seat).load(Relaxed) >= self.session).then_some(consumed)
+        let partner = far.inbound.theirs.partner(far.seat).load(Relaxed);
+        let is_earlier = (1..1 << 32).contains(&self.state.epoch().wrapping_sub(partner));
+        (partner != 0 && !is_earlier).then_some(consumed)
     }
 
     pub fn reclaim(&mut self, stock: &mut Stock) {
@@ -306,22 +289,22 @@ impl Link {
         self.outbound.provide(len, own, stock);
     }
 
-    pub fn give_up_idle_lane(&mut self, own: &Segment, stock: &mut Stock) {
+    pub fn give_up_idle_lane(&mut self, own: &Segment, stock: &mut Stock, manager: &Manager) {
         self.reclaim(stock);
         if self.outbound.leave_idle_lane(own) {
-            self.notify();
+            self.notify(manager);
         }
     }
 
     /// Follows the announcement of sleep.
-    pub fn arm(&mut self, own: &Segment, stock: &Stock) -> Arm {
-        if self.ending.is_some() || self.has_arrivals() {
+    pub fn arm(&mut self, own: &Segment, stock: &Stock, manager: &Manager) -> Arm {
+        if self.state.is_over() || self.has_arrivals() {
             return Arm::Ready;
         }
-        if self.greeting.is_some() {
+        if !self.has_greeted {
             return Arm::Sleep(Some(RETRY));
         }
-        // Whoever still wants room is refused again before the next sleep.
+        // The flag can be cleared, since a sender that still lacks room sets it again.
         if !std::mem::take(&mut self.outbound.blocked) {
             return Arm::Sleep(None);
         }
@@ -332,7 +315,7 @@ impl Link {
             return Arm::Ready;
         }
         if self.outbound.awaits_reader() && self.outbound.ask_for_wake(own) {
-            self.notify();
+            self.notify(manager);
         }
         // Blocks that other peers hold come back unannounced.
         let unannounced = stock.is_low() || !self.outbound.awaits_reader();
@@ -348,9 +331,13 @@ impl Link {
     #[inline]
     pub fn one_sided(&mut self, remote: Remote, offset: u64, operation: OneSided<'_>) -> Started {
         match &mut self.far {
-            Some(far) => far
-                .reach
-                .perform(&far.inbound.theirs, remote, offset, operation),
+            Some(far) => far.reach.perform(
+                &far.inbound.theirs,
+                &mut far.inbound.timing.chooser,
+                remote,
+                offset,
+                operation,
+            ),
             None => Started::Refused,
         }
     }

@@ -9,6 +9,7 @@ use tautline_hw::shared::Landing;
 use tautline_transport::Frame;
 
 use super::baton::Baton;
+use super::chooser::{Chooser, Way};
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
 use super::spec::limits::{BLOCK_SIZE, BLOCKS_PER_PEER};
 use super::spec::{Marker, Slot};
@@ -41,6 +42,8 @@ pub(super) struct Outbound {
     likely_next: Range<usize>,
     /// Whether the last frame offered found no room.
     pub blocked: bool,
+    /// For the streams that go unasked, by how long they take to write.
+    pub chooser: Box<Chooser>,
     seat: usize,
     lane: usize,
     /// Entries written in earlier lanes and in the baton.
@@ -68,6 +71,7 @@ impl Outbound {
             prepared: 0,
             likely_next: 0..0,
             blocked: false,
+            chooser: Box::new(Chooser::of_frames()),
             seat,
             lane: seat,
             base: 0,
@@ -126,7 +130,9 @@ impl Outbound {
             return None;
         }
         let place = Landing::of(&segment.pool).skip(start);
-        if frame.kind == Frame::STREAM && frame.word == Frame::PAST_CACHES && frame.head.is_empty()
+        if frame.kind == Frame::STREAM
+            && Frame::hint(frame.word).0 == Way::ColdFrames.hint()
+            && frame.head.is_empty()
         {
             place.copy_past_caches(frame.body);
         } else {

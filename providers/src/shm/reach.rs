@@ -5,17 +5,19 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::fence;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use rustix::process::Pid;
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_transport::{Access, OneSided, Remote, Started};
+use tautline_transport::{Access, OneSided, Plan, Remote, Started};
 
+use super::chooser::{Chooser, Way};
 use super::grants;
 use super::segment::Segment;
 use super::spec::Grant;
 
-/// Allocations of one peer that stay mapped. One more starts the cache afresh.
+/// Regions of one peer that stay mapped. One more starts the cache afresh.
 const MAX_MAPPINGS: usize = 1024;
 
 #[derive(Debug)]
@@ -48,6 +50,7 @@ impl Reach {
     pub fn perform(
         &mut self,
         theirs: &Segment,
+        chooser: &mut Chooser,
         remote: Remote,
         offset: u64,
         operation: OneSided<'_>,
@@ -62,11 +65,16 @@ impl Reach {
             return Started::Refused;
         };
         let start = grant.start().wrapping_add(offset);
-        if grant.block_offset() == 0 {
-            return match operation {
-                OneSided::Get(into) => self.read_private(start, into, &grant),
-                _ => Started::Unsupported,
+        if grant.region_length() == 0 {
+            let OneSided::Get(into) = operation else {
+                return Started::Unsupported;
             };
+            let began = (len >= Plan::MIN_PUSH / 2).then(Instant::now);
+            let outcome = self.read_private(start, into, &grant);
+            if let (Some(began), Started::Done(_)) = (began, outcome) {
+                chooser.record(Way::Kernel, len, began.elapsed());
+            }
+            return outcome;
         }
         let Some(block) = self.map(&grant) else {
             return Started::Unsupported;
@@ -91,15 +99,14 @@ impl Reach {
 
     #[inline]
     fn map(&mut self, grant: &Grant) -> Option<Landing<'_>> {
-        let offset = grant.block_offset();
+        let offset = grant.region_offset();
         if self.mappings.len() == MAX_MAPPINGS && !self.mappings.contains_key(&offset) {
             self.mappings.clear();
         }
         let mapping = match self.mappings.entry(offset) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert(Mapping::sealed(&self.file, offset, grant.block_length() as usize).ok()?)
-            }
+            Entry::Vacant(new) => new
+                .insert(Mapping::sealed(&self.file, offset, grant.region_length() as usize).ok()?),
         };
         Some(mapping.view())
     }

@@ -2,17 +2,13 @@
 
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
-use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Atomics, Landing, Mapped};
 
-use super::baton::end_of_batons;
 use super::spec::limits::{
     BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_FRAME, MAX_PEERS, MAX_STREAM_FRAME, NARROW_SLOTS,
     WIDE_LANES, WIDE_SLOTS,
@@ -143,7 +139,7 @@ impl Segment {
         &self.consumed[seat % MAX_PEERS]
     }
 
-    /// The session of the peer in this seat that [`Segment::consumed`] counts for, or 0.
+    /// The epoch of the peer in this seat that [`Segment::consumed`] counts for, or 0.
     #[inline(always)]
     pub fn partner(&self, seat: usize) -> &AtomicU64 {
         &self.partners[seat % MAX_PEERS]
@@ -221,23 +217,4 @@ impl Cursor {
         let at = self.at & !self.mask | (self.at + steps) & self.mask;
         Self { at, ..self }
     }
-}
-
-/// The file has no name, so it needs no room in `/dev/shm` and ends with its last user.
-pub(super) fn create_file() -> io::Result<OwnedFd> {
-    let file = memfd_create(c"tautline", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    grow(&file, end_of_batons())?;
-    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(file)
-}
-
-pub(super) fn grow(file: impl AsFd, len: u64) -> io::Result<()> {
-    // Going past this limit would raise SIGXFSZ.
-    if getrlimit(Resource::Fsize)
-        .current
-        .is_some_and(|limit| len > limit)
-    {
-        return Err(Errno::FBIG.into());
-    }
-    Ok(ftruncate(file, len)?)
 }

@@ -4,18 +4,25 @@ use std::net::SocketAddr;
 
 use rustix::io::Errno;
 use tautline_hw::shared::Payload;
+use tautline_transport::connection::{Hello, Manager, StateMachine};
 use tautline_transport::os::{Interest, Poller, Socket};
-use tautline_transport::{Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
+use tautline_transport::{Address, Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
 use zerocopy::IntoBytes;
 
-use super::connections::Arrival;
 use super::reader::{Fault, Reader};
 use super::sockets;
-use super::spec::{Hello, Marker};
 use super::writer::{self, Writer};
 
 /// A listener drops a caller that is slow with its hello, so a busy caller must be able to redial.
 const DIALS: u32 = 3;
+
+/// A socket whose request has been heard.
+#[derive(Debug)]
+pub(super) struct Arrival {
+    pub socket: Socket,
+    pub address: Address,
+    pub request: Hello,
+}
 
 /// Who has data, and who has room again.
 #[derive(Debug)]
@@ -66,18 +73,14 @@ pub(super) struct Connection {
     dialling: Option<Dialling>,
     /// The socket is in `Watch::writable`, and takes no frames.
     stalled: bool,
-    /// The peer has dialled us, so any further call from it starts a new conversation.
-    answered: bool,
-    /// The number of our call, if we made one.
-    call: Option<u64>,
+    pub state: StateMachine,
     pub is_local: bool,
     /// Later connections from the same peer, which wait for this one to end.
     pub successors: Vec<Arrival>,
-    pub ending: Option<Loss>,
 }
 
 impl Connection {
-    pub fn new(is_local: bool) -> Self {
+    pub fn new(state: StateMachine, is_local: bool) -> Self {
         Self {
             socket: None,
             spare: None,
@@ -85,11 +88,9 @@ impl Connection {
             writer: Writer::default(),
             dialling: None,
             stalled: false,
-            answered: false,
-            call: None,
+            state,
             is_local,
             successors: Vec::new(),
-            ending: None,
         }
     }
 
@@ -115,7 +116,7 @@ impl Connection {
 
     #[cold]
     fn fail(&mut self, errno: Errno) {
-        self.ending.get_or_insert_with(|| match errno {
+        self.state.fail(match errno {
             Errno::PIPE | Errno::CONNRESET | Errno::CONNREFUSED => Loss::exited(),
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => Loss::new(
                 LossKind::Unreachable,
@@ -133,7 +134,7 @@ impl Connection {
             watch.writable.remove(socket);
             watch.stalled -= 1;
         } else if let Err(error) = watch.writable.add(socket, peer.0.into(), Interest::Write) {
-            self.ending = Some(Loss::os("watching its socket", error));
+            self.state.fail(Loss::os("watching its socket", error));
             return;
         } else {
             watch.stalled += 1;
@@ -145,7 +146,7 @@ impl Connection {
         if let Some(socket) = self.reading()
             && let Err(error) = watch.readable.add(socket, peer.0.into(), Interest::Read)
         {
-            self.ending = Some(Loss::os("watching its socket", error));
+            self.state.fail(Loss::os("watching its socket", error));
         }
     }
 
@@ -156,18 +157,14 @@ impl Connection {
         }
     }
 
-    pub fn dial(
-        &mut self,
-        peer: PeerId,
-        to: SocketAddr,
-        hello: Hello,
-        setup: &Setup,
-        watch: &mut Watch,
-    ) {
-        let dials = DIALS;
-        self.call = Some(hello.call());
-        self.dialling = Some(Dialling { to, hello, dials });
-        self.resume(peer, setup, watch);
+    /// Prepares a call, which `resume` makes.
+    pub fn dial(&mut self, to: SocketAddr, manager: &Manager) {
+        let hello = self.state.take_hello(manager);
+        self.dialling = hello.map(|hello| Dialling {
+            to,
+            hello,
+            dials: DIALS,
+        });
     }
 
     /// Goes on with what stalled.
@@ -210,39 +207,27 @@ impl Connection {
         }
     }
 
-    /// Whether a call from the peer belongs to this conversation.
-    pub fn expects_call(&self) -> bool {
-        !self.answered && !self.reader.welcomed
-    }
-
     /// Takes a connection that the peer made. `ours_wins` settles a tie.
     pub fn answer(
         &mut self,
         peer: PeerId,
         theirs: Socket,
-        call: u64,
         ours_wins: bool,
+        manager: &Manager,
         watch: &mut Watch,
     ) {
         self.unwatch(watch);
-        self.answered = true;
-        // Whatever went wrong with our own call, this one may still hold frames.
-        self.ending = None;
         let greeted = self.dialling.take().is_none();
-        match self.socket.take().filter(|_| greeted) {
+        (self.socket, self.spare) = match self.socket.take().filter(|_| greeted) {
             None => {
-                self.socket = Some(theirs);
-                self.writer.mark(Marker::WELCOME, call);
-                self.call = None;
+                self.state.heard();
+                (Some(theirs), None)
             }
-            Some(ours) if ours_wins => {
-                (self.socket, self.spare) = (Some(ours), Some(Spare::Reading(theirs)));
-                self.writer.mark(Marker::MOVE_OVER, call);
-            }
-            Some(ours) => {
-                (self.socket, self.spare) = (Some(theirs), Some(Spare::Writing(ours)));
-                self.writer.mark(Marker::MOVE_OVER, call);
-            }
+            Some(ours) if ours_wins => (Some(ours), Some(Spare::Reading(theirs))),
+            Some(ours) => (Some(theirs), Some(Spare::Writing(ours))),
+        };
+        if let Some(accept) = self.state.take_hello(manager) {
+            self.writer.queue_hello(&accept);
         }
         self.watch_reading(peer, watch);
         self.flush(peer, watch);
@@ -250,13 +235,11 @@ impl Connection {
 
     /// Closes the spare connection once the peer knows of it and holds all its bytes.
     pub fn finish_moving(&mut self, watch: &mut Watch) {
-        let Some((joined, ours)) = self.reader.joined.zip(self.call) else {
-            return;
-        };
-        if joined != ours {
-            // Its call crossed our redial, and belongs to the conversation that we ended.
-            self.fail(Errno::PIPE);
-        } else if matches!(self.spare, Some(Spare::Writing(_))) && self.is_settled() {
+        if self.state.is_open()
+            && !self.state.is_over()
+            && matches!(self.spare, Some(Spare::Writing(_)))
+            && self.is_settled()
+        {
             self.set_stalled(false, PeerId(0), watch);
             self.spare = None;
         }
@@ -271,7 +254,7 @@ impl Connection {
         more: bool,
         watch: &mut Watch,
     ) -> Result<bool, Busy> {
-        if self.stalled || self.ending.is_some() {
+        if self.stalled || self.state.is_over() {
             return Err(Busy);
         }
         let first = self.writer.is_empty();
@@ -307,6 +290,7 @@ impl Connection {
         &mut self,
         peer: PeerId,
         scratch: &mut [u8],
+        manager: &Manager,
         watch: &mut Watch,
         sink: &mut impl Sink,
     ) -> bool {
@@ -314,7 +298,11 @@ impl Connection {
             (Some(Spare::Reading(socket)), ..) | (_, Some(socket), None) => socket,
             _ => return false,
         };
-        match self.reader.read(socket, peer, scratch, sink) {
+        let read = self.reader.read(socket, peer, scratch, sink);
+        if let Some(answer) = self.reader.answer.take() {
+            self.state.receive(manager, &answer);
+        }
+        match read {
             Ok(moved) => moved,
             Err(fault) => self.stop_reading(fault, peer, watch),
         }
@@ -343,16 +331,11 @@ impl Connection {
                 self.fail(errno);
                 return false;
             }
-            Fault::Refused => Loss::new(
-                LossKind::Refused,
-                "the address is stale, or the endpoint serves as many peers as it can; \
-                 get its address again",
-            ),
             Fault::Garbage => Loss::misbehaved("garbage on its socket"),
         };
         self.unwatch(watch);
-        (self.socket, self.spare, self.answered) = (None, None, true);
-        self.ending = Some(loss);
+        (self.socket, self.spare) = (None, None);
+        self.state.fail(loss);
         false
     }
 }

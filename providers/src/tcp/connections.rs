@@ -1,66 +1,50 @@
 //! Making and ending connections.
 
+use tautline_transport::connection::{Hello, Outcome};
 use tautline_transport::os::{Socket, Verdict, coarse_now};
 use tautline_transport::{Address, Loss, PeerId, Sink, ip};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use super::Tcp;
-use super::connection::Connection;
-use super::spec::{Header, Hello, Marker};
+use super::connection::{Arrival, Connection};
+use super::writer::in_band;
 
 /// Enough reads to empty any socket buffer, yet a bound on a peer that keeps sending.
 const FINAL_READS: usize = 1 << 14;
 
-/// A connection whose hello has been heard.
-#[derive(Debug)]
-pub(super) struct Arrival {
-    socket: Socket,
-    address: Address,
-    call: u64,
-}
-
 impl Tcp {
     pub(super) fn dial(&mut self, peer: PeerId, to: &Address, own: &Address) -> Result<(), Loss> {
         let at = ip::destination(to, &self.setup)?;
-        self.calls += 1;
-        let hello = Hello::new()
-            .with_call(self.calls)
-            .with_secret(to.identity().secret)
-            .with_address(own.to_bytes());
-        let connection = Connection::new(at.ip().is_loopback());
+        let connection = Connection::new(self.manager.connect(to, own), at.ip().is_loopback());
         let connection = self.connections.insert(peer, connection);
-        connection.dial(peer, at, hello, &self.setup, &mut self.watch);
+        connection.dial(at, &self.manager);
+        connection.resume(peer, &self.setup, &mut self.watch);
         Ok(())
     }
 
     #[cold]
     pub(super) fn answer_door(&mut self, sink: &mut impl Sink) {
-        let secret = self.setup.identity.secret;
         let (accepted, short) = self.door.answer(coarse_now(), |socket, heard| {
             match socket.gather(heard, Hello::SIZE) {
                 Ok(true) => {}
                 Ok(false) => return Verdict::Wait,
                 Err(_) => return Verdict::Reject,
             }
-            let hello = Hello::read_from_bytes(heard)
-                .ok()
-                .filter(|hello| hello.secret() == secret);
-            let caller =
-                |hello: Hello| Some((Address::from_bytes(hello.address()).ok()?, hello.call()));
-            match hello.and_then(caller) {
-                Some(caller) => Verdict::Accept(caller),
-                None => {
-                    refuse(socket);
-                    Verdict::Reject
-                }
-            }
+            let Ok(request) = Hello::read_from_bytes(heard) else {
+                return Verdict::Reject;
+            };
+            let Some(address) = self.manager.caller(&request) else {
+                refuse(socket, &request);
+                return Verdict::Reject;
+            };
+            Verdict::Accept((address, request))
         });
         let accepted = accepted
             .into_iter()
-            .map(|(socket, (address, call))| Arrival {
+            .map(|(socket, (address, request))| Arrival {
                 socket,
                 address,
-                call,
+                request,
             });
         for arrival in std::mem::take(&mut self.arrivals)
             .into_iter()
@@ -75,23 +59,25 @@ impl Tcp {
 
     fn admit(&mut self, arrival: Arrival, sink: &mut impl Sink) {
         let Some(peer) = sink.admit(&arrival.address) else {
-            return refuse(&arrival.socket);
+            return refuse(&arrival.socket, &arrival.request);
         };
-        // A welcome may be waiting on our own call, and would make this a later conversation.
+        // An answer may be waiting on our own call, and would make this a later conversation.
         self.read(peer, sink);
         let (ours, theirs) = (self.setup.identity, arrival.address.identity());
         let connection = match self.connections.get_mut(peer) {
             Some(connection) => connection,
-            None => self
-                .connections
-                .insert(peer, Connection::new(ours.host == theirs.host)),
+            None => {
+                let state = self.manager.accept(&arrival.address);
+                self.connections
+                    .insert(peer, Connection::new(state, ours.host == theirs.host))
+            }
         };
-        if connection.expects_call() {
+        if connection.state.receive(&self.manager, &arrival.request) == Outcome::Paired {
             connection.answer(
                 peer,
                 arrival.socket,
-                arrival.call,
                 ours.id < theirs.id,
+                &self.manager,
                 &mut self.watch,
             );
             self.read(peer, sink);
@@ -109,8 +95,8 @@ impl Tcp {
         self.answer_door(sink);
         for peer in self.ended.clone() {
             let _ = (0..FINAL_READS).all(|_| self.read(peer, sink));
-            let connection = self.connections.get(peer);
-            if let Some(loss) = connection.and_then(|connection| connection.ending.clone()) {
+            let connection = self.connections.get_mut(peer);
+            if let Some(loss) = connection.and_then(|connection| connection.state.report()) {
                 sink.lost(peer, loss);
             }
         }
@@ -118,6 +104,8 @@ impl Tcp {
     }
 }
 
-fn refuse(socket: &Socket) {
-    let _ = socket.send(Header::new().with_marker(Marker::REFUSED).as_bytes());
+fn refuse(socket: &Socket, request: &Hello) {
+    if let Some(denial) = request.denial() {
+        let _ = socket.send(&in_band(&denial));
+    }
 }

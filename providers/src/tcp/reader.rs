@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
 use tautline_hw::shared::Landing;
+use tautline_transport::connection::Hello;
 use tautline_transport::os::Socket;
 use tautline_transport::{Frame, PeerId, Sink};
 use zerocopy::FromBytes;
@@ -16,7 +17,6 @@ use super::writer::outcome;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Fault {
     Socket(Errno),
-    Refused,
     Garbage,
 }
 
@@ -28,10 +28,8 @@ pub(super) struct Reader {
     stream_left: usize,
     /// Whether the latest frame is a stream frame.
     is_streaming: bool,
-    /// The peer took our connection as the only one between us.
-    pub welcomed: bool,
-    /// The call of ours that the peer has joined to its own.
-    pub joined: Option<u64>,
+    /// The answer to our request, until it is taken.
+    pub answer: Option<Box<Hello>>,
 }
 
 impl Reader {
@@ -98,9 +96,12 @@ impl Reader {
                     };
                     sink.frame(from, header.kind(), header.word(), payload.into());
                 }
-                Marker::WELCOME => self.welcomed = true,
-                Marker::MOVE_OVER => self.joined = Some(header.word()),
-                Marker::REFUSED => return Err(Fault::Refused),
+                Marker::HELLO => {
+                    let Ok((hello, after)) = Hello::read_from_prefix(rest) else {
+                        break;
+                    };
+                    (self.answer, rest) = (Some(Box::new(hello)), after);
+                }
                 _ => return Err(Fault::Garbage),
             }
             bytes = rest;

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use rustix::io::Errno;
 use tautline_hw::shared::Payload;
 use tautline_transport::Frame;
+use tautline_transport::connection::Hello;
 use tautline_transport::os::Socket;
 use zerocopy::IntoBytes;
 
@@ -30,9 +31,8 @@ impl Writer {
         self.bytes.len() >= BATCH_SIZE
     }
 
-    pub fn mark(&mut self, marker: Marker, call: u64) {
-        let header = Header::new().with_marker(marker).with_word(call);
-        self.bytes.extend(header.as_bytes());
+    pub fn queue_hello(&mut self, hello: &Hello) {
+        self.bytes.extend(in_band(hello));
     }
 
     /// Queues a frame. Returns its body instead if that is too long to be worth copying.
@@ -103,4 +103,13 @@ pub(super) fn is_acknowledged(socket: &Socket) -> bool {
     // SAFETY: this request writes one integer.
     let failed = unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut queued) };
     failed == 0 && queued == 0
+}
+
+/// A hello as it travels among frames.
+pub(super) fn in_band(hello: &Hello) -> Vec<u8> {
+    [
+        Header::new().with_marker(Marker::HELLO).as_bytes(),
+        hello.as_bytes(),
+    ]
+    .concat()
 }

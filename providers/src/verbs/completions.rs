@@ -96,7 +96,8 @@ impl<Q: Queues> Connected<Q> {
         let Some(connection) = self.connections.get_mut(peer).filter(|it| !it.is_ignored) else {
             return;
         };
-        connection.confirm();
+        connection.state.heard();
+        connection.follow_state();
         connection.received = connection.received.wrapping_add(1);
         let handled = match immediate.zip(bytes.read::<U64>()) {
             Some((immediate, (word, payload))) if immediate.label() == peer.0 => {

@@ -1,7 +1,6 @@
 //! What an endpoint keeps for one peer, and the sending of its frames.
 
-use std::time::Duration;
-
+use tautline_transport::connection::StateMachine;
 use tautline_transport::{Address, Busy, Frame, Loss};
 
 use super::lanes::Lane;
@@ -13,18 +12,6 @@ use crate::rdma::{Piece, QueuePair};
 /// No queue pair has this number.
 const NO_PAIR: u32 = u32::MAX;
 
-/// How far a connection has come.
-#[derive(Debug)]
-pub(super) enum Phase {
-    /// We have said hello.
-    Calling,
-    /// Our queue pair is joined to the peer's, which may not be joined to ours yet.
-    Answering,
-    Open,
-    /// The peer is gone, which is still to be reported while this holds why.
-    Ended(Option<Loss>),
-}
-
 /// A signalled request among the messages.
 #[derive(Debug)]
 pub(super) struct Signalled {
@@ -33,20 +20,6 @@ pub(super) struct Signalled {
     /// How many of those are frames rather than a probe.
     frames: u8,
     pub has_buffer: bool,
-}
-
-/// What a connection needs for its handshake.
-#[derive(Debug)]
-pub(super) struct Greeting {
-    pub address: Address,
-    pub locator: Locator,
-    /// This endpoint's address, if it is the caller.
-    pub own: Option<Address>,
-    pub serial: u64,
-    /// The peer's serial, or zero until it is known.
-    pub their_serial: u64,
-    pub began: Duration,
-    pub repeat_at: Duration,
 }
 
 #[derive(Debug)]
@@ -64,7 +37,9 @@ pub(super) struct Connection<Q: Queues> {
     pub is_unrung: bool,
     /// Whether frames from the peer are dropped, because it has broken the protocol.
     pub is_ignored: bool,
-    pub phase: Phase,
+    pub state: StateMachine,
+    /// Whether our queue pair is joined to the peer's.
+    pub is_joined: bool,
     pub lane: Lane<Q>,
     /// Where the peer's lane ends.
     pub target: Option<QueuePair>,
@@ -72,11 +47,17 @@ pub(super) struct Connection<Q: Queues> {
     /// By `Control`, the latest frame of that kind that found no room.
     pub owed: [Option<End>; 3],
     pub way: Way,
-    pub greeting: Greeting,
+    pub address: Address,
+    pub locator: Locator,
 }
 
 impl<Q: Queues> Connection<Q> {
-    pub fn new(messages: Pair<Q, Signalled>, way: Way, greeting: Greeting) -> Self {
+    pub fn new(
+        messages: Pair<Q, Signalled>,
+        way: Way,
+        state: StateMachine,
+        (address, locator): (Address, Locator),
+    ) -> Self {
         Self {
             messages,
             label: Immediate::new(),
@@ -86,38 +67,25 @@ impl<Q: Queues> Connection<Q> {
             acknowledged: None,
             is_unrung: false,
             is_ignored: false,
-            phase: Phase::Calling,
+            state,
+            is_joined: false,
             lane: Lane::Absent,
             target: None,
             is_invited: false,
             owed: [None; _],
             way,
-            greeting,
+            address,
+            locator,
         }
     }
 
-    /// Learns that the peer's queue pair is joined to ours.
-    pub fn confirm(&mut self) {
-        if let Phase::Answering = self.phase {
-            self.phase = Phase::Open;
-            self.open_pair = self.messages.end.queue_pair();
-        }
-    }
-
-    /// Stops sending. The first loss is the one reported.
-    pub fn end(&mut self, loss: Loss) {
-        if !matches!(self.phase, Phase::Ended(_)) {
-            self.phase = Phase::Ended(Some(loss));
+    /// Lets frames flow while the connection is open, and stops them once it has failed.
+    pub fn follow_state(&mut self) {
+        if self.state.is_over() {
             self.open_pair = NO_PAIR;
             self.messages.granted -= std::mem::take(&mut self.messages.unsignalled);
-        }
-    }
-
-    pub fn take_loss(&mut self) -> Option<Loss> {
-        self.is_ignored = true;
-        match &mut self.phase {
-            Phase::Ended(loss) => loss.take(),
-            _ => None,
+        } else if self.state.is_open() {
+            self.open_pair = self.messages.end.queue_pair();
         }
     }
 

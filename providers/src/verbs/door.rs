@@ -7,16 +7,17 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tautline_transport::connection::Hello;
 use tautline_transport::{Address, Identity};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::spec::{self, Locator, Note};
+use super::spec::{self, Locator};
 use crate::rdma::abi::*;
 use crate::rdma::{
     AddressHandle, Buffers, Channel, CompletionQueue, Nic, Port, QueuePair, queue_key,
 };
 
-/// How many notes can wait in each direction. The first buffers receive, and the rest send.
+/// How many hellos can wait in each direction. The first buffers receive, and the rest send.
 const DEPTH: u16 = 128;
 /// The routing header that precedes each datagram in its buffer.
 const GRH: usize = 40;
@@ -49,7 +50,7 @@ pub(super) fn same_network(a: &Locator, b: &Locator) -> bool {
 #[derive(Debug)]
 pub(super) struct Door {
     pair: QueuePair,
-    /// The ways of the notes being sent, oldest first.
+    /// The ways of the hellos being sent, oldest first.
     sending: VecDeque<AddressHandle>,
     sent: u16,
     /// The buffers that hold unread arrivals, with their lengths.
@@ -80,7 +81,7 @@ impl Door {
             sending: VecDeque::new(),
             sent: 0,
             arrived: VecDeque::new(),
-            buffers: Buffers::new(nic, 2 * usize::from(DEPTH), GRH + Note::SIZE)?,
+            buffers: Buffers::new(nic, 2 * usize::from(DEPTH), GRH + Hello::SIZE)?,
             completions,
             nic: nic.clone(),
         };
@@ -97,17 +98,15 @@ impl Door {
             .with_door(self.pair.number())
     }
 
-    /// Sends a note, which may get lost.
-    pub fn send(&mut self, to: &Address, locator: &Locator, note: Note) -> io::Result<()> {
+    /// Sends a hello, which may get lost.
+    pub fn send(&mut self, to: &Address, locator: &Locator, hello: Hello) -> io::Result<()> {
         if !self.wait_until_sending(usize::from(DEPTH) - 1) {
             return Ok(());
         }
         let way = AddressHandle::new(&self.nic, port_of(locator))?;
         let buffer = DEPTH + self.sent % DEPTH;
-        self.buffers
-            .get(buffer)
-            .copy_from(note.with_secret(to.identity().secret).as_bytes().into());
-        let mut piece = self.buffers.piece(buffer, Note::SIZE).into();
+        self.buffers.get(buffer).copy_from(hello.as_bytes().into());
+        let mut piece = self.buffers.piece(buffer, Hello::SIZE).into();
         let mut request = ibv_send_wr {
             wr_id: buffer.into(),
             sg_list: &mut piece,
@@ -125,13 +124,13 @@ impl Door {
         Ok(())
     }
 
-    /// The next arrival, which holds `None` if it is no note.
-    pub fn receive(&mut self) -> Option<Option<Note>> {
+    /// The next arrival, which holds `None` if it is no hello.
+    pub fn receive(&mut self) -> Option<Option<Hello>> {
         if self.arrived.is_empty() {
             self.poll();
         }
         let (buffer, len) = self.arrived.pop_front()?;
-        let note = self
+        let hello = self
             .buffers
             .get(buffer)
             .take(len)
@@ -139,7 +138,7 @@ impl Door {
             .skip(GRH)
             .read();
         self.post_buffer(buffer);
-        Some(note.map(|(note, _)| note))
+        Some(hello.map(|(hello, _)| hello))
     }
 
     /// Asks for an event at the next arrival, and says whether it is safe to sleep.
@@ -177,7 +176,7 @@ impl Door {
     }
 
     fn post_buffer(&self, buffer: u16) {
-        let mut piece = self.buffers.piece(buffer, GRH + Note::SIZE).into();
+        let mut piece = self.buffers.piece(buffer, GRH + Hello::SIZE).into();
         let mut request = ibv_recv_wr {
             wr_id: buffer.into(),
             sg_list: &mut piece,

@@ -61,7 +61,7 @@ fn request_for(remote: Remote, offset: u64, operation: OneSided<'_>) -> Result<R
 impl<Q: Queues> Connected<Q> {
     /// # Safety
     ///
-    /// As [`Transport::one_sided`](tautline_transport::Transport::one_sided).
+    /// As [`tautline_transport::Rma::one_sided`].
     pub(super) unsafe fn start(
         &mut self,
         peer: PeerId,

@@ -14,8 +14,6 @@ use super::{Failure, Queues};
 use crate::rdma::abi::*;
 use crate::rdma::{Buffers, Nic, Port, QueuePair};
 
-/// Retries of a packet that is not acknowledged. Soft-RoCE would take one more for "for ever".
-const RETRIES: u8 = 6;
 /// Retries while the receiver is out of buffers, which it may be for as long as it likes.
 const FOR_EVER: u8 = 7;
 /// How long a closed queue pair keeps its number, so that its last completions are not taken for
@@ -98,7 +96,7 @@ impl Way {
                 .max(1) as u8,
             min_rnr_timer: limits::RNR_TIMER as u8,
             timeout: limits::ACK_TIMEOUT as u8,
-            retry_cnt: RETRIES,
+            retry_cnt: limits::RETRIES as u8,
             rnr_retry: FOR_EVER,
             ..Default::default()
         };

@@ -1,187 +1,102 @@
-//! A provider over Unix datagram sockets, which the kernel keeps reliable and in order.
+//! A provider over plain UDP sockets. The reliability layer does the rest.
 
-/// What `acme.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(path = "acme.toml");
-}
-
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::time::Duration;
 
-use spec::limits::MAX_FRAME;
-use spec::{Header, SPEC};
+use spec::SPEC;
+use spec::limits::{MAX_FRAME, POLL_BATCH};
+use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
-    Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OpenError, PeerId, PeerMap,
-    Route, Setup, Sink, Spec, Transport,
+    Address, Arm, Busy, Driver, Link, Loss, OpenError, Payload, Reliable, Route, Setup, Wait, ip,
 };
-use zerocopy::{FromBytes, IntoBytes};
 
-/// More than the kernel queues for one socket.
-const POLL_BUDGET: usize = 1024;
+tautline_transport::driver!(Acme, path = "acme.toml");
+
+tautline::registry! {
+    /// Tautline's providers, and ours.
+    pub enum Providers {
+        Acme(Reliable<Acme>),
+    }
+}
 
 /// The `acme` provider.
 pub struct Acme {
-    socket: UnixDatagram,
-    peers: PeerMap<Address>,
-    own: Address,
+    socket: UdpSocket,
+    bound: SocketAddr,
     packet: Vec<u8>,
-    was_busy: bool,
-    rejected: u64,
     setup: Setup,
-}
-
-fn name(address: &Address) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("acme-{:x}", address.identity().id))
-}
-
-impl Described for Acme {
-    const SPEC: &'static Spec = &SPEC;
 }
 
 impl Driver for Acme {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let own = Address::new(setup.identity).with_link(SPEC.wire_id, &[]);
-        let own = own.expect("an empty locator fits");
-        let socket = name(&own).and_then(|name| UnixDatagram::bind_addr(&name));
-        let socket = socket.and_then(|socket| socket.set_nonblocking(true).map(|()| socket));
-        Ok(Self {
-            socket: socket.map_err(|error| OpenError::os("binding a socket", error))?,
-            peers: PeerMap::default(),
-            own,
-            packet: vec![0; Header::SIZE + MAX_FRAME],
-            was_busy: false,
-            rejected: 0,
-            setup: setup.clone(),
+        ip::bind_allowed_port(setup, |at| {
+            let socket = UdpSocket::bind(at)?;
+            socket.set_nonblocking(true)?;
+            Ok(Self {
+                bound: socket.local_addr()?,
+                socket,
+                packet: Vec::new(),
+                setup: setup.clone(),
+            })
         })
     }
 
     fn locator(&self) -> Vec<u8> {
-        Vec::new()
+        ip::to_locator(self.bound)
     }
 }
 
-impl Acme {
-    /// Sends the header and the first `len` bytes after it in `packet`.
-    fn transmit(&mut self, to: &Address, header: Header, len: usize) -> io::Result<usize> {
-        let header = header
-            .with_secret(to.identity().secret)
-            .with_sender(self.own.to_bytes());
-        self.packet[..Header::SIZE].copy_from_slice(header.as_bytes());
-        self.socket
-            .send_to_addr(&self.packet[..Header::SIZE + len], &name(to)?)
-    }
+impl Datagram for Acme {
+    const LINK: Link = SPEC.link;
 
-    /// `None` if the packet is no peer's.
-    fn deliver(&mut self, len: usize, sink: &mut impl Sink) -> Option<()> {
-        let (header, payload) = Header::read_from_prefix(&self.packet[..len]).ok()?;
-        let sender = Address::from_bytes(header.sender()).ok();
-        let sender = sender.filter(|_| header.secret() == self.setup.identity.secret)?;
-        let peer = sink.admit(&sender)?;
-        if self.peers.get(peer).is_none() {
-            self.peers.insert(peer, sender);
-        }
-        if header.farewell() {
-            sink.lost(peer, Loss::exited());
-        } else {
-            sink.frame(peer, header.kind(), header.word(), payload.into());
-        }
-        Some(())
-    }
-}
+    type Path = SocketAddr;
 
-// SAFETY: frames are copied during the calls that lend them, and no memory is exposed.
-unsafe impl Transport for Acme {
     fn reaches(&self, address: &Address) -> bool {
-        address.identity().host == self.setup.identity.host
-            && address.locator(SPEC.wire_id).is_some()
+        address.locator(SPEC.wire_id).is_some()
     }
 
-    fn connect(&mut self, peer: PeerId, address: &Address, _own: &Address) -> Result<(), Loss> {
-        self.peers.insert(peer, *address);
-        Ok(())
+    fn resolve(&mut self, address: &Address) -> Result<SocketAddr, Loss> {
+        let at = address.locator(SPEC.wire_id).and_then(ip::from_locator);
+        at.ok_or_else(|| Loss::misbehaved("a malformed address"))
     }
 
-    fn disconnect(&mut self, peer: PeerId) {
-        if let Some(address) = self.peers.remove(peer) {
-            let _ = self.transmit(&address, Header::new().with_farewell(true), 0);
+    fn route(&self, _: &SocketAddr) -> Route {
+        Route::new(&SPEC, &self.setup.device.name)
+    }
+
+    fn send(&mut self, to: &SocketAddr, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+        self.packet.clear();
+        self.packet.extend(header);
+        body.append_to(&mut self.packet);
+        match self.socket.send_to(&self.packet, to) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(Busy),
+            // Any other failure is a lost packet.
+            _ => Ok(()),
         }
     }
 
-    fn route(&self, _peer: PeerId) -> Route {
-        Route {
-            spec: &SPEC,
-            device: self.setup.device.name.clone(),
-            mode: "",
-            max_frame: MAX_FRAME,
-            max_stream_frame: MAX_FRAME,
-            max_eager: 2 * MAX_FRAME,
-            max_copy: 0,
-        }
-    }
-
-    fn try_send(&mut self, to: PeerId, frame: Frame<'_>, _more: bool) -> Result<(), Busy> {
-        let address = *self.peers.get(to).ok_or(Busy)?;
-        frame.copy_to((&mut self.packet[Header::SIZE..]).into());
-        let header = Header::new().with_kind(frame.kind).with_word(frame.word);
-        let sent = self.transmit(&address, header, frame.payload_len());
-        self.was_busy |= sent.is_err();
-        sent.map(drop).map_err(|_| Busy)
-    }
-
-    fn flush(&mut self) {}
-
-    fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        for count in 0..POLL_BUDGET {
-            let Ok(len) = self.socket.recv(&mut self.packet) else {
+    fn poll(&mut self, arrivals: &mut impl Arrivals<SocketAddr>) -> bool {
+        self.packet.resize(HEADER + MAX_FRAME, 0);
+        for count in 0..POLL_BATCH {
+            let Ok((len, from)) = self.socket.recv_from(&mut self.packet) else {
                 return count > 0;
             };
-            self.rejected += u64::from(self.deliver(len, sink).is_none());
+            match self.packet[..len].split_first_chunk() {
+                Some((header, body)) => arrivals.packet(header, body.into(), || Some(from)),
+                None => arrivals.rejected(),
+            }
         }
         true
     }
+}
 
-    fn tick(&mut self, _now: Duration, sink: &mut impl Sink) {
-        let has_exited = |address: &Address| {
-            let knock =
-                UnixDatagram::unbound().and_then(|probe| probe.connect_addr(&name(address)?));
-            knock.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
-        };
-        let exited = self
-            .peers
-            .iter_mut()
-            .filter(|(_, address)| has_exited(address));
-        let exited: Vec<PeerId> = exited.map(|(peer, _)| peer).collect();
-        self.poll(sink);
-        for peer in exited {
-            sink.lost(peer, Loss::exited());
-        }
-    }
-
+impl Wait for Acme {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.socket.as_fd()]
     }
 
-    /// Nothing announces room in a peer's queue, or a peer's exit.
     fn arm(&mut self) -> Arm {
-        let millis = if std::mem::take(&mut self.was_busy) {
-            1
-        } else {
-            100
-        };
-        Arm::Sleep(Some(Duration::from_millis(millis)))
-    }
-
-    fn is_settled(&mut self, _peer: PeerId) -> bool {
-        true
-    }
-
-    fn counters(&self) -> LinkCounters {
-        LinkCounters {
-            rejected: self.rejected,
-            ..LinkCounters::default()
-        }
+        Arm::Sleep(None)
     }
 }

@@ -21,8 +21,18 @@ use tautline::Config;
 use tautline::providers::bridge::Bridge;
 use tautline_transport::{PROVIDERS, Spec};
 
-type Endpoint = tautline::Endpoint<Bridge>;
+type Endpoint = tautline::Endpoint<Bridge<AnySpec>>;
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Lets the test specs read by RMA.
+struct AnySpec;
+
+// SAFETY: `revokes`, the one trial that frees memory under a read, runs only over `sockets`.
+unsafe impl tautline::providers::bridge::SafeReads for AnySpec {
+    fn allows(provider: &str) -> bool {
+        provider != "sockets"
+    }
+}
 
 struct Trial {
     spec: &'static Spec,
@@ -55,6 +65,7 @@ fn main() -> Result {
         "exit" => trial.exit(),
         "silence" => trial.silence(),
         "reads" => trial.reads(),
+        "unvouched" => trial.unvouched(),
         "revokes" => trial.revokes(),
         "floods" => trial.floods(),
         "reconnects" => trial.reconnects(),

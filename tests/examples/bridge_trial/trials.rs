@@ -115,6 +115,27 @@ impl Trial {
         Ok(echo(&mut here, peer, &message(3))?)
     }
 
+    /// No spec that safe code can make turns RMA on for a provider that reads in user space.
+    pub fn unvouched(&self) -> Result {
+        let limits = &[
+            ("max_frame", 4096),
+            ("max_eager", 4096),
+            ("max_copy", 1 << 20),
+        ];
+        let spec = Box::leak(Box::new(tautline::select::Spec {
+            limits,
+            ..*self.spec
+        }));
+        let open = || {
+            self.config
+                .open_as::<tautline::providers::bridge::Bridge>(spec)
+        };
+        let (mut here, there) = (open()?, open()?);
+        let peer = here.peer(&there.address())?;
+        assert_eq!(here.route(peer)?.mode, "messages");
+        Ok(())
+    }
+
     /// A peer survives freeing a window while a get of it waits behind longer ones.
     pub fn revokes(&self) -> Result {
         let mut here = self.open()?;

@@ -3,11 +3,11 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::Payload;
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
-    Address, Described, Driver, Frame, Identity, Loss, OpenError, PeerId, Setup, Sink, Started,
-    Transport,
+    Address, Described, Driver, Frame, Identity, Loss, OpenError, PeerId, Received, Setup, Sink,
+    Started, Transport,
 };
 
 use crate::{device, step};
@@ -32,15 +32,9 @@ impl Sink for Tally {
         Some(PEER)
     }
 
-    fn frame(&mut self, _from: PeerId, _kind: u8, _word: u64, payload: Payload<'_>) {
-        self.count(payload);
+    fn frames<'a>(&mut self, _from: PeerId, frames: impl Iterator<Item = Received<'a>>) -> usize {
+        frames.map(|frame| self.count(frame.payload)).count()
     }
-
-    fn landing(&mut self, _from: PeerId) -> Option<Landing<'_>> {
-        None
-    }
-
-    fn landed(&mut self, _from: PeerId, _len: usize) {}
 
     fn finished(&mut self, _token: u64, _outcome: Started) {}
 
@@ -80,6 +74,7 @@ fn open<L: Described>(
             identity,
             sleeps: false,
             ports: None,
+            clock: Default::default(),
             silence,
         })
         .unwrap();
@@ -88,7 +83,7 @@ fn open<L: Described>(
     })
 }
 
-pub fn transport<T: Driver + Described>(name: &str, sends: usize) {
+pub fn transport<T: Driver + Transport + Described>(name: &str, sends: usize) {
     let [(mut sender, own), (mut receiver, address)] = open(name, T::open, T::locator);
     let mut tally = Tally::default();
     sender.connect(PEER, &address, &own).unwrap();

@@ -1,12 +1,11 @@
 //! A host's attachment to the simulated network.
 
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
 
 use tautline::providers::udp::spec::{SPEC, limits};
 use tautline_hw::shared::Payload;
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
-use tautline_transport::{Address, Arm, Busy, Link, Loss, OpenError, Route, Setup};
+use tautline_transport::{Address, Arm, Busy, Driver, Link, Loss, OpenError, Route, Setup};
 
 use super::World;
 
@@ -28,22 +27,15 @@ impl<const RELIABLE: bool, const CHECKED: bool> Wire<RELIABLE, CHECKED> {
     }
 }
 
-// SAFETY: bodies are copied during the call that lends them, and no memory is exposed.
-unsafe impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHECKED> {
+tautline_transport::no_rma!(Wire<RELIABLE, CHECKED> where const RELIABLE: bool, const CHECKED: bool);
+
+impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHECKED> {
     const LINK: Link = Link {
         reliable: RELIABLE,
         ordered: false,
         checked: CHECKED,
     };
     type Path = u32;
-
-    fn open(_setup: &Setup) -> Result<Self, OpenError> {
-        Err(OpenError("only `World::start` opens this link".into()))
-    }
-
-    fn locator(&self) -> Vec<u8> {
-        self.host.to_le_bytes().into()
-    }
 
     fn reaches(&self, address: &Address) -> bool {
         address.locator(SPEC.wire_id).is_some()
@@ -82,8 +74,6 @@ unsafe impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABL
         Ok(())
     }
 
-    fn flush(&mut self) {}
-
     fn poll(&mut self, arrivals: &mut impl Arrivals<u32>) -> bool {
         let network = &mut *self.world.network();
         if !network.is_alive(self.host, self.life) {
@@ -102,16 +92,26 @@ unsafe impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABL
         }
         moved
     }
+}
 
+impl<const RELIABLE: bool, const CHECKED: bool> Driver for Wire<RELIABLE, CHECKED> {
+    fn open(_setup: &Setup) -> Result<Self, OpenError> {
+        Err(OpenError("only `World::start` opens this link".into()))
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        self.host.to_le_bytes().into()
+    }
+}
+
+impl<const RELIABLE: bool, const CHECKED: bool> tautline_transport::Wait
+    for Wire<RELIABLE, CHECKED>
+{
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
     }
 
     fn arm(&mut self) -> Arm {
         Arm::Ready
-    }
-
-    fn now(&self) -> Duration {
-        self.world.now()
     }
 }

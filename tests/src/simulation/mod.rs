@@ -66,7 +66,9 @@ impl World {
         silence: Duration,
     ) -> Node<Wire<RELIABLE, CHECKED>> {
         let address = self.address_on(host);
+        let world = self.clone();
         let setup = Setup {
+            clock: tautline_transport::os::Clock::simulated(move || world.now()),
             spec: &SPEC,
             device: Device::default(),
             identity: address.identity(),
@@ -81,7 +83,8 @@ impl World {
             .timeout(Duration::ZERO)
             .unreachable_after(silence);
         Node {
-            endpoint: Endpoint::over(link, address, &config).expect("a descriptor is free"),
+            endpoint: Endpoint::over(link, address, &config, setup.clock)
+                .expect("a descriptor is free"),
             mind: Box::new(mind),
         }
     }

@@ -10,13 +10,13 @@ use fastrand::Rng;
 use tautline::providers::tcp::spec::SPEC;
 use tautline::{
     Access, Address, Atomic, Buffer, Config, Endpoint, Error, Event, Filter, Label, Level, Loss,
-    LossKind, Peer, SharedBuffer, Target, Ticket, Transport, Wait,
+    LossKind, Peer, Piece, SharedBuffer, Target, Ticket, Transport, Wait,
 };
 use tautline_hw::shared::Landing;
 use tautline_tests::endpoints::{loss, pattern};
+use tautline_transport::os::Clock;
 use tautline_transport::{
-    Arm, Busy, Exposure, Frame, Identity, LinkCounters, Medium, OneSided, PeerId, Remote, Route,
-    Sink, Started,
+    Arm, Busy, Exposure, Frame, Identity, OneSided, PeerId, Plan, Remote, Route, Sink, Started,
 };
 
 const LENS: [usize; 7] = [0, 8, 120, 300, 1000, 1001, 40_000];
@@ -60,7 +60,7 @@ impl Wire {
         match rng.u8(..8) {
             0 => return,
             1 => queue.push_back((kind, word, bytes.clone())),
-            2 => kind = rng.u8(0x80..=0x90),
+            2 => kind = rng.u8(0x80..=0x93),
             3 => kind ^= 1 << rng.u8(..8),
             4 => word ^= rng.choice([1, 2, 3, 1 << 32, u64::MAX]).unwrap(),
             5 => bytes.resize(rng.usize(..60), 0),
@@ -75,8 +75,7 @@ impl Wire {
     }
 }
 
-// SAFETY: it copies frames at once, and never touches exposed memory.
-unsafe impl Transport for Wire {
+impl Transport for Wire {
     fn reaches(&self, _: &Address) -> bool {
         true
     }
@@ -140,55 +139,33 @@ unsafe impl Transport for Wire {
         count > 0 || copy.is_some()
     }
 
-    fn tick(&mut self, _: Duration, _: &mut impl Sink) {}
-
-    fn wait_fds(&self) -> Vec<std::os::fd::BorrowedFd<'_>> {
-        Vec::new()
-    }
-
-    fn arm(&mut self) -> Arm {
-        Arm::Ready
-    }
-
     fn is_settled(&mut self, _: PeerId) -> bool {
         true
     }
+}
 
-    fn counters(&self) -> LinkCounters {
-        LinkCounters::default()
+impl tautline_transport::Bulk for Wire {
+    fn plan(&mut self, _: PeerId, _: Option<Remote>, _: Option<Landing<'_>>, len: usize) -> Plan {
+        Plan {
+            pull: self.rng.choice([0, len / 2, len]).unwrap(),
+            push: self.rng.bool(),
+            hint: 0,
+        }
     }
+}
 
-    fn now(&self) -> Duration {
-        Duration::ZERO
-    }
-
+// SAFETY: it never touches exposed memory.
+unsafe impl tautline_transport::Memory for Wire {
     unsafe fn expose(&mut self, _: PeerId, _: Landing<'_>, _: Access) -> Option<Exposure> {
         burn_fuse();
-        let medium = Medium::from_code(self.rng.u8(..4)).filter(|it| *it != Medium::Kernel)?;
-        let remote = Remote {
-            medium,
-            region: 0,
-            key: 0,
-            address: 0,
-        };
-        Some(Exposure { handle: 0, remote })
+        self.rng.bool().then(|| Exposure {
+            link: 0,
+            handle: 0,
+            remote: Remote::default(),
+        })
     }
 
-    unsafe fn one_sided(
-        &mut self,
-        _: PeerId,
-        _: Remote,
-        _: u64,
-        _: OneSided<'_>,
-        token: u64,
-    ) -> Started {
-        burn_fuse();
-        let outcomes = [Started::Pending, Started::Busy, Started::Unsupported];
-        let outcome = self.rng.choice(outcomes).unwrap();
-        self.copies
-            .extend((outcome == Started::Pending).then_some(token));
-        outcome
-    }
+    fn conceal(&mut self, _: Exposure, _: bool) {}
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -222,8 +199,14 @@ impl Side {
             .choice([Level::Local, Level::Delivered, Level::Matched])
             .unwrap();
         let at = Target::new(self.peer, key).at(rng.choice([0, 0, 8, 39_999]).unwrap());
+        let pieces = Piece {
+            local: 0,
+            remote: 1,
+            len: len / 20,
+        }
+        .strided(rng.usize(..20), len / 20, rng.u64(..2100));
         let endpoint = &mut self.endpoint;
-        let (ticket, len) = match (role, rng.u8(..4)) {
+        let (ticket, len) = match (role, rng.u8(..6)) {
             (Role::Send, _) => {
                 let label = Label::tag(number % 3).with_data(number).until(level);
                 (endpoint.post_send(self.peer, label, buffer), len)
@@ -249,6 +232,14 @@ impl Side {
                 len,
             ),
             (_, 2) => (endpoint.post_get(at, buffer), len),
+            (_, 3) => (
+                endpoint.post_put_pieces(at, buffer.into_vec(), pieces, None),
+                len,
+            ),
+            (_, 4) => (
+                endpoint.post_get_pieces(at, buffer.into_vec(), pieces, None),
+                len,
+            ),
             _ => (endpoint.post_atomic(at, Atomic::Add(1u64)), 0),
         };
         endpoint.enqueue(ticket, number);
@@ -345,7 +336,13 @@ fn pair(rng: &mut Rng, mangling: Option<u32>) -> ([Side; 2], [Queue; 2]) {
             copies: Vec::new(),
             rng: rng.fork(),
         };
-        let mut endpoint = Endpoint::over(wire, address(side as u64), &config).unwrap();
+        let mut endpoint = Endpoint::over(
+            wire,
+            address(side as u64),
+            &config,
+            Clock::simulated(|| Duration::ZERO),
+        )
+        .unwrap();
         let peer = endpoint.peer(&address(1 - side as u64)).unwrap();
         endpoint.route(peer).unwrap();
         let guarded = endpoint.alloc(WINDOW + 2 * GUARD).unwrap();
@@ -491,4 +488,33 @@ fn a_reply_in_the_middle_of_a_put_ends_the_connection() {
 fn mangled_frames_cause_nothing_worse_than_a_lost_peer() {
     play_all(300, Some(15));
     play_all(150, Some(150));
+}
+
+impl tautline_transport::Wait for Wire {
+    fn wait_fds(&self) -> Vec<std::os::fd::BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn arm(&mut self) -> Arm {
+        Arm::Ready
+    }
+}
+
+// SAFETY: it never touches an operation's memory.
+unsafe impl tautline_transport::Rma for Wire {
+    unsafe fn one_sided(
+        &mut self,
+        _: &PeerId,
+        _: Remote,
+        _: u64,
+        _: OneSided<'_>,
+        token: u64,
+    ) -> Started {
+        burn_fuse();
+        let outcomes = [Started::Pending, Started::Busy, Started::Unsupported];
+        let outcome = self.rng.choice(outcomes).unwrap();
+        self.copies
+            .extend((outcome == Started::Pending).then_some(token));
+        outcome
+    }
 }

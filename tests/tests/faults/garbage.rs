@@ -4,11 +4,12 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketType};
-use tautline::providers::tcp::spec::{Header, Hello, Marker};
+use tautline::providers::tcp::spec::{Header, Marker};
 use tautline::{Address, Endpoint, Event, Filter, LossKind};
 use tautline_tests::endpoints::{carry, eventually, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
 use tautline_transport::Identity;
+use tautline_transport::connection::{Delivery, Hello, Manager};
 use zerocopy::IntoBytes;
 
 use crate::connections::tcp_port;
@@ -43,7 +44,7 @@ fn bad_and_stalled_tcp_handshakes_cost_only_their_connections() {
     let mut endpoint = open("tcp");
     let callers = Vec::from_iter((0..200).map(|len| {
         let mut socket = TcpStream::connect(tcp_port(&endpoint)).unwrap();
-        let len = if len < 20 { 100 } else { len % Hello::SIZE };
+        let len = if len < 20 { 150 } else { len % Hello::SIZE };
         socket.write_all(&pattern(len as u64, len)).unwrap();
         socket
     }));
@@ -73,9 +74,18 @@ fn bad_and_stalled_shm_handshakes_cost_only_their_connections() {
 
 /// Connects to an endpoint as a new peer that knows its secret.
 fn introduce(endpoint: &Endpoint) -> TcpStream {
-    let hello = Hello::new()
-        .with_secret(endpoint.address().identity().secret)
-        .with_address(Address::new(Identity::generate().unwrap()).to_bytes());
+    let setup = tautline_transport::Setup {
+        spec: &tautline::providers::tcp::spec::SPEC,
+        device: Default::default(),
+        identity: Identity::generate().unwrap(),
+        sleeps: false,
+        ports: None,
+        silence: Default::default(),
+        clock: Default::default(),
+    };
+    let mut manager = Manager::new(&setup, Delivery::Stream);
+    let mut call = manager.connect(&endpoint.address(), &Address::new(setup.identity));
+    let hello = call.take_hello(&manager).unwrap();
     let mut socket = TcpStream::connect(tcp_port(endpoint)).unwrap();
     socket.set_nodelay(true).unwrap();
     socket.write_all(hello.as_bytes()).unwrap();
@@ -118,7 +128,7 @@ fn the_tcp_parser_survives_random_frames_cut_at_random_places() {
             let len = rng
                 .choice([0, 8, 16, 24, 45, 5000, 16_448, 16_449])
                 .unwrap();
-            let kinds = [0, 0x11, 0x11, 0x21, 0x31, rng.u8(0x80..0x92)];
+            let kinds = [0, 0x11, 0x11, 0x21, 0x31, rng.u8(0x80..0x95)];
             let header = Header::new()
                 .with_marker(Marker::FRAME)
                 .with_kind(rng.choice(kinds).unwrap())

@@ -219,7 +219,12 @@ pub fn survivor(line: &mut Line) {
     // A long message, since a link may make queues for the first.
     let (near, _) = carry(&mut endpoint, &mut bystander, WINDOW);
     carry(&mut bystander, &mut endpoint, 8);
-    let baseline = Holdings::now();
+    // The heap keeps one mapping for each size of small buffer.
+    let holdings = |endpoint: &mut Endpoint| {
+        (6..=17).for_each(|log| drop(endpoint.alloc(1 << log)));
+        Holdings::now()
+    };
+    let baseline = holdings(&mut endpoint);
     let mut slowest = Duration::ZERO;
     for round in 0..rounds {
         let attempt =
@@ -234,7 +239,7 @@ pub fn survivor(line: &mut Line) {
         .expect("others' deaths are not its concern");
     let after = eventually(|| {
         endpoint.progress();
-        Some(Holdings::now()).filter(|now| {
+        Some(holdings(&mut endpoint)).filter(|now| {
             now.descriptors <= baseline.descriptors && now.mappings <= baseline.mappings
         })
     });

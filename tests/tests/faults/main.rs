@@ -13,6 +13,7 @@ mod garbage;
 mod kills;
 mod lab;
 mod manners;
+mod memory;
 mod misuse;
 #[cfg(address_sanitizer)]
 mod sanitizer;
@@ -38,6 +39,8 @@ tautline_tests::roles![
     manners::forker,
     manners::guest,
     manners::without_system_calls,
+    memory::allocator,
+    memory::forking_allocator,
     misuse::logging_badly,
     servers::client,
     servers::server,

@@ -3,7 +3,8 @@
 
 use std::mem::forget;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
@@ -213,6 +214,27 @@ pub fn logging_badly(_: &mut Line) {
             assert_eq!(loss(a.recv(from_b, &mut [])), LossKind::Exited);
         }
     }
+
+    // After a panic at a peer's loss, abandoning any operation makes the next send meet it again.
+    let (mut a, mut b) = (open("shm"), open("shm"));
+    carry(&mut a, &mut b, 8);
+    let (own, unrelated) = (a.peer(&a.address()).unwrap(), a.post_recv(2, Buffer::Empty));
+    drop(b);
+    IS_ARMED.store(true, Relaxed);
+    eventually(|| catch_unwind(AssertUnwindSafe(|| a.progress())).err());
+    a.abandon(unrelated);
+    IS_ARMED.store(true, Relaxed);
+    let bytes = vec![0; 1 << 20];
+    assert!(catch_unwind(AssertUnwindSafe(|| a.send(own, 1, &bytes))).is_err());
+    drop(bytes);
+    for _ in 0..4 {
+        a.progress();
+    }
+    assert_eq!(
+        a.try_probe(1).unwrap(),
+        None,
+        "the message outlived its bytes"
+    );
 }
 
 #[test]

@@ -1,4 +1,48 @@
-//! A fine clock for fast paths.
+//! Clocks for fast paths and for simulations.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// A source of monotonic time: the system's by default.
+#[derive(Clone, Default)]
+pub struct Clock(Option<Arc<dyn Fn() -> Duration + Send + Sync>>);
+
+impl Clock {
+    /// A clock that a simulation moves.
+    pub fn simulated(now: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(now)))
+    }
+
+    /// Whether it is not the system's.
+    pub fn is_simulated(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// As [`coarse_now`].
+    #[inline]
+    pub fn coarse(&self) -> Duration {
+        self.0.as_ref().map_or_else(coarse_now, |now| now())
+    }
+
+    /// As [`fine_now`].
+    #[inline]
+    pub fn fine(&self) -> Duration {
+        self.0.as_ref().map_or_else(fine_now, |now| now())
+    }
+}
+
+impl fmt::Debug for Clock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.is_simulated() {
+            "Clock(simulated)"
+        } else {
+            "Clock(system)"
+        })
+    }
+}
 
 /// A reading is trusted as a base for rates if this many of its own durations have passed since.
 const PRECISION: u64 = 4096;
@@ -93,6 +137,24 @@ fn counter() -> u64 {
         };
         ticks
     }
+}
+
+/// Monotonic time that advances with the kernel's tick, and costs a few nanoseconds to read.
+#[inline]
+pub fn coarse_now() -> Duration {
+    read_clock(ClockId::MonotonicCoarse)
+}
+
+/// Monotonic time to the nanosecond, which costs a few tens of them to read.
+#[inline]
+pub fn fine_now() -> Duration {
+    read_clock(ClockId::Monotonic)
+}
+
+#[inline]
+fn read_clock(clock: ClockId) -> Duration {
+    let time = clock_gettime(clock);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 #[cfg(test)]

@@ -12,14 +12,13 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::event::{EventfdFlags, eventfd};
-use tautline_hw::shared::Landing;
 
 use self::protocol::{Away, NEVER, Nanos, Switchboard};
 use crate::datagram::Datagram;
 use crate::os::FineClock;
 use crate::{
-    Access, Address, Arm, Busy, Caps, Described, Driver, Exposure, Frame, LinkCounters, Loss,
-    OneSided, OpenError, PeerId, Remote, Route, Setup, Sink, Spec, Started, Transport,
+    Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OneSided, OpenError, PeerId,
+    Remote, Route, Setup, Sink, Spec, Started, Transport,
 };
 
 /// How soon to look again at a peer whose end is about to be reported.
@@ -37,8 +36,6 @@ pub struct Reliable<D: Datagram> {
     /// Copies of the link's descriptors, which could not be lent from inside the lock.
     fds: Vec<OwnedFd>,
     minder: Option<JoinHandle<()>>,
-    /// Whether the engine too must go by the link's clock.
-    has_own_clock: bool,
     /// The peer of the last send, if that left no backlog. Only another send can make one.
     cleared: Option<PeerId>,
 }
@@ -56,6 +53,7 @@ struct State<D: Datagram> {
     link: D,
     board: Switchboard<D>,
     clock: FineClock,
+    source: crate::os::Clock,
     is_armed: bool,
     /// Whether the minder has taken packets since the last poll.
     was_minded: bool,
@@ -65,7 +63,7 @@ struct State<D: Datagram> {
 impl<D: Datagram> State<D> {
     #[inline(always)]
     fn now(&mut self) -> Nanos {
-        self.clock.now(|| self.link.now().as_nanos() as Nanos)
+        self.clock.now(|| self.source.fine().as_nanos() as Nanos)
     }
 }
 
@@ -98,7 +96,7 @@ impl<D: Datagram> Shared<D> {
 
 impl<D: Datagram> Reliable<D> {
     /// Wraps a simulated link. It starts no thread, opens no descriptor, and takes all its time
-    /// from [`Datagram::now`]. Also returns one step of the thread's work, for the caller to run.
+    /// from the setup's clock. Also returns one step of the thread's work, for the caller to run.
     pub fn simulated(link: D, setup: &Setup) -> (Self, impl Fn() + use<D>) {
         let reliable = Self::around(link, setup, None);
         let shared = Arc::downgrade(&reliable.shared);
@@ -111,10 +109,10 @@ impl<D: Datagram> Reliable<D> {
     }
 
     fn around(link: D, setup: &Setup, bell: Option<OwnedFd>) -> Self {
-        let is_simulated = bell.is_none();
         let state = State {
             link,
-            clock: FineClock::new(is_simulated),
+            clock: FineClock::new(setup.clock.is_simulated()),
+            source: setup.clock.clone(),
             board: Switchboard::new(setup),
             is_armed: false,
             was_minded: false,
@@ -129,7 +127,6 @@ impl<D: Datagram> Reliable<D> {
             }),
             fds: Vec::new(),
             minder: None,
-            has_own_clock: is_simulated,
             cleared: None,
         }
     }
@@ -162,13 +159,7 @@ impl<D: Datagram> Driver for Reliable<D> {
             .map_err(|error| OpenError::os("starting the retransmission thread", error))
     }
 
-    fn locator(&self) -> Vec<u8> {
-        self.shared.lock().link.locator()
-    }
-
-    fn lacks(&self) -> Option<Caps> {
-        self.shared.lock().link.lacks()
-    }
+    crate::forward!(Driver, {.shared.lock().link});
 }
 
 impl<D: Datagram> Drop for Reliable<D> {
@@ -183,10 +174,7 @@ impl<D: Datagram> Drop for Reliable<D> {
     }
 }
 
-// SAFETY: frames are copied before `try_send` returns. One-sided operations go to the link, whose
-// contract is the same: `disconnect` forgets the path, and the drop above ends the minder, so the
-// link is dropped with this.
-unsafe impl<D: Datagram> Transport for Reliable<D> {
+impl<D: Datagram> Transport for Reliable<D> {
     fn reaches(&self, address: &Address) -> bool {
         self.shared.lock().link.reaches(address)
     }
@@ -253,6 +241,32 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
         self.poll(sink);
     }
 
+    #[inline]
+    fn has_backlog(&self, peer: PeerId) -> bool {
+        self.cleared != Some(peer) && self.shared.lock().board.has_backlog(peer)
+    }
+
+    fn is_settled(&mut self, peer: PeerId) -> bool {
+        self.shared.lock().board.is_settled(peer)
+    }
+
+    fn counters(&self) -> LinkCounters {
+        self.shared.lock().board.counters()
+    }
+}
+
+impl<D: Datagram + crate::RemoteAtomics> crate::RemoteAtomics for Reliable<D> {}
+
+impl<D: Datagram> crate::Bulk for Reliable<D> {
+    crate::forward!(Bulk, {.shared.lock().link});
+}
+
+// SAFETY: the link keeps the promise, and is dropped with this once the thread has ended.
+unsafe impl<D: Datagram> crate::Memory for Reliable<D> {
+    crate::forward!(Memory, {.shared.lock().link});
+}
+
+impl<D: Datagram> crate::Wait for Reliable<D> {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
         let fds = self.fds.iter().chain(&self.shared.bell);
         fds.map(AsFd::as_fd).collect()
@@ -263,7 +277,9 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
         let now = state.now();
         state.is_armed = true;
         let due = state.board.prepare_to_rest(&mut state.link, now);
-        let own = if state.was_minded {
+        // A nap would outlast most operations.
+        let is_awaiting = self.fds.is_empty() && state.board.has_operations();
+        let own = if state.was_minded || is_awaiting {
             Arm::Ready
         } else if state.board.has_reports() {
             Arm::Sleep(Some(REPORT_PAUSE))
@@ -286,55 +302,13 @@ unsafe impl<D: Datagram> Transport for Reliable<D> {
             let _ = rustix::io::read(bell, &mut [0; 8]);
         }
     }
+}
 
-    #[inline]
-    fn has_backlog(&self, peer: PeerId) -> bool {
-        self.cleared != Some(peer) && self.shared.lock().board.has_backlog(peer)
-    }
-
-    fn is_settled(&mut self, peer: PeerId) -> bool {
-        self.shared.lock().board.is_settled(peer)
-    }
-
-    fn counters(&self) -> LinkCounters {
-        self.shared.lock().board.counters()
-    }
-
-    #[inline]
-    fn now(&self) -> Duration {
-        if self.has_own_clock {
-            self.shared.lock().link.now()
-        } else {
-            crate::os::coarse_now()
-        }
-    }
-
-    unsafe fn register(&mut self, memory: Landing<'_>) {
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.shared.lock().link.register(memory) }
-    }
-
-    fn release(&mut self, memory: Landing<'_>) {
-        self.shared.lock().link.release(memory);
-    }
-
-    unsafe fn expose(
-        &mut self,
-        to: PeerId,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure> {
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.shared.lock().link.expose(to, memory, access) }
-    }
-
-    fn conceal(&mut self, to: PeerId, exposure: Exposure) {
-        self.shared.lock().link.conceal(to, exposure);
-    }
-
+// SAFETY: as for `Memory`, and `disconnect` forgets the path.
+unsafe impl<D: Datagram> crate::Rma for Reliable<D> {
     unsafe fn one_sided(
         &mut self,
-        peer: PeerId,
+        &peer: &PeerId,
         remote: Remote,
         offset: u64,
         operation: OneSided<'_>,

@@ -6,7 +6,7 @@ use super::connection::{RESERVE, sum};
 use super::pool::MAX_BODY;
 use super::receiver::Held;
 use super::switchboard::Switchboard;
-use super::wire::{Context, Head, Purpose, Reason};
+use super::wire::{Context, Head, Purpose};
 use super::{ACK_DELAY, Nanos};
 use crate::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use crate::{Loss, PeerId, Sink, Started};
@@ -76,6 +76,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
     fn routine(&mut self, head: Head, body: Payload<'_>) -> Option<()> {
         let (board, now) = (&mut *self.board, self.now);
         let connection = board.connections.get_mut(head.slot())?;
+        let is_up = connection.is_up();
         let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
         let context = Context {
             key: connection.far.inbound_key,
@@ -84,13 +85,13 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
             sum: 0,
         };
         let peer = connection.peer?;
-        let is_well = connection.is_open && connection.ending.is_none() && sender.is_calm();
+        let is_well = is_up && sender.is_calm();
         let is_next = head.has_seq(context.seq) && receiver.holds_nothing();
         (is_well && is_next && head.is_genuine(context)).then_some(())?;
         sender.acknowledge_calmly(context.ack, now, D::LINK, &mut board.common.pool);
         receiver.pass_alone();
         receiver.ack_at = receiver.ack_at.min(now + ACK_DELAY);
-        connection.was_heard = true;
+        connection.state.heard();
         (board.timers).set(&mut connection.is_timed, head.slot(), receiver.ack_at);
         self.audience.frame(peer, head.kind(), head.word(), body);
         Some(())
@@ -102,9 +103,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let purpose = head.purpose().filter(|_| body.len() <= MAX_BODY);
         let verdict = match purpose {
             None => None,
-            Some(purpose @ (Purpose::Hello | Purpose::Probe | Purpose::Reset)) => {
-                self.board.greeting(head, purpose, body, self.now, origin)
-            }
+            Some(Purpose::Hello) => self.board.greeting(head, body, origin),
             Some(purpose) if D::LINK.checked => self.numbered(head, purpose, body, 0),
             Some(purpose) => {
                 // The checksum must be of the very bytes that are used.
@@ -138,15 +137,12 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
             ack: head.ack(connection.sender.next_seq()),
             sum,
         };
-        let ending = connection.ending.as_ref();
-        let is_reported_lost = ending.is_some_and(|ending| ending.loss.is_none());
-        if !head.is_genuine(context) || connection.far.nonce == 0 || is_reported_lost {
+        let state = &connection.state;
+        let is_reported_lost = state.is_over() && !state.has_report();
+        if !head.is_genuine(context) || state.peer_epoch().is_none() || is_reported_lost {
             return None;
         }
-        if !connection.is_open {
-            connection.open();
-        }
-        connection.was_heard = true;
+        connection.state.heard();
         let pool = &mut board.common.pool;
         if matches!(purpose, Purpose::Ack | Purpose::Close) {
             let mut bits = [0; MIN_BODY];
@@ -158,7 +154,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
                 sender.end_backoff();
             }
             if purpose == Purpose::Close {
-                connection.end(Reason::loss(head.kind()), now);
+                connection.state.fail(Loss::exited());
             }
             board.touch(head.slot());
             return Some(());
@@ -181,7 +177,9 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
             // A needless repeat is the sender's caution, and no replay.
             verdict = (purpose == Purpose::Repeat).then_some(());
         } else if !receiver.is_in_window(context.seq, body.len()) {
-            connection.end(Loss::misbehaved("more than its window allows"), now);
+            connection
+                .state
+                .fail(Loss::misbehaved("more than its window allows"));
         } else if D::LINK.reliable || pool.incoming < INCOMING_BUDGET || receiver.weight() < RESERVE
         {
             let mut held = Held {
@@ -217,7 +215,7 @@ impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
         let quote = header.map(Head::of);
         for (slot, connection) in &mut self.board.connections {
             if connection.path == *path && quote.is_none_or(|head| connection.has_sent(head)) {
-                connection.end(loss.clone(), self.now);
+                connection.state.fail(loss.clone());
                 connection.is_touched = true;
                 self.board.touched.push(slot as u32);
             }

@@ -1,21 +1,19 @@
 //! One connection, and everything that it puts on the link.
-//!
-//! The caller sends a hello, the other end answers with a probe, and the caller's first
-//! acknowledgement completes the exchange. Each end opens only when it sees its own fresh nonce
-//! used, so a replayed hello admits nobody. Two ends that call at once get one connection.
+
+use std::time::Duration;
 
 use tautline_hw::shared::Payload;
 use zerocopy::IntoBytes;
 
-use super::congestion::RoundTrip;
 use super::packet::Packet;
 use super::pool::{MAX_BODY, Pool, weight};
 use super::receiver::Receiver;
 use super::sender::Sender;
-use super::wire::{self, Context, Greeting, Head, Purpose, Reason};
+use super::wire::{self, Context, Head, Purpose};
 use super::{MICROSECOND, NEVER, Nanos};
+use crate::connection::{Hello, Manager, StateMachine, Step};
 use crate::datagram::{Datagram, MIN_BODY};
-use crate::{Address, Busy, Frame, Loss, PeerId};
+use crate::{Address, Busy, Frame, PeerId};
 
 /// How soon to try again when the link is full.
 const RETRY: Nanos = 10 * MICROSECOND;
@@ -27,59 +25,37 @@ const OUTGOING_BUDGET: usize = 8 << 20;
 pub const RESERVE: usize = 16 << 10;
 
 /// What all connections of an endpoint share.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Common {
     pub pool: Pool,
-    pub id: u64,
-    /// This endpoint's address, known from its first call on.
-    pub address: Option<Address>,
+    pub manager: Manager,
     pub retransmits: u64,
 }
 
 /// The other end's side of a connection.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Far {
-    pub nonce: u64,
     pub slot: u32,
     pub inbound_key: u64,
     outbound_key: u64,
-}
-
-/// What is kept until the connection is open and the engine knows the peer.
-#[derive(Debug)]
-pub struct Introduction {
-    pub address: Address,
-    pub hello_at: Nanos,
-    hellos: u8,
-}
-
-#[derive(Debug)]
-pub struct Ending {
-    /// `None` once the engine has been told.
-    pub loss: Option<Loss>,
-    pub since: Nanos,
 }
 
 pub struct Connection<D: Datagram> {
     pub path: D::Path,
     /// `None` until the engine has called or admitted the peer.
     pub peer: Option<PeerId>,
-    pub peer_id: u64,
+    /// The address of a caller, until the engine has admitted it.
+    pub caller: Option<Box<Address>>,
     pub slot: u32,
-    pub nonce: u64,
-    /// Until the connection is open, the latest claim. A nonce of 0 means none.
+    pub state: StateMachine,
+    /// Until the connection is open, the latest claim.
     pub far: Far,
-    pub is_open: bool,
-    pub introduction: Option<Box<Introduction>>,
-    pub ending: Option<Box<Ending>>,
+    /// When it was first seen to have failed.
+    pub failed_at: Nanos,
     pub sender: Sender,
     pub receiver: Receiver,
     /// The length that stream frames are cut to.
     pub piece: usize,
-    pub owes_probe: bool,
-    /// Whether a genuine packet has come since the last round of upkeep.
-    pub was_heard: bool,
-    pub quiet_since: Nanos,
     /// Whether it is in each of the switchboard's lists.
     pub is_timed: bool,
     pub is_touched: bool,
@@ -127,45 +103,30 @@ pub fn sum<D: Datagram>(body: &[u8]) -> u32 {
     }
 }
 
-/// Sends a packet that stands outside any connection's numbering.
-pub fn send_greeting<D: Datagram>(
-    link: &mut D,
-    path: &D::Path,
-    (purpose, reason): (Purpose, Reason),
-    (nonce, to_slot): (u64, u32),
-    body: &[u8],
-) -> Result<(), Busy> {
+/// Sends a hello, which stands outside any connection's numbering.
+pub fn send_hello<D: Datagram>(link: &mut D, path: &D::Path, hello: &Hello) -> Result<(), Busy> {
     let context = Context {
-        sum: sum::<D>(body),
+        sum: sum::<D>(hello.as_bytes()),
         ..Context::default()
     };
-    let header = Head::seal(purpose, to_slot, reason as u8, nonce, context);
-    link.send(path, &header, body.into())
+    let header = Head::seal(Purpose::Hello, 0, 0, hello.epoch(), context);
+    link.send(path, &header, hello.as_bytes().into())
 }
 
 impl<D: Datagram> Connection<D> {
-    pub fn new(path: D::Path, max_body: usize, address: &Address, slot: usize, nonce: u64) -> Self {
+    pub fn new(path: D::Path, max_body: usize, slot: usize, state: StateMachine) -> Self {
         let piece = max_body.min(MAX_BODY);
         Self {
             path,
             peer: None,
-            peer_id: address.identity().id,
+            caller: None,
             slot: slot as u32,
-            nonce,
             far: Far::default(),
-            is_open: false,
-            introduction: Some(Box::new(Introduction {
-                address: *address,
-                hello_at: NEVER,
-                hellos: 0,
-            })),
-            ending: None,
-            sender: Sender::new(wire::first_seq(nonce), piece, D::LINK),
+            failed_at: NEVER,
+            sender: Sender::new(wire::first_seq(state.epoch()), piece, D::LINK),
             receiver: Receiver::new(0),
+            state,
             piece,
-            owes_probe: false,
-            was_heard: true,
-            quiet_since: 0,
             is_timed: false,
             is_touched: false,
             is_reportable: false,
@@ -173,30 +134,20 @@ impl<D: Datagram> Connection<D> {
     }
 
     /// Notes who the other end says it is.
-    pub fn pair(&mut self, nonce: u64, slot: u32) {
+    pub fn pair(&mut self, hello: &Hello) {
+        let (ours, theirs) = (self.state.epoch(), hello.epoch());
         self.far = Far {
-            nonce,
-            slot: slot % wire::SLOTS as u32,
-            inbound_key: wire::key(nonce, self.nonce),
-            outbound_key: wire::key(self.nonce, nonce),
+            slot: u32::from_le_bytes(hello.private()) % wire::SLOTS as u32,
+            inbound_key: wire::key(theirs, ours),
+            outbound_key: wire::key(ours, theirs),
         };
-        self.receiver = Receiver::new(wire::first_seq(nonce));
+        (self.receiver, self.failed_at) = (Receiver::new(wire::first_seq(theirs)), NEVER);
     }
 
-    #[cold]
-    pub fn open(&mut self) {
-        self.is_open = true;
-        if self.peer.is_some() {
-            self.introduction = None;
-        }
-    }
-
-    /// Stops sending. What has arrived is still delivered.
-    #[cold]
-    pub fn end(&mut self, loss: Loss, now: Nanos) {
-        let (loss, since) = (Some(loss), now);
-        self.ending
-            .get_or_insert_with(|| Box::new(Ending { loss, since }));
+    /// Whether it is open and has not failed.
+    #[inline(always)]
+    pub fn is_up(&self) -> bool {
+        self.state.is_open() && !self.state.is_over()
     }
 
     /// Whether a header that the network quotes is that of a packet of this connection.
@@ -204,7 +155,7 @@ impl<D: Datagram> Connection<D> {
     pub fn has_sent(&self, head: Head) -> bool {
         let seq = head.seq(self.sender.next_seq());
         let sum = match head.purpose() {
-            Some(Purpose::Hello | Purpose::Probe) => return head.word() == self.nonce,
+            Some(Purpose::Hello) => return head.word() == self.state.epoch(),
             Some(Purpose::Data | Purpose::Urgent | Purpose::Repeat) => self.sender.sum_of(seq),
             _ => Some(sum::<D>(&[])),
         };
@@ -216,8 +167,8 @@ impl<D: Datagram> Connection<D> {
     #[inline(always)]
     pub fn has_report(&self) -> bool {
         self.receiver.is_ready()
-            || (self.is_open && self.peer.is_none())
-            || self.ending.as_ref().is_some_and(|end| end.loss.is_some())
+            || (self.state.is_open() && self.peer.is_none())
+            || self.state.has_report()
     }
 
     #[inline(always)]
@@ -242,7 +193,7 @@ impl<D: Datagram> Connection<D> {
     ) -> bool {
         let len = frame.body.len();
         let is_plain = D::LINK.checked && frame.head.is_empty() && len <= self.piece;
-        let is_ready = self.is_open && self.ending.is_none() && pool.outgoing <= OUTGOING_BUDGET;
+        let is_ready = self.is_up() && pool.outgoing <= OUTGOING_BUDGET;
         if !(is_plain && is_ready && self.sender.can_launch(weight(len))) {
             return false;
         }
@@ -276,7 +227,7 @@ impl<D: Datagram> Connection<D> {
             (1, len)
         };
         let is_over_budget = pool.outgoing > OUTGOING_BUDGET && self.sender.weight() > RESERVE;
-        if self.ending.is_some()
+        if self.state.is_over()
             || is_over_budget
             || !self.sender.has_room(count, count * weight(longest))
         {
@@ -313,13 +264,13 @@ impl<D: Datagram> Connection<D> {
     /// Sends whatever is due, and returns when more will be.
     #[inline(always)]
     pub fn service(&mut self, link: &mut D, now: Nanos, common: &mut Common) -> Nanos {
-        if self.ending.is_some() {
+        if self.state.is_over() {
             return NEVER;
         }
-        let outcome = if self.is_open {
+        let outcome = if self.state.is_open() {
             self.exchange(link, now, common)
         } else {
-            self.introduce(link, now, common)
+            self.greet(link, now, &common.manager)
         };
         outcome.unwrap_or(now + RETRY)
     }
@@ -343,66 +294,44 @@ impl<D: Datagram> Connection<D> {
         if deadline(sender) <= now {
             let should_ask = sender.expire(now, &mut emit)?;
             sender.transmit(now, &mut emit)?;
-            self.owes_probe |= should_ask;
+            if should_ask {
+                self.state.probe();
+            }
         }
-        if self.owes_probe {
-            self.probe(link, common)?;
+        if self.state.owes_hello() {
+            self.greet(link, now, &common.manager)?;
         }
         if self.receiver.ack_at <= now {
-            self.acknowledge(link, Purpose::Ack, Reason::Gone)?;
+            self.acknowledge(link, Purpose::Ack)?;
         }
         Ok(deadline(&self.sender).min(self.receiver.ack_at))
     }
 
+    /// Sends the hello that is due, and returns when the next will be.
     #[cold]
-    fn introduce(&mut self, link: &mut D, now: Nanos, common: &Common) -> Result<Nanos, Busy> {
-        if self.owes_probe && self.far.nonce != 0 {
-            self.probe(link, common)?;
-        }
-        let mut greeting = self.greeting(common);
-        let (Some(introduction), Some(own)) = (&mut self.introduction, common.address) else {
-            return Ok(NEVER);
-        };
-        if introduction.hello_at <= now {
-            greeting.proof = introduction.address.identity().secret.into();
-            let body = [greeting.as_bytes(), &own.to_bytes()].concat();
-            let what = (Purpose::Hello, Reason::Gone);
-            send_greeting(link, &self.path, what, (self.nonce, 0), &body)?;
-            let dice = wire::mix(self.nonce, now);
-            introduction.hello_at = now + RoundTrip::UNKNOWN.backed_off(introduction.hellos, dice);
-            introduction.hellos = introduction.hellos.saturating_add(1);
-        }
-        Ok(introduction.hello_at)
+    fn greet(&mut self, link: &mut D, now: Nanos, manager: &Manager) -> Result<Nanos, Busy> {
+        let next = self
+            .state
+            .transmit(manager, Duration::from_nanos(now), |hello| {
+                // An acknowledgement confirms as well, and says more.
+                if hello.step() == Some(Step::Confirm) {
+                    self.receiver.ack_at = now;
+                    return Ok(());
+                }
+                send_hello(
+                    link,
+                    &self.path,
+                    &hello.with_private(self.slot.to_le_bytes()),
+                )
+            })?;
+        Ok(next.map_or(NEVER, |at| at.as_nanos() as Nanos))
     }
 
-    fn greeting(&self, common: &Common) -> Greeting {
-        Greeting {
-            from: common.id.into(),
-            to: self.peer_id.into(),
-            proof: self.far.nonce.into(),
-            slot: self.slot.into(),
-        }
-    }
-
-    #[cold]
-    fn probe(&mut self, link: &mut D, common: &Common) -> Result<(), Busy> {
-        let (what, ends) = ((Purpose::Probe, Reason::Gone), (self.nonce, self.far.slot));
-        send_greeting(
-            link,
-            &self.path,
-            what,
-            ends,
-            self.greeting(common).as_bytes(),
-        )?;
-        self.owes_probe = false;
-        Ok(())
-    }
-
-    fn acknowledge(&mut self, link: &mut D, purpose: Purpose, reason: Reason) -> Result<(), Busy> {
+    fn acknowledge(&mut self, link: &mut D, purpose: Purpose) -> Result<(), Busy> {
         let mut bits = [0; MIN_BODY];
         let held = self.receiver.describe(&mut bits);
         let word = self.receiver.saw_repeat.into();
-        let packet = Packet::new(reason as u8, word, 0, sum::<D>(held));
+        let packet = Packet::new(0, word, 0, sum::<D>(held));
         let (sender, mut outlet) = self.split(link);
         outlet.emit(purpose, sender.next_seq(), &packet, held.into())?;
         (self.receiver.ack_at, self.receiver.saw_repeat) = (NEVER, false);
@@ -412,10 +341,14 @@ impl<D: Datagram> Connection<D> {
     /// Tells the peer, with a last acknowledgement, and gives everything back. If the peer does
     /// not hear, its next probe is denied.
     #[cold]
-    pub fn close(mut self, link: &mut D, reason: Reason, pool: &mut Pool) {
-        if self.far.nonce != 0 && self.ending.is_none() {
+    pub fn close(mut self, link: &mut D, common: &mut Common) {
+        let (hello, pool) = (common.manager.close(&self.state), &mut common.pool);
+        if !self.state.is_over() {
             for _ in 0..if D::LINK.reliable { 1 } else { CLOSE_COPIES } {
-                let _ = self.acknowledge(link, Purpose::Close, reason);
+                let _ = match self.state.is_open() {
+                    true => self.acknowledge(link, Purpose::Close),
+                    false => send_hello(link, &self.path, &hello),
+                };
                 // One at a time, or segmentation offload would have them share a fate.
                 link.flush();
             }

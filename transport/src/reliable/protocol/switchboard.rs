@@ -1,21 +1,19 @@
 //! An endpoint's connections: making them, finding them, and serving each when it is due.
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use foldhash::HashMap;
 use slab::Slab;
 
 use super::connection::{Common, Connection};
-use super::greetings::Errand;
 use super::pool::{MAX_BODY, weight};
 use super::upkeep::Upkeep;
-use super::wire::{Reason, SLOTS};
+use super::wire::SLOTS;
 use super::{MILLISECOND, NEVER, Nanos, WINDOW, WINDOW_BYTES};
+use crate::connection::{Delivery, Hello, Manager};
 use crate::datagram::Datagram;
 use crate::{
-    Address, Busy, Frame, Identity, LinkCounters, Loss, LossKind, PeerId, Route, Setup, Sink,
-    Started,
+    Address, Busy, Frame, LinkCounters, Loss, LossKind, PeerId, Route, Setup, Sink, Started,
 };
 
 /// A peer's end is reported this long after it is known, so that its last packets come first.
@@ -47,8 +45,15 @@ impl Timers {
     }
 }
 
+/// An answer that needs the link, which is lent out while packets arrive.
+pub enum Errand<P> {
+    /// A request, and who sent it.
+    Answer(Hello, Address),
+    /// A denial, the id of the endpoint that it is for, and the way back if there is one.
+    Deny(Hello, u64, Option<P>),
+}
+
 pub struct Switchboard<D: Datagram> {
-    pub(super) identity: Identity,
     pub(super) connections: Slab<Connection<D>>,
     pub(super) by_id: HashMap<u64, u32>,
     by_peer: Vec<u32>,
@@ -56,7 +61,6 @@ pub struct Switchboard<D: Datagram> {
     pub(super) rejected: u64,
     /// Connections that the link serves as another provider would.
     fallbacks: u64,
-    nonces: u64,
     pub(super) timers: Timers,
     /// Connections that packets have come for since they were last served.
     pub(super) touched: Vec<u32>,
@@ -66,8 +70,8 @@ pub struct Switchboard<D: Datagram> {
     pub(super) errands: Vec<Errand<D::Path>>,
     /// One-sided operations that ended while the engine was away.
     pub(super) finished: Vec<(u64, Started)>,
-    /// The peer of each operation that the engine awaits, since a disconnect silences those too.
-    operations: HashMap<u64, PeerId>,
+    /// The peer and the number of operations under each token, since a disconnect silences those too.
+    operations: HashMap<u64, (PeerId, u32)>,
     pub(super) starved: Option<String>,
     pub(super) upkeep: Upkeep,
     /// The route of a peer to which no path was found.
@@ -77,17 +81,16 @@ pub struct Switchboard<D: Datagram> {
 impl<D: Datagram> Switchboard<D> {
     pub fn new(setup: &Setup) -> Self {
         Self {
-            identity: setup.identity,
             connections: Slab::new(),
             by_id: HashMap::default(),
             by_peer: Vec::new(),
             common: Common {
-                id: setup.identity.id,
-                ..Common::default()
+                pool: Default::default(),
+                manager: Manager::new(setup, Delivery::Packets),
+                retransmits: 0,
             },
             rejected: 0,
             fallbacks: 0,
-            nonces: 0,
             timers: Timers {
                 slots: Vec::new(),
                 deadline: NEVER,
@@ -99,16 +102,8 @@ impl<D: Datagram> Switchboard<D> {
             finished: Vec::new(),
             operations: HashMap::default(),
             starved: None,
-            upkeep: Upkeep::new(setup.silence),
-            dead_end: Route {
-                spec: setup.spec,
-                device: setup.device.name.clone(),
-                mode: "",
-                max_frame: Frame::MIN_CAPACITY,
-                max_stream_frame: Frame::MIN_CAPACITY,
-                max_eager: 0,
-                max_copy: 0,
-            },
+            upkeep: Upkeep::default(),
+            dead_end: Route::new(setup.spec, &setup.device.name),
         }
     }
 
@@ -133,14 +128,13 @@ impl<D: Datagram> Switchboard<D> {
             return Err(Loss::new(LossKind::Limit, why));
         }
         let path = link.resolve(address)?;
-        self.nonces += 1;
-        let seed = (self.identity.secret, self.nonces);
-        let nonce = BuildHasherDefault::<DefaultHasher>::new().hash_one(seed) | 1;
         let slot = self.connections.vacant_key();
         self.by_id.insert(id, slot as u32);
         let route = link.route(&path);
         self.fallbacks += u64::from(route.spec.name != self.dead_end.spec.name);
-        let connection = Connection::new(path, route.max_frame, address, slot, nonce);
+        let state = self.common.manager.accept(address);
+        let mut connection = Connection::new(path, route.max_frame, slot, state);
+        connection.caller = Some(Box::new(*address));
         Ok(self.connections.insert(connection))
     }
 
@@ -150,19 +144,16 @@ impl<D: Datagram> Switchboard<D> {
         }
         self.by_peer[peer.index()] = slot as u32;
         let connection = &mut self.connections[slot];
-        connection.peer = Some(peer);
-        if connection.is_open {
-            connection.introduction = None;
-        }
+        (connection.peer, connection.caller) = (Some(peer), None);
     }
 
-    pub(super) fn remove(&mut self, link: &mut D, slot: usize, reason: Reason) {
+    pub(super) fn remove(&mut self, link: &mut D, slot: usize) {
         if let Some(connection) = self.connections.try_remove(slot) {
-            self.by_id.remove(&connection.peer_id);
+            self.by_id.remove(&connection.state.peer_id());
             if let Some(peer) = connection.peer {
                 self.by_peer[peer.index()] = NO_SLOT;
             }
-            connection.close(link, reason, &mut self.common.pool);
+            connection.close(link, &mut self.common);
         }
     }
 
@@ -173,29 +164,26 @@ impl<D: Datagram> Switchboard<D> {
         (address, own): (&Address, &Address),
         now: Nanos,
     ) -> Result<(), Loss> {
-        self.common.address = Some(*own);
         let slot = self.find_or_add(link, address)?;
         self.assign(slot, peer);
-        let connection = &mut self.connections[slot];
-        connection.was_heard = true;
-        if let Some(introduction) = &mut connection.introduction {
-            introduction.hello_at = now;
-        }
+        self.connections[slot]
+            .state
+            .call(&mut self.common.manager, own);
         self.serve(link, slot, now);
         link.flush();
         Ok(())
     }
 
     pub fn disconnect(&mut self, link: &mut D, peer: PeerId) {
-        self.remove(link, self.slot_of(peer), Reason::Gone);
-        self.operations.retain(|_, other| *other != peer);
+        self.remove(link, self.slot_of(peer));
+        self.operations.retain(|_, (other, _)| *other != peer);
         self.finished
             .retain(|(token, _)| self.operations.contains_key(token));
     }
 
     pub fn disconnect_all(&mut self, link: &mut D) {
         for slot in 0..self.connections.capacity() {
-            self.remove(link, slot, Reason::Gone);
+            self.remove(link, slot);
         }
     }
 
@@ -216,14 +204,21 @@ impl<D: Datagram> Switchboard<D> {
     /// Notes a one-sided operation, and gives its path if the connection stands.
     pub fn start_operation(&mut self, peer: PeerId, token: u64) -> Option<&D::Path> {
         let connection = self.connections.get(self.slot_of(peer))?;
-        (connection.is_open && connection.ending.is_none()).then(|| {
-            self.operations.insert(token, peer);
+        connection.is_up().then(|| {
+            self.operations.entry(token).or_insert((peer, 0)).1 += 1;
             &connection.path
         })
     }
 
     pub fn end_operation(&mut self, token: u64) {
-        self.operations.remove(&token);
+        match self.operations.get_mut(&token) {
+            Some((_, count @ 2..)) => *count -= 1,
+            _ => drop(self.operations.remove(&token)),
+        }
+    }
+
+    pub fn has_operations(&self) -> bool {
+        !self.operations.is_empty()
     }
 
     /// Takes a frame, and says whether it is certain that nothing waits to be sent to the peer.
@@ -342,8 +337,8 @@ impl<D: Datagram> Switchboard<D> {
     #[cold]
     pub fn report(&mut self, link: &mut D, sink: &mut impl Sink, now: Nanos, dry: bool) -> bool {
         let mut moved = !self.finished.is_empty();
-        for (token, outcome) in self.finished.drain(..) {
-            self.operations.remove(&token);
+        for (token, outcome) in std::mem::take(&mut self.finished) {
+            self.end_operation(token);
             sink.finished(token, outcome);
         }
         if let Some(why) = self.starved.take() {
@@ -369,8 +364,11 @@ impl<D: Datagram> Switchboard<D> {
                 self.common.pool.give(held.body);
                 moved = true;
             }
-            if let Some(ending) = &mut connection.ending
-                && let Some(loss) = ending.loss.take_if(|_| ending.since + grace <= now)
+            if connection.state.has_report() {
+                connection.failed_at = connection.failed_at.min(now);
+            }
+            if connection.failed_at.saturating_add(grace) <= now
+                && let Some(loss) = connection.state.report()
             {
                 sink.lost(peer, loss);
                 moved = true;
@@ -386,12 +384,20 @@ impl<D: Datagram> Switchboard<D> {
         if connection.peer.is_some() {
             return connection.peer;
         }
-        let caller = connection.introduction.as_ref();
-        let caller = caller.filter(|_| connection.is_open);
-        let peer = caller.and_then(|caller| sink.admit(&caller.address));
+        let caller = connection
+            .caller
+            .as_deref()
+            .filter(|_| connection.state.is_open());
+        let peer = caller.and_then(|caller| sink.admit(caller));
         match peer {
             Some(peer) => self.assign(slot, peer),
-            None => self.remove(link, slot, Reason::Refused),
+            None => {
+                if caller.is_some() {
+                    let rejection = connection.state.rejection(&self.common.manager);
+                    let _ = super::connection::send_hello(link, &connection.path, &rejection);
+                }
+                self.remove(link, slot);
+            }
         }
         peer
     }
@@ -399,7 +405,7 @@ impl<D: Datagram> Switchboard<D> {
     #[inline(always)]
     pub fn has_backlog(&self, peer: PeerId) -> bool {
         self.of(peer)
-            .is_some_and(|connection| connection.is_open && connection.sender.has_unsent())
+            .is_some_and(|connection| connection.state.is_open() && connection.sender.has_unsent())
     }
 
     pub fn is_settled(&self, peer: PeerId) -> bool {

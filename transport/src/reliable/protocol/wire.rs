@@ -4,7 +4,6 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::datagram::Header;
-use crate::{Loss, LossKind};
 
 const SLOT_BITS: u32 = 20;
 /// They keep small numbers and a key of 0 from making a product small.
@@ -24,34 +23,11 @@ pub enum Purpose {
     /// The body has a bit for each packet from `ack` on that has arrived but is not delivered.
     /// The word is 1 if it answers a `Repeat`.
     Ack,
-    /// A last `Ack`. The kind is a [`Reason`].
+    /// A last `Ack`.
     Close,
-    /// Asks for a connection: a [`Greeting`], then the caller's address.
+    /// The body is a [`Hello`](crate::connection::Hello) with the sender's slot as private data. The
+    /// word is the sender's epoch.
     Hello,
-    /// Answers a hello, or asks whether a connection still stands: a [`Greeting`].
-    Probe,
-    /// Denies a hello or a probe: a [`Greeting`]. The kind is a [`Reason`].
-    Reset,
-}
-
-/// Why a connection ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Gone,
-    Refused,
-}
-
-impl Reason {
-    /// The loss that a packet's kind stands for.
-    pub fn loss(kind: u8) -> Loss {
-        if kind == Self::Refused as u8 {
-            let why =
-                "it takes no more peers, or the address is not its own; get the address again";
-            Loss::new(LossKind::Refused, why)
-        } else {
-            Loss::exited()
-        }
-    }
 }
 
 /// A packet's header. Sequence numbers travel as their low 16 bits.
@@ -113,11 +89,9 @@ impl Head {
 
     #[inline(always)]
     pub fn purpose(&self) -> Option<Purpose> {
-        use Purpose::{Ack, Close, Data, Hello, Probe, Repeat, Reset, Urgent};
+        use Purpose::{Ack, Close, Data, Hello, Repeat, Urgent};
         let code = (self.label.get() >> SLOT_BITS) as usize & 0xf;
-        [Data, Urgent, Repeat, Ack, Close, Hello, Probe, Reset]
-            .get(code)
-            .copied()
+        [Data, Urgent, Repeat, Ack, Close, Hello].get(code).copied()
     }
 
     #[inline(always)]
@@ -141,7 +115,7 @@ impl Head {
         (self.label.get() >> 24) as u8
     }
 
-    /// A frame's word. In a greeting it is the sender's nonce.
+    /// A frame's word.
     #[inline(always)]
     pub fn word(&self) -> u64 {
         self.word.get()
@@ -165,29 +139,14 @@ fn widen(low: u16, near: u64) -> u64 {
     near.wrapping_add_signed((low.wrapping_sub(near as u16) as i16).into())
 }
 
-/// The body of the packets that make and test connections. Each end of a connection has a nonce
-/// of its own, and believes only a peer that repeats it.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Greeting {
-    /// The sender's identity.
-    pub from: U64,
-    /// The receiver's identity.
-    pub to: U64,
-    /// The receiver's secret in a hello, and otherwise its nonce.
-    pub proof: U64,
-    /// Where the sender keeps the connection.
-    pub slot: U32,
-}
-
-/// The first sequence number of the end that has `nonce`. It leaves room to count both ways.
-pub fn first_seq(nonce: u64) -> u64 {
-    1 << 32 | nonce >> 32
+/// The first sequence number of the end that has `epoch`. It leaves room to count both ways.
+pub fn first_seq(epoch: u64) -> u64 {
+    1 << 32 | mix(0, epoch) >> 32
 }
 
 /// The key of the packets that go from one end to the other.
-pub fn key(from_nonce: u64, to_nonce: u64) -> u64 {
-    mix(mix(0, from_nonce), to_nonce)
+pub fn key(from_epoch: u64, to_epoch: u64) -> u64 {
+    mix(mix(0, from_epoch), to_epoch)
 }
 
 /// Stirs a value into a state. It guards against accidents and blind guesses, and is no cipher.

@@ -1,34 +1,27 @@
 //! Several links under one engine: shared memory nearby, and a network or two beyond.
 
-use std::io;
+mod paths;
+
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use tautline_hw::shared::{Landing, Mapping};
+use tautline_hw::shared::Landing;
 use tautline_transport::{
-    Access, Address, Arm, Busy, Caps, Exposure, Frame, LinkCounters, Loss, LossKind, OneSided,
-    PeerId, Received, Remote, Route, Sink, Started, Transport,
+    Access, Address, Arm, Bulk, Busy, Caps, Exposure, Frame, LinkCounters, Loss, LossKind, Memory,
+    OneSided, PeerId, Plan, Registry, Remote, Rma, Route, Sink, Started, Transport, Wait,
 };
 
-use super::Link;
-use super::sides::{NEAR, Routed, Sides};
-
-/// Shared memory is called directly, since a jump through the enum would show in its latency.
-#[cfg(feature = "shm")]
-type Near = tautline_providers::shm::Shm;
-#[cfg(not(feature = "shm"))]
-type Near = Link;
+use self::paths::{NEAR, Routed, Sides};
+use crate::Builtin;
 
 /// A link that polls by system call sits out one more round for each so many empty polls,
 const EMPTY_POLLS_PER_REST: u32 = 16;
 /// up to this many rounds, while another link has peers to serve.
 const MAX_REST: u32 = 512;
-/// Waiting for the near link's favourite counts as this many rounds.
-const ROUNDS_PER_OFFER: u32 = 8;
 
 #[derive(Debug)]
-struct Far {
-    link: Link,
+struct Far<R> {
+    link: R,
     /// Whether a poll costs a system call. It is known once there is a peer.
     costly: bool,
     empty_polls: u32,
@@ -37,10 +30,10 @@ struct Far {
 
 /// The link of an endpoint whose providers were chosen at run time.
 #[derive(Debug)]
-pub struct Auto {
-    near: Option<Near>,
+pub struct Auto<R: Registry = Builtin> {
+    near: Option<R::Local>,
     /// The network provider, then the one for peers that lack it. Their sides are 1 and 2.
-    far: Vec<Far>,
+    far: Vec<Far<R>>,
     sides: Sides,
     fallbacks: u64,
 }
@@ -76,8 +69,8 @@ macro_rules! every {
     }};
 }
 
-impl Auto {
-    pub(crate) fn new(links: Vec<Link>) -> Self {
+impl<R: Registry> Auto<R> {
+    pub(crate) fn new(links: Vec<R>) -> Self {
         let mut auto = Self {
             near: None,
             far: Vec::new(),
@@ -85,15 +78,9 @@ impl Auto {
             fallbacks: 0,
         };
         for link in links {
-            #[allow(
-                unreachable_patterns,
-                clippy::match_single_binding,
-                reason = "it depends on the features"
-            )]
-            match link {
-                #[cfg(feature = "shm")]
-                Link::Shm(shm) => auto.near = Some(*shm),
-                link => auto.far.push(Far {
+            match link.into_local() {
+                Ok(local) => auto.near = Some(local),
+                Err(link) => auto.far.push(Far {
                     link,
                     costly: true,
                     empty_polls: 0,
@@ -176,9 +163,7 @@ impl Auto {
     }
 }
 
-// SAFETY: each peer's calls go to the one link that serves it, which keeps the trait's promises.
-// `conceal` precedes the reuse of a peer's number, so it still finds that link.
-unsafe impl Transport for Auto {
+impl<R: Registry> Transport for Auto<R> {
     fn reaches(&self, address: &Address) -> bool {
         self.side_for(address).is_some()
     }
@@ -224,24 +209,6 @@ unsafe impl Transport for Auto {
         self.poll_far(sink) | moved
     }
 
-    #[inline(always)]
-    fn favourite(&mut self) -> Option<PeerId> {
-        for far in &mut self.far {
-            far.rest = far.rest.checked_sub(ROUNDS_PER_OFFER)?;
-        }
-        self.near.as_mut()?.favourite()
-    }
-
-    #[inline(always)]
-    fn offer<R>(
-        &mut self,
-        from: PeerId,
-        patience: u32,
-        take: impl Fn(Received<'_>) -> Option<R>,
-    ) -> Option<R> {
-        self.near.as_mut()?.offer(from, patience, take)
-    }
-
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
         let sides = &mut self.sides;
         if let Some(near) = &mut self.near {
@@ -262,22 +229,6 @@ unsafe impl Transport for Auto {
             }
         }
         self.greet_new();
-    }
-
-    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        let mut fds = Vec::new();
-        every!(&self.near, &self.far, link => fds.extend(link.wait_fds()));
-        fds
-    }
-
-    fn arm(&mut self) -> Arm {
-        let mut arm = Arm::Sleep(None);
-        every!(&mut self.near, &mut self.far, link => arm = arm.and(link.arm()));
-        arm
-    }
-
-    fn disarm(&mut self) {
-        every!(&mut self.near, &mut self.far, link => link.disarm());
     }
 
     #[inline(always)]
@@ -303,22 +254,22 @@ unsafe impl Transport for Auto {
         });
         total
     }
+}
 
-    fn allocate(&mut self, len: usize) -> Option<io::Result<Mapping>> {
-        self.near.as_mut()?.allocate(len)
+impl<R: Registry> Bulk for Auto<R> {
+    fn plan(
+        &mut self,
+        from: PeerId,
+        source: Option<Remote>,
+        into: Option<Landing<'_>>,
+        len: usize,
+    ) -> Plan {
+        serving!(self, from, link => link.plan(from, source, into, len), Plan::default())
     }
+}
 
-    unsafe fn register(&mut self, memory: Landing<'_>) {
-        // SAFETY: passed on from the caller.
-        every!(&mut self.near, &mut self.far, link => unsafe { link.register(memory) });
-    }
-
-    fn release(&mut self, memory: Landing<'_>) {
-        // Devices let go before the pages do.
-        self.far.iter_mut().for_each(|far| far.link.release(memory));
-        self.near.iter_mut().for_each(|near| near.release(memory));
-    }
-
+// SAFETY: an exposure goes back to the link that made it, which keeps the trait's promises.
+unsafe impl<R: Registry> Memory for Auto<R> {
     unsafe fn expose(
         &mut self,
         to: PeerId,
@@ -326,16 +277,29 @@ unsafe impl Transport for Auto {
         access: Access,
     ) -> Option<Exposure> {
         // SAFETY: passed on from the caller.
-        unsafe { serving!(self, to, link => link.expose(to, memory, access), None) }
+        let exposure =
+            unsafe { serving!(self, to, link => link.expose(to, memory, access), None) }?;
+        Some(Exposure {
+            link: self.sides.of(to),
+            ..exposure
+        })
     }
 
-    fn conceal(&mut self, to: PeerId, exposure: Exposure) {
-        serving!(self, to, link => link.conceal(to, exposure), ());
+    fn share(&mut self, to: PeerId, exposure: &Exposure) -> bool {
+        self.sides.of(to) == exposure.link
+            && serving!(self, to, link => link.share(to, exposure), false)
     }
 
+    fn conceal(&mut self, exposure: Exposure, is_idle: bool) {
+        serving!(self.near.as_mut(), self.far.get_mut, exposure.link, link => link.conceal(exposure, is_idle), ());
+    }
+}
+
+// SAFETY: each peer's calls go to the one link that serves it, which keeps the trait's promises.
+unsafe impl<R: Registry> Rma for Auto<R> {
     unsafe fn one_sided(
         &mut self,
-        peer: PeerId,
+        to: &PeerId,
         remote: Remote,
         offset: u64,
         operation: OneSided<'_>,
@@ -343,7 +307,25 @@ unsafe impl Transport for Auto {
     ) -> Started {
         // SAFETY: passed on from the caller.
         unsafe {
-            serving!(self, peer, link => link.one_sided(peer, remote, offset, operation, token), Started::Refused)
+            serving!(self, *to, link => link.one_sided(to, remote, offset, operation, token), Started::Refused)
         }
+    }
+}
+
+impl<R: Registry> Wait for Auto<R> {
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        let mut fds = Vec::new();
+        every!(&self.near, &self.far, link => fds.extend(link.wait_fds()));
+        fds
+    }
+
+    fn arm(&mut self) -> Arm {
+        let mut arm = Arm::Sleep(None);
+        every!(&mut self.near, &mut self.far, link => arm = arm.and(link.arm()));
+        arm
+    }
+
+    fn disarm(&mut self) {
+        every!(&mut self.near, &mut self.far, link => link.disarm());
     }
 }

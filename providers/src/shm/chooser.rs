@@ -5,7 +5,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use tautline_transport::Frame;
 
 /// One message in so many goes a slower way, to notice when it no longer is.
 const EXPLORE_EVERY: u32 = 64;
@@ -13,9 +15,8 @@ const EXPLORE_EVERY: u32 = 64;
 const TRIALS: u32 = 6;
 const SMALLEST_LOG: u32 = 14;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Way {
-    #[default]
     Frames,
     /// Frames that the sender writes past its caches.
     ColdFrames,
@@ -23,6 +24,49 @@ pub(super) enum Way {
 }
 
 const WAYS: [Way; 3] = [Way::Frames, Way::ColdFrames, Way::Kernel];
+
+impl Way {
+    /// The hint that asks a sender for this way. 0 leaves the choice to it.
+    pub fn hint(self) -> u8 {
+        self as u8 + 1
+    }
+}
+
+/// Times the streams that were asked for, as they are read.
+#[derive(Debug, Default)]
+pub(super) struct Timing {
+    pub chooser: Chooser,
+    /// When the present stream began, its length and the bytes that it has left.
+    stream: Option<(Instant, usize, usize)>,
+}
+
+impl Timing {
+    /// Runs `read` on a stream frame of `len` bytes.
+    #[inline(never)]
+    pub fn around(&mut self, word: u64, len: usize, read: impl FnOnce()) {
+        let (hint, left) = Frame::hint(word);
+        let way = WAYS.into_iter().find(|way| way.hint() == hint && left > 0);
+        let going = self
+            .stream
+            .take()
+            .filter(|(_, _, expected)| *expected == left);
+        let Some(way) = way else {
+            return read();
+        };
+        let (began, whole, _) = going.unwrap_or_else(|| (Instant::now(), left, left));
+        read();
+        if len < left {
+            self.stream = Some((began, whole, left - len));
+        } else {
+            // The clock started after the first frame had been written, which took about as long as
+            // reading the last.
+            let took = began
+                .elapsed()
+                .mul_f32(1.0 + len as f32 / 2.0 / whole as f32);
+            self.chooser.record(way, whole, took);
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Record {

@@ -1,7 +1,6 @@
 //! Which of an endpoint's links serves each peer.
 
-use tautline_hw::shared::{Landing, Payload};
-use tautline_transport::{Address, Loss, PeerId, Received, Sink, Started};
+use tautline_transport::{Address, PeerId, Sink};
 
 pub(super) const NEAR: u8 = 0;
 
@@ -76,42 +75,5 @@ impl<S: Sink> Sink for Routed<'_, S> {
             .filter(|peer| self.sides.assign(*peer, self.side))
     }
 
-    #[inline(always)]
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
-        self.sink.frame(from, kind, word, payload);
-    }
-
-    #[inline(always)]
-    fn run<'a>(
-        &mut self,
-        from: PeerId,
-        frames: impl Iterator<Item = Received<'a>> + Clone,
-    ) -> usize {
-        self.sink.run(from, frames)
-    }
-
-    #[inline(always)]
-    fn is_sated(&self) -> bool {
-        self.sink.is_sated()
-    }
-
-    fn landing(&mut self, from: PeerId) -> Option<Landing<'_>> {
-        self.sink.landing(from)
-    }
-
-    fn landed(&mut self, from: PeerId, len: usize) {
-        self.sink.landed(from, len);
-    }
-
-    fn finished(&mut self, token: u64, outcome: Started) {
-        self.sink.finished(token, outcome);
-    }
-
-    fn lost(&mut self, peer: PeerId, loss: Loss) {
-        self.sink.lost(peer, loss);
-    }
-
-    fn starved(&mut self, why: String) {
-        self.sink.starved(why);
-    }
+    tautline_transport::forward!(Sink, {.sink});
 }

@@ -1,0 +1,53 @@
+//! Deciding when a quiet peer is probed, and when it is given up.
+
+use std::time::Duration;
+
+/// What a check of a peer's liveness calls for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pulse {
+    /// Nothing.
+    Fine,
+    /// Asking it for a sign of life.
+    Probe,
+    /// Giving it up.
+    Silent,
+}
+
+/// How long a peer has been quiet while this process was there to listen.
+#[derive(Debug, Default)]
+pub struct Liveness {
+    was_heard: bool,
+    checked_at: Option<Duration>,
+    quiet: Duration,
+    /// What `quiet` was at the last probe.
+    probed: Duration,
+}
+
+impl Liveness {
+    /// Notes a sign of life.
+    #[inline(always)]
+    pub fn heard(&mut self) {
+        self.was_heard = true;
+    }
+
+    /// Probes come after `interval` of silence, and then ever more rarely, so that few pile up at a
+    /// peer that is stopped. The peer is silent after `limit`.
+    pub fn check(&mut self, now: Duration, interval: Duration, limit: Duration) -> Pulse {
+        let elapsed = now.saturating_sub(self.checked_at.replace(now).unwrap_or(now));
+        if std::mem::take(&mut self.was_heard) {
+            (self.quiet, self.probed) = Default::default();
+            return Pulse::Fine;
+        }
+        // After a long gap it is this process that was away, and the peer gets time to answer.
+        self.quiet += elapsed.min(limit / 4);
+        if self.quiet >= limit && self.probed > Duration::ZERO {
+            Pulse::Silent
+        } else if self.quiet - self.probed >= interval.min(limit / 4).max(self.quiet / 8) {
+            self.probed = self.quiet.max(Duration::from_nanos(1));
+            self.quiet = self.probed;
+            Pulse::Probe
+        } else {
+            Pulse::Fine
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! One link's pins and permissions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use slab::Slab;
+use tautline_hw::shared::Payload;
+
+use super::domain::Domain;
+use super::regions::{Cache, RegionInfo};
+use crate::{Exposure, Remote};
+
+/// Regions that stay pinned on one link. One more unpins the oldest.
+const MAX_PINS: usize = 4096;
+
+/// What a link has done to the program's memory. Both halves are bounded.
+///
+/// A `Pin` lets the device use memory for this process's own operations, and gives peers nothing. A
+/// region's is made on first use and kept. A `Permit` opens exactly some bytes to peers, until
+/// they are concealed. Dropping either ends it.
+#[derive(Debug)]
+pub struct Table<Pin, Permit> {
+    permits: Slab<Permit>,
+    max_permits: usize,
+    /// By the region's id. `None` remembers a refusal.
+    pins: BTreeMap<u64, (RegionInfo, Option<Arc<Pin>>)>,
+    cache: Cache,
+    tidied: u64,
+}
+
+impl<Pin, Permit> Table<Pin, Permit> {
+    /// An empty table.
+    pub fn new(max_permits: usize) -> Self {
+        Self {
+            permits: Slab::new(),
+            max_permits,
+            pins: BTreeMap::new(),
+            cache: Cache::new(&Domain::get().regions),
+            tidied: 0,
+        }
+    }
+
+    /// The region that holds all of `memory`.
+    pub fn region(&mut self, memory: Payload<'_>) -> Option<RegionInfo> {
+        self.cache.find(memory.as_ptr().addr(), memory.len())
+    }
+
+    /// The pin of the region that holds `memory`. If there is none yet, `pin` is given all of the
+    /// region, which is writable. The pin may outlast the region, but is not given out after it.
+    pub fn pin(
+        &mut self,
+        memory: Payload<'_>,
+        pin: impl FnOnce(Payload<'_>) -> Option<Pin>,
+    ) -> Option<Arc<Pin>> {
+        let region = self.region(memory)?;
+        if !self.pins.contains_key(&region.id) {
+            self.tidy();
+            if self.pins.len() == MAX_PINS {
+                self.pins.pop_first();
+            }
+            // SAFETY: the region stands while `memory` is lent from it, and its address was exposed.
+            let whole = unsafe {
+                Payload::from_raw(std::ptr::with_exposed_provenance(region.start), region.len)
+            };
+            self.pins
+                .insert(region.id, (region, pin(whole).map(Arc::new)));
+        }
+        self.pins.get(&region.id)?.1.clone()
+    }
+
+    /// Unpins the regions that are gone. Call it now and then.
+    pub fn tidy(&mut self) {
+        let regions = self.cache.regions;
+        let version = regions.version();
+        if std::mem::replace(&mut self.tidied, version) != version {
+            self.pins.retain(|_, (region, _)| regions.holds(region));
+        }
+    }
+
+    /// The number that the next permit gets, unless the table is full.
+    pub fn vacancy(&self) -> Option<usize> {
+        (self.permits.len() < self.max_permits).then(|| self.permits.vacant_key())
+    }
+
+    /// Keeps a permit under the number of [`vacancy`](Self::vacancy).
+    pub fn expose(&mut self, permit: Permit, remote: Remote) -> Exposure {
+        Exposure {
+            link: 0,
+            handle: self.permits.insert(permit),
+            remote,
+        }
+    }
+
+    /// Takes a permit out.
+    pub fn conceal(&mut self, exposure: &Exposure) -> Option<Permit> {
+        self.permits.try_remove(exposure.handle)
+    }
+
+    /// Unpins everything, and takes each permit out with its number.
+    pub fn clear(&mut self) -> impl Iterator<Item = (usize, Permit)> + use<Pin, Permit> {
+        self.pins.clear();
+        std::mem::take(&mut self.permits).into_iter()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::rc::Rc;
+
+    use tautline_hw::shared::Landing;
+
+    use super::*;
+
+    #[test]
+    fn a_region_is_pinned_once_and_its_successor_anew() {
+        let (mut table, token, pins) = (Table::<Rc<()>, ()>::new(0), Rc::new(()), Cell::new(0));
+        let mut bytes = [0; 256];
+        let all = Landing::from(&mut bytes[..]);
+        let pin = |whole: Payload<'_>| {
+            assert_eq!((whole.as_ptr(), whole.len()), (all.payload().as_ptr(), 200));
+            pins.set(pins.get() + 1);
+            Some(token.clone())
+        };
+        for round in 1..4 {
+            assert!(table.pin(all.payload().take(8), pin).is_none());
+            // SAFETY: the bytes outlive the entry.
+            let _entry = unsafe { Domain::get().add(all.take(200)) };
+            for at in 0..=192 {
+                assert!(table.pin(all.payload().skip(at).take(8), pin).is_some());
+            }
+            assert!(table.pin(all.payload().skip(193).take(8), pin).is_none());
+            assert_eq!((pins.get(), Rc::strong_count(&token)), (round, 2));
+        }
+        table.tidy();
+        assert_eq!(Rc::strong_count(&token), 1);
+    }
+
+    #[test]
+    fn pins_are_bounded() {
+        let (mut table, token) = (Table::<Rc<()>, ()>::new(0), Rc::new(()));
+        let mut bytes = vec![0; MAX_PINS + 10];
+        let all = Landing::from(&mut bytes[..]);
+        let each = (0..all.len()).map(|at| all.skip(at).take(1));
+        // SAFETY: the bytes outlive the entries.
+        let _entries = Vec::from_iter(each.clone().map(|byte| unsafe { Domain::get().add(byte) }));
+        each.for_each(|byte| drop(table.pin(byte.payload(), |_| Some(token.clone()))));
+        assert_eq!(Rc::strong_count(&token), 1 + MAX_PINS);
+    }
+}

@@ -1,0 +1,56 @@
+//! Where a transport reports to the engine.
+
+use tautline_hw::shared::{Landing, Payload};
+
+use crate::{Address, Loss, PeerId, Received, Started};
+
+/// Where a transport reports what has happened. A sink never calls back into the transport.
+pub trait Sink {
+    /// Numbers a peer that made contact and showed this endpoint's secret. `None` refuses it.
+    ///
+    /// The number may be that of a peer to which this transport is already connecting.
+    fn admit(&mut self, address: &Address) -> Option<PeerId>;
+
+    /// Delivers a peer's next frames, and says how many were taken: the first of them at least.
+    /// Several in one call cost less than a call for each.
+    fn frames<'a>(&mut self, from: PeerId, frames: impl Iterator<Item = Received<'a>>) -> usize;
+
+    /// Delivers a peer's next frame.
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        self.frames(
+            from,
+            std::iter::once(Received {
+                kind,
+                word,
+                payload,
+            }),
+        );
+    }
+
+    /// Whether the last frame gave the program all that it was waiting for. A transport may then end
+    /// its poll early, which spares the next frame a copy and the reply a cache miss.
+    #[inline(always)]
+    fn is_sated(&self) -> bool {
+        false
+    }
+
+    /// Where the next bytes of stream frames from a peer belong, for a transport that can put
+    /// them there itself. `None` asks for them through [`Sink::frame`].
+    fn landing(&mut self, _from: PeerId) -> Option<Landing<'_>> {
+        None
+    }
+
+    /// Reports that `len` bytes were written at the start of the last [`Sink::landing`].
+    fn landed(&mut self, _from: PeerId, _len: usize) {}
+
+    /// Ends an operation that was [`Started::Pending`], with any outcome but that and `Busy`.
+    fn finished(&mut self, token: u64, outcome: Started);
+
+    /// Reports that a peer is gone, after every frame that came from it. The engine answers with
+    /// [`Transport::disconnect`](crate::Transport::disconnect).
+    fn lost(&mut self, peer: PeerId, loss: Loss);
+
+    /// Reports that a limit of this process keeps new peers waiting, with the remedy.
+    fn starved(&mut self, why: String);
+}
