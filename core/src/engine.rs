@@ -78,6 +78,8 @@ pub(crate) struct State {
     closing: bool,
     /// Whether the last frame took the last posted receive of its class.
     sated: bool,
+    /// The kind of the last whole message, which the next is likely to share.
+    last_whole: u8,
 }
 
 impl State {
@@ -155,6 +157,7 @@ impl<T: Transport> Engine<T> {
             credit_limit,
             closing: false,
             sated: false,
+            last_whole: wire::WHOLE,
         };
         Self {
             link,
@@ -175,6 +178,18 @@ impl<T: Transport> Engine<T> {
         }
         std::hint::cold_path();
         self.serve() | moved
+    }
+
+    /// As [`Engine::turn`], for the peer that was heard last.
+    #[inline(always)]
+    pub fn turn_hot(&mut self, patience: u32) {
+        if !self.batching && self.state.attention.is_empty() {
+            self.link.poll_hot(patience, &mut self.state);
+            if !self.state.attention.is_empty() {
+                std::hint::cold_path();
+                self.serve();
+            }
+        }
     }
 
     /// Does what is waiting for each peer, as far as the link has room. True if anything moved.

@@ -12,7 +12,7 @@ mod posted;
 mod tests;
 mod unexpected;
 
-pub(crate) use posted::Posted;
+pub(crate) use posted::{Posted, Waiting};
 pub(crate) use unexpected::Unexpected;
 
 use crate::message::{Class, Filter, Label, Peer};

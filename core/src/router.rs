@@ -19,6 +19,9 @@ const EMPTY_POLLS_PER_REST: u32 = 16;
 /// up to this many rounds, while another link has peers to serve.
 const MAX_REST: u32 = 512;
 
+/// Waiting for the near link's hot peer counts as this many rounds.
+const ROUNDS_PER_WAIT: u32 = 8;
+
 #[derive(Debug)]
 struct Far<R> {
     link: R,
@@ -207,6 +210,20 @@ impl<R: Registry> Transport for Auto<R> {
             .as_mut()
             .is_some_and(|near| near.poll(&mut Routed { sink, sides, side }));
         self.poll_far(sink) | moved
+    }
+
+    /// A frame from a peer that is connected admits nobody, so the sink needs no wrapper.
+    #[inline(always)]
+    fn poll_hot(&mut self, patience: u32, sink: &mut impl Sink) {
+        for far in &mut self.far {
+            let Some(rest) = far.rest.checked_sub(ROUNDS_PER_WAIT) else {
+                return;
+            };
+            far.rest = rest;
+        }
+        if let Some(near) = &mut self.near {
+            near.poll_hot(patience, sink);
+        }
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {

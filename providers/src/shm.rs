@@ -117,6 +117,14 @@ impl Driver for Shm {
 }
 
 impl Shm {
+    /// Whether a hot peer other than the first has something waiting.
+    #[inline(always)]
+    fn have_hot_others_news(&self) -> bool {
+        std::hint::cold_path();
+        let mut others = self.hot.iter().skip(1);
+        others.any(|peer| self.links.get(*peer).is_some_and(Link::has_arrivals))
+    }
+
     #[cold]
     fn answer_bell(&mut self, sink: &mut impl Sink) -> bool {
         let mut rung = self.segment.bell.swap(0, Acquire);
@@ -188,16 +196,14 @@ impl Shm {
     #[inline(never)]
     fn send_slowly(&mut self, to: PeerId, mut frame: Frame<'_>, more: bool) -> Result<(), Busy> {
         let (len, mut trial) = (frame.payload_len(), None);
-        if frame.kind == Frame::STREAM && Frame::hint(frame.word).0 == 0 {
+        if let (Frame::STREAM, (0, left)) = (frame.kind, Frame::hint(frame.word)) {
+            let outbound = &mut self.links.get_mut(to).ok_or(Busy)?.outbound;
+            // Only an eager message is timed here. It is a stream of one frame.
+            let is_alone =
+                !std::mem::replace(&mut outbound.is_in_stream, left > len) && left == len;
             frame.word = 0;
-            if len >= limits::MIN_COLD_FRAME {
-                let way = self
-                    .links
-                    .get_mut(to)
-                    .ok_or(Busy)?
-                    .outbound
-                    .chooser
-                    .choose(len);
+            if is_alone && len >= limits::MIN_COLD_FRAME {
+                let way = outbound.chooser.choose(len);
                 (frame.word, trial) = (
                     Frame::stream_word(way.hint(), 0),
                     Some((way, Instant::now())),
@@ -302,6 +308,30 @@ impl Transport for Shm {
             moved |= self.answer_bell(sink);
         }
         moved
+    }
+
+    #[inline(always)]
+    fn poll_hot(&mut self, mut patience: u32, sink: &mut impl Sink) {
+        let Some(&peer) = self.hot.first() else {
+            return;
+        };
+        if self.hot.len() > 1 {
+            // A full poll gives the others their turn.
+            patience = 0;
+            if self.have_hot_others_news() {
+                return;
+            }
+        }
+        let (segment, Some(link)) = (&self.segment, self.links.get_mut(peer)) else {
+            return;
+        };
+        let may_wait = || {
+            patience = patience.saturating_sub(1);
+            patience > 0 && segment.bell.load(Relaxed) == 0
+        };
+        if segment.bell.load(Relaxed) == 0 {
+            link.read_next(peer, segment, may_wait, sink);
+        }
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {

@@ -17,6 +17,7 @@ macro_rules! forward {
         [&mut] fn try_send(to: $crate::PeerId, frame: $crate::Frame<'_>, more: bool)
             -> ::core::result::Result<(), $crate::Busy>;
         [&mut] fn poll(sink: &mut impl $crate::Sink) -> bool;
+        [&mut] fn poll_hot(patience: u32, sink: &mut impl $crate::Sink) -> ();
         [&mut] fn is_settled(peer: $crate::PeerId) -> bool;
         [&mut] fn flush() -> ();
         [&mut] fn tick(now: ::core::time::Duration, sink: &mut impl $crate::Sink) -> ();
@@ -56,6 +57,7 @@ macro_rules! forward {
         }
 
         $crate::forward! { @methods {$($path)+} #[inline(always)]
+            [&mut] fn frame(from: $crate::PeerId, kind: u8, word: u64, payload: $crate::Payload<'_>) -> ();
             [&] fn is_sated() -> bool;
             [&mut] fn landing(from: $crate::PeerId) -> ::core::option::Option<$crate::Landing<'_>>;
             [&mut] fn landed(from: $crate::PeerId, len: usize) -> ();

@@ -11,21 +11,14 @@ pub trait Sink {
     /// The number may be that of a peer to which this transport is already connecting.
     fn admit(&mut self, address: &Address) -> Option<PeerId>;
 
-    /// Delivers a peer's next frames, and says how many were taken: the first of them at least.
-    /// Several in one call cost less than a call for each.
-    fn frames<'a>(&mut self, from: PeerId, frames: impl Iterator<Item = Received<'a>>) -> usize;
-
     /// Delivers a peer's next frame.
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>);
+
+    /// Offers a peer's next frames, and says how many were taken, which may be none. The one after
+    /// them must go through [`Sink::frame`]. Several in one call cost less than a call for each.
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
-        self.frames(
-            from,
-            std::iter::once(Received {
-                kind,
-                word,
-                payload,
-            }),
-        );
+    fn frames<'a>(&mut self, _from: PeerId, _frames: impl Iterator<Item = Received<'a>>) -> usize {
+        0
     }
 
     /// Whether the last frame gave the program all that it was waiting for. A transport may then end

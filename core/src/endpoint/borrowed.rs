@@ -54,17 +54,37 @@ impl<T: Transport> Endpoint<T> {
     /// Waits for an operation and collects it. On return the engine has let go of its memory.
     #[inline(always)]
     pub(super) fn see_through(&mut self, id: OpId) -> Result<Message> {
+        self.collect_message(id)
+            .map_or_else(|| self.wait_and_collect(id), Ok)
+    }
+
+    #[inline(always)]
+    fn collect_message(&mut self, id: OpId) -> Option<Message> {
+        self.engine
+            .state
+            .ops
+            .release(id, Op::is_plain)
+            .map(|op| op.message())
+    }
+
+    #[inline(never)]
+    fn wait_and_collect(&mut self, id: OpId) -> Result<Message> {
         if !self.engine.state.ops.is_over(id) {
-            self.await_end(id);
+            self.guarding(
+                id,
+                #[inline(always)]
+                |endpoint| endpoint.poll_hot(true),
+            );
         }
-        match self.engine.state.ops.release(id, Op::is_plain) {
-            Some(op) => Ok(op.message()),
-            None => self.collect_result(id),
-        }
+        self.collect_message(id)
+            .map_or_else(|| self.collect_result(id), Ok)
     }
 
     #[inline(never)]
     fn collect_result(&mut self, id: OpId) -> Result<Message> {
+        if !self.engine.state.ops.is_over(id) {
+            self.await_end(id);
+        }
         self.engine
             .state
             .ops

@@ -96,9 +96,18 @@ impl<T: Transport> Endpoint<T> {
     #[inline(always)]
     pub fn wait(&mut self, ticket: Ticket) -> Result<Completion> {
         if !self.engine.state.ops.is_over(ticket.0) {
-            self.await_op(ticket.0)?;
+            self.await_ticket(ticket)?;
         }
         self.engine.state.ops.collect(ticket.0).ok_or(STALE_TICKET)
+    }
+
+    #[inline(never)]
+    fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
+        self.poll_hot(true);
+        match self.engine.state.ops.is_over(ticket.0) {
+            true => Ok(()),
+            false => self.await_op(ticket.0),
+        }
     }
 
     /// Ends an operation as its blocking form would, and drops its buffer. Unlike
@@ -175,20 +184,17 @@ impl<T: Transport> Endpoint<T> {
         Some((context, message))
     }
 
-    /// Polls the links once, and gives what [`Endpoint::take_success`] then would. It is the quickest
+    /// Polls the peer that was heard last, and gives what [`Endpoint::take_success`] then would. It is the quickest
     /// way to learn of an answer.
     ///
     /// It gives `None` while any [`Event::Done`] is waiting, and it does not keep the endpoint going,
     /// so follow `None` with [`Endpoint::progress`] and [`Endpoint::take_success`].
     #[inline(always)]
     pub fn catch_success(&mut self) -> Option<(u64, Message)> {
-        if !self.engine.state.finished.is_empty()
-            || self.engine.batching
-            || !self.waiter.skips_clock()
-        {
+        if !self.engine.state.finished.is_empty() {
             return None;
         }
-        self.engine.turn();
+        self.poll_hot(false);
         self.take_success()
     }
 

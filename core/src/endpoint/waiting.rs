@@ -82,13 +82,6 @@ impl Waiter {
         })
     }
 
-    /// False once in a while, so that a run of answers that come at once cannot put off the clock.
-    #[inline(always)]
-    pub fn skips_clock(&mut self) -> bool {
-        self.rushes = self.rushes.wrapping_sub(1);
-        self.rushes != u8::MAX
-    }
-
     fn set_spin(&mut self, spin: Duration) {
         if self.policy == Wait::Adaptive {
             self.spin = spin;
@@ -210,6 +203,19 @@ impl<T: Transport> Endpoint<T> {
             }
         }
         Ok(())
+    }
+
+    /// Polls the peer that was heard last, for a moment or only once. Now and then it does nothing,
+    /// so that a run of answers that come at once cannot put off the clock.
+    #[inline(always)]
+    pub(super) fn poll_hot(&mut self, waits: bool) {
+        if let Some(rushes) = self.waiter.rushes.checked_sub(1) {
+            self.waiter.rushes = rushes;
+            self.engine
+                .turn_hot(if waits { self.waiter.stride / 2 } else { 0 });
+        } else if !waits {
+            self.waiter.rushes = u8::MAX;
+        }
     }
 
     /// For conditions that can come true with no traffic, such as the kernel's queue running empty.

@@ -5,37 +5,108 @@
 use std::num::NonZero;
 
 use tautline_hw::shared::Payload;
-use tautline_transport::{PeerId, Remote};
+use tautline_transport::{PeerId, Received, Remote};
 
 use super::State;
 use super::held::Body;
 use super::inflow::{Destination, Inflow};
 use super::ops::Stage;
 use super::wire::{self, MAX_EAGER, MESSAGE_COST, Offence, SHORT_FRAME};
-use crate::matching::Envelope;
-use crate::{Error, Label, Peer};
+use crate::matching::{Envelope, Waiting};
+use crate::message::Class;
+use crate::{Error, Label};
 
 const NO_CREDIT: Offence = "more than it had credit for";
 const TOO_EAGER: Offence = "a message too long to send unasked";
 
 impl State {
-    /// Gives a whole message to its receive. False if it has none.
+    /// The one way in for whole messages that have receives. It takes frames of the last kind for as
+    /// long as they match in order, and says how many. `matched` takes the place of the line.
+    ///
+    /// It finds a receive before it asks for a frame, so that a transport which waits inside `frames`
+    /// leaves little to do when the frame comes.
     #[inline(always)]
-    pub(super) fn deliver(&mut self, from: Peer, label: Label, bytes: Payload<'_>) -> bool {
-        let queue = self.posted.of(label.class());
-        let Some(index) = queue.take(Envelope::new(from.number, label)) else {
-            return false;
+    pub(super) fn deliver<'a>(
+        &mut self,
+        from: PeerId,
+        matched: Option<Waiting>,
+        mut frames: impl Iterator<Item = Received<'a>>,
+    ) -> usize {
+        let Some((peer, conversation)) = self
+            .peers
+            .current(from)
+            .filter(|(_, with)| with.doom.is_none())
+        else {
+            return 0;
         };
+        let (kind, ops) = (self.last_whole, self.ops.as_mut_slice());
+        let class = wire::label(kind, 0).class();
+        let queue = self.posted.of(class);
+        let line = if matched.is_some() {
+            matched.as_slice()
+        } else {
+            queue.in_line()
+        };
+        let (mut count, mut total, mut is_reported) = (0, 0, false);
+        // A bound of one frame leaves no loop.
+        for waiting in line.iter().take(frames.size_hint().1.unwrap_or(usize::MAX)) {
+            let op = &mut ops[waiting.id as usize];
+            let Some((label, bytes)) = frames
+                .next()
+                .filter(|frame| frame.kind == kind)
+                .and_then(|frame| wire::open_whole(Received { kind, ..frame }))
+                .filter(|(label, _)| waiting.matches(Envelope::new(from.0, *label)))
+            else {
+                break;
+            };
+            if waiting.is_for_anyone() {
+                op.peer = peer;
+            }
+            (op.label, op.len) = (label, bytes.len());
+            op.memory.write(0, bytes);
+            (count, total) = (count + 1, total + bytes.len());
+            is_reported |= op.end_receive(bytes.len());
+        }
+        if count == 0 {
+            return 0;
+        }
+        conversation.liveness.heard();
+        self.counters.count_received(count, total);
+        if conversation.owe(total + count * MESSAGE_COST) | is_reported {
+            std::hint::cold_path();
+            self.follow_run(from, matched, class, count);
+        }
+        let queue = self.posted.of(class);
+        if matched.is_none() {
+            queue.advance(count);
+        }
         self.sated = queue.is_empty();
-        let op = &mut self.ops[index];
-        (op.peer, op.label, op.len) = (from, label, bytes.len());
-        op.memory.write(0, bytes);
-        self.received(index);
-        true
+        count
+    }
+
+    /// Reports the receives of a run that nobody holds a ticket for, and returns credit that is due.
+    #[inline(never)]
+    fn follow_run(&mut self, from: PeerId, matched: Option<Waiting>, class: Class, count: usize) {
+        for at in 0..count {
+            let waiting = matched.unwrap_or_else(|| self.posted.of(class).in_line()[at]);
+            self.report(waiting.id);
+        }
+        self.repay(from, 0);
+    }
+
+    /// Takes a whole message that is not for the receive at the head of the line.
+    pub(super) fn whole(&mut self, from: PeerId, frame: Received<'_>) -> Result<(), Offence> {
+        let (label, bytes) = wire::open_whole(frame).ok_or(SHORT_FRAME)?;
+        self.last_whole = frame.kind;
+        let Some(index) = self.posted.take(Envelope::new(from.0, label)) else {
+            return self.unexpected(from, label, bytes);
+        };
+        self.deliver(from, Some(Waiting::matched(index)), std::iter::once(frame));
+        Ok(())
     }
 
     /// Keeps a whole message that has no receive.
-    pub(super) fn unexpected(
+    fn unexpected(
         &mut self,
         from: PeerId,
         label: Label,

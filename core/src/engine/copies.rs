@@ -238,8 +238,10 @@ impl<T: Transport> Engine<T> {
                 Task::Send | Task::Put => OneSided::Put(piece.payload()),
                 Task::Atomic(atomic, width) => OneSided::Atomic(atomic, width),
             };
-            // The peer can act on what we have said while we copy.
-            self.link.flush();
+            if op.stage != Stage::Direct {
+                // The peer can act on what we have said while we copy.
+                self.link.flush();
+            }
             let outcome =
                 start_one_sided(&mut self.link, (peer, remote, offset), operation, id.into());
             if !pass.note(outcome != Started::Busy) {

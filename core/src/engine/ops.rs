@@ -131,11 +131,12 @@ pub(crate) struct Op {
     pub(super) peer: Peer,
     /// The message's whole length.
     pub(super) len: usize,
-    /// Its data holds an atomic's result.
-    pub(super) label: Label,
+    // These keep `len` from `label`, or one wide load would read both and wait for their two stores.
     next_free: u32,
     /// Whether its conversation counts it as unflushed.
     pub(super) outgoing: bool,
+    /// Its data holds an atomic's result.
+    pub(super) label: Label,
     pub(super) error: Option<Box<Error>>,
     pub(super) memory: Memory,
     buffer: Buffer,
@@ -248,6 +249,11 @@ impl Ops {
         (op.generation == id.generation && op.stage != Stage::Free).then_some(op)
     }
 
+    #[inline(always)]
+    pub(super) fn as_mut_slice(&mut self) -> &mut [Op] {
+        &mut self.table
+    }
+
     /// The operation that a peer names, if it is with that peer and at one of these stages.
     #[inline]
     pub(super) fn with_peer(
@@ -338,6 +344,25 @@ impl Ops {
 }
 
 impl Op {
+    /// Ends a receive whose message of `len` bytes is in place. True if its end must be reported.
+    #[inline(always)]
+    pub(super) fn end_receive(&mut self, len: usize) -> bool {
+        if len > self.memory.len() {
+            self.truncated();
+        }
+        self.stage = Stage::Done;
+        self.report != Report::Ticket
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn truncated(&mut self) {
+        self.set_error(Error::Truncated {
+            message: self.message(),
+            capacity: self.memory.len(),
+        });
+    }
+
     pub(super) fn set_error(&mut self, error: Error) {
         self.error.get_or_insert_with(|| Box::new(error));
     }

@@ -4,48 +4,43 @@
 
 use super::State;
 use super::ops::{OpId, Report, Stage, Task, Transfer};
-use crate::{Completion, Error};
+use crate::{Completion, Counters, Error};
+
+impl Counters {
+    #[inline(always)]
+    pub(super) fn count_received(&mut self, messages: usize, bytes: usize) {
+        self.messages_received += messages as u64;
+        self.bytes_received += bytes as u64;
+    }
+}
 
 impl State {
     /// Ends a receive that needs no clearing up.
     #[inline(always)]
     pub(super) fn received(&mut self, index: u32) {
         let op = &mut self.ops[index];
-        self.counters.messages_received += 1;
-        self.counters.bytes_received += op.len as u64;
-        if op.len > op.memory.len() {
-            return self.truncated(index);
-        }
-        self.done(index);
-    }
-
-    #[cold]
-    fn truncated(&mut self, index: u32) {
-        let op = &mut self.ops[index];
-        let (message, capacity) = (op.label.describe(op.peer, op.len), op.memory.len());
-        op.set_error(Error::Truncated { message, capacity });
-        self.done(index);
-    }
-
-    #[inline(always)]
-    fn done(&mut self, index: u32) {
-        let op = &mut self.ops[index];
-        op.stage = Stage::Done;
-        if op.report != Report::Ticket {
+        self.counters.count_received(1, op.len);
+        if op.end_receive(op.len) {
             self.report(index);
         }
     }
 
-    #[inline(never)]
+    /// Tells of an operation's end, unless its ticket will.
+    #[inline(always)]
     pub(super) fn report(&mut self, index: u32) {
-        let id = self.ops.id(index);
-        if self.ops[index].report == Report::Event {
-            return self.finished.push(id);
+        match self.ops[index].report {
+            Report::Ticket => {}
+            Report::Event => self.finished.push(self.ops.id(index)),
+            Report::Nobody => self.forget(index),
         }
+    }
+
+    #[inline(never)]
+    fn forget(&mut self, index: u32) {
         let is_receive = self.ops[index].task == Task::Receive;
         if let Some(Completion {
             result: Err(error), ..
-        }) = self.ops.collect(id)
+        }) = self.ops.collect(self.ops.id(index))
             && !is_receive
             && !matches!(error, Error::Cancelled)
         {
@@ -93,7 +88,10 @@ impl State {
         }
         match (op.task, &op.error) {
             (Task::Receive, None) => self.received(index),
-            _ => self.done(index),
+            _ => {
+                op.stage = Stage::Done;
+                self.report(index);
+            }
         }
     }
 }

@@ -140,7 +140,15 @@ impl<T: Transport> Engine<T> {
                 conversation.unflushed += 1;
                 self.state.ops[id.index].outgoing = true;
                 self.state.counters.one_sided += 1;
-                self.starting(id.index, |engine| engine.serve_now(at.peer.id()));
+                self.starting(id.index, |engine| {
+                    // One that the link performs at once leaves nothing else to serve.
+                    let (to, pass) = (at.peer.id(), &mut Pass::default());
+                    engine.send_requests(to, pass);
+                    engine.make_copies(to, pass);
+                    if !engine.state.ops.is_over(id) {
+                        engine.serve_now(to);
+                    }
+                });
             }
             Err(error) => self.state.fail(id.index, error),
         }

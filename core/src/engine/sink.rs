@@ -8,7 +8,7 @@ use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 use super::State;
 use super::peers::{OWN, Standing};
 use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
-use crate::engine::wire::{Offence, SHORT_FRAME};
+use crate::engine::wire::Offence;
 use crate::{Error, Event};
 
 /// New peers are refused while those that have gone hold this many times one peer's credit.
@@ -37,43 +37,25 @@ impl Sink for State {
         Some(id)
     }
 
-    /// Every message that has a receive waiting and fits a frame ends here, and all else out of line.
     #[inline(always)]
     fn frames<'a>(&mut self, from: PeerId, frames: impl Iterator<Item = Received<'a>>) -> usize {
-        let Some((peer, _)) = self
-            .peers
-            .current(from)
-            .filter(|(_, with)| with.doom.is_none())
-        else {
+        self.deliver(from, None, frames)
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+        if self.frames(
+            from,
+            std::iter::once(Received {
+                kind,
+                word,
+                payload,
+            }),
+        ) == 0
+        {
             std::hint::cold_path();
-            return frames.count();
-        };
-        let (mut count, mut cost) = (0, 0);
-        for frame in frames {
-            count += 1;
-            match wire::open_whole(frame) {
-                Some((label, bytes)) if self.deliver(peer, label, bytes) => {
-                    cost += bytes.len() + MESSAGE_COST
-                }
-                _ => {
-                    std::hint::cold_path();
-                    if !self.other_frame(from, frame.kind, frame.word, frame.payload) {
-                        break;
-                    }
-                }
-            }
-            if self.sated {
-                break;
-            }
+            self.other_frame(from, kind, word, payload);
         }
-        if let Some(conversation) = self.peers.conversation(from) {
-            conversation.liveness.heard();
-            if conversation.owe(cost) {
-                std::hint::cold_path();
-                self.attend(from);
-            }
-        }
-        count
     }
 
     #[inline(always)]
@@ -106,27 +88,31 @@ impl Sink for State {
 }
 
 impl State {
-    /// False if the frame has cost the peer its connection.
+    /// Takes any frame but a whole message for the receive that is next in line.
     #[inline(never)]
-    fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) -> bool {
+    fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
         self.sated = false;
+        match self.peers.conversation(from) {
+            Some(conversation) if conversation.doom.is_none() => conversation.liveness.heard(),
+            _ => return,
+        }
         let outcome = match kind {
-            _ if kind & wire::FORM == wire::WHOLE => match wire::open_whole(Received {
-                kind,
-                word,
-                payload,
-            }) {
-                Some((label, bytes)) => self.unexpected(from, label, bytes),
-                None => Err(SHORT_FRAME),
-            },
+            _ if kind & wire::FORM == wire::WHOLE => self.whole(
+                from,
+                Received {
+                    kind,
+                    word,
+                    payload,
+                },
+            ),
             Frame::STREAM => self.pour(from, payload),
             _ => self
                 .dispatch(from, kind, word, payload)
                 .and_then(|()| self.check_backlog(from)),
         };
-        outcome
-            .map_err(|offence| self.lost(from, Loss::misbehaved(offence)))
-            .is_ok()
+        if let Err(offence) = outcome {
+            self.lost(from, Loss::misbehaved(offence));
+        }
     }
 
     fn dispatch(

@@ -87,9 +87,7 @@ pub(super) fn label(kind: u8, tag: u64) -> Label {
 #[inline(always)]
 pub(super) fn open_whole(frame: Received<'_>) -> Option<(Label, Payload<'_>)> {
     let mut label = label(frame.kind, frame.word);
-    if frame.kind & FORM != WHOLE {
-        return None;
-    } else if !label.has_data() {
+    if !label.has_data() {
         return Some((label, frame.payload));
     }
     let (data, bytes) = frame.payload.read()?;

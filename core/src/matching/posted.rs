@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 
 use super::list::Chains;
-use super::{Envelope, Pattern, SHORT, Shape};
+use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
 use crate::line::Line;
 use crate::message::Class;
 
@@ -18,7 +18,7 @@ struct Hashed {
 
 /// A receive in the line of its class.
 #[derive(Clone, Copy, Debug, Default)]
-struct Waiting {
+pub(crate) struct Waiting {
     tag: u64,
     compared: u64,
     source: u32,
@@ -26,6 +26,25 @@ struct Waiting {
 }
 
 impl Waiting {
+    /// A receive that a search has matched already.
+    pub fn matched(id: u32) -> Self {
+        Self {
+            id,
+            source: ANY_SOURCE,
+            ..Self::default()
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_for_anyone(&self) -> bool {
+        self.source == ANY_SOURCE
+    }
+
+    #[inline(always)]
+    pub fn matches(&self, envelope: Envelope) -> bool {
+        self.pattern(envelope.class).matches(envelope)
+    }
+
     #[inline(always)]
     fn pattern(&self, class: Class) -> Pattern {
         let Self {
@@ -71,7 +90,7 @@ impl Posted {
 
     /// Removes and returns the oldest receive that matches.
     pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
-        self.of(envelope.class).take(envelope)
+        self.of(envelope.class).search(envelope)
     }
 
     pub fn remove(&mut self, id: u32, class: Class) {
@@ -101,26 +120,27 @@ impl Queue {
         self.fresh.has_room()
     }
 
-    /// Removes and returns the oldest receive that matches.
+    /// The receives that a message must try first, in order. Empty if that takes a search.
     #[inline(always)]
-    pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
-        match self.fresh.front() {
-            Some(oldest)
-                if self.shapes.is_empty() && oldest.pattern(envelope.class).matches(envelope) =>
-            {
-                self.fresh.advance(1);
-                Some(oldest.id)
-            }
-            _ => self.search(envelope),
+    pub fn in_line(&self) -> &[Waiting] {
+        if self.shapes.is_empty() {
+            self.fresh.as_slice()
+        } else {
+            &[]
         }
     }
 
-    #[cold]
+    /// Removes the first `count` of [`Queue::in_line`].
+    #[inline(always)]
+    pub fn advance(&mut self, count: usize) {
+        self.fresh.advance(count);
+    }
+
     #[inline(never)]
     fn search(&mut self, envelope: Envelope) -> Option<u32> {
         if self.shapes.is_empty() {
             let mut oldest = self.fresh.as_slice().iter().take(SHORT);
-            match oldest.position(|one| one.pattern(envelope.class).matches(envelope)) {
+            match oldest.position(|one| one.matches(envelope)) {
                 Some(at) => return Some(self.fresh.remove(at).id),
                 None if self.fresh.as_slice().len() <= SHORT => return None,
                 None => {}

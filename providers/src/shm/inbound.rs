@@ -60,6 +60,21 @@ fn frame(entry: Slot, payload: Option<Landing<'_>>) -> Option<Received<'_>> {
     })
 }
 
+/// The entry of the baton, or else of the cursor, as a frame.
+#[inline(always)]
+fn frame_at<'a>(
+    entry: Slot,
+    baton: Option<&'a SlotWords>,
+    theirs: &'a Segment,
+    cursor: Cursor,
+) -> Option<Received<'a>> {
+    let slot = baton.unwrap_or_else(|| theirs.slot(cursor));
+    short_frame(entry, slot).or_else(|| {
+        std::hint::cold_path();
+        pooled_frame(entry, theirs)
+    })
+}
+
 impl Inbound {
     /// An entry that is waiting, though perhaps not the first, and whether an answer to it could go
     /// in the baton.
@@ -85,6 +100,37 @@ impl Inbound {
         spsc::report_consumed(progress, self.consumed);
     }
 
+    /// The next entry, and whether it is in the baton.
+    #[inline(always)]
+    pub fn look(&self) -> Option<(Slot, bool)> {
+        match self.baton.peek(self.consumed) {
+            Some(entry) => Some((entry, true)),
+            None => Some((self.peek_lane()?, false)),
+        }
+    }
+
+    /// Moves past what [`Inbound::look`] gave.
+    #[inline(always)]
+    pub fn consume(&mut self, is_baton: bool, progress: &AtomicU64) {
+        if is_baton {
+            self.baton.take();
+        } else {
+            self.cursor = self.cursor.after(1);
+        }
+        self.count(1, progress);
+    }
+
+    /// The entry as a frame, if it is one.
+    #[inline(always)]
+    pub fn frame(&self, entry: Slot, is_baton: bool) -> Option<Received<'_>> {
+        frame_at(
+            entry,
+            is_baton.then(|| self.baton.slot()),
+            &self.theirs,
+            self.cursor,
+        )
+    }
+
     /// Delivers what has been published.
     #[inline(never)]
     pub fn deliver(
@@ -95,36 +141,33 @@ impl Inbound {
     ) -> Result<(), Interruption> {
         let end = self.consumed + BUDGET;
         while self.consumed < end {
-            let (entry, slot) = if let Some(entry) = self.baton.peek(self.consumed) {
-                self.baton.take();
-                (entry, self.baton.slot())
-            } else if let Some(entry) = self.peek_lane() {
-                let cursor = self.cursor;
-                // While the baton is away, any entry of the lane may have to wait for it.
-                if self.baton.is_held()
-                    && usize::from(entry.length()) <= Slot::PAYLOAD.size
-                    && let count @ 1.. = sink.frames(from, self.short_frames())
-                {
-                    self.cursor = cursor.after(count as u32);
-                    self.count(count as u64, progress);
-                    if sink.is_sated() {
-                        break;
-                    }
-                    continue;
-                }
-                self.cursor = cursor.after(1);
-                (entry, self.theirs.slot(cursor))
-            } else {
+            let Some((entry, is_baton)) = self.look() else {
                 break;
             };
-            let frame = short_frame(entry, slot).or_else(|| pooled_frame(entry, &self.theirs));
+            // While the baton is away, any entry of the lane may have to wait for it.
+            if self.baton.is_held()
+                && usize::from(entry.length()) <= Slot::PAYLOAD.size
+                && let count @ 1.. = self.deliver_run(from, sink)
+            {
+                self.cursor = self.cursor.after(count as u32);
+                self.count(count as u64, progress);
+                if sink.is_sated() {
+                    break;
+                }
+                continue;
+            }
             let Some(Received {
                 kind,
                 word,
                 payload,
-            }) = frame
+            }) = frame_at(
+                entry,
+                is_baton.then(|| self.baton.slot()),
+                &self.theirs,
+                self.cursor,
+            )
             else {
-                self.count(1, progress);
+                self.consume(is_baton, progress);
                 return self.follow(entry.marker(), entry.word());
             };
             if kind == Frame::STREAM && word != 0 {
@@ -134,7 +177,7 @@ impl Inbound {
             } else {
                 sink.frame(from, kind, word, payload);
             }
-            self.count(1, progress);
+            self.consume(is_baton, progress);
             if sink.is_sated() {
                 break;
             }
@@ -142,12 +185,12 @@ impl Inbound {
         Ok(())
     }
 
-    /// The lane's short frames from the cursor on, as far as the end of the lap.
-    #[inline(always)]
-    fn short_frames(&self) -> impl Iterator<Item = Received<'_>> {
+    /// Delivers some of the lane's short frames from the cursor on, no further than the end of the lap.
+    #[inline(never)]
+    fn deliver_run(&self, from: PeerId, sink: &mut impl Sink) -> usize {
         let cursor = self.cursor;
         let slots = self.theirs.rest_of_lap(cursor, BUDGET as usize);
-        slots.iter().map_while(
+        let frames = slots.iter().map_while(
             #[inline(always)]
             move |slot| {
                 let entry = slot.peek(cursor)?;
@@ -156,7 +199,8 @@ impl Inbound {
                     .prefetch_at(LOOKAHEAD * Slot::SIZE);
                 short_frame(entry, slot)
             },
-        )
+        );
+        sink.frames(from, frames)
     }
 
     #[cold]

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use tautline_hw::ring::spsc;
 use tautline_transport::connection::{Manager, Outcome, StateMachine};
 use tautline_transport::os::Socket;
-use tautline_transport::{Arm, Frame, Loss, OneSided, PeerId, Remote, Sink, Started};
+use tautline_transport::{Arm, Frame, Loss, OneSided, PeerId, Received, Remote, Sink, Started};
 
 use super::baton::Baton;
 use super::handshake::{self, Arrival, Heard, Introduction};
@@ -26,6 +26,31 @@ const RETRY: Duration = Duration::from_millis(1);
 const MAX_PASSED: usize = 2048;
 /// Wake-ups read in one go, so that a peer cannot keep us reading them.
 const MAX_WAKE_UPS: usize = 512;
+
+/// At most one frame, which is waited for when it is asked for. The compiler does not always inline
+/// the standard library's adapters.
+struct Awaited<F>(Option<F>);
+
+impl<'a, F: FnOnce() -> Option<Received<'a>>> Awaited<F> {
+    #[inline(always)]
+    fn new(wait: F) -> Self {
+        Self(Some(wait))
+    }
+}
+
+impl<'a, F: FnOnce() -> Option<Received<'a>>> Iterator for Awaited<F> {
+    type Item = Received<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Received<'a>> {
+        self.0.take()?()
+    }
+
+    #[inline(always)]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (0, Some(1))
+    }
+}
 
 /// The peer's half, known once its hello has come.
 #[derive(Debug)]
@@ -205,6 +230,57 @@ impl Link {
         if let Some(socket) = self.sockets.first().filter(|_| self.has_greeted) {
             // A full socket holds a wake-up already, and a broken one is noticed by reading it.
             let _ = socket.send(&[0]);
+        }
+    }
+
+    /// Delivers the next frame, and any that follow if the sink wants more. It looks again for as long
+    /// as `may_wait` allows.
+    #[inline(always)]
+    pub fn read_next(
+        &mut self,
+        peer: PeerId,
+        own: &Segment,
+        mut may_wait: impl FnMut() -> bool,
+        sink: &mut impl Sink,
+    ) {
+        let Some(Far { inbound, .. }) = &mut self.far else {
+            return;
+        };
+        let (mut found, progress) = (None, own.consumed(self.seat));
+        let (reader, writer, source) = (&mut *inbound, &mut self.outbound, &mut found);
+        let next = Awaited::new(
+            #[inline(always)]
+            move || {
+                reader.baton.give_time();
+                let (entry, is_baton) = loop {
+                    if let Some(found) = reader.look() {
+                        break found;
+                    }
+                    reader.baton.found_nothing();
+                    writer.prepare(own);
+                    if !may_wait() {
+                        return None;
+                    }
+                    std::hint::spin_loop();
+                };
+                *source = Some(is_baton);
+                writer.expect_answer(own, entry, is_baton || reader.baton.is_held());
+                let reader: &Inbound = reader;
+                reader.frame(entry, is_baton)
+            },
+        );
+        let is_taken = sink.frames(peer, next) > 0;
+        let Some(is_baton) = found else {
+            return;
+        };
+        if is_taken {
+            inbound.consume(is_baton, progress);
+        }
+        if !(is_taken && sink.is_sated()) {
+            std::hint::cold_path();
+            if let Err(why) = inbound.deliver(peer, progress, sink) {
+                self.interrupted(why);
+            }
         }
     }
 

@@ -44,6 +44,7 @@ pub(super) struct Outbound {
     pub blocked: bool,
     /// For the streams that go unasked, by how long they take to write.
     pub chooser: Box<Chooser>,
+    pub is_in_stream: bool,
     seat: usize,
     lane: usize,
     /// Entries written in earlier lanes and in the baton.
@@ -71,6 +72,7 @@ impl Outbound {
             prepared: 0,
             likely_next: 0..0,
             blocked: false,
+            is_in_stream: false,
             chooser: Box::new(Chooser::of_frames()),
             seat,
             lane: seat,

@@ -32,8 +32,8 @@ impl Sink for Tally {
         Some(PEER)
     }
 
-    fn frames<'a>(&mut self, _from: PeerId, frames: impl Iterator<Item = Received<'a>>) -> usize {
-        frames.map(|frame| self.count(frame.payload)).count()
+    fn frame(&mut self, _from: PeerId, _kind: u8, _word: u64, payload: Payload<'_>) {
+        self.count(payload);
     }
 
     fn finished(&mut self, _token: u64, _outcome: Started) {}
