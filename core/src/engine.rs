@@ -235,6 +235,10 @@ impl<T: Transport> Engine<T> {
     /// Serves one peer without waiting for the next turn.
     fn serve_now(&mut self, peer: PeerId) {
         self.serve_peer(peer);
+        self.flush_unless_batching();
+    }
+
+    fn flush_unless_batching(&mut self) {
         if !self.batching {
             self.link.flush();
         }

@@ -10,7 +10,7 @@ use tautline_transport::{PeerId, Received, Remote};
 use super::State;
 use super::held::Body;
 use super::inflow::{Destination, Inflow};
-use super::ops::Stage;
+use super::ops::{Report, Stage};
 use super::wire::{self, MAX_EAGER, MESSAGE_COST, Offence, SHORT_FRAME};
 use crate::matching::{Envelope, Waiting};
 use crate::message::Class;
@@ -47,7 +47,7 @@ impl State {
         } else {
             queue.in_line()
         };
-        let (mut count, mut total, mut is_reported) = (0, 0, false);
+        let (mut count, mut total, mut has_orphans) = (0, 0, false);
         // A bound of one frame leaves no loop.
         for waiting in line.iter().take(frames.size_hint().1.unwrap_or(usize::MAX)) {
             let op = &mut ops[waiting.id as usize];
@@ -65,14 +65,15 @@ impl State {
             (op.label, op.len) = (label, bytes.len());
             op.memory.write(0, bytes);
             (count, total) = (count + 1, total + bytes.len());
-            is_reported |= op.end_receive(bytes.len());
+            op.end_receive(bytes.len());
+            has_orphans |= !op.report_to(waiting.id, &mut self.finished);
         }
         if count == 0 {
             return 0;
         }
         conversation.liveness.heard();
         self.counters.count_received(count, total);
-        if conversation.owe(total + count * MESSAGE_COST) | is_reported {
+        if conversation.owe(total + count * MESSAGE_COST) | has_orphans {
             std::hint::cold_path();
             self.follow_run(from, matched, class, count);
         }
@@ -84,12 +85,14 @@ impl State {
         count
     }
 
-    /// Reports the receives of a run that nobody holds a ticket for, and returns credit that is due.
+    /// Collects the receives of a run that nobody waits for, and returns credit that is due.
     #[inline(never)]
     fn follow_run(&mut self, from: PeerId, matched: Option<Waiting>, class: Class, count: usize) {
         for at in 0..count {
             let waiting = matched.unwrap_or_else(|| self.posted.of(class).in_line()[at]);
-            self.report(waiting.id);
+            if self.ops[waiting.id].report == Report::Nobody {
+                self.forget(waiting.id);
+            }
         }
         self.repay(from, 0);
     }

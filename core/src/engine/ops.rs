@@ -239,8 +239,7 @@ impl Ops {
 
     #[inline(always)]
     pub(super) fn id(&self, index: u32) -> OpId {
-        let generation = self[index].generation;
-        OpId { index, generation }
+        self[index].id(index)
     }
 
     #[inline(always)]
@@ -344,14 +343,21 @@ impl Ops {
 }
 
 impl Op {
-    /// Ends a receive whose message of `len` bytes is in place. True if its end must be reported.
     #[inline(always)]
-    pub(super) fn end_receive(&mut self, len: usize) -> bool {
+    pub(super) fn id(&self, index: u32) -> OpId {
+        OpId {
+            index,
+            generation: self.generation,
+        }
+    }
+
+    /// Ends a receive whose message of `len` bytes is in place.
+    #[inline(always)]
+    pub(super) fn end_receive(&mut self, len: usize) {
         if len > self.memory.len() {
             self.truncated();
         }
         self.stage = Stage::Done;
-        self.report != Report::Ticket
     }
 
     #[cold]

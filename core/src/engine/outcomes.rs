@@ -3,7 +3,8 @@
 #![forbid(unsafe_code)]
 
 use super::State;
-use super::ops::{OpId, Report, Stage, Task, Transfer};
+use super::ops::{Op, OpId, Report, Stage, Task, Transfer};
+use crate::line::Line;
 use crate::{Completion, Counters, Error};
 
 impl Counters {
@@ -14,29 +15,38 @@ impl Counters {
     }
 }
 
+impl Op {
+    /// Queues its event, if it has one. False if nobody is to learn of its end.
+    #[inline(always)]
+    pub(super) fn report_to(&self, index: u32, finished: &mut Line<OpId>) -> bool {
+        if self.report == Report::Event {
+            finished.push(self.id(index));
+        }
+        self.report != Report::Nobody
+    }
+}
+
 impl State {
     /// Ends a receive that needs no clearing up.
     #[inline(always)]
     pub(super) fn received(&mut self, index: u32) {
         let op = &mut self.ops[index];
         self.counters.count_received(1, op.len);
-        if op.end_receive(op.len) {
-            self.report(index);
-        }
+        op.end_receive(op.len);
+        self.report(index);
     }
 
     /// Tells of an operation's end, unless its ticket will.
     #[inline(always)]
     pub(super) fn report(&mut self, index: u32) {
-        match self.ops[index].report {
-            Report::Ticket => {}
-            Report::Event => self.finished.push(self.ops.id(index)),
-            Report::Nobody => self.forget(index),
+        if !self.ops[index].report_to(index, &mut self.finished) {
+            self.forget(index);
         }
     }
 
+    /// Collects an operation that nobody waits for.
     #[inline(never)]
-    fn forget(&mut self, index: u32) {
+    pub(super) fn forget(&mut self, index: u32) {
         let is_receive = self.ops[index].task == Task::Receive;
         if let Some(Completion {
             result: Err(error), ..

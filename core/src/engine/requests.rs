@@ -13,6 +13,7 @@ use super::ops::{Op, OpId, Stage, Task};
 use super::outflow::{Source, lead};
 use super::wire::{self, Head, MAX_REQUESTS, Offence, SHORT_FRAME};
 use super::{Engine, Pass, State};
+use crate::engine::OWN;
 use crate::{Error, Label, Piece, Target};
 
 /// Windows of one peer that are remembered. One more starts afresh.
@@ -141,12 +142,20 @@ impl<T: Transport> Engine<T> {
                 self.state.ops[id.index].outgoing = true;
                 self.state.counters.one_sided += 1;
                 self.starting(id.index, |engine| {
-                    // One that the link performs at once leaves nothing else to serve.
                     let (to, pass) = (at.peer.id(), &mut Pass::default());
                     engine.send_requests(to, pass);
                     engine.make_copies(to, pass);
-                    if !engine.state.ops.is_over(id) {
-                        engine.serve_now(to);
+                    // One that the link performed, or that went in one frame, leaves nothing to serve.
+                    let has_more =
+                        engine.state.peers.conversation(to).is_some_and(|with| {
+                            with.outflow.is_some() || !with.requests.is_empty()
+                        });
+                    match engine.state.ops[id.index].stage {
+                        Stage::Done => {}
+                        Stage::Requested if !has_more && to != OWN => {
+                            engine.flush_unless_batching()
+                        }
+                        _ => engine.serve_now(to),
                     }
                 });
             }

@@ -121,12 +121,14 @@ impl Session<'_> {
             return self.progress();
         }
         if let Some(success) = self.engine.catch_success() {
-            self.hand_over(success, reader);
-            return self.report_events() | true;
-        }
-        let moved = self.engine.progress();
-        if !self.engine.has_events() {
-            return moved;
+            if !self.hand_over(success, reader) || !self.engine.has_events() {
+                return self.report_events() | true;
+            }
+        } else {
+            let moved = self.engine.progress();
+            if !self.engine.has_events() {
+                return moved;
+            }
         }
         while reader.has_room()
             && let Some(success) = self.engine.take_success()

@@ -68,8 +68,14 @@ fn frame_at<'a>(
     theirs: &'a Segment,
     cursor: Cursor,
 ) -> Option<Received<'a>> {
-    let slot = baton.unwrap_or_else(|| theirs.slot(cursor));
-    short_frame(entry, slot).or_else(|| {
+    let short = match baton {
+        Some(slot) => short_frame(entry, slot),
+        None => {
+            std::hint::cold_path();
+            short_frame(entry, theirs.slot(cursor))
+        }
+    };
+    short.or_else(|| {
         std::hint::cold_path();
         pooled_frame(entry, theirs)
     })
