@@ -30,6 +30,9 @@ use std::{env, fmt, io, process, thread};
 
 use deadline::Deadline;
 use environment::Launcher;
+#[cfg(feature = "pmix")]
+#[doc(hidden)]
+pub use pmix::abi::c_conditions;
 use rustix::fs::{FileType, fstat};
 use rustix::io::ioctl_fionread;
 

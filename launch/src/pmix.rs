@@ -1,89 +1,30 @@
 //! PMIx, as Open MPI's `mpirun` and `srun --mpi=pmix` offer it, through the site's `libpmix`.
-//!
-//! Types and numbers follow `pmix_common.h`, whose ABI the PMIx standard fixes.
+
+pub mod abi;
 
 use std::collections::BTreeSet;
-use std::ffi::{CStr, CString, c_char, c_int};
-use std::mem::{self, MaybeUninit};
+use std::ffi::{CStr, CString, c_int};
+use std::mem::MaybeUninit;
 use std::path::PathBuf;
 use std::{fs, ptr, slice};
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use tautline_abi::Library;
 
+use self::abi::*;
 use super::deadline::Deadline;
 use super::{Backend, Error, Place, Result};
 
-const BOOL: u16 = 1;
-const UINT32: u16 = 14;
-const BYTE_OBJECT: u16 = 27;
-const SCOPE_GLOBAL: u8 = 3;
-const RANK_WILDCARD: u32 = u32::MAX - 1;
 const JOB_SIZE: &CStr = c"pmix.job.size";
 const COLLECT_DATA: &[u8] = b"pmix.collect";
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Proc {
-    namespace: [u8; 256],
-    rank: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct ByteObject {
-    bytes: *const u8,
-    len: usize,
-}
-
-#[repr(C)]
-union Data {
-    flag: bool,
-    uint32: u32,
-    object: ByteObject,
-    /// The C union's largest and most aligned members.
-    _extent: ([usize; 3], [u64; 0]),
-}
-
-#[repr(C)]
-struct Value {
-    kind: u16,
-    data: Data,
-}
-
-#[repr(C)]
-struct Info {
-    key: [u8; 512],
-    flags: u32,
-    value: Value,
-}
-
-#[derive(Clone, Copy)]
-struct Api {
-    init: unsafe extern "C" fn(*mut Proc, *mut Info, usize) -> c_int,
-    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
-    abort: unsafe extern "C" fn(c_int, *const c_char, *mut Proc, usize) -> c_int,
-    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
-    commit: unsafe extern "C" fn() -> c_int,
-    fence: unsafe extern "C" fn(*const Proc, usize, *const Info, usize) -> c_int,
-    get: unsafe extern "C" fn(
-        *const Proc,
-        *const c_char,
-        *const Info,
-        usize,
-        *mut *mut Value,
-    ) -> c_int,
-    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
-}
 
 impl Api {
     fn load(files: &[PathBuf]) -> Result<Self> {
         let mut first_cause = None;
         for file in files {
-            match Self::load_from(file) {
+            // SAFETY: the file is the site's libpmix.
+            match unsafe { Library::open_global(file) }.and_then(Self::find_in) {
                 Ok(api) => return Ok(api),
-                Err(error) => first_cause.get_or_insert_with(|| {
-                    std::error::Error::source(&error).map_or(error.to_string(), |e| e.to_string())
-                }),
+                Err(cause) => first_cause.get_or_insert(cause),
             };
         }
         Err(Error::NoInterface(format!(
@@ -93,33 +34,12 @@ impl Api {
         )))
     }
 
-    fn load_from(file: &PathBuf) -> Result<Self, libloading::Error> {
-        // SAFETY: the file is the site's libpmix, and each field's type is its prototype in
-        // `pmix.h`. The library is never unloaded, so the pointers stay valid.
-        unsafe {
-            // Its plug-ins take their symbols from the global scope.
-            let library = Library::open(Some(file), RTLD_NOW | RTLD_GLOBAL)?;
-            let api = Self {
-                init: *library.get(c"PMIx_Init")?,
-                finalize: *library.get(c"PMIx_Finalize")?,
-                abort: *library.get(c"PMIx_Abort")?,
-                put: *library.get(c"PMIx_Put")?,
-                commit: *library.get(c"PMIx_Commit")?,
-                fence: *library.get(c"PMIx_Fence")?,
-                get: *library.get(c"PMIx_Get")?,
-                error_string: *library.get(c"PMIx_Error_string")?,
-            };
-            mem::forget(library);
-            Ok(api)
-        }
-    }
-
     fn check(self, function: &str, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());
         }
         // SAFETY: it returns a static string for any number.
-        let name = unsafe { CStr::from_ptr((self.error_string)(status)) };
+        let name = unsafe { CStr::from_ptr((self.Error_string)(status)) };
         let name = name.to_string_lossy();
         Err(Error::Failed(format!("{function} failed with {name}")))
     }
@@ -130,7 +50,7 @@ impl Api {
 #[derive(Clone, Copy)]
 pub(super) struct Pmix {
     api: Api,
-    me: Proc,
+    me: pmix_proc,
     size: u32,
     /// Part of every key, since readers cache a key's first value.
     round: u64,
@@ -147,12 +67,9 @@ impl Pmix {
     }
 
     fn init(api: Api) -> Result<Self> {
-        let mut me = Proc {
-            namespace: [0; 256],
-            rank: 0,
-        };
+        let mut me = pmix_proc::default();
         // SAFETY: `me` is writable, and the list of options is empty.
-        let status = unsafe { (api.init)(&mut me, ptr::null_mut(), 0) };
+        let status = unsafe { (api.Init)(&mut me, ptr::null_mut(), 0) };
         api.check("PMIx_Init", status).map_err(|error| {
             Error::NoInterface(format!(
                 "cannot reach the launcher ({error}): if it uses another PMIx version, \
@@ -166,16 +83,16 @@ impl Pmix {
             round: 0,
         };
         // SAFETY: `get` returns only a value of the kind asked for.
-        pmix.size = unsafe { pmix.get(RANK_WILDCARD, JOB_SIZE, UINT32)?.uint32 };
+        pmix.size = unsafe { pmix.get(PMIX_RANK_WILDCARD, JOB_SIZE, PMIX_UINT32)?.uint32 };
         Ok(pmix)
     }
 
     /// The caller must free any memory that the data points to.
     fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<Data> {
         let mut found = ptr::null_mut();
-        let owner = Proc { rank, ..self.me };
+        let owner = pmix_proc { rank, ..self.me };
         // SAFETY: the pointers are valid for the call, and the list of options is empty.
-        let status = unsafe { (self.api.get)(&owner, key.as_ptr(), ptr::null(), 0, &mut found) };
+        let status = unsafe { (self.api.Get)(&owner, key.as_ptr(), ptr::null(), 0, &mut found) };
         self.api.check("PMIx_Get", status)?;
         // SAFETY: `found` is null or a value from malloc that now belongs to us.
         let value = unsafe {
@@ -191,10 +108,10 @@ impl Pmix {
 
     /// Drops the leading byte that `publish` adds.
     fn fetch(&self, rank: u32, key: &CStr) -> Result<Vec<u8>> {
-        let data = self.get(rank, key, BYTE_OBJECT)?;
+        let data = self.get(rank, key, PMIX_BYTE_OBJECT)?;
         // SAFETY: the data is a byte object: null, or `len` bytes from malloc that belong to us.
         unsafe {
-            let ByteObject { bytes, len } = data.object;
+            let pmix_byte_object { bytes, len } = data.object;
             let copy = (!bytes.is_null() && len > 0)
                 .then(|| slice::from_raw_parts(bytes, len)[1..].to_vec());
             libc::free(bytes.cast_mut().cast());
@@ -205,35 +122,35 @@ impl Pmix {
     fn publish(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
         // PMIx takes an empty object for a missing one.
         let padded = [&[0], bytes].concat();
-        let object = ByteObject {
+        let object = pmix_byte_object {
             bytes: padded.as_ptr(),
             len: padded.len(),
         };
-        let mut value = Value {
-            kind: BYTE_OBJECT,
+        let mut value = pmix_value {
+            kind: PMIX_BYTE_OBJECT,
             data: Data { object },
         };
         // SAFETY: the key and the value are valid for the call, which copies them.
-        let status = unsafe { (self.api.put)(SCOPE_GLOBAL, key.as_ptr(), &mut value) };
+        let status = unsafe { (self.api.Put)(PMIX_GLOBAL, key.as_ptr(), &mut value) };
         self.api.check("PMIx_Put", status)?;
         // SAFETY: the library is initialized.
-        let status = unsafe { (self.api.commit)() };
+        let status = unsafe { (self.api.Commit)() };
         self.api.check("PMIx_Commit", status)
     }
 
     /// Waits for every rank, and brings what they published to this host.
     fn fence(&self) -> Result<()> {
-        let mut collect = Info {
+        let mut collect = pmix_info {
             key: [0; 512],
             flags: 0,
-            value: Value {
-                kind: BOOL,
+            value: pmix_value {
+                kind: PMIX_BOOL,
                 data: Data { flag: true },
             },
         };
         collect.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
         // SAFETY: no processes means the whole job, and `collect` is a list of one option.
-        let status = unsafe { (self.api.fence)(ptr::null(), 0, &collect, 1) };
+        let status = unsafe { (self.api.Fence)(ptr::null(), 0, &collect, 1) };
         self.api.check("PMIx_Fence", status)
     }
 }
@@ -262,14 +179,14 @@ impl Backend for Pmix {
     fn finalize(&mut self, deadline: Deadline) -> Result<()> {
         let api = self.api;
         // SAFETY: no earlier step is still running, or the job would have failed; none follows.
-        let finalize = move || unsafe { (api.finalize)(ptr::null(), 0) };
+        let finalize = move || unsafe { (api.Finalize)(ptr::null(), 0) };
         api.check("PMIx_Finalize", deadline.run("PMIx_Finalize", finalize)?)
     }
 
     fn abort(&mut self, deadline: Deadline) -> Result<()> {
         let (api, reason) = (self.api, c"a rank gave up");
         // SAFETY: the reason is a static string, and no processes means the whole job.
-        let abort = move || unsafe { (api.abort)(1, reason.as_ptr(), ptr::null_mut(), 0) };
+        let abort = move || unsafe { (api.Abort)(1, reason.as_ptr(), ptr::null_mut(), 0) };
         api.check("PMIx_Abort", deadline.run("PMIx_Abort", abort)?)
     }
 }

@@ -4,7 +4,7 @@
 
 use std::ffi::c_int;
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 /// The longest message that an inject call takes.
 pub const INJECT_SIZE: usize = 8192;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 use tautline_transport::os::{Interest, Poller};
 
 use crate::status::{self, Status};

@@ -25,7 +25,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tautline::RawBytes;
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 pub use self::fabric::open_fabric;
 pub use self::info::getinfo;

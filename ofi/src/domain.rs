@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use slab::Slab;
 use tautline::select::Request;
 use tautline::{Access, RawBytes};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 pub use self::atomics::{Family, Operands, atomic_size};
 pub use self::call::Call;

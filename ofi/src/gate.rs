@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, compiler_fence};
 use std::sync::{Mutex, MutexGuard};
 
 use rustix::thread::{MembarrierCommand, membarrier};
-use tautline_libfabric::FI_EOTHER;
+use tautline_abi::libfabric::FI_EOTHER;
 
 use crate::status::{Status, ensure};
 

@@ -14,7 +14,7 @@ mod status;
 
 use std::ffi::CStr;
 
-use tautline_libfabric::{fi_context, fi_provider, version};
+use tautline_abi::libfabric::{fi_context, fi_provider, version};
 use tracing::level_filters::LevelFilter;
 
 const NAME: &CStr = c"tautline";

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tautline::Error;
 use tautline::select::{self, Caps, Inventory, PROVIDERS, Report, Request};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use crate::status::{self, Status};
 

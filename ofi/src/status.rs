@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use tautline::{Denial, Error, LossKind};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 /// The error is one of libfabric's numbers, and positive.
 pub type Status<T = ()> = Result<T, c_int>;

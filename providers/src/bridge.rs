@@ -20,6 +20,8 @@ mod signals;
 use tautline_transport::Reliable;
 
 #[doc(hidden)]
+#[doc(hidden)]
+pub use self::library::c_conditions;
 pub use self::link::Libfabric;
 pub use self::opening::{KnownProviders, SafeReads};
 

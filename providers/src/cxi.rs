@@ -17,6 +17,9 @@ mod outbox;
 mod reports;
 mod target;
 
+#[doc(hidden)]
+pub use library::c_conditions;
+
 tautline_transport::driver!(Cxi, builtin = "cxi-direct");
 
 use std::collections::VecDeque;

@@ -2,12 +2,8 @@
 //!
 //! A provider is one spec and one module. It moves bytes, and cannot see the engine.
 
-#[cfg(any(feature = "rdma", feature = "cxi-direct", feature = "ofi"))]
-#[macro_use]
-mod foreign;
 #[cfg(feature = "rdma")]
 #[doc(hidden)]
-#[macro_use]
 pub mod rdma;
 
 #[cfg(feature = "ofi")]

@@ -3,8 +3,6 @@
 //!
 //! It is public only for the lab's probe, which compares our requests with the vendors'.
 
-#[macro_use]
-mod mirror;
 pub mod abi;
 
 mod memory;

@@ -81,6 +81,14 @@ lab_example() {
     echo "$LAB_TARGET/debug/examples/$1"
 }
 
+# lab_abi LIBRARY [CC_FLAG...]: our mirror agrees with the library's headers, signatures included.
+lab_abi() {
+    local printer
+    lab_apt g++
+    printer=$(lab_example c_abi)
+    "$printer" "$1" | c++ -std=c++17 "${@:2}" -fsyntax-only -x c++ -
+}
+
 # tests=$(lab_faults): a release build of the fault tests, or the one that LAB_FAULTS names.
 lab_faults() {
     [[ -z ${LAB_FAULTS:-} ]] || { realpath -e "$LAB_FAULTS" && return; }

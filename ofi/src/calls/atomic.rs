@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::{code, post};
 use crate::domain::{Call, Family, Operands, Place, atomic_size};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::waiting::{Deadline, answer_wait_query, relax};
 use super::{Object, base, closing_with, code};

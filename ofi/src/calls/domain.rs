@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use tautline::RawBytes;
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::{
     Member, Object, atomic, base, closing_with, code, counter, endpoint, info, name_at, poll_set,

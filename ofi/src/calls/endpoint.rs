@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tautline::Error;
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::waiting::output;
 use super::{

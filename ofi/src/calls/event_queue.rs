@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::waiting::{Deadline, answer_wait_query};
 use super::{Object, base, closing_with, code, count, describe_error, guarded};

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::{code, name_at, text};
 use crate::attributes::Attributes;

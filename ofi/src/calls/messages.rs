@@ -2,7 +2,7 @@
 #![allow(clippy::too_many_arguments, reason = "libfabric's signatures")]
 
 use tautline::{Filter, Label};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::{Object, piece, post, post_vector};
 use crate::domain::{Call, Session, Tag};

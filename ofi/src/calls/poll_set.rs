@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::waiting::{output, relax};
 use super::{Object, base, closing_with, code, count};

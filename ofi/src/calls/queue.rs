@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::{offset_of, transmute_copy};
 use std::ptr::null_mut;
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::waiting::{Deadline, answer_wait_query, relax};
 use super::{Member, Object, base, closing_with, code, count, describe_error, guarded};

@@ -2,7 +2,7 @@
 #![allow(clippy::too_many_arguments, reason = "libfabric's signatures")]
 
 use tautline::RawBytes;
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::{piece, post, post_vector};
 use crate::domain::{Call, Place, Session};

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::{
     Object, base, closing_with, code, copy_out, copy_text_out, count, name_at, unsupported,

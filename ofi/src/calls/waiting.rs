@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::{Member, Object};
 use crate::bell::Bell;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use tautline::{Atomic, Error, Message};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::Place;
 use super::call::{Call, Way};

@@ -4,7 +4,7 @@
 
 use std::ptr::null_mut;
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 /// The kinds of operation that can each have their own counter.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slab::Slab;
 use tautline::{Address, Claim, Config, Peer, Wait};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::call::Way;
 use super::messages::Pool;

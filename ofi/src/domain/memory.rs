@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use tautline::{Access, Buffer, Error, Filter, Label, Message, RawBytes, Target};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::Domain;
 use super::call::{Call, Way};

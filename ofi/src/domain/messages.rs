@@ -1,8 +1,8 @@
 //! Sends and receives, tagged or not.
 
 use tautline::{Error, Filter, Label, Level, Message, Peer, RawBytes, Ticket};
+use tautline_abi::libfabric::*;
 use tautline_hw::shared::Payload;
-use tautline_libfabric::*;
 
 use super::call::{Call, Way};
 use super::operations::Session;

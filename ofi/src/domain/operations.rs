@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use slab::Slab;
 use tautline::{Error, Event, Message, Peer, Ticket};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 use tracing::Level;
 
 use super::call::{Call, Way};

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 
 use slab::Slab;
 use tautline::Peer;
-use tautline_libfabric::{FI_CLASS_CQ, fi_cq_tagged_entry};
+use tautline_abi::libfabric::{FI_CLASS_CQ, fi_cq_tagged_entry};
 
 /// A completion. Every other format is a prefix of the tagged one.
 #[derive(Clone, Copy, Default)]

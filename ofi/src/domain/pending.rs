@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use tautline::Ticket;
-use tautline_libfabric::Void;
+use tautline_abi::libfabric::Void;
 
 use super::call::Way;
 

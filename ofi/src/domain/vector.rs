@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 use tautline::{Address, Peer};
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 
 use super::Domain;
 use crate::name::Name;

@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
+use tautline_abi::libfabric::*;
 use tautline_hw::shared::Landing;
-use tautline_libfabric::*;
 use tautline_transport::OpenError;
 
 use super::library::Library;

@@ -4,8 +4,8 @@
 //! refuses a later one. So no memory is ever opened for writing, and a reader checks here, after
 //! its read, that the region was open all along.
 
+use tautline_abi::libfabric::FI_REMOTE_READ;
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_libfabric::FI_REMOTE_READ;
 use tautline_transport::memory::Table;
 use tautline_transport::{Atomic, Exposure, OpenError, Remote, Width};
 

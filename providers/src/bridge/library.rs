@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
-use tautline_libfabric::{Void, fi_fabric_attr, fi_info, fid_fabric, version};
+use tautline_abi::libfabric::{Void, fi_fabric_attr, fi_info, fid_fabric, version};
 use tautline_transport::OpenError;
 
 /// The first release with the memory-registration bits that the bridge negotiates.
@@ -11,9 +11,9 @@ const OLDEST: u32 = version(1, 5);
 /// The release that our mirror of the ABI describes.
 const MIRRORED: u32 = version(1, 17);
 
-functions! {
+tautline_abi::mirror! {
     /// libfabric's exported functions. Everything else is reached through its objects.
-    Library "fi_" {
+    extern Library "fi_" {
         fn getinfo(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
         fn freeinfo(*mut fi_info);
         fn dupinfo(*const fi_info) -> *mut fi_info;
@@ -28,12 +28,15 @@ impl Library {
     pub fn get(file: &str) -> Result<&'static Self, OpenError> {
         static LOADED: OnceLock<Result<Library, OpenError>> = OnceLock::new();
         let loaded = LOADED.get_or_init(|| {
-            let library = Self::load(file).map_err(|cause| {
-                OpenError(format!(
-                    "cannot load {file} ({cause}); install libfabric, or add its folder to \
+            // SAFETY: the file is the site's libfabric.
+            let library = unsafe { tautline_abi::Library::open(file) }
+                .and_then(Self::find_in)
+                .map_err(|cause| {
+                    OpenError(format!(
+                        "cannot load {file} ({cause}); install libfabric, or add its folder to \
                      LD_LIBRARY_PATH"
-                ))
-            })?;
+                    ))
+                })?;
             if library.version() < OLDEST {
                 let why = format!("{} is too old; install 1.5 or later", library.release());
                 return Err(OpenError(why));

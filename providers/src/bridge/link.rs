@@ -6,8 +6,8 @@ use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use tautline_abi::libfabric::*;
 use tautline_hw::shared::{Landing, Payload};
-use tautline_libfabric::*;
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::{
     Access, Address, Arm, Bulk, Busy, Caps, Driver, Exposure, Identity, Link, Loss, LossKind,

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use slab::Slab;
+use tautline_abi::libfabric::*;
 use tautline_hw::shared::{Landing, Mapping, Payload};
-use tautline_libfabric::*;
 use tautline_transport::datagram::{HEADER, Header};
 use tautline_transport::{Identity, OpenError};
 

@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 use std::net::SocketAddr;
 use std::ptr::{null, null_mut};
 
-use tautline_libfabric::*;
+use tautline_abi::libfabric::*;
 use tautline_transport::{OpenError, Setup};
 
 use super::library::Library;

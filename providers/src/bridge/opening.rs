@@ -1,6 +1,6 @@
 //! Opening a provider of libfabric's, with RMA if it can serve that.
 
-use tautline_libfabric::{
+use tautline_abi::libfabric::{
     FI_MSG, FI_OPT_EFA_EMULATED_READ, FI_READ, FI_RECV, FI_REMOTE_READ, FI_RMA, FI_SEND,
 };
 use tautline_transport::datagram::{HEADER, MIN_BODY};

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 
+use tautline_abi::libfabric::*;
 use tautline_hw::shared::{Landing, Payload};
-use tautline_libfabric::*;
 use tautline_transport::OpenError;
 
 use super::domain::{Domain, Local, Object, call};

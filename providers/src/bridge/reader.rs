@@ -7,8 +7,8 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
+use tautline_abi::libfabric::{FI_EAGAIN, FI_READ, fi_addr_t, fi_context2};
 use tautline_hw::shared::{Landing, Mapping};
-use tautline_libfabric::{FI_EAGAIN, FI_READ, fi_addr_t, fi_context2};
 use tautline_transport::datagram::Arrivals;
 use tautline_transport::{OpenError, Remote, Started};
 use zerocopy::little_endian::U64;

@@ -15,9 +15,9 @@ pub type Handle = *mut c_void;
 type Out = *mut Handle;
 pub type Destructor = unsafe extern "C" fn(Handle) -> c_int;
 
-functions! {
+tautline_abi::mirror! {
     /// The functions of libcxi.h.
-    Functions "cxil_" {
+    extern Functions "cxil_" {
         fn open_device(u32, Out) -> c_int;
         fn close_device(Handle);
         fn alloc_lni(Handle, Out, c_uint) -> c_int;
@@ -45,7 +45,10 @@ impl Functions {
     pub fn get() -> Result<&'static Self, OpenError> {
         const FILE: &str = SPEC.select.library.expect("the spec names the library");
         static LOADED: LazyLock<Result<Functions, String>> =
-            LazyLock::new(|| Functions::load(FILE));
+            // SAFETY: the file is the vendor's library.
+            LazyLock::new(|| {
+                unsafe { tautline_abi::Library::open(FILE) }.and_then(Functions::find_in)
+            });
         LOADED.as_ref().map_err(|cause| {
             OpenError(format!(
                 "loading {FILE}: {cause}; install the host's libcxi, or bind it into the container"

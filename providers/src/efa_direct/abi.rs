@@ -8,11 +8,13 @@ use tautline_transport::OpenError;
 use crate::rdma::abi::*;
 use crate::rdma::needs;
 
-mirror! {
-    const EFADV_DEVICE_ATTR_CAPS_RDMA_READ: u32 = 1;
-    const EFADV_DEVICE_ATTR_CAPS_RNR_RETRY: u32 = 2;
-    const EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE: u32 = 8;
-    const EFADV_QP_DRIVER_TYPE_SRD: u32 = 0;
+tautline_abi::mirror! {
+    const u32 {
+        EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1,
+        EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 2,
+        EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE = 8,
+        EFADV_QP_DRIVER_TYPE_SRD = 0,
+    }
 
     struct efadv_device_attr prefix {
         _comp_mask: u64,
@@ -41,11 +43,9 @@ mirror! {
         num_entries: u32,
         doorbell: *mut u8,
     }
-}
 
-functions! {
     /// libefa's direct verbs. Each takes the length of its structure, which may grow.
-    Efadv "" {
+    extern Efadv "" {
         fn efadv_query_qp_wqs(*mut ibv_qp, *mut efadv_wq_attr, *mut efadv_wq_attr, u32) -> c_int;
         fn efadv_query_cq(Opaque, *mut efadv_cq_attr, u32) -> c_int;
         fn efadv_query_device(*mut ibv_context, *mut efadv_device_attr, u32) -> c_int;
@@ -57,7 +57,10 @@ functions! {
 impl Efadv {
     pub(super) fn get() -> Result<&'static Self, OpenError> {
         static LOADED: LazyLock<Result<Efadv, String>> =
-            LazyLock::new(|| Efadv::load("libefa.so.1"));
+            // SAFETY: the file is the vendor's library.
+            LazyLock::new(|| {
+                unsafe { tautline_abi::Library::open("libefa.so.1") }.and_then(Efadv::find_in)
+            });
         LOADED.as_ref().map_err(|cause| needs(59, cause))
     }
 }

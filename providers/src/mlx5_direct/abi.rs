@@ -3,6 +3,7 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::mem::offset_of;
 use std::sync::{Arc, LazyLock};
 
 use rustix::io::Errno;
@@ -12,12 +13,14 @@ use crate::rdma::abi::*;
 use crate::rdma::{Nic, Object, QueuePair, check, needs};
 use crate::verbs::Shared;
 
-mirror! {
-    const MLX5DV_OBJ_QP: u64 = 1;
-    const MLX5DV_OBJ_CQ: u64 = 2;
-    const MLX5DV_OBJ_SRQ: u64 = 4;
-    const MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS: u64 = 1;
-    const MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE: u32 = 1 << 3;
+tautline_abi::mirror! {
+    const u64 {
+        MLX5DV_OBJ_QP = 1,
+        MLX5DV_OBJ_CQ = 2,
+        MLX5DV_OBJ_SRQ = 4,
+        MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS = 1,
+    }
+    const u32 { MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE = 1 << 3 }
 
     struct mlx5dv_qp prefix {
         dbrec: *mut u8,
@@ -57,37 +60,21 @@ mirror! {
     struct mlx5dv_qp_init_attr prefix { comp_mask: u64, create_flags: u32, _rest: [u64; 3] }
     struct ibv_td_init_attr whole { comp_mask: u32 }
     struct ibv_parent_domain_init_attr whole { pd: Opaque, td: Opaque, comp_mask: u32, _allocators: [usize; 3] }
-}
+    // It lies around each context, and grows at its front.
+    struct verbs_context suffix {
+        alloc_parent_domain: Option<Allocate<ibv_parent_domain_init_attr>>,
+        dealloc_td: Option<unsafe extern "C" fn(Opaque) -> c_int>,
+        alloc_td: Option<Allocate<ibv_td_init_attr>>,
+        _between: [usize; 22],
+        sz: usize,
+        context: ibv_context,
+    }
 
-/// The end of `struct verbs_context`, which lies before each context and grows at its front.
-#[repr(C)]
-struct Extension {
-    alloc_parent_domain: Option<Allocate<ibv_parent_domain_init_attr>>,
-    dealloc_td: Option<unsafe extern "C" fn(Opaque) -> c_int>,
-    alloc_td: Option<Allocate<ibv_td_init_attr>>,
-    _between: [usize; 22],
-    sz: usize,
-}
-
-/// C conditions that hold if the table of extended verbs is as this module reads it.
-pub fn extension_assertions() -> Vec<String> {
-    use std::mem::offset_of;
-    let members = [
-        (
-            "alloc_parent_domain",
-            offset_of!(Extension, alloc_parent_domain),
-        ),
-        ("dealloc_td", offset_of!(Extension, dealloc_td)),
-        ("alloc_td", offset_of!(Extension, alloc_td)),
-        ("sz", offset_of!(Extension, sz)),
-    ];
-    let before_context = |(member, offset)| {
-        let distance = size_of::<Extension>() - offset;
-        format!(
-            "offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {member}) == {distance}"
-        )
-    };
-    members.map(before_context).into()
+    /// libmlx5's direct verbs.
+    extern Mlx5dv "" {
+        fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
+        fn mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut mlx5dv_qp_init_attr) -> *mut ibv_qp;
+    }
 }
 
 /// A protection domain whose queue pairs share a BlueFlame register with each other and nobody else.
@@ -104,15 +91,14 @@ impl ThreadDomain {
         // SAFETY: an extended context has its table before it, as long as `sz` says. The device
         // outlives both objects, and the thread domain the parent, by the order of the fields.
         unsafe {
-            let table = context.cast::<Extension>().wrapping_sub(1);
+            let table = context
+                .wrapping_byte_sub(offset_of!(verbs_context, context))
+                .cast::<verbs_context>();
             let is_extended = (*context).abi_compat == usize::MAX;
-            if !is_extended
-                || context.cast::<usize>().sub(1).read()
-                    < size_of::<Extension>() + size_of::<ibv_context>()
-            {
+            if !is_extended || context.cast::<usize>().sub(1).read() < size_of::<verbs_context>() {
                 return Err(Errno::OPNOTSUPP.into());
             }
-            let Extension {
+            let verbs_context {
                 alloc_parent_domain: Some(alloc_parent),
                 dealloc_td: Some(dealloc_td),
                 alloc_td: Some(alloc_td),
@@ -137,18 +123,13 @@ impl ThreadDomain {
     }
 }
 
-functions! {
-    /// libmlx5's direct verbs.
-    Mlx5dv "" {
-        fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
-        fn mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut mlx5dv_qp_init_attr) -> *mut ibv_qp;
-    }
-}
-
 impl Mlx5dv {
     pub(super) fn get() -> Result<&'static Self, OpenError> {
         static LOADED: LazyLock<Result<Mlx5dv, String>> =
-            LazyLock::new(|| Mlx5dv::load("libmlx5.so.1"));
+            // SAFETY: the file is the vendor's library.
+            LazyLock::new(|| {
+                unsafe { tautline_abi::Library::open("libmlx5.so.1") }.and_then(Mlx5dv::find_in)
+            });
         LOADED.as_ref().map_err(|cause| needs(32, cause))
     }
 

@@ -14,58 +14,59 @@ pub type Post<Q, R> = unsafe extern "C" fn(*mut Q, *mut R, *mut *mut R) -> c_int
 /// Makes an object in a context.
 pub type Allocate<A> = unsafe extern "C" fn(*mut ibv_context, *mut A) -> Opaque;
 
-mirror! {
-    const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
-    const IBV_ACCESS_REMOTE_WRITE: c_int = 2;
-    const IBV_ACCESS_REMOTE_READ: c_int = 4;
-    const IBV_ACCESS_REMOTE_ATOMIC: c_int = 8;
-    const IBV_ATOMIC_NONE: u32 = 0;
-    const IBV_ATOMIC_GLOB: u32 = 2;
-    const IBV_GID_TYPE_ROCE_V2: u32 = 2;
-    const IBV_LINK_LAYER_ETHERNET: u8 = 2;
-    const IBV_MTU_256: u32 = 1;
-    const IBV_MTU_4096: u32 = 5;
-    const IBV_QPF_GRH_REQUIRED: u8 = 1;
-    const IBV_QPS_RESET: u32 = 0;
-    const IBV_QPS_INIT: u32 = 1;
-    const IBV_QPS_RTR: u32 = 2;
-    const IBV_QPS_RTS: u32 = 3;
-    const IBV_QPS_ERR: u32 = 6;
-    const IBV_QPT_RC: u32 = 2;
-    const IBV_QPT_UD: u32 = 4;
-    const IBV_QPT_DRIVER: u32 = 0xff;
-    const IBV_QP_STATE: c_int = 1;
-    const IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
-    const IBV_QP_PKEY_INDEX: c_int = 1 << 4;
-    const IBV_QP_PORT: c_int = 1 << 5;
-    const IBV_QP_QKEY: c_int = 1 << 6;
-    const IBV_QP_AV: c_int = 1 << 7;
-    const IBV_QP_PATH_MTU: c_int = 1 << 8;
-    const IBV_QP_TIMEOUT: c_int = 1 << 9;
-    const IBV_QP_RETRY_CNT: c_int = 1 << 10;
-    const IBV_QP_RNR_RETRY: c_int = 1 << 11;
-    const IBV_QP_RQ_PSN: c_int = 1 << 12;
-    const IBV_QP_MAX_QP_RD_ATOMIC: c_int = 1 << 13;
-    const IBV_QP_MIN_RNR_TIMER: c_int = 1 << 15;
-    const IBV_QP_SQ_PSN: c_int = 1 << 16;
-    const IBV_QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
-    const IBV_QP_DEST_QPN: c_int = 1 << 20;
-    const IBV_QP_INIT_ATTR_PD: u32 = 1;
-    const IBV_SEND_SIGNALED: c_uint = 2;
-    const IBV_SEND_INLINE: c_uint = 8;
-    const IBV_WC_SUCCESS: u32 = 0;
-    const IBV_WC_LOC_LEN_ERR: u32 = 1;
-    const IBV_WC_WR_FLUSH_ERR: u32 = 5;
-    const IBV_WC_REM_INV_REQ_ERR: u32 = 9;
-    const IBV_WC_REM_ACCESS_ERR: u32 = 10;
-    const IBV_WC_RETRY_EXC_ERR: u32 = 12;
-    const IBV_WC_WITH_IMM: c_uint = 2;
-    const IBV_WR_RDMA_WRITE: u32 = 0;
-    const IBV_WR_SEND: u32 = 2;
-    const IBV_WR_SEND_WITH_IMM: u32 = 3;
-    const IBV_WR_RDMA_READ: u32 = 4;
-    const IBV_WR_ATOMIC_CMP_AND_SWP: u32 = 5;
-    const IBV_WR_ATOMIC_FETCH_AND_ADD: u32 = 6;
+tautline_abi::mirror! {
+    const c_int {
+        IBV_ACCESS_LOCAL_WRITE = 1,
+        IBV_ACCESS_REMOTE_WRITE = 2,
+        IBV_ACCESS_REMOTE_READ = 4,
+        IBV_ACCESS_REMOTE_ATOMIC = 8,
+        IBV_QP_STATE = 1,
+        IBV_QP_ACCESS_FLAGS = 1 << 3,
+        IBV_QP_PKEY_INDEX = 1 << 4,
+        IBV_QP_PORT = 1 << 5,
+        IBV_QP_QKEY = 1 << 6,
+        IBV_QP_AV = 1 << 7,
+        IBV_QP_PATH_MTU = 1 << 8,
+        IBV_QP_TIMEOUT = 1 << 9,
+        IBV_QP_RETRY_CNT = 1 << 10,
+        IBV_QP_RNR_RETRY = 1 << 11,
+        IBV_QP_RQ_PSN = 1 << 12,
+        IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13,
+        IBV_QP_MIN_RNR_TIMER = 1 << 15,
+        IBV_QP_SQ_PSN = 1 << 16,
+        IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
+        IBV_QP_DEST_QPN = 1 << 20,
+    }
+    const u32 {
+        IBV_ATOMIC_NONE = 0,
+        IBV_ATOMIC_GLOB = 2,
+        IBV_GID_TYPE_ROCE_V2 = 2,
+        IBV_MTU_256 = 1,
+        IBV_MTU_4096 = 5,
+        IBV_QPS_RESET = 0,
+        IBV_QPS_INIT = 1,
+        IBV_QPS_RTR = 2,
+        IBV_QPS_RTS = 3,
+        IBV_QPS_ERR = 6,
+        IBV_QPT_RC = 2,
+        IBV_QPT_UD = 4,
+        IBV_QPT_DRIVER = 0xff,
+        IBV_QP_INIT_ATTR_PD = 1,
+        IBV_WC_SUCCESS = 0,
+        IBV_WC_LOC_LEN_ERR = 1,
+        IBV_WC_WR_FLUSH_ERR = 5,
+        IBV_WC_REM_INV_REQ_ERR = 9,
+        IBV_WC_REM_ACCESS_ERR = 10,
+        IBV_WC_RETRY_EXC_ERR = 12,
+        IBV_WR_RDMA_WRITE = 0,
+        IBV_WR_SEND = 2,
+        IBV_WR_SEND_WITH_IMM = 3,
+        IBV_WR_RDMA_READ = 4,
+        IBV_WR_ATOMIC_CMP_AND_SWP = 5,
+        IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
+    }
+    const u8 { IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1 }
+    const c_uint { IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8, IBV_WC_WITH_IMM = 2 }
 
     struct ibv_context whole {
         _device: Opaque,
@@ -220,6 +221,35 @@ mirror! {
         wc_flags: c_uint,
         _rest: [u32; 2],
     }
+
+    /// libibverbs's exported functions. The data path is in each context's own table.
+    extern Ibverbs "" {
+        fn ibv_get_device_list(*mut c_int) -> *mut Opaque;
+        fn ibv_free_device_list(*mut Opaque);
+        fn ibv_get_device_name(Opaque) -> *const c_char;
+        fn ibv_open_device(Opaque) -> *mut ibv_context;
+        fn ibv_close_device(*mut ibv_context) -> c_int;
+        fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        fn ibv_query_port(*mut ibv_context, u8, Opaque) -> c_int;
+        fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+        fn ibv_alloc_pd(*mut ibv_context) -> Opaque;
+        fn ibv_dealloc_pd(Opaque) -> c_int;
+        fn ibv_reg_mr_iova(Opaque, *mut u8, usize, u64, c_int) -> *mut ibv_mr;
+        fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        fn ibv_create_cq(*mut ibv_context, c_int, Opaque, *mut ibv_comp_channel, c_int) -> Opaque;
+        fn ibv_destroy_cq(Opaque) -> c_int;
+        fn ibv_get_cq_event(*mut ibv_comp_channel, *mut Opaque, *mut Opaque) -> c_int;
+        fn ibv_ack_cq_events(Opaque, c_uint);
+        fn ibv_create_srq(Opaque, *mut ibv_srq_init_attr) -> Opaque;
+        fn ibv_destroy_srq(Opaque) -> c_int;
+        fn ibv_create_qp(Opaque, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        fn ibv_create_ah(Opaque, *mut ibv_ah_attr) -> Opaque;
+        fn ibv_destroy_ah(Opaque) -> c_int;
+    }
 }
 
 impl ibv_qp_init_attr {
@@ -255,43 +285,14 @@ pub const SEND_UNION: [&str; 5] = [
     "offsetof(struct ibv_send_wr, wr.ud.remote_qkey) == offsetof(struct ibv_send_wr, wr) + 12",
 ];
 
-functions! {
-    /// libibverbs's exported functions. The data path is in each context's own table.
-    #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
-    Ibverbs "" {
-        fn ibv_get_device_list(*mut c_int) -> *mut Opaque;
-        fn ibv_free_device_list(*mut Opaque);
-        fn ibv_get_device_name(Opaque) -> *const c_char;
-        fn ibv_open_device(Opaque) -> *mut ibv_context;
-        fn ibv_close_device(*mut ibv_context) -> c_int;
-        fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
-        fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
-        fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
-        fn ibv_alloc_pd(*mut ibv_context) -> Opaque;
-        fn ibv_dealloc_pd(Opaque) -> c_int;
-        fn ibv_reg_mr_iova(Opaque, *mut u8, usize, u64, c_int) -> *mut ibv_mr;
-        fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
-        fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
-        fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
-        fn ibv_create_cq(*mut ibv_context, c_int, Opaque, *mut ibv_comp_channel, c_int) -> Opaque;
-        fn ibv_destroy_cq(Opaque) -> c_int;
-        fn ibv_get_cq_event(*mut ibv_comp_channel, *mut Opaque, *mut Opaque) -> c_int;
-        fn ibv_ack_cq_events(Opaque, c_uint);
-        fn ibv_create_srq(Opaque, *mut ibv_srq_init_attr) -> Opaque;
-        fn ibv_destroy_srq(Opaque) -> c_int;
-        fn ibv_create_qp(Opaque, *mut ibv_qp_init_attr) -> *mut ibv_qp;
-        fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
-        fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
-        fn ibv_create_ah(Opaque, *mut ibv_ah_attr) -> Opaque;
-        fn ibv_destroy_ah(Opaque) -> c_int;
-    }
-}
-
 impl Ibverbs {
     /// The functions, loaded on first use.
     pub fn get() -> Result<&'static Self, OpenError> {
         static LOADED: LazyLock<Result<Ibverbs, String>> =
-            LazyLock::new(|| Ibverbs::load("libibverbs.so.1"));
+            // SAFETY: the file is the vendor's library.
+            LazyLock::new(|| {
+                unsafe { tautline_abi::Library::open("libibverbs.so.1") }.and_then(Ibverbs::find_in)
+            });
         LOADED.as_ref().map_err(|cause| needs(32, cause))
     }
 }

@@ -80,7 +80,12 @@ impl Nic {
         // SAFETY: the context is open, and outlives the domain by the order of the fields.
         let (domain, table) = unsafe {
             check((verbs.ibv_query_device)(raw, &mut limits)).map_err(failed)?;
-            check((verbs.ibv_query_port)(raw, port_number, link.as_mut_ptr())).map_err(failed)?;
+            check((verbs.ibv_query_port)(
+                raw,
+                port_number,
+                link.as_mut_ptr().cast(),
+            ))
+            .map_err(failed)?;
             (
                 Object::new((verbs.ibv_alloc_pd)(raw), verbs.ibv_dealloc_pd).map_err(failed)?,
                 *raw,

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tautline_hw::shared::Payload;
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
-    Address, Described, Driver, Frame, Identity, Loss, OpenError, PeerId, Received, Setup, Sink,
-    Started, Transport,
+    Address, Described, Driver, Frame, Identity, Loss, OpenError, PeerId, Setup, Sink, Started,
+    Transport,
 };
 
 use crate::{device, step};

@@ -2,7 +2,6 @@
 //!
 //! | Arguments | Prints |
 //! |---|---|
-//! | `abi verbs\|mlx5dv\|efadv` | C that compiles if our mirrors agree with that header |
 //! | `mlx5 library\|direct REQUESTS LONGEST_BATCH` | The completions of random requests |
 //! | `mlx5 misuse REQUESTS BYTES` | Nothing: the model must object |
 //! | `efa` | The completions of the script on standard input; see `tests/lab/nic/vendor.c` |
@@ -26,7 +25,6 @@ fn main() {
     let words: Vec<_> = std::env::args().skip(1).collect();
     let number = |word: &str| word.parse().expect("a number");
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["abi", header] => print_assertions(header),
         ["mlx5", "library", requests, batch] => {
             mlx5::run::<LibraryQueues>(number(requests), number(batch))
         }
@@ -40,23 +38,6 @@ fn main() {
         }
         ["count", "efa", sends] => count::datagram::<efa_direct::EfaDirect>("efa_0", number(sends)),
         _ => panic!("unknown arguments {words:?}"),
-    }
-}
-
-fn print_assertions(header: &str) {
-    let conditions = match header {
-        "verbs" => [c_assertions(), SEND_UNION.map(String::from).into()].concat(),
-        "mlx5dv" => [
-            mlx5_direct::abi::c_assertions(),
-            mlx5_direct::abi::extension_assertions(),
-        ]
-        .concat(),
-        "efadv" => efa_direct::abi::c_assertions(),
-        _ => panic!("unknown header {header}"),
-    };
-    println!("#include <infiniband/{header}.h>");
-    for condition in conditions {
-        println!("_Static_assert({condition}, \"{condition}\");");
     }
 }
 

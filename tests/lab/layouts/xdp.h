@@ -132,14 +132,6 @@ MEMBER(link_create, program, link_create.prog_fd)
 MEMBER(link_create, interface, link_create.target_ifindex)
 MEMBER(link_create, attachment, link_create.attach_type)
 
-ENTRY(netlink, struct nlmsghdr)
-MEMBER(netlink, length, nlmsg_len)
-MEMBER(netlink, kind, nlmsg_type)
-MEMBER(netlink, flags, nlmsg_flags)
-
-ENTRY(interface_query, struct ifinfomsg)
-FIELD(interface_query, index, (uint32_t)e->ifi_index)
-
 ENTRY(route_query, struct rtmsg)
 MEMBER(route_query, family, rtm_family)
 MEMBER(route_query, destination_bits, rtm_dst_len)

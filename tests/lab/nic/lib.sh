@@ -6,13 +6,6 @@ nic_flags=(-O2 -Wall -Wextra -Werror)
 # The prefix of the rdma-core to run; empty for Debian's.
 nic_prefix=
 
-# nic_abi HEADER [CC_FLAG...]: our mirrors of C structures agree with <infiniband/HEADER.h>.
-nic_abi() {
-    local probe
-    probe=$(lab_example nic_probe)
-    "$probe" abi "$1" | cc "${nic_flags[@]}" "${@:2}" -fsyntax-only -x c -
-}
-
 # nic_build mlx5|efa VENDOR:DEVICE [CC_FLAG...]: the model, the shim, and a sysfs that lists NIC_0.
 nic_build() {
     local nic=$1 id=${2^^} class=$LAB_TMP/sys/class

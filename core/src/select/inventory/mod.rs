@@ -1,8 +1,8 @@
 //! What a host has: its ports, where the caller runs, and its environment.
 
 mod cray;
+mod interfaces;
 mod netdev;
-mod netlink;
 mod numa;
 mod port;
 mod rdma;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use tautline_transport::Fabric;
 
-use super::netlink::{self, Interface};
+use super::interfaces::{self, Interface};
 use super::port::{Backing, Details, Port};
 use super::sysfs::{Dir, Hardware};
 
@@ -65,7 +65,7 @@ pub(super) fn read_live(sys: &Dir) -> Vec<Port> {
         }
         port
     };
-    let interfaces = netlink::interfaces().unwrap_or_else(|error| {
+    let interfaces = interfaces::list().unwrap_or_else(|error| {
         tracing::warn!("cannot list this host's addresses, so only loopback is used: {error}");
         vec![Interface {
             name: "lo".into(),

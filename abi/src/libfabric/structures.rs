@@ -1,11 +1,16 @@
-//! Objects and their tables of functions.
+//! Structures, objects and their tables of functions.
 //!
 //! Another provider's table may be shorter than its mirror, or have null slots. Read one slot
 //! through the raw pointer, and never form a reference to the table.
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::records::*;
+pub use libc::iovec;
+
+pub type fi_addr_t = u64;
+
+/// The offset of `src_addr`, which libfabric 1.20 appended to [`fi_cq_err_entry`].
+pub const CQ_ERR_SRC_ADDR: usize = size_of::<fi_cq_err_entry>();
 
 /// A slot that Tautline never calls, and fills only with a refusal that ignores its arguments.
 pub type Unused = unsafe extern "C" fn() -> isize;
@@ -26,14 +31,104 @@ pub type GetInfo =
     slot!(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info => c_int);
 pub type OpenFabric = slot!(*mut fi_fabric_attr, *mut *mut fid_fabric, Void => c_int);
 
-structures! {
-    fixed fi_provider {
+crate::mirror! {
+    struct fi_context whole { internal: [*mut c_void; 4] }
+    struct fi_context2 whole { internal: [*mut c_void; 8] }
+
+    struct fi_info prefix {
+        next: *mut fi_info, caps: u64, mode: u64, addr_format: u32,
+        src_addrlen: usize, dest_addrlen: usize, src_addr: *mut c_void, dest_addr: *mut c_void,
+        handle: *mut fid, tx_attr: *mut fi_tx_attr, rx_attr: *mut fi_rx_attr,
+        ep_attr: *mut fi_ep_attr, domain_attr: *mut fi_domain_attr,
+        fabric_attr: *mut fi_fabric_attr, nic: *mut c_void,
+    }
+    struct fi_tx_attr prefix {
+        caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64,
+        inject_size: usize, size: usize, iov_limit: usize, rma_iov_limit: usize, tclass: u32,
+    }
+    struct fi_rx_attr prefix {
+        caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64,
+        total_buffered_recv: usize, size: usize, iov_limit: usize,
+    }
+    struct fi_ep_attr prefix {
+        r#type: c_int, protocol: u32, protocol_version: u32, max_msg_size: usize,
+        msg_prefix_size: usize, max_order_raw_size: usize, max_order_war_size: usize,
+        max_order_waw_size: usize, mem_tag_format: u64, tx_ctx_cnt: usize, rx_ctx_cnt: usize,
+        auth_key_size: usize, auth_key: *mut u8,
+    }
+    struct fi_domain_attr prefix {
+        domain: *mut fid_domain, name: *mut c_char, threading: c_int, control_progress: c_int,
+        data_progress: c_int, resource_mgmt: c_int, av_type: c_int, mr_mode: c_int,
+        mr_key_size: usize, cq_data_size: usize, cq_cnt: usize, ep_cnt: usize,
+        tx_ctx_cnt: usize, rx_ctx_cnt: usize, max_ep_tx_ctx: usize, max_ep_rx_ctx: usize,
+        max_ep_stx_ctx: usize, max_ep_srx_ctx: usize, cntr_cnt: usize, mr_iov_limit: usize,
+        caps: u64, mode: u64, auth_key: *mut u8, auth_key_size: usize, max_err_data: usize,
+        mr_cnt: usize, tclass: u32,
+    }
+    struct fi_fabric_attr prefix {
+        fabric: *mut fid_fabric, name: *mut c_char, prov_name: *mut c_char,
+        prov_version: u32, api_version: u32,
+    }
+
+    struct fi_av_attr prefix {
+        r#type: c_int, rx_ctx_bits: c_int, count: usize, ep_per_node: usize,
+        name: *const c_char, map_addr: *mut c_void, flags: u64,
+    }
+    struct fi_mr_attr prefix {
+        mr_iov: *const iovec, iov_count: usize, access: u64, offset: u64, requested_key: u64,
+        context: *mut c_void, auth_key_size: usize, auth_key: *mut u8, iface: c_int,
+    }
+    struct fi_eq_attr prefix {
+        size: usize, flags: u64, wait_obj: c_int, signaling_vector: c_int, wait_set: *mut c_void,
+    }
+    struct fi_cq_attr prefix {
+        size: usize, flags: u64, format: c_int, wait_obj: c_int, signaling_vector: c_int,
+        wait_cond: c_int, wait_set: *mut c_void,
+    }
+    struct fi_cntr_attr prefix { events: c_int, wait_obj: c_int, wait_set: *mut c_void, flags: u64 }
+    struct fi_atomic_attr whole { count: usize, size: usize }
+
+    struct fi_cq_entry whole { op_context: *mut c_void }
+    struct fi_cq_msg_entry whole { op_context: *mut c_void, flags: u64, len: usize }
+    struct fi_cq_data_entry whole {
+        op_context: *mut c_void, flags: u64, len: usize, buf: *mut c_void, data: u64,
+    }
+    struct fi_cq_tagged_entry whole {
+        op_context: *mut c_void, flags: u64, len: usize, buf: *mut c_void, data: u64, tag: u64,
+    }
+    struct fi_cq_err_entry prefix {
+        op_context: *mut c_void, flags: u64, len: usize, buf: *mut c_void, data: u64, tag: u64,
+        olen: usize, err: c_int, prov_errno: c_int, err_data: *mut c_void, err_data_size: usize,
+    }
+
+    struct fi_ioc whole { addr: *mut c_void, count: usize }
+    struct fi_rma_iov whole { addr: u64, len: usize, key: u64 }
+    struct fi_rma_ioc whole { addr: u64, count: usize, key: u64 }
+    struct fi_msg whole {
+        msg_iov: *const iovec, desc: *mut *mut c_void, iov_count: usize, addr: fi_addr_t,
+        context: *mut c_void, data: u64,
+    }
+    struct fi_msg_tagged whole {
+        msg_iov: *const iovec, desc: *mut *mut c_void, iov_count: usize, addr: fi_addr_t,
+        tag: u64, ignore: u64, context: *mut c_void, data: u64,
+    }
+    struct fi_msg_rma whole {
+        msg_iov: *const iovec, desc: *mut *mut c_void, iov_count: usize, addr: fi_addr_t,
+        rma_iov: *const fi_rma_iov, rma_iov_count: usize, context: *mut c_void, data: u64,
+    }
+    struct fi_msg_atomic whole {
+        msg_iov: *const fi_ioc, desc: *mut *mut c_void, iov_count: usize, addr: fi_addr_t,
+        rma_iov: *const fi_rma_ioc, rma_iov_count: usize, datatype: c_int, op: c_int,
+        context: *mut c_void, data: u64,
+    }
+
+    struct fi_provider whole {
         version: u32, fi_version: u32, context: fi_context, name: *const c_char,
         getinfo: GetInfo, fabric: OpenFabric, cleanup: slot!(=> ()),
     }
 
-    fixed fid { fclass: usize, context: Void, ops: *const fi_ops }
-    growing fi_ops {
+    struct fid whole { fclass: usize, context: Void, ops: *const fi_ops }
+    struct fi_ops prefix {
         size: usize,
         close: slot!(*mut fid => c_int),
         bind: slot!(*mut fid, *mut fid, u64 => c_int),
@@ -41,8 +136,8 @@ structures! {
         ops_open: Unused,
     }
 
-    fixed fid_fabric { fid: fid, ops: *const fi_ops_fabric, api_version: u32 }
-    growing fi_ops_fabric {
+    struct fid_fabric whole { fid: fid, ops: *const fi_ops_fabric, api_version: u32 }
+    struct fi_ops_fabric prefix {
         size: usize,
         domain: slot!(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Void => c_int),
         passive_ep: Unused,
@@ -51,8 +146,8 @@ structures! {
         trywait: slot!(*mut fid_fabric, *mut *mut fid, c_int => c_int),
     }
 
-    fixed fid_domain { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr }
-    growing fi_ops_domain {
+    struct fid_domain whole { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr }
+    struct fi_ops_domain prefix {
         size: usize,
         av_open: slot!(*mut fid_domain, *mut fi_av_attr, *mut *mut fid_av, Void => c_int),
         cq_open: slot!(*mut fid_domain, *mut fi_cq_attr, *mut *mut fid_cq, Void => c_int),
@@ -66,16 +161,16 @@ structures! {
         query_collective: Unused,
     }
 
-    fixed fid_mr { fid: fid, mem_desc: Void, key: u64 }
-    growing fi_ops_mr {
+    struct fid_mr whole { fid: fid, mem_desc: Void, key: u64 }
+    struct fi_ops_mr prefix {
         size: usize,
         reg: slot!(*mut fid, Bytes, usize, u64, u64, u64, u64, *mut *mut fid_mr, Void => c_int),
         regv: slot!(*mut fid, *const iovec, usize, u64, u64, u64, u64, *mut *mut fid_mr, Void => c_int),
         regattr: slot!(*mut fid, *const fi_mr_attr, u64, *mut *mut fid_mr => c_int),
     }
 
-    fixed fid_av { fid: fid, ops: *const fi_ops_av }
-    growing fi_ops_av {
+    struct fid_av whole { fid: fid, ops: *const fi_ops_av }
+    struct fi_ops_av prefix {
         size: usize,
         insert: slot!(*mut fid_av, Bytes, usize, *mut fi_addr_t, u64, Void => c_int),
         insertsvc: Unused,
@@ -86,8 +181,8 @@ structures! {
         av_set: Unused,
     }
 
-    fixed fid_eq { fid: fid, ops: *const fi_ops_eq }
-    growing fi_ops_eq {
+    struct fid_eq whole { fid: fid, ops: *const fi_ops_eq }
+    struct fi_ops_eq prefix {
         size: usize,
         read: slot!(*mut fid_eq, *mut u32, Void, usize, u64 => isize),
         readerr: slot!(*mut fid_eq, Void, u64 => isize),
@@ -96,8 +191,8 @@ structures! {
         strerror: slot!(*mut fid_eq, c_int, Bytes, *mut c_char, usize => *const c_char),
     }
 
-    fixed fid_cq { fid: fid, ops: *const fi_ops_cq }
-    growing fi_ops_cq {
+    struct fid_cq whole { fid: fid, ops: *const fi_ops_cq }
+    struct fi_ops_cq prefix {
         size: usize,
         read: slot!(*mut fid_cq, Void, usize => isize),
         readfrom: slot!(*mut fid_cq, Void, usize, *mut fi_addr_t => isize),
@@ -108,8 +203,8 @@ structures! {
         strerror: slot!(*mut fid_cq, c_int, Bytes, *mut c_char, usize => *const c_char),
     }
 
-    fixed fid_cntr { fid: fid, ops: *const fi_ops_cntr }
-    growing fi_ops_cntr {
+    struct fid_cntr whole { fid: fid, ops: *const fi_ops_cntr }
+    struct fi_ops_cntr prefix {
         size: usize,
         read: slot!(*mut fid_cntr => u64),
         readerr: slot!(*mut fid_cntr => u64),
@@ -120,40 +215,40 @@ structures! {
         seterr: slot!(*mut fid_cntr, u64 => c_int),
     }
 
-    fixed fid_poll { fid: fid, ops: *const fi_ops_poll }
-    growing fi_ops_poll {
+    struct fid_poll whole { fid: fid, ops: *const fi_ops_poll }
+    struct fi_ops_poll prefix {
         size: usize,
         poll: slot!(*mut fid_poll, *mut Void, c_int => c_int),
         poll_add: slot!(*mut fid_poll, *mut fid, u64 => c_int),
         poll_del: slot!(*mut fid_poll, *mut fid, u64 => c_int),
     }
 
-    fixed fid_ep {
+    struct fid_ep whole {
         fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
         rma: *const fi_ops_rma, tagged: *const fi_ops_tagged, atomic: *const fi_ops_atomic,
         collective: *const fi_ops_collective,
     }
-    growing fi_ops_ep {
+    struct fi_ops_ep prefix {
         size: usize,
         cancel: slot!(*mut fid, Void => isize),
         getopt: slot!(*mut fid, c_int, c_int, Void, *mut usize => c_int),
         setopt: slot!(*mut fid, c_int, c_int, Bytes, usize => c_int),
         tx_ctx: Unused, rx_ctx: Unused, rx_size_left: Unused, tx_size_left: Unused,
     }
-    growing fi_ops_cm {
+    struct fi_ops_cm prefix {
         size: usize,
         setname: Unused,
         getname: slot!(*mut fid, Void, *mut usize => c_int),
         getpeer: Unused, connect: Unused, listen: Unused, accept: Unused, reject: Unused,
         shutdown: Unused, join: Unused,
     }
-    growing fi_ops_collective {
+    struct fi_ops_collective prefix {
         size: usize,
         barrier: Unused, broadcast: Unused, alltoall: Unused, allreduce: Unused,
         allgather: Unused, reduce_scatter: Unused, reduce: Unused, scatter: Unused,
         gather: Unused, msg: Unused, barrier2: Unused,
     }
-    growing fi_ops_msg {
+    struct fi_ops_msg prefix {
         size: usize,
         recv: slot!(Ep, Void, usize, Void, fi_addr_t, Void => isize),
         recvv: slot!(Ep, *const iovec, Descs, usize, fi_addr_t, Void => isize),
@@ -165,7 +260,7 @@ structures! {
         senddata: slot!(Ep, Bytes, usize, Void, u64, fi_addr_t, Void => isize),
         injectdata: slot!(Ep, Bytes, usize, u64, fi_addr_t => isize),
     }
-    growing fi_ops_tagged {
+    struct fi_ops_tagged prefix {
         size: usize,
         recv: slot!(Ep, Void, usize, Void, fi_addr_t, u64, u64, Void => isize),
         recvv: slot!(Ep, *const iovec, Descs, usize, fi_addr_t, u64, u64, Void => isize),
@@ -177,7 +272,7 @@ structures! {
         senddata: slot!(Ep, Bytes, usize, Void, u64, fi_addr_t, u64, Void => isize),
         injectdata: slot!(Ep, Bytes, usize, u64, fi_addr_t, u64 => isize),
     }
-    growing fi_ops_rma {
+    struct fi_ops_rma prefix {
         size: usize,
         read: slot!(Ep, Void, usize, Void, fi_addr_t, u64, u64, Void => isize),
         readv: slot!(Ep, *const iovec, Descs, usize, fi_addr_t, u64, u64, Void => isize),
@@ -189,7 +284,7 @@ structures! {
         writedata: slot!(Ep, Bytes, usize, Void, u64, fi_addr_t, u64, u64, Void => isize),
         injectdata: slot!(Ep, Bytes, usize, u64, fi_addr_t, u64, u64 => isize),
     }
-    growing fi_ops_atomic {
+    struct fi_ops_atomic prefix {
         size: usize,
         write: slot!(Ep, Bytes, usize, Void, fi_addr_t, u64, u64, c_int, c_int, Void => isize),
         writev: slot!(Ep, *const fi_ioc, Descs, usize, fi_addr_t, u64, u64, c_int, c_int, Void => isize),
