@@ -2,28 +2,28 @@
 //!
 //! A message that fits one frame is sent whole. One up to the route's eager limit is streamed at
 //! once, against credit. A longer one is announced, and moves when a receive has matched it.
-//! [`State`] takes what arrives and cannot send, so replies queue on the peer's conversation until
+//! [`State`] takes what arrives and cannot send, so replies queue on the peer's connection until
 //! [`Engine::serve`] runs.
 
 mod arrivals;
+mod cancellation;
+mod completion;
+mod connection;
 mod control;
-mod conversation;
 mod copies;
-mod endings;
 mod extents;
-mod held;
 mod inflow;
 mod lifecycle;
 mod loopback;
 mod memory;
 mod ops;
-mod outcomes;
 mod outflow;
 mod peers;
 mod receives;
 mod requests;
 mod sends;
 mod sink;
+mod unexpected;
 mod windows;
 mod wire;
 
@@ -31,15 +31,15 @@ use std::collections::VecDeque;
 
 use tautline_transport::{Address, Frame, PeerId, Transport};
 
-pub(crate) use self::held::HeldId;
-use self::held::Holding;
 pub(crate) use self::lifecycle::OWN_ROUTE;
 use self::loopback::Loopback;
 pub(crate) use self::memory::{Lent, View};
 use self::ops::Ops;
-pub(crate) use self::ops::{Op, OpId, Report, STALE_TICKET, Task};
+pub(crate) use self::ops::{Op, OpId, Reporting, STALE_TICKET, Task};
 pub(crate) use self::peers::OWN;
 use self::peers::Peers;
+pub(crate) use self::unexpected::UnexpectedId;
+use self::unexpected::UnexpectedStore;
 use self::windows::Windows;
 pub(crate) use self::wire::FIRST_CREDIT;
 use crate::line::Line;
@@ -58,12 +58,12 @@ pub(crate) struct State {
     pub peers: Peers,
     pub counters: Counters,
     posted: Posted,
-    holding: Holding,
+    store: UnexpectedStore,
     windows: Windows,
     /// Peers that have work for [`Engine::serve`].
     attention: Vec<PeerId>,
     /// Operations that are over but for closing their memory.
-    concealing: Vec<OpId>,
+    deregistering: Vec<OpId>,
     /// Finished operations that are reported as events.
     pub finished: Line<OpId>,
     pub peer_events: VecDeque<Event>,
@@ -72,12 +72,12 @@ pub(crate) struct State {
     /// Set when the last peer has gone, until a wildcard receiver has been told.
     pub deserted: Option<Error>,
     /// Set while a limit keeps new peers out.
-    pub starved: Option<Error>,
+    pub out_of_resources: Option<Error>,
     /// The credit that each peer gets in all.
     credit_limit: usize,
     closing: bool,
     /// Whether the last frame took the last posted receive of its class.
-    sated: bool,
+    stops_polling: bool,
     /// The kind of the last whole message, which the next is likely to share.
     last_whole: u8,
 }
@@ -86,8 +86,8 @@ impl State {
     /// Makes sure that [`Engine::serve`] looks at a peer.
     #[inline]
     fn attend(&mut self, peer: PeerId) {
-        if let Some(conversation) = self.peers.conversation(peer)
-            && !std::mem::replace(&mut conversation.attended, true)
+        if let Some(connection) = self.peers.connection(peer)
+            && !std::mem::replace(&mut connection.attended, true)
         {
             self.attention.push(peer);
         }
@@ -145,18 +145,18 @@ impl<T: Transport> Engine<T> {
             peers: Peers::new(addresses, credit_limit),
             counters: Counters::default(),
             posted: Posted::default(),
-            holding: Holding::default(),
+            store: UnexpectedStore::default(),
             windows: Windows::default(),
             attention: Vec::new(),
-            concealing: Vec::new(),
+            deregistering: Vec::new(),
             finished: Line::default(),
             peer_events: VecDeque::new(),
             unreported: VecDeque::new(),
             deserted: None,
-            starved: None,
+            out_of_resources: None,
             credit_limit,
             closing: false,
-            sated: false,
+            stops_polling: false,
             last_whole: wire::WHOLE,
         };
         Self {
@@ -182,9 +182,9 @@ impl<T: Transport> Engine<T> {
 
     /// As [`Engine::turn`], for the peer that was heard last.
     #[inline(always)]
-    pub fn turn_hot(&mut self, patience: u32) {
+    pub fn turn_hot(&mut self, spins: u32) {
         if !self.batching && self.state.attention.is_empty() {
-            self.link.poll_hot(patience, &mut self.state);
+            self.link.poll_hot(spins, &mut self.state);
             if !self.state.attention.is_empty() {
                 std::hint::cold_path();
                 self.serve();
@@ -199,19 +199,19 @@ impl<T: Transport> Engine<T> {
         std::mem::swap(&mut self.serving, &mut self.state.attention);
         for at in 0..self.serving.len() {
             let peer = self.serving[at];
-            if let Some(conversation) = self.state.peers.conversation(peer) {
-                conversation.attended = false;
+            if let Some(connection) = self.state.peers.connection(peer) {
+                connection.attended = false;
                 moved |= self.serve_peer(peer);
             }
         }
         self.serving.clear();
-        moved |= self.conceal_finished();
+        moved |= self.deregister_finished();
         self.link.flush();
         moved
     }
 
     fn serve_peer(&mut self, peer: PeerId) -> bool {
-        if self.bury_if_doomed(peer) {
+        if self.tear_down_if_failed(peer) {
             return true;
         }
         self.learn_sizes(peer);

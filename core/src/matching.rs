@@ -13,7 +13,7 @@ mod tests;
 mod unexpected;
 
 pub(crate) use posted::{Posted, Waiting};
-pub(crate) use unexpected::Unexpected;
+pub(crate) use unexpected::UnexpectedQueue;
 
 use crate::message::{Class, Filter, Label, Peer};
 

@@ -120,7 +120,7 @@ impl Label {
 
     /// A copy for a call out of line. Passing the original would make the fast path store it too.
     #[inline(always)]
-    pub(crate) fn aside(self) -> Self {
+    pub(crate) fn behind_barrier(self) -> Self {
         Self {
             tag: std::hint::black_box(self.tag),
             ..self
@@ -193,9 +193,9 @@ impl Filter {
         }
     }
 
-    /// As [`Label::aside`].
+    /// As [`Label::behind_barrier`].
     #[inline(always)]
-    pub(crate) fn aside(self) -> Self {
+    pub(crate) fn behind_barrier(self) -> Self {
         Self {
             tag: std::hint::black_box(self.tag),
             ..self

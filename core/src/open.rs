@@ -183,7 +183,7 @@ impl Config {
                 clock: Clock::default(),
             };
             let link = T::open(&setup).map_err(|OpenError(why)| why)?;
-            let caps = setup.spec.caps.difference(link.lacks());
+            let caps = setup.spec.caps.difference(link.missing_caps());
             opened.push((setup.spec.name, link));
             Ok(caps)
         };
@@ -203,18 +203,19 @@ impl Config {
                 continue;
             };
             let (_, link) = opened.swap_remove(at);
-            let locator = link.locator();
+            let iface_address = link.iface_address();
             links.push(link);
-            if let Some(longer) = addresses[0].with_link(spec.wire_id, &locator) {
+            if let Some(longer) = addresses[0].with_link(spec.wire_id, &iface_address) {
                 addresses[0] = longer;
             } else if report
                 .fallback()
                 .is_some_and(|choice| choice.spec.name == spec.name)
-                && let Some(further) = Address::new(identity).with_link(spec.wire_id, &locator)
+                && let Some(further) =
+                    Address::new(identity).with_link(spec.wire_id, &iface_address)
             {
                 addresses.push(further);
             } else {
-                let (len, limit) = (locator.len(), Address::MAX_LOCATOR);
+                let (len, limit) = (iface_address.len(), Address::MAX_IFACE_ADDRESS);
                 let why = format!(
                     "{} names itself in {len} bytes, and an address holds {limit}",
                     spec.name

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::{Arc, PoisonError};
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::memory::{Domain, Entry};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -74,7 +74,7 @@ impl<T: AsMut<[E]> + Send + 'static, E: FromBytes + IntoBytes> Region<T, E> {
             owner: Some(owner),
         };
         // SAFETY: nothing else touches the owner until the lender gives it up.
-        let bytes = Landing::from(unsafe { owner.as_mut() }.as_mut().as_mut_bytes());
+        let bytes = DestBuf::from(unsafe { owner.as_mut() }.as_mut().as_mut_bytes());
         // SAFETY: the owner's bytes stay borrowed, and so in place, for as long as the lender.
         let all = unsafe {
             lender.entry = Some(Domain::get().add(bytes));

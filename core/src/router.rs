@@ -5,10 +5,10 @@ mod paths;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::{
-    Access, Address, Arm, Bulk, Busy, Caps, Exposure, Frame, LinkCounters, Loss, LossKind, Memory,
-    OneSided, PeerId, Plan, Registry, Remote, Rma, Route, Sink, Started, Transport, Wait,
+    Access, Address, Arm, Bulk, Busy, Caps, Frame, LinkCounters, Loss, LossKind, Memory, Mr,
+    OneSided, PeerId, Plan, Registry, RemoteKey, Rma, Route, Sink, Started, Transport, Wait,
 };
 
 use self::paths::{NEAR, Routed, Sides};
@@ -214,7 +214,7 @@ impl<R: Registry> Transport for Auto<R> {
 
     /// A frame from a peer that is connected admits nobody, so the sink needs no wrapper.
     #[inline(always)]
-    fn poll_hot(&mut self, patience: u32, sink: &mut impl Sink) {
+    fn poll_hot(&mut self, spins: u32, sink: &mut impl Sink) {
         for far in &mut self.far {
             let Some(rest) = far.rest.checked_sub(ROUNDS_PER_WAIT) else {
                 return;
@@ -222,7 +222,7 @@ impl<R: Registry> Transport for Auto<R> {
             far.rest = rest;
         }
         if let Some(near) = &mut self.near {
-            near.poll_hot(patience, sink);
+            near.poll_hot(spins, sink);
         }
     }
 
@@ -253,8 +253,8 @@ impl<R: Registry> Transport for Auto<R> {
         serving!(&self, peer, link => link.has_backlog(peer), false)
     }
 
-    fn is_settled(&mut self, peer: PeerId) -> bool {
-        serving!(self, peer, link => link.is_settled(peer), true)
+    fn is_flushed(&mut self, peer: PeerId) -> bool {
+        serving!(self, peer, link => link.is_flushed(peer), true)
     }
 
     fn counters(&self) -> LinkCounters {
@@ -277,38 +277,36 @@ impl<R: Registry> Bulk for Auto<R> {
     fn plan(
         &mut self,
         from: PeerId,
-        source: Option<Remote>,
-        into: Option<Landing<'_>>,
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
         len: usize,
     ) -> Plan {
         serving!(self, from, link => link.plan(from, source, into, len), Plan::default())
     }
 }
 
-// SAFETY: an exposure goes back to the link that made it, which keeps the trait's promises.
+// SAFETY: a registration goes back to the link that made it, which keeps the trait's promises.
 unsafe impl<R: Registry> Memory for Auto<R> {
-    unsafe fn expose(
+    unsafe fn register_mr(
         &mut self,
         to: PeerId,
-        memory: Landing<'_>,
+        memory: DestBuf<'_>,
         access: Access,
-    ) -> Option<Exposure> {
+    ) -> Option<Mr> {
         // SAFETY: passed on from the caller.
-        let exposure =
-            unsafe { serving!(self, to, link => link.expose(to, memory, access), None) }?;
-        Some(Exposure {
+        let mr = unsafe { serving!(self, to, link => link.register_mr(to, memory, access), None) }?;
+        Some(Mr {
             link: self.sides.of(to),
-            ..exposure
+            ..mr
         })
     }
 
-    fn share(&mut self, to: PeerId, exposure: &Exposure) -> bool {
-        self.sides.of(to) == exposure.link
-            && serving!(self, to, link => link.share(to, exposure), false)
+    fn share(&mut self, to: PeerId, mr: &Mr) -> bool {
+        self.sides.of(to) == mr.link && serving!(self, to, link => link.share(to, mr), false)
     }
 
-    fn conceal(&mut self, exposure: Exposure, is_idle: bool) {
-        serving!(self.near.as_mut(), self.far.get_mut, exposure.link, link => link.conceal(exposure, is_idle), ());
+    fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
+        serving!(self.near.as_mut(), self.far.get_mut, mr.link, link => link.deregister_mr(mr, is_idle), ());
     }
 }
 
@@ -317,7 +315,7 @@ unsafe impl<R: Registry> Rma for Auto<R> {
     unsafe fn one_sided(
         &mut self,
         to: &PeerId,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::memory::Block;
 use tautline_transport::{Atomic, Width};
 
@@ -13,7 +13,7 @@ use crate::{Denial, Error, Result};
 /// A region's bytes, and what keeps them valid.
 #[derive(Debug)]
 pub(crate) struct Lease {
-    bytes: Landing<'static>,
+    bytes: DestBuf<'static>,
     /// The lock is never taken. It lets threads share an owner that is only `Send`.
     pub owner: Mutex<Box<dyn Any + Send>>,
 }
@@ -53,7 +53,7 @@ impl SharedBuffer {
     /// them in use.
     pub(crate) unsafe fn new(start: *mut u8, len: usize, owner: impl Any + Send) -> Self {
         // SAFETY: the caller vouches for the bytes, and the lease keeps their owner.
-        let bytes = unsafe { Landing::from_raw(start, len) };
+        let bytes = unsafe { DestBuf::from_raw(start, len) };
         Self {
             lease: Arc::new(Lease {
                 bytes,
@@ -64,12 +64,12 @@ impl SharedBuffer {
     }
 
     #[inline]
-    pub(crate) fn view(&self) -> Landing<'_> {
+    pub(crate) fn view(&self) -> DestBuf<'_> {
         self.lease.bytes.take(self.range.end).skip(self.range.start)
     }
 
     #[track_caller]
-    fn part(&self, offset: usize, len: usize) -> Landing<'_> {
+    fn part(&self, offset: usize, len: usize) -> DestBuf<'_> {
         match self.view().range(offset, len) {
             Some(part) => part,
             None => panic!(
@@ -115,7 +115,7 @@ impl SharedBuffer {
     #[track_caller]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let part = self.part(offset, into.len());
-        Landing::from(into).copy_from(part.payload());
+        DestBuf::from(into).copy_from(part.as_source());
     }
 
     /// Copies `bytes` to `offset`.
@@ -133,7 +133,7 @@ impl SharedBuffer {
     #[must_use]
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        self.view().payload().append_to(&mut bytes);
+        self.view().as_source().append_to(&mut bytes);
         bytes
     }
 

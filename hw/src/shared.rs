@@ -1,7 +1,7 @@
 //! Memory that another process or a device may change at any moment.
 //!
-//! No reference to such memory exists except to atomics. Bytes go in and out through [`Payload`]
-//! and [`Landing`], whose copies are assembly and so behave as relaxed atomic accesses: a race
+//! No reference to such memory exists except to atomics. Bytes go in and out through [`SourceBuf`]
+//! and [`DestBuf`], whose copies are assembly and so behave as relaxed atomic accesses: a race
 //! gives mixed bytes, never undefined behaviour.
 
 mod atomic;
@@ -11,6 +11,6 @@ mod mapping;
 mod view;
 
 pub use atomic::{Atomic, Width};
-pub use lines::{claim, stand_by};
+pub use lines::{claim, delay};
 pub use mapping::{Atomics, Mapped, Mapping};
-pub use view::{Landing, Payload};
+pub use view::{DestBuf, SourceBuf};

@@ -21,8 +21,8 @@ mod environment;
 mod pmi;
 #[cfg(feature = "pmix")]
 mod pmix;
-mod rendezvous;
 mod stream;
+mod tcp;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -215,7 +215,7 @@ impl Job {
         // One that was read from a file often ends in a line break.
         let token = token.unwrap_or_default().trim_start_matches('\u{feff}');
         let token = token.trim().as_bytes();
-        let backend = rendezvous::join(host_port, place, token, Deadline::after(timeout))?;
+        let backend = tcp::join(host_port, place, token, Deadline::after(timeout))?;
         Ok(Self::new(backend, place, timeout))
     }
 

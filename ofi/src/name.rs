@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use tautline::Address;
-use tautline_transport::ip::{from_locator, to_locator};
+use tautline_transport::ip::{from_iface_address, to_iface_address};
 
 /// Starts the bytes of a [`Name::Place`]. An [`Address`] starts with its version instead.
 const PLACE: u8 = 0;
@@ -22,7 +22,9 @@ impl Name {
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         match bytes {
-            [PLACE, len, rest @ ..] => from_locator(rest.get(..(*len).into())?).map(Self::Place),
+            [PLACE, len, rest @ ..] => {
+                from_iface_address(rest.get(..(*len).into())?).map(Self::Place)
+            }
             _ => Address::from_bytes(bytes).ok().map(Self::Endpoint),
         }
     }
@@ -31,9 +33,9 @@ impl Name {
         match self {
             Self::Endpoint(address) => address.to_bytes(),
             Self::Place(at) => {
-                let (mut bytes, locator) = ([PLACE; Self::SIZE], to_locator(at));
-                bytes[1] = locator.len() as u8;
-                bytes[2..][..locator.len()].copy_from_slice(&locator);
+                let (mut bytes, iface_address) = ([PLACE; Self::SIZE], to_iface_address(at));
+                bytes[1] = iface_address.len() as u8;
+                bytes[2..][..iface_address.len()].copy_from_slice(&iface_address);
                 bytes
             }
         }

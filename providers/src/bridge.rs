@@ -5,12 +5,12 @@
 //! Packets travel as plain RDM messages, which every provider has. They complete in any order, so
 //! the bridge is a datagram link that loses nothing.
 
-mod beacon;
+mod bounce;
 mod domain;
-mod ledger;
 mod library;
 mod link;
-mod mail;
+mod liveness_socket;
+mod mr_table;
 mod offer;
 mod opening;
 mod port;

@@ -26,11 +26,11 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
-    Access, Address, Bulk, Busy, Driver, Exposure, Link, Loss, LossKind, OneSided, OpenError,
-    PeerId, Remote, Rma, Route, Setup, Started,
+    Access, Address, Bulk, Busy, Driver, Link, Loss, LossKind, Mr, OneSided, OpenError, PeerId,
+    RemoteKey, Rma, Route, Setup, Started,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -39,9 +39,9 @@ use self::events::EventQueue;
 use self::flows::{Flows, Place};
 use self::inbox::Inbox;
 use self::memory::Memory;
-use self::nic::{Door, Nic};
+use self::nic::{Nic, PortalIndex};
 use self::outbox::Outbox;
-use self::spec::{EventType, Locator, Note, Purpose, SPEC, limits};
+use self::spec::{EventType, IfaceAddress, Note, Purpose, SPEC, limits};
 
 /// The flow of a path to a stranger.
 const NO_FLOW: usize = usize::MAX;
@@ -99,14 +99,14 @@ impl Datagram for Cxi {
     type Path = Path;
 
     fn reaches(&self, address: &Address) -> bool {
-        address.locator(SPEC.wire_id).is_some()
+        address.iface_address(SPEC.wire_id).is_some()
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
-        let other = (address.locator(SPEC.wire_id))
-            .and_then(|bytes| Locator::read_from_bytes(bytes).ok())
+        let other = (address.iface_address(SPEC.wire_id))
+            .and_then(|bytes| IfaceAddress::read_from_bytes(bytes).ok())
             .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
-        let (theirs, ours) = (other.vni(), self.nic.locator().vni());
+        let (theirs, ours) = (other.vni(), self.nic.iface_address().vni());
         if theirs != ours {
             let why = format!(
                 "it is on VNI {theirs} and this endpoint on VNI {ours}; run both in one job step, \
@@ -140,7 +140,7 @@ impl Datagram for Cxi {
     }
 
     #[inline(always)]
-    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         let note = self.note(Purpose::PACKET);
         let Some(flow) = self.flows.get(to.flow) else {
             return send_to_stranger(&mut self.outbox, to.place, note, header, body);
@@ -219,7 +219,7 @@ fn send_to_stranger(
     to: Place,
     note: Note,
     header: &Header,
-    body: Payload<'_>,
+    body: SourceBuf<'_>,
 ) -> Result<(), Busy> {
     outbox.send((to, NO_FLOW), note, header, body)
 }
@@ -250,7 +250,7 @@ impl Driver for Cxi {
         let mut events = nic.event_queue(inbox::CAPACITY, limits::SEND_SLOTS + inbox::BUFFERS)?;
         let outbox = Outbox::new(&mut nic, &events)?;
         let mut target = nic.command_queue(false, &events)?;
-        let portal = nic.portal(Door::Packets, &events)?;
+        let portal = nic.portal(PortalIndex::Packets, &events)?;
         let mut inbox = Inbox::new(&mut nic, &portal, incarnation)?;
         if !(0..inbox::BUFFERS).all(|buffer| inbox.post(buffer, &mut target)) {
             return Err(unusable("it is too short"));
@@ -271,25 +271,20 @@ impl Driver for Cxi {
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        self.nic.locator().as_bytes().to_vec()
+    fn iface_address(&self) -> Vec<u8> {
+        self.nic.iface_address().as_bytes().to_vec()
     }
 }
 
-// SAFETY: the NIC reaches lent memory only while it is pinned, and `conceal` waits for it or unpins.
+// SAFETY: the NIC reaches lent memory only while it is pinned, and `deregister_mr` waits for it or unpins.
 unsafe impl tautline_transport::Memory for Cxi {
-    unsafe fn expose(
-        &mut self,
-        _: PeerId,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure> {
+    unsafe fn register_mr(&mut self, _: PeerId, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
         // SAFETY: the caller makes the same promise.
-        unsafe { (self.memory).expose((&self.nic, &mut self.target), memory, access) }
+        unsafe { (self.memory).register_mr((&self.nic, &mut self.target), memory, access) }
     }
 
-    fn conceal(&mut self, exposure: Exposure, _is_idle: bool) {
-        (self.memory).conceal((&self.nic, &mut self.target), &exposure);
+    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
+        (self.memory).deregister_mr((&self.nic, &mut self.target), &mr);
     }
 }
 
@@ -298,7 +293,7 @@ unsafe impl Rma<Path> for Cxi {
     unsafe fn one_sided(
         &mut self,
         path: &Path,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,

@@ -7,9 +7,9 @@
 pub mod abi;
 mod completions;
 mod device;
-mod lane;
 mod paths;
 mod rings;
+mod rma_qp;
 
 tautline_transport::driver!(EfaDirect, builtin = "efa-direct");
 
@@ -24,27 +24,27 @@ pub use device::Efa;
 pub use paths::Path;
 #[doc(hidden)]
 pub use rings::Rings;
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
 use tautline_transport::{
-    Access, Address, Arm, Bulk, Busy, Caps, Described, Driver, Exposure, Link, Loss, Memory,
-    OneSided, OpenError, PeerId, Remote, Rma, Route, Setup, Started, Wait,
+    Access, Address, Arm, Bulk, Busy, Caps, Described, Driver, Link, Loss, Memory, Mr, OneSided,
+    OpenError, PeerId, RemoteKey, Rma, Route, Setup, Started, Wait,
 };
 use zerocopy::IntoBytes;
 
 use self::abi::{EFADV_DEVICE_ATTR_CAPS_RDMA_READ, EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE};
-use self::lane::Lane;
 use self::paths::Paths;
-use self::spec::{Locator, Queue, Request, limits};
+use self::rma_qp::RmaQp;
+use self::spec::{IfaceAddress, Queue, Request, limits};
 use crate::rdma::abi::{IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE};
-use crate::rdma::{Buffers, Channel, Registry, queue_key, target_of};
+use crate::rdma::{Buffers, Channel, MrTable, queue_key, target_of};
 
 const MIN_PACKET: usize = HEADER + MIN_BODY;
 /// A path may have one packet in flight for each this many requests that are free, so that
 /// stalled peers leave some for the others.
 const FREE_PER_HELD: usize = 4;
 /// How long the last packets may wait for the device when the link closes.
-const PATIENCE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_millis(200);
 /// The owner of a request that is not in flight.
 const NO_PATH: usize = usize::MAX;
 
@@ -60,7 +60,7 @@ struct Sent {
 pub struct EfaDirect {
     // The rings come first, so that the device has stopped before what it uses is freed.
     rings: Rings,
-    lane: Option<Lane>,
+    rma_qp: Option<RmaQp>,
     /// By request id, which is also the index of its buffer in `outgoing`.
     sent: Box<[Sent; limits::SEND_DEPTH]>,
     free: Vec<u16>,
@@ -71,10 +71,10 @@ pub struct EfaDirect {
     paths: Paths,
     outgoing: Buffers,
     incoming: Buffers,
-    /// Set while the lane may be busy, or `stopped` hold anything.
+    /// Set while the RMA queue pair may be busy, or `stopped` hold anything.
     has_operations: bool,
     max_packet: usize,
-    registry: Registry,
+    registry: MrTable,
     channel: Arc<Channel>,
     efa: Efa,
 }
@@ -99,7 +99,7 @@ impl EfaDirect {
                 qkey,
                 Some(&channel),
             )?,
-            lane: None,
+            rma_qp: None,
             sent: Box::new(
                 [Sent {
                     request: Request::new(),
@@ -114,7 +114,7 @@ impl EfaDirect {
             incoming: Buffers::new(&efa.nic, limits::RECEIVE_DEPTH, limits::BUFFER_SIZE)?,
             has_operations: false,
             max_packet,
-            registry: Registry::new(&efa.nic),
+            registry: MrTable::new(&efa.nic),
             channel,
             efa,
         };
@@ -123,16 +123,16 @@ impl EfaDirect {
             unsafe { link.rings.offer(id, link.incoming.piece(id, max_packet)) };
         }
         link.rings.give_back();
-        link.open_lane();
+        link.open_rma_qp();
         Ok(link)
     }
 
-    /// Without a lane, the engine uses frames.
-    fn open_lane(&mut self) {
+    /// Without an RMA queue pair, the engine uses frames.
+    fn open_rma_qp(&mut self) {
         if self.remote_rights() != 0 {
-            let need = limits::LANE_DEPTH * limits::MAX_STAGED;
-            let lane = Lane::new(&self.efa, &self.channel);
-            self.lane = lane
+            let need = limits::RMA_QP_DEPTH * limits::MAX_STAGED;
+            let rma_qp = RmaQp::new(&self.efa, &self.channel);
+            self.rma_qp = rma_qp
                 .inspect_err(|error| {
                     self.registry
                         .warn_of_frames("making a queue pair", error, need)
@@ -157,7 +157,7 @@ fn stage(
     id: u16,
     outgoing: &Buffers,
     header: &Header,
-    body: Payload<'_>,
+    body: SourceBuf<'_>,
 ) {
     let buffer = outgoing.get(id);
     buffer.copy_from(header[..].into());
@@ -176,7 +176,7 @@ impl Drop for EfaDirect {
             tautline_transport::os::fine_now(),
             limits::SEND_DEPTH - self.free.len() - self.refused.len(),
         );
-        while in_flight > 0 && tautline_transport::os::fine_now() < began + PATIENCE {
+        while in_flight > 0 && tautline_transport::os::fine_now() < began + TIMEOUT {
             match self.rings.take() {
                 Some(completion) => in_flight -= usize::from(completion.queue() == Queue::SEND),
                 None => std::thread::yield_now(),
@@ -191,7 +191,7 @@ impl Datagram for EfaDirect {
     type Path = Path;
 
     fn reaches(&self, address: &Address) -> bool {
-        address.locator(spec::SPEC.wire_id).is_some()
+        address.iface_address(spec::SPEC.wire_id).is_some()
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
@@ -200,9 +200,9 @@ impl Datagram for EfaDirect {
 
     fn forget(&mut self, path: Path) {
         self.rings.ring();
-        if let Some(lane) = self.lane.take_if(|lane| lane.serves(&path)) {
-            self.stopped.extend(lane.stop());
-            self.open_lane();
+        if let Some(rma_qp) = self.rma_qp.take_if(|rma_qp| rma_qp.serves(&path)) {
+            self.stopped.extend(rma_qp.stop());
+            self.open_rma_qp();
         }
         self.stopped.retain(|(index, _)| *index != path.index);
         self.paths.forget(path.index);
@@ -225,7 +225,7 @@ impl Datagram for EfaDirect {
     }
 
     #[inline(always)]
-    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         let state = self.paths.states.get_mut(to.index).ok_or(Busy)?;
         if state.in_flight * FREE_PER_HELD >= self.free.len() {
             return Err(Busy);
@@ -240,7 +240,7 @@ impl Datagram for EfaDirect {
             *request = to.blank.with_id(id).sending_inline(len);
             let (start, rest) = request.inline_mut().split_at_mut(HEADER);
             start.copy_from_slice(header);
-            Landing::from(rest).copy_from(body);
+            DestBuf::from(rest).copy_from(body);
         } else {
             stage(request, to, id, &self.outgoing, header, body);
         }
@@ -280,17 +280,17 @@ impl Driver for EfaDirect {
             .map_err(|error| OpenError(nic.explain("making queues", &error, need)))
     }
 
-    fn locator(&self) -> Vec<u8> {
-        let locator = Locator::new()
+    fn iface_address(&self) -> Vec<u8> {
+        let iface_address = IfaceAddress::new()
             .with_gid(self.efa.nic.port.gid)
             .with_queue_pair(self.rings.number());
-        locator
+        iface_address
             .with_max_packet(self.max_packet as u16)
             .as_bytes()
             .to_vec()
     }
 
-    fn lacks(&self) -> Caps {
+    fn missing_caps(&self) -> Caps {
         let unless = |has, caps| if has { Caps::NONE } else { caps };
         let can_write = self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE);
         unless(self.rings.raises_events(), Caps::WAIT_FD) | unless(can_write, Caps::RMA)
@@ -306,7 +306,7 @@ impl Wait for EfaDirect {
         self.rings.ring();
         let mut all = [
             Some(&mut self.rings),
-            self.lane.as_mut().map(|lane| &mut lane.rings),
+            self.rma_qp.as_mut().map(|rma_qp| &mut rma_qp.rings),
         ];
         while let Some(queue) = self.channel.take_event() {
             all.iter_mut()
@@ -334,29 +334,32 @@ impl Wait for EfaDirect {
     }
 }
 
-// SAFETY: `conceal` deregisters.
+// SAFETY: `deregister_mr` deregisters.
 unsafe impl Memory for EfaDirect {
-    unsafe fn expose(
+    unsafe fn register_mr(
         &mut self,
         _to: PeerId,
-        memory: Landing<'_>,
+        memory: DestBuf<'_>,
         access: Access,
-    ) -> Option<Exposure> {
+    ) -> Option<Mr> {
         // SAFETY: the caller makes the same promise.
-        unsafe { self.registry.expose(memory, access, self.remote_rights()) }
+        unsafe {
+            self.registry
+                .register_mr(memory, access, self.remote_rights())
+        }
     }
 
-    fn conceal(&mut self, exposure: Exposure, _is_idle: bool) {
-        self.registry.conceal(&exposure);
+    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
+        self.registry.deregister_mr(&mr);
     }
 }
 
-// SAFETY: only the lane touches the application's memory, and `forget` destroys it if it must.
+// SAFETY: only the RMA queue pair touches the application's memory, and `forget` destroys it if it must.
 unsafe impl Rma<Path> for EfaDirect {
     unsafe fn one_sided(
         &mut self,
         path: &Path,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,
@@ -376,12 +379,12 @@ unsafe impl Rma<Path> for EfaDirect {
             Ok(target) => target,
             Err(outcome) => return outcome,
         };
-        let Some(lane) = &mut self.lane else {
+        let Some(rma_qp) = &mut self.rma_qp else {
             return Started::Unsupported;
         };
         self.has_operations = true;
         // SAFETY: the caller makes the same promise.
-        unsafe { lane.start(path, target, operation, token, &mut self.registry) }
+        unsafe { rma_qp.start(path, target, operation, token, &mut self.registry) }
     }
 }
 

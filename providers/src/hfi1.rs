@@ -14,7 +14,7 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use tautline_transport::{
     Address, Arm, Busy, Driver, Link, Loss, LossKind, OpenError, Route, Setup, Wait,
@@ -25,7 +25,7 @@ use self::context::Context;
 use self::port::Port;
 use self::receiver::Receiver;
 use self::sender::Sender;
-use self::spec::{Locator, Packet, SPEC, limits};
+use self::spec::{IfaceAddress, Packet, SPEC, limits};
 
 /// The unit of sending, of credit and of space in an eager buffer.
 const BLOCK: usize = Packet::SIZE;
@@ -58,7 +58,7 @@ pub struct Hfi1 {
     // The two above point into its mappings.
     context: Context,
     port: Port,
-    locator: Locator,
+    iface_address: IfaceAddress,
     /// Why nothing can be sent any more.
     failure: Option<String>,
     /// Paths that have yet to be told of the failure.
@@ -97,11 +97,11 @@ impl Hfi1 {
         self.context.acknowledge(events)?;
         // A port that has been down comes back with the subnet manager's new choices.
         if let Ok(settings) = self.port.settings() {
-            if settings.lid != self.locator.lid() {
+            if settings.lid != self.iface_address.lid() {
                 return Err(OpenError(format!(
                     "the subnet manager changed the LID of {name} from {} to {}, so this \
                      endpoint's address is void; open a new endpoint",
-                    self.locator.lid(),
+                    self.iface_address.lid(),
                     settings.lid
                 )));
             }
@@ -122,13 +122,13 @@ impl Datagram for Hfi1 {
     type Path = Path;
 
     fn reaches(&self, address: &Address) -> bool {
-        address.locator(SPEC.wire_id).is_some()
+        address.iface_address(SPEC.wire_id).is_some()
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
-        let own = &self.locator;
-        let other = (address.locator(SPEC.wire_id))
-            .and_then(|bytes| Locator::read_from_bytes(bytes).ok())
+        let own = &self.iface_address;
+        let other = (address.iface_address(SPEC.wire_id))
+            .and_then(|bytes| IfaceAddress::read_from_bytes(bytes).ok())
             .filter(|other| other.lid() != 0 && usize::from(other.max_body()) >= MIN_BODY)
             .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
         let obstacle = if other.job_key() != own.job_key() {
@@ -160,7 +160,7 @@ impl Datagram for Hfi1 {
     }
 
     #[inline(always)]
-    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         self.sender.send(to, header, body)
     }
 
@@ -218,29 +218,33 @@ impl Driver for Hfi1 {
         }
         let partition_key = port.partition_key()?;
         context.join(partition_key)?;
-        let locator = Locator::new()
+        let iface_address = IfaceAddress::new()
             .with_lid(settings.lid)
             .with_context(info.context() as u8)
             .with_job_key(context.base().job_key())
             .with_partition_key(partition_key)
             .with_max_body(max_body as u16);
         // SAFETY: the context is new, and is kept for as long as both.
-        let (mut sender, receiver) =
-            unsafe { (Sender::new(&context, &locator)?, Receiver::new(&context)?) };
+        let (mut sender, receiver) = unsafe {
+            (
+                Sender::new(&context, &iface_address)?,
+                Receiver::new(&context)?,
+            )
+        };
         sender.use_lane(&settings);
         Ok(Self {
             sender,
             receiver,
             context,
             port,
-            locator,
+            iface_address,
             failure: None,
             stranded: Vec::new(),
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        self.locator.as_bytes().to_vec()
+    fn iface_address(&self) -> Vec<u8> {
+        self.iface_address.as_bytes().to_vec()
     }
 }
 

@@ -22,7 +22,7 @@ use self::receive::{CompletionRing, ReceiveList};
 use self::send::BlueFlame;
 #[doc(hidden)]
 pub use self::send::SendRing;
-use crate::rdma::{Piece, QueuePair};
+use crate::rdma::{QueuePair, Sge};
 use crate::verbs::{Completion, Connected, Purpose, Queues, Request, Shared};
 
 /// The `mlx5-direct` provider.
@@ -108,7 +108,7 @@ unsafe impl Queues for Mlx5Rings {
         &mut self,
         to: &mut SendRing,
         request: Request,
-        local: Piece,
+        local: Sge,
         more: bool,
     ) -> io::Result<()> {
         // SAFETY: as above, and the caller vouches for the memory.

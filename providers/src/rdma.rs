@@ -10,7 +10,7 @@ mod nic;
 mod objects;
 mod operation;
 
-pub use memory::{Buffers, Piece, Region, Registry};
+pub use memory::{Buffers, IbvMr, MrTable, Sge};
 pub use nic::{Nic, Port, queue_key};
 pub use objects::{AddressHandle, Channel, CompletionQueue, Object, QueuePair, check};
 pub use operation::{Operation, target_of};

@@ -1,23 +1,23 @@
 //! Shared memory between the processes of one user on one host.
 //!
 //! Each endpoint owns one anonymous memory file of a fixed layout, and is the only writer of the
-//! lanes and the pool in it. A sender therefore needs nothing from its receiver to start, a peer
+//! FIFOs and the pool in it. A sender therefore needs nothing from its receiver to start, a peer
 //! that stops or writes garbage holds up nobody else, and a killed process leaves nothing behind.
 //! A Unix socket for each pair passes the files, carries wake-ups and reports the end. Each pair
-//! also shares one slot, the baton, to answer each other in.
+//! also shares one slot, the reply slot, to answer each other in.
 
-mod baton;
+mod backoff;
 mod chooser;
+mod connection;
 mod connections;
+mod free_list;
 mod grants;
 mod handshake;
 mod inbound;
-mod link;
 mod outbound;
 mod reach;
-mod restraint;
+mod reply_slot;
 mod segment;
-mod stock;
 
 tautline_transport::driver!(Shm, builtin = "shm");
 
@@ -28,26 +28,26 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 use tautline_hw::ring::spsc;
-use tautline_hw::shared::{Landing, Mapped};
+use tautline_hw::shared::{DestBuf, Mapped};
 use tautline_transport::connection::{Delivery, Manager};
 use tautline_transport::memory::Domain;
-use tautline_transport::os::{Door, Interest, Poller};
+use tautline_transport::os::{Interest, Listener, Poller};
 use tautline_transport::{
-    Access, Address, Arm, Bulk, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss,
-    Memory, OneSided, OpenError, PeerId, PeerMap, Plan, Remote, Rma, Route, Setup, Sink, Started,
+    Access, Address, Arm, Bulk, Busy, Described, Driver, Frame, LinkCounters, Loss, Memory, Mr,
+    OneSided, OpenError, PeerId, PeerMap, Plan, RemoteKey, Rma, Route, Setup, Sink, Started,
     Transport, Wait,
 };
 
-use self::chooser::Way;
+use self::chooser::Method;
+use self::connection::Connection;
 use self::connections::Token;
+use self::free_list::FreeList;
 use self::grants::Grants;
 use self::handshake::Arrival;
-use self::link::Link;
 use self::segment::{BELL_BITS, Segment};
 use self::spec::{Slot, limits};
-use self::stock::Stock;
 
-/// Lanes stay hot while there are no more than this, however idle.
+/// FIFOs stay hot while there are no more than this, however idle.
 const ALWAYS_HOT: usize = 4;
 
 /// The two halves of a message meet on a multiple of this.
@@ -57,25 +57,25 @@ const PAGE: usize = 4096;
 #[derive(Debug)]
 pub struct Shm {
     segment: Mapped<Segment>,
-    links: PeerMap<Link>,
-    /// Peers whose lanes every poll looks at. The last to be heard from comes first.
+    peers: PeerMap<Connection>,
+    /// Peers whose FIFOs every poll looks at. The last to be heard from comes first.
     hot: Vec<PeerId>,
     /// Peers with frames that were sent with `more`.
     unflushed: Vec<PeerId>,
     /// Peers that have yet to be sent our hello.
     ungreeted: Vec<PeerId>,
-    stock: Stock,
+    free_list: FreeList,
     /// Who has each place in the segment's tables. `None` is a disconnected peer.
-    seats: Slab<Option<PeerId>>,
+    peer_indexes: Slab<Option<PeerId>>,
     /// Disconnected peers that may still be reading our memory.
-    parting: Vec<Link>,
+    parting: Vec<Connection>,
     arrivals: Vec<Arrival>,
     manager: Manager,
     /// The file of the process's library memory.
     heap: BorrowedFd<'static>,
     grants: Grants,
     file: OwnedFd,
-    door: Door,
+    listener: Listener,
     poller: Poller,
     setup: Setup,
     last_review: Duration,
@@ -84,25 +84,25 @@ pub struct Shm {
 impl Driver for Shm {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
         let open = || -> io::Result<Self> {
-            let file = tautline_transport::os::memory_file(baton::end_of_batons())?;
-            let door = Door::new(vec![handshake::bind(setup.identity.id)?])?;
+            let file = tautline_transport::os::memory_file(reply_slot::end_of_reply_slots())?;
+            let listener = Listener::new(vec![handshake::bind(setup.identity.id)?])?;
             let poller = Poller::new()?;
-            poller.add(&door, Token::Door.into(), Interest::Read)?;
+            poller.add(&listener, Token::Listener.into(), Interest::Read)?;
             Ok(Self {
                 segment: Mapped::new(&file)?,
-                links: PeerMap::default(),
-                hot: Vec::with_capacity(limits::HOT_LANES),
+                peers: PeerMap::default(),
+                hot: Vec::with_capacity(limits::HOT_FIFOS),
                 unflushed: Vec::new(),
                 ungreeted: Vec::new(),
-                stock: Stock::new(),
-                seats: Slab::new(),
+                free_list: FreeList::new(),
+                peer_indexes: Slab::new(),
                 parting: Vec::new(),
                 arrivals: Vec::new(),
                 manager: Manager::new(setup, Delivery::Stream),
                 heap: Domain::get().file()?,
                 grants: Grants::new(),
                 file,
-                door,
+                listener,
                 poller,
                 setup: setup.clone(),
                 last_review: Duration::ZERO,
@@ -111,7 +111,7 @@ impl Driver for Shm {
         open().map_err(|error| OpenError::os("creating the shared segment and its socket", error))
     }
 
-    fn locator(&self) -> Vec<u8> {
+    fn iface_address(&self) -> Vec<u8> {
         handshake::user_mark().to_vec()
     }
 }
@@ -122,7 +122,7 @@ impl Shm {
     fn have_hot_others_news(&self) -> bool {
         std::hint::cold_path();
         let mut others = self.hot.iter().skip(1);
-        others.any(|peer| self.links.get(*peer).is_some_and(Link::has_arrivals))
+        others.any(|peer| self.peers.get(*peer).is_some_and(Connection::has_arrivals))
     }
 
     #[cold]
@@ -132,8 +132,8 @@ impl Shm {
         while rung != 0 {
             let first = rung.trailing_zeros() as usize;
             rung &= rung - 1;
-            for seat in (first..self.seats.capacity()).step_by(BELL_BITS) {
-                if let Some(&Some(peer)) = self.seats.get(seat) {
+            for peer_index in (first..self.peer_indexes.capacity()).step_by(BELL_BITS) {
+                if let Some(&Some(peer)) = self.peer_indexes.get(peer_index) {
                     moved |= self.drain_cold(peer, sink);
                 }
             }
@@ -142,39 +142,39 @@ impl Shm {
     }
 
     fn drain_cold(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
-        let Some(link) = self.links.get_mut(peer) else {
+        let Some(connection) = self.peers.get_mut(peer) else {
             return false;
         };
-        link.name_partner(&self.segment);
-        if !link.drain(peer, &self.segment, sink) {
+        connection.name_partner(&self.segment);
+        if !connection.drain(peer, &self.segment, sink) {
             return false;
         }
         if !self.hot.contains(&peer) {
-            if self.hot.len() < limits::HOT_LANES {
+            if self.hot.len() < limits::HOT_FIFOS {
                 self.hot.push(peer);
-                self.segment.set_cold(link.seat, false);
-            } else if link.has_arrivals() {
-                self.segment.ring(link.seat);
+                self.segment.set_cold(connection.peer_index, false);
+            } else if connection.has_arrivals() {
+                self.segment.ring(connection.peer_index);
             }
         }
         true
     }
 
-    /// Moves idle peers off the hot list and out of the wide lanes.
-    fn review_lanes(&mut self) {
+    /// Moves idle peers off the hot list and out of the wide FIFOs.
+    fn review_fifos(&mut self) {
         let mut hot = self.hot.len();
         self.hot.retain(|&peer| {
-            let Some(link) = self.links.get_mut(peer) else {
+            let Some(connection) = self.peers.get_mut(peer) else {
                 return false;
             };
-            let stays = link.read_since_last_asked() || hot <= ALWAYS_HOT;
+            let stays = connection.read_since_last_asked() || hot <= ALWAYS_HOT;
             hot -= usize::from(!stays);
-            self.segment.set_cold(link.seat, !stays);
+            self.segment.set_cold(connection.peer_index, !stays);
             stays
         });
-        if self.stock.take_want_of_lanes() {
-            for (_, link) in self.links.iter_mut() {
-                link.give_up_idle_lane(&self.segment, &mut self.stock, &self.manager);
+        if self.free_list.take_want_of_fifos() {
+            for (_, connection) in self.peers.iter_mut() {
+                connection.give_up_idle_fifo(&self.segment, &mut self.free_list, &self.manager);
             }
         }
     }
@@ -182,12 +182,12 @@ impl Shm {
     /// Sends a frame if the room already secured is enough.
     #[inline(always)]
     fn push(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> bool {
-        let Some(link) = self.links.get_mut(to) else {
+        let Some(connection) = self.peers.get_mut(to) else {
             return false;
         };
-        let fitted = link.push(&self.segment, frame);
+        let fitted = connection.push(&self.segment, frame);
         if fitted {
-            link.sent(to, more, &mut self.unflushed, &self.manager);
+            connection.sent(to, more, &mut self.unflushed, &self.manager);
         }
         fitted
     }
@@ -197,39 +197,42 @@ impl Shm {
     fn send_slowly(&mut self, to: PeerId, mut frame: Frame<'_>, more: bool) -> Result<(), Busy> {
         let (len, mut trial) = (frame.payload_len(), None);
         if let (Frame::STREAM, (0, left)) = (frame.kind, Frame::hint(frame.word)) {
-            let outbound = &mut self.links.get_mut(to).ok_or(Busy)?.outbound;
+            let outbound = &mut self.peers.get_mut(to).ok_or(Busy)?.outbound;
             // Only an eager message is timed here. It is a stream of one frame.
             let is_alone =
                 !std::mem::replace(&mut outbound.is_in_stream, left > len) && left == len;
             frame.word = 0;
             if is_alone && len >= limits::MIN_COLD_FRAME {
-                let way = outbound.chooser.choose(len);
+                let method = outbound.chooser.choose(len);
                 (frame.word, trial) = (
-                    Frame::stream_word(way.hint(), 0),
-                    Some((way, Instant::now())),
+                    Frame::stream_word(method.hint(), 0),
+                    Some((method, Instant::now())),
                 );
             }
         }
         while !self.push(to, frame, more) {
             self.make_room(to, len)?;
         }
-        if let Some(((way, began), link)) = trial.zip(self.links.get_mut(to)) {
-            link.outbound.chooser.record(way, len, began.elapsed());
+        if let Some(((method, began), connection)) = trial.zip(self.peers.get_mut(to)) {
+            connection
+                .outbound
+                .chooser
+                .record(method, len, began.elapsed());
         }
         Ok(())
     }
 
     #[cold]
     fn make_room(&mut self, to: PeerId, len: usize) -> Result<(), Busy> {
-        if self.stock.is_low() {
-            for (_, link) in self.links.iter_mut() {
-                link.reclaim(&mut self.stock);
+        if self.free_list.is_low() {
+            for (_, connection) in self.peers.iter_mut() {
+                connection.reclaim(&mut self.free_list);
             }
         }
-        let link = self.links.get_mut(to).ok_or(Busy)?;
-        link.make_room(len, &self.segment, &mut self.stock);
-        link.outbound.blocked = !link.outbound.has_room(len);
-        if link.outbound.blocked {
+        let connection = self.peers.get_mut(to).ok_or(Busy)?;
+        connection.make_room(len, &self.segment, &mut self.free_list);
+        connection.outbound.blocked = !connection.outbound.has_room(len);
+        if connection.outbound.blocked {
             Err(Busy)
         } else {
             Ok(())
@@ -240,7 +243,7 @@ impl Shm {
 impl Transport for Shm {
     fn reaches(&self, address: &Address) -> bool {
         address.identity().host == self.setup.identity.host
-            && address.locator(spec::SPEC.wire_id) == Some(&handshake::user_mark())
+            && address.iface_address(spec::SPEC.wire_id) == Some(&handshake::user_mark())
     }
 
     fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
@@ -252,7 +255,10 @@ impl Transport for Shm {
     }
 
     fn route(&self, peer: PeerId) -> Route {
-        let direct = self.links.get(peer).is_none_or(Link::may_read_directly);
+        let direct = self
+            .peers
+            .get(peer)
+            .is_none_or(Connection::may_read_directly);
         Route {
             mode: if direct {
                 ""
@@ -282,8 +288,8 @@ impl Transport for Shm {
     #[inline]
     fn flush(&mut self) {
         while let Some(peer) = self.unflushed.pop() {
-            if let Some(link) = self.links.get_mut(peer) {
-                link.flush(&self.manager);
+            if let Some(connection) = self.peers.get_mut(peer) {
+                connection.flush(&self.manager);
             }
         }
     }
@@ -293,13 +299,13 @@ impl Transport for Shm {
         let mut moved = false;
         for at in 0..self.hot.len() {
             let peer = self.hot[at];
-            let Some(link) = self.links.get_mut(peer) else {
+            let Some(connection) = self.peers.get_mut(peer) else {
                 continue;
             };
             if at == 0 {
-                link.give_time();
+                connection.give_time();
             }
-            if link.drain(peer, &self.segment, sink) {
+            if connection.drain(peer, &self.segment, sink) {
                 self.hot.swap(0, at);
                 moved = true;
             }
@@ -311,26 +317,26 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn poll_hot(&mut self, mut patience: u32, sink: &mut impl Sink) {
+    fn poll_hot(&mut self, mut spins: u32, sink: &mut impl Sink) {
         let Some(&peer) = self.hot.first() else {
             return;
         };
         if self.hot.len() > 1 {
             // A full poll gives the others their turn.
-            patience = 0;
+            spins = 0;
             if self.have_hot_others_news() {
                 return;
             }
         }
-        let (segment, Some(link)) = (&self.segment, self.links.get_mut(peer)) else {
+        let (segment, Some(connection)) = (&self.segment, self.peers.get_mut(peer)) else {
             return;
         };
         let may_wait = || {
-            patience = patience.saturating_sub(1);
-            patience > 0 && segment.bell.load(Relaxed) == 0
+            spins = spins.saturating_sub(1);
+            spins > 0 && segment.bell.load(Relaxed) == 0
         };
         if segment.bell.load(Relaxed) == 0 {
-            link.read_next(peer, segment, may_wait, sink);
+            connection.read_next(peer, segment, may_wait, sink);
         }
     }
 
@@ -338,12 +344,12 @@ impl Transport for Shm {
         self.tend_connections(now, sink);
         if now != self.last_review {
             self.last_review = now;
-            self.review_lanes();
+            self.review_fifos();
         }
-        // The bell is only a hint: a writer can miss the moment at which its lane went cold.
-        for (_, link) in self.links.iter_mut() {
-            if self.segment.is_cold(link.seat) && link.has_arrivals() {
-                self.segment.ring(link.seat);
+        // The bell is only a hint: a writer can miss the moment at which its FIFO went cold.
+        for (_, connection) in self.peers.iter_mut() {
+            if self.segment.is_cold(connection.peer_index) && connection.has_arrivals() {
+                self.segment.ring(connection.peer_index);
             }
         }
     }
@@ -353,13 +359,13 @@ impl Transport for Shm {
         !self.ungreeted.is_empty() && self.ungreeted.contains(&peer)
     }
 
-    fn is_settled(&mut self, peer: PeerId) -> bool {
+    fn is_flushed(&mut self, peer: PeerId) -> bool {
         !self.has_backlog(peer)
     }
 
     fn counters(&self) -> LinkCounters {
         LinkCounters {
-            rejected: self.door.rejected(),
+            rejected: self.listener.rejected(),
             ..LinkCounters::default()
         }
     }
@@ -381,9 +387,9 @@ impl Wait for Shm {
             return Arm::Ready;
         }
         spsc::announce_sleep(&*self.segment.asleep);
-        let mut arm = Arm::Sleep(self.door.retry_after());
-        for (_, link) in self.links.iter_mut() {
-            arm = arm.and(link.arm(&self.segment, &self.stock, &self.manager));
+        let mut arm = Arm::Sleep(self.listener.retry_after());
+        for (_, connection) in self.peers.iter_mut() {
+            arm = arm.and(connection.arm(&self.segment, &self.free_list, &self.manager));
         }
         arm
     }
@@ -396,17 +402,12 @@ impl Wait for Shm {
 // SAFETY: peers only read private memory, through the kernel, and check afterwards that it was
 // still open. Library memory that they may be writing is quarantined.
 unsafe impl Memory for Shm {
-    unsafe fn expose(
-        &mut self,
-        _: PeerId,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure> {
+    unsafe fn register_mr(&mut self, _: PeerId, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
         self.grants.open(&self.segment, memory, access)
     }
 
-    fn conceal(&mut self, exposure: Exposure, is_idle: bool) {
-        self.grants.close(&self.segment, &exposure, is_idle);
+    fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
+        self.grants.close(&self.segment, &mr, is_idle);
     }
 }
 
@@ -416,14 +417,14 @@ unsafe impl Rma for Shm {
     unsafe fn one_sided(
         &mut self,
         to: &PeerId,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         _token: u64,
     ) -> Started {
-        let link = self.links.get_mut(*to);
-        link.map_or(Started::Refused, |link| {
-            link.one_sided(remote, offset, operation)
+        let connection = self.peers.get_mut(*to);
+        connection.map_or(Started::Refused, |connection| {
+            connection.one_sided(remote, offset, operation)
         })
     }
 }
@@ -436,13 +437,16 @@ impl Bulk for Shm {
     fn plan(
         &mut self,
         from: PeerId,
-        source: Option<Remote>,
-        into: Option<Landing<'_>>,
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
         len: usize,
     ) -> Plan {
         let push =
             len >= Plan::MIN_PUSH && into.and_then(|into| self.grants.mappable(into)).is_some();
-        let far = self.links.get_mut(from).and_then(|link| link.far.as_mut());
+        let far = self
+            .peers
+            .get_mut(from)
+            .and_then(|connection| connection.far.as_mut());
         let (pull, hint) = match (source.map(grants::is_mappable), push, far) {
             (Some(true), true, _) => (len / 2 / PAGE * PAGE, 0),
             (Some(true), false, _) => (len, 0),
@@ -452,8 +456,8 @@ impl Bulk for Shm {
                     chooser.rule_out_kernel();
                 }
                 match chooser.choose(len) {
-                    Way::Kernel => (len, 0),
-                    way => (0, way.hint()),
+                    Method::Kernel => (len, 0),
+                    method => (0, method.hint()),
                 }
             }
             _ => (0, 0),

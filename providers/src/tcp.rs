@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use tautline_transport::connection::{Delivery, Manager};
-use tautline_transport::os::{Door, Interest, Poller};
+use tautline_transport::os::{Interest, Listener, Poller};
 use tautline_transport::{
     Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OpenError, PeerId, PeerMap,
     Route, Setup, Sink, Transport, Wait,
@@ -26,8 +26,8 @@ use tautline_transport::{
 use self::connection::{Arrival, Connection, Watch};
 use self::spec::limits;
 
-/// The door's token among the peers' numbers.
-const DOOR: u64 = u64::MAX;
+/// The listener's token among the peers' numbers.
+const LISTENER: u64 = u64::MAX;
 /// With several peers, every so many polls ask the kernel who has data. The others go straight to
 /// the peer that spoke last, which saves a system call when it is the one.
 const ASK_EVERY: u32 = 4;
@@ -49,17 +49,17 @@ pub struct Tcp {
     arrivals: Vec<Arrival>,
     scratch: Box<[u8]>,
     watch: Watch,
-    door: Door,
+    listener: Listener,
     listening: SocketAddr,
     setup: Setup,
 }
 
 impl Driver for Tcp {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let (door, listening) = sockets::listen(setup)?;
+        let (listener, listening) = sockets::listen(setup)?;
         let watch = || -> io::Result<Watch> {
             let readable = Poller::new()?;
-            readable.add(&door, DOOR, Interest::Read)?;
+            readable.add(&listener, LISTENER, Interest::Read)?;
             Ok(Watch::new(readable, Poller::new()?))
         };
         Ok(Self {
@@ -73,14 +73,14 @@ impl Driver for Tcp {
             arrivals: Vec::new(),
             scratch: vec![0; limits::READ_SIZE].into(),
             watch: watch().map_err(|error| OpenError::os("creating a poll set", error))?,
-            door,
+            listener,
             listening,
             setup: setup.clone(),
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        tautline_transport::ip::to_locator(self.listening)
+    fn iface_address(&self) -> Vec<u8> {
+        tautline_transport::ip::to_iface_address(self.listening)
     }
 }
 
@@ -110,7 +110,7 @@ impl Tcp {
         let mut moved = false;
         for token in self.watch.readable.wait(Duration::ZERO) {
             match token {
-                DOOR => self.answer_door(sink),
+                LISTENER => self.answer_listener(sink),
                 peer => moved |= self.read(PeerId(peer as u32), sink),
             }
         }
@@ -132,7 +132,7 @@ impl Tcp {
 
 impl Transport for Tcp {
     fn reaches(&self, address: &Address) -> bool {
-        address.locator(spec::SPEC.wire_id).is_some()
+        address.iface_address(spec::SPEC.wire_id).is_some()
     }
 
     fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
@@ -201,8 +201,8 @@ impl Transport for Tcp {
         if self.watch.has_stalled() {
             self.write_ready();
         }
-        if self.door.retry_after().is_some() || !self.arrivals.is_empty() {
-            self.answer_door(sink);
+        if self.listener.retry_after().is_some() || !self.arrivals.is_empty() {
+            self.answer_listener(sink);
         }
         for (peer, connection) in self.connections.iter_mut() {
             connection.finish_moving(&mut self.watch);
@@ -222,15 +222,15 @@ impl Transport for Tcp {
                 .is_some_and(Connection::is_stalled)
     }
 
-    fn is_settled(&mut self, peer: PeerId) -> bool {
+    fn is_flushed(&mut self, peer: PeerId) -> bool {
         self.connections
             .get(peer)
-            .is_none_or(Connection::is_settled)
+            .is_none_or(Connection::is_flushed)
     }
 
     fn counters(&self) -> LinkCounters {
         LinkCounters {
-            rejected: self.door.rejected(),
+            rejected: self.listener.rejected(),
             ..LinkCounters::default()
         }
     }
@@ -246,6 +246,6 @@ impl Wait for Tcp {
         if !self.arrivals.is_empty() || connections.any(|(_, other)| other.state.is_over()) {
             return Arm::Ready;
         }
-        Arm::Sleep(self.door.retry_after())
+        Arm::Sleep(self.listener.retry_after())
     }
 }

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Datagram, Header, MIN_BODY};
 use tautline_transport::{
     Address, Arm, Busy, Described, Driver, Link, Loss, LossKind, OpenError, Route, Setup, Wait, ip,
@@ -107,8 +107,8 @@ impl Datagram for Udp {
 
     fn reaches(&self, address: &Address) -> bool {
         let at = address
-            .locator(spec::SPEC.wire_id)
-            .and_then(ip::from_locator);
+            .iface_address(spec::SPEC.wire_id)
+            .and_then(ip::from_iface_address);
         at.is_some_and(|at| at.is_ipv4() == self.bound.is_ipv4())
     }
 
@@ -141,7 +141,7 @@ impl Datagram for Udp {
     }
 
     #[inline]
-    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         self.recent = usize::from(to.to.ip().is_loopback()) * (self.ports.len() - 1);
         self.ports[self.recent].send(to, header, body)
     }
@@ -183,8 +183,8 @@ impl Driver for Udp {
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        ip::to_locator(self.bound)
+    fn iface_address(&self) -> Vec<u8> {
+        ip::to_iface_address(self.bound)
     }
 }
 

@@ -1,20 +1,20 @@
 //! InfiniBand and RoCE, over reliable connections.
 //!
-//! A datagram queue pair, the door, carries the hellos that make a connection. Frames then travel on
+//! A UD queue pair carries the hellos that make a connection. Frames then travel on
 //! one queue pair a peer, into buffers that all peers share. A NIC breaks a queue pair that makes a
-//! forbidden access, so one-sided operations get one of their own, a lane, which can be replaced.
+//! forbidden access, so one-sided operations get one of their own, an RMA queue pair, which can be replaced.
 //!
 //! [`Connected`] does all this over either kind of queues: libibverbs's here, and the NIC's own rings in
 //! `mlx5-direct`.
 
 mod completions;
 mod connection;
-mod door;
 mod handshake;
-mod lanes;
 mod library_queues;
 mod pairs;
 mod queues;
+mod rma_qps;
+mod ud_qp;
 
 /// What `specs/verbs.toml` generates.
 pub mod spec {
@@ -30,24 +30,24 @@ use foldhash::HashMap;
 #[doc(hidden)]
 pub use library_queues::{LibraryQueues, Sender};
 #[doc(hidden)]
-pub use pairs::{End, Purpose, Way};
+pub use pairs::{End, PathInfo, Purpose};
 #[doc(hidden)]
 pub use queues::{Completion, Failure, Queues, Request, Shared};
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::connection::{Delivery, Manager};
 use tautline_transport::{
-    Access, Address, Arm, Bulk, Busy, Described, Driver, Exposure, Frame, LinkCounters, Loss,
-    Memory, OneSided, OpenError, PeerId, PeerMap, Remote, Rma, Route, Setup, Sink, Spec, Started,
+    Access, Address, Arm, Bulk, Busy, Described, Driver, Frame, LinkCounters, Loss, Memory, Mr,
+    OneSided, OpenError, PeerId, PeerMap, RemoteKey, Rma, Route, Setup, Sink, Spec, Started,
     Transport, Wait,
 };
 use zerocopy::IntoBytes;
 
 use self::connection::Connection;
-use self::door::Door;
 use self::pairs::Pairs;
 use self::spec::limits;
+use self::ud_qp::UdQp;
 use crate::rdma::abi::*;
-use crate::rdma::{Channel, Nic, Registry};
+use crate::rdma::{Channel, MrTable, Nic};
 
 /// The bytes of a frame's word, which precedes its payload.
 #[doc(hidden)]
@@ -73,8 +73,8 @@ pub struct Connected<Q: Queues> {
     manager: Manager,
     next_check: Duration,
     rejected: u64,
-    door: Door,
-    registry: Registry,
+    ud_qp: UdQp,
+    registry: MrTable,
     channel: Arc<Channel>,
     nic: Arc<Nic>,
     setup: Setup,
@@ -94,7 +94,7 @@ impl<Q: Queues> Driver for Connected<Q> {
         let shared = Shared::new(&nic, &channel).map_err(failed)?;
         Ok(Self {
             connections: PeerMap::default(),
-            door: Door::new(&nic, &channel, setup.identity).map_err(failed)?,
+            ud_qp: UdQp::new(&nic, &channel, setup.identity).map_err(failed)?,
             pairs: Pairs::new(Q::open(shared)?).map_err(failed)?,
             unrung: Vec::new(),
             unsettled: Vec::new(),
@@ -102,15 +102,15 @@ impl<Q: Queues> Driver for Connected<Q> {
             manager: Manager::new(setup, Delivery::Packets),
             next_check: Duration::ZERO,
             rejected: 0,
-            registry: Registry::new(&nic),
+            registry: MrTable::new(&nic),
             channel,
             nic,
             setup: setup.clone(),
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        self.door.locator().as_bytes().to_vec()
+    fn iface_address(&self) -> Vec<u8> {
+        self.ud_qp.iface_address().as_bytes().to_vec()
     }
 }
 
@@ -139,7 +139,7 @@ impl<Q: Queues> Connected<Q> {
         kind: u8,
         word: u64,
         head: &[u8],
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         more: bool,
     ) -> Result<(), Busy> {
         let connection = self.connections.get_mut(to).ok_or(Busy)?;
@@ -174,7 +174,7 @@ impl<Q: Queues> Connected<Q> {
     }
 
     #[cold]
-    fn attend_to_unsettled(&mut self, sink: &mut impl Sink) -> bool {
+    fn attend_to_unflushed(&mut self, sink: &mut impl Sink) -> bool {
         let mut moved = self.read_hellos(sink);
         for peer in std::mem::take(&mut self.unsettled) {
             self.send_controls(peer);
@@ -231,8 +231,8 @@ impl<Q: Queues> Drop for Connected<Q> {
 
 impl<Q: Queues> Transport for Connected<Q> {
     fn reaches(&self, address: &Address) -> bool {
-        door::locator_in(address)
-            .is_some_and(|theirs| door::same_network(&theirs, &self.door.locator()))
+        ud_qp::iface_address_in(address)
+            .is_some_and(|theirs| ud_qp::same_network(&theirs, &self.ud_qp.iface_address()))
     }
 
     fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
@@ -297,12 +297,12 @@ impl<Q: Queues> Transport for Connected<Q> {
         if self.unsettled.is_empty() {
             moved
         } else {
-            self.attend_to_unsettled(sink) | moved
+            self.attend_to_unflushed(sink) | moved
         }
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
-        self.attend_to_unsettled(sink);
+        self.attend_to_unflushed(sink);
         if now >= self.next_check {
             self.next_check = now + CHECK_INTERVAL;
             self.check_liveness(now);
@@ -317,16 +317,16 @@ impl<Q: Queues> Transport for Connected<Q> {
         }
     }
 
-    fn is_settled(&mut self, peer: PeerId) -> bool {
+    fn is_flushed(&mut self, peer: PeerId) -> bool {
         self.flush();
-        let is_settled = self
+        let is_flushed = self
             .connections
             .get(peer)
-            .is_none_or(Connection::is_settled);
-        if !is_settled {
+            .is_none_or(Connection::is_flushed);
+        if !is_flushed {
             self.probe(peer);
         }
-        is_settled
+        is_flushed
     }
 
     fn counters(&self) -> LinkCounters {
@@ -349,7 +349,7 @@ impl<Q: Queues> Wait for Connected<Q> {
             }
         }
         // A queue announces only what arrives after it is armed, so each is looked at afterwards.
-        let is_quiet = self.pairs.queues.arm() && !self.pairs.queues.is_ready() && self.door.arm();
+        let is_quiet = self.pairs.queues.arm() && !self.pairs.queues.is_ready() && self.ud_qp.arm();
         let has_ended = |peer: &PeerId| {
             self.connections
                 .get(*peer)
@@ -369,14 +369,14 @@ impl<Q: Queues> Wait for Connected<Q> {
     }
 }
 
-// SAFETY: `conceal` deregisters.
+// SAFETY: `deregister_mr` deregisters.
 unsafe impl<Q: Queues> Memory for Connected<Q> {
-    unsafe fn expose(
+    unsafe fn register_mr(
         &mut self,
         to: PeerId,
-        memory: Landing<'_>,
+        memory: DestBuf<'_>,
         access: Access,
-    ) -> Option<Exposure> {
+    ) -> Option<Mr> {
         self.invite(to);
         // Most NICs' atomics are atomic only with each other, and the engine uses the processor's.
         let atomics = if self.nic.limits.atomic_cap == IBV_ATOMIC_GLOB {
@@ -386,7 +386,7 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
         };
         // SAFETY: the caller makes the same promise.
         unsafe {
-            self.registry.expose(
+            self.registry.register_mr(
                 memory,
                 access,
                 IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
@@ -394,22 +394,22 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
         }
     }
 
-    fn share(&mut self, to: PeerId, _exposure: &Exposure) -> bool {
+    fn share(&mut self, to: PeerId, _mr: &Mr) -> bool {
         self.invite(to);
         true
     }
 
-    fn conceal(&mut self, exposure: Exposure, _is_idle: bool) {
-        self.registry.conceal(&exposure);
+    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
+        self.registry.deregister_mr(&mr);
     }
 }
 
-// SAFETY: only lanes touch the application's memory, and `disconnect` resets them.
+// SAFETY: only RMA queue pairs touch the application's memory, and `disconnect` resets them.
 unsafe impl<Q: Queues> Rma for Connected<Q> {
     unsafe fn one_sided(
         &mut self,
         &peer: &PeerId,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,

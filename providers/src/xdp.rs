@@ -15,7 +15,7 @@ use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::{
     Address, Arm, Busy, Caps, Described, Driver, Link, Loss, OpenError, Route, Setup, Started, Wait,
@@ -70,7 +70,7 @@ impl<A: Arrivals<Path>> Arrivals<udp::Path> for FromKernel<'_, A> {
     fn packet(
         &mut self,
         header: &Header,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         origin: impl FnOnce() -> Option<udp::Path>,
     ) {
         self.0.packet(header, body, || origin().map(Path::from));
@@ -111,7 +111,7 @@ impl Xdp {
     }
 
     #[cold]
-    fn detour(&mut self, path: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn detour(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         let Some(bypass) = self.bypass.as_mut().filter(|_| path.is_on_device) else {
             return self.kernel.send(&path.kernel, header, body);
         };
@@ -160,7 +160,7 @@ impl Datagram for Xdp {
     }
 
     #[inline]
-    fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         if let (Some(bypass), Some(mac)) = (&mut self.bypass, to.next_hop.get())
             && let fits = to.kernel.fits.min(bypass.max_body)
             && body.len() <= fits
@@ -211,11 +211,11 @@ impl Driver for Xdp {
         Ok(Self { bypass, kernel })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        self.kernel.locator()
+    fn iface_address(&self) -> Vec<u8> {
+        self.kernel.iface_address()
     }
 
-    fn lacks(&self) -> Caps {
+    fn missing_caps(&self) -> Caps {
         Caps::from_iter(self.bypass.is_none().then_some(Caps::KERNEL_BYPASS))
     }
 }

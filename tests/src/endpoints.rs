@@ -6,7 +6,7 @@ use tautline::select::Request;
 use tautline::{Config, Endpoint, Error, LossKind, Peer, Result};
 
 /// A deadline against hangs, which a loaded machine still meets.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The provider lists to test: the words of `TAUTLINE_TEST_PROVIDERS`, or `shm` and `tcp`.
 pub fn providers() -> Vec<String> {
@@ -18,7 +18,7 @@ pub fn providers() -> Vec<String> {
 /// report an exit, `TAUTLINE_TEST_SILENCE_MS` sets [`Config::unreachable_after`].
 pub fn config(providers: &str) -> Config {
     let request = Request::new().providers(providers).loopback_only(true);
-    let config = Config::new().request(request).timeout(PATIENCE);
+    let config = Config::new().request(request).timeout(TIMEOUT);
     match std::env::var("TAUTLINE_TEST_SILENCE_MS") {
         Ok(millis) => config.unreachable_after(Duration::from_millis(millis.parse().unwrap())),
         Err(_) => config,
@@ -39,7 +39,7 @@ pub fn eventually<T>(mut step: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = step() {
             return value;
         }
-        assert!(began.elapsed() < PATIENCE, "it never happened");
+        assert!(began.elapsed() < TIMEOUT, "it never happened");
         steps += 1;
         if steps.is_multiple_of(256) {
             std::thread::sleep(Duration::from_micros(100));

@@ -16,7 +16,7 @@ use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, kill_process, set_parent_process_death_signal, waitid,
 };
 
-use crate::endpoints::PATIENCE;
+use crate::endpoints::TIMEOUT;
 
 const ROLE: &str = "TAUTLINE_TEST_ROLE";
 
@@ -106,7 +106,7 @@ impl Child {
     /// As [`Child::spawn`], through a command such as `unshare`.
     pub fn spawn_under<R: Fn(&mut Line)>(wrapper: &[&str], _: R, first: &[&dyn Display]) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        ours.set_read_timeout(Some(10 * PATIENCE)).unwrap();
+        ours.set_read_timeout(Some(10 * TIMEOUT)).unwrap();
         let program = std::env::current_exe().unwrap();
         let mut words = wrapper.iter().copied().chain(program.to_str());
         let mut command = Command::new(words.next().unwrap());

@@ -58,11 +58,11 @@ impl Driver for Faulty {
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        self.link.locator()
+    fn iface_address(&self) -> Vec<u8> {
+        self.link.iface_address()
     }
 
-    fn lacks(&self) -> Caps {
+    fn missing_caps(&self) -> Caps {
         Caps::WAIT_FD
     }
 }
@@ -125,8 +125,8 @@ impl Transport for Faulty {
         !self.queue.is_empty() || self.link.has_backlog(peer)
     }
 
-    fn is_settled(&mut self, peer: PeerId) -> bool {
-        self.queue.is_empty() && self.link.is_settled(peer)
+    fn is_flushed(&mut self, peer: PeerId) -> bool {
+        self.queue.is_empty() && self.link.is_flushed(peer)
     }
 
     fn disconnect(&mut self, peer: PeerId) {

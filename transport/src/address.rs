@@ -115,8 +115,8 @@ impl Address {
     pub const SIZE: usize = size_of::<Fields>();
     /// The version of the wire protocol. Endpoints talk only to their own.
     pub const VERSION: u8 = 3;
-    /// The longest locator that leaves room for the `shm` entry.
-    pub const MAX_LOCATOR: usize = 33;
+    /// The longest interface address that leaves room for the `shm` entry.
+    pub const MAX_IFACE_ADDRESS: usize = 33;
 
     /// An address with no links yet.
     pub fn new(identity: Identity) -> Self {
@@ -130,9 +130,13 @@ impl Address {
     }
 
     /// Adds a link's entry. `None` if there is no room.
-    pub fn with_link(self, wire_id: u8, locator: &[u8]) -> Option<Self> {
+    pub fn with_link(self, wire_id: u8, iface_address: &[u8]) -> Option<Self> {
         let used: usize = self.links().map(|(_, at)| ENTRY_HEADER + at.len()).sum();
-        let entry = [&[wire_id, u8::try_from(locator.len()).ok()?], locator].concat();
+        let entry = [
+            &[wire_id, u8::try_from(iface_address.len()).ok()?],
+            iface_address,
+        ]
+        .concat();
         let Self(mut fields) = self;
         let room = fields.entries.get_mut(used..used + entry.len())?;
         room.copy_from_slice(&entry);
@@ -149,21 +153,21 @@ impl Address {
         }
     }
 
-    /// Each link's wire id and locator.
+    /// Each link's wire id and interface address.
     pub fn links(&self) -> impl Iterator<Item = (u8, &[u8])> {
         let mut rest = &self.0.entries[..];
         std::iter::from_fn(move || {
             let (&[wire_id, len], after) = rest.split_first_chunk::<ENTRY_HEADER>()?;
-            let (locator, after) = after.split_at_checked(len.into())?;
+            let (iface_address, after) = after.split_at_checked(len.into())?;
             rest = after;
-            (wire_id != 0).then_some((wire_id, locator))
+            (wire_id != 0).then_some((wire_id, iface_address))
         })
     }
 
-    /// The locator of the link with this wire id.
-    pub fn locator(&self, wire_id: u8) -> Option<&[u8]> {
+    /// The interface address of the link with this wire id.
+    pub fn iface_address(&self, wire_id: u8) -> Option<&[u8]> {
         self.links()
-            .find_map(|(id, locator)| (id == wire_id).then_some(locator))
+            .find_map(|(id, iface_address)| (id == wire_id).then_some(iface_address))
     }
 
     /// The address as bytes.
@@ -237,16 +241,21 @@ mod tests {
     fn sample() -> Address {
         let address = Address::new(Identity::generate().unwrap());
         let address = address.with_link(1, &[7; 2]).unwrap();
-        address.with_link(9, &[8; Address::MAX_LOCATOR]).unwrap()
+        address
+            .with_link(9, &[8; Address::MAX_IFACE_ADDRESS])
+            .unwrap()
     }
 
     #[test]
     fn holds_its_links_in_64_bytes() {
         let address = sample();
         assert_eq!(address.to_bytes().len(), 64);
-        assert_eq!(address.locator(1), Some(&[7; 2][..]));
-        assert_eq!(address.locator(9), Some(&[8; Address::MAX_LOCATOR][..]));
-        assert_eq!(address.locator(2), None);
+        assert_eq!(address.iface_address(1), Some(&[7; 2][..]));
+        assert_eq!(
+            address.iface_address(9),
+            Some(&[8; Address::MAX_IFACE_ADDRESS][..])
+        );
+        assert_eq!(address.iface_address(2), None);
         assert_eq!(address.with_link(2, &[]), None);
     }
 

@@ -1,8 +1,8 @@
 //! Choosing who copies the bytes of a long message.
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 
-use crate::{PeerId, Remote};
+use crate::{PeerId, RemoteKey};
 
 /// How the bytes of one long message travel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,8 +27,8 @@ pub trait Bulk {
     fn plan(
         &mut self,
         _from: PeerId,
-        source: Option<Remote>,
-        _into: Option<Landing<'_>>,
+        source: Option<RemoteKey>,
+        _into: Option<DestBuf<'_>>,
         len: usize,
     ) -> Plan {
         Plan {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 
 use crate::{Address, Bulk, Busy, Driver, Link, Loss, Memory, Rma, Route, Started, Wait};
 
@@ -25,7 +25,7 @@ pub trait Arrivals<P> {
     ///
     /// `origin` gives the way back, if that can be had without taking a resource. It is called
     /// only to turn a stranger away, and its result is dropped without [`Datagram::forget`].
-    fn packet(&mut self, header: &Header, body: Payload<'_>, origin: impl FnOnce() -> Option<P>);
+    fn packet(&mut self, header: &Header, body: SourceBuf<'_>, origin: impl FnOnce() -> Option<P>);
 
     /// Reports that nobody is at the end of a path, after the packets that came from there.
     ///
@@ -79,7 +79,7 @@ pub trait Datagram:
     /// # Errors
     ///
     /// [`Busy`] if there is no room until the next [`poll`](Self::poll).
-    fn send(&mut self, to: &Self::Path, header: &Header, body: Payload<'_>) -> Result<(), Busy>;
+    fn send(&mut self, to: &Self::Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy>;
 
     /// Pushes out what was sent.
     fn flush(&mut self) {}

@@ -46,11 +46,11 @@ pub trait Driver: Sized {
     /// When the device, a library, a privilege or a resource is missing.
     fn open(setup: &Setup) -> Result<Self, OpenError>;
 
-    /// This link's entry in the endpoint's address; see [`crate::Address::MAX_LOCATOR`].
-    fn locator(&self) -> Vec<u8>;
+    /// This link's entry in the endpoint's address; see [`crate::Address::MAX_IFACE_ADDRESS`].
+    fn iface_address(&self) -> Vec<u8>;
 
     /// The capabilities that the spec claims but this device or library turns out to lack.
-    fn lacks(&self) -> Caps {
+    fn missing_caps(&self) -> Caps {
         Caps::NONE
     }
 }

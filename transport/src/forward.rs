@@ -5,8 +5,8 @@
 #[macro_export]
 macro_rules! forward {
     (Driver, $to:tt) => { $crate::forward! { @methods $to #[inline]
-        [&] fn locator() -> ::std::vec::Vec<u8>;
-        [&] fn lacks() -> $crate::Caps;
+        [&] fn iface_address() -> ::std::vec::Vec<u8>;
+        [&] fn missing_caps() -> $crate::Caps;
     } };
     (Transport, $to:tt) => { $crate::forward! { @methods $to #[inline(never)]
         [&] fn reaches(address: &$crate::Address) -> bool;
@@ -17,8 +17,8 @@ macro_rules! forward {
         [&mut] fn try_send(to: $crate::PeerId, frame: $crate::Frame<'_>, more: bool)
             -> ::core::result::Result<(), $crate::Busy>;
         [&mut] fn poll(sink: &mut impl $crate::Sink) -> bool;
-        [&mut] fn poll_hot(patience: u32, sink: &mut impl $crate::Sink) -> ();
-        [&mut] fn is_settled(peer: $crate::PeerId) -> bool;
+        [&mut] fn poll_hot(spins: u32, sink: &mut impl $crate::Sink) -> ();
+        [&mut] fn is_flushed(peer: $crate::PeerId) -> bool;
         [&mut] fn flush() -> ();
         [&mut] fn tick(now: ::core::time::Duration, sink: &mut impl $crate::Sink) -> ();
         [&] fn has_backlog(peer: $crate::PeerId) -> bool;
@@ -30,20 +30,20 @@ macro_rules! forward {
         [&mut] fn disarm() -> ();
     } };
     (Memory, $to:tt) => { $crate::forward! { @methods $to #[inline]
-        [&mut] unsafe fn expose(to: $crate::PeerId, memory: $crate::Landing<'_>, access: $crate::Access)
-            -> ::core::option::Option<$crate::Exposure>;
-        [&mut] fn share(to: $crate::PeerId, exposure: &$crate::Exposure) -> bool;
-        [&mut] fn conceal(exposure: $crate::Exposure, is_idle: bool) -> ();
+        [&mut] unsafe fn register_mr(to: $crate::PeerId, memory: $crate::DestBuf<'_>, access: $crate::Access)
+            -> ::core::option::Option<$crate::Mr>;
+        [&mut] fn share(to: $crate::PeerId, mr: &$crate::Mr) -> bool;
+        [&mut] fn deregister_mr(mr: $crate::Mr, is_idle: bool) -> ();
     } };
     (Rma, $to:tt) => { $crate::forward! { @methods $to #[inline(never)]
         [&mut] unsafe fn one_sided(
-            to: &$crate::PeerId, remote: $crate::Remote, offset: u64, operation: $crate::OneSided<'_>, token: u64
+            to: &$crate::PeerId, remote: $crate::RemoteKey, offset: u64, operation: $crate::OneSided<'_>, token: u64
         ) -> $crate::Started;
     } };
     (Bulk, $to:tt) => { $crate::forward! { @methods $to #[inline]
         [&mut] fn plan(
-            from: $crate::PeerId, source: ::core::option::Option<$crate::Remote>,
-            into: ::core::option::Option<$crate::Landing<'_>>, len: usize
+            from: $crate::PeerId, source: ::core::option::Option<$crate::RemoteKey>,
+            into: ::core::option::Option<$crate::DestBuf<'_>>, len: usize
         ) -> $crate::Plan;
     } };
 
@@ -57,13 +57,13 @@ macro_rules! forward {
         }
 
         $crate::forward! { @methods {$($path)+} #[inline(always)]
-            [&mut] fn frame(from: $crate::PeerId, kind: u8, word: u64, payload: $crate::Payload<'_>) -> ();
-            [&] fn is_sated() -> bool;
-            [&mut] fn landing(from: $crate::PeerId) -> ::core::option::Option<$crate::Landing<'_>>;
-            [&mut] fn landed(from: $crate::PeerId, len: usize) -> ();
+            [&mut] fn frame(from: $crate::PeerId, kind: u8, word: u64, payload: $crate::SourceBuf<'_>) -> ();
+            [&] fn stops_polling() -> bool;
+            [&mut] fn dest_buf(from: $crate::PeerId) -> ::core::option::Option<$crate::DestBuf<'_>>;
+            [&mut] fn wrote(from: $crate::PeerId, len: usize) -> ();
             [&mut] fn finished(token: u64, outcome: $crate::Started) -> ();
             [&mut] fn lost(peer: $crate::PeerId, loss: $crate::Loss) -> ();
-            [&mut] fn starved(why: ::std::string::String) -> ();
+            [&mut] fn out_of_resources(why: ::std::string::String) -> ();
         }
     };
 

@@ -1,6 +1,6 @@
 //! The unit in which the engine and a provider exchange bytes.
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 
 /// One unit of transfer. The receiver sees `head` and `body` joined as one payload.
 #[derive(Clone, Copy, Debug)]
@@ -12,12 +12,12 @@ pub struct Frame<'a> {
     /// The first part of the payload.
     pub head: &'a [u8],
     /// The rest of the payload.
-    pub body: Payload<'a>,
+    pub body: SourceBuf<'a>,
 }
 
 impl Frame<'_> {
     /// The kind of the frames that carry the bulk of a long message. A provider may deliver one in
-    /// several pieces, or through [`Sink::landing`](crate::Sink::landing), and may change its word.
+    /// several pieces, or through [`Sink::dest_buf`](crate::Sink::dest_buf), and may change its word.
     pub const STREAM: u8 = 0;
 
     /// The least that [`Route::max_frame`](crate::Route::max_frame) may be, since the engine's own frames must fit.
@@ -42,7 +42,7 @@ impl Frame<'_> {
 
     /// Copies the payload to the start of `to`, or as much of it as fits.
     #[inline(always)]
-    pub fn copy_to(&self, to: Landing<'_>) {
+    pub fn copy_to(&self, to: DestBuf<'_>) {
         if !self.head.is_empty() {
             to.copy_from(self.head.into());
         }
@@ -58,7 +58,7 @@ pub struct Received<'a> {
     /// As [`Frame::word`].
     pub word: u64,
     /// The head and the body, joined.
-    pub payload: Payload<'a>,
+    pub payload: SourceBuf<'a>,
 }
 
 /// The link has no room now. It took nothing.

@@ -10,8 +10,8 @@ use crate::{Address, Device, Loss, LossKind, OpenError, Setup};
 /// Tries at ports that the kernel picks, each of which may be taken on the second address.
 const ANY_PORT_TRIES: usize = 64;
 
-/// An address and port as a locator.
-pub fn to_locator(at: SocketAddr) -> Vec<u8> {
+/// An address and port as an interface address.
+pub fn to_iface_address(at: SocketAddr) -> Vec<u8> {
     let port = at.port().to_be_bytes();
     match at.ip() {
         IpAddr::V4(ip) => [&ip.octets()[..], &port].concat(),
@@ -19,9 +19,9 @@ pub fn to_locator(at: SocketAddr) -> Vec<u8> {
     }
 }
 
-/// The inverse of [`to_locator`].
-pub fn from_locator(locator: &[u8]) -> Option<SocketAddr> {
-    let (ip, port) = locator.split_last_chunk()?;
+/// The inverse of [`to_iface_address`].
+pub fn from_iface_address(iface_address: &[u8]) -> Option<SocketAddr> {
+    let (ip, port) = iface_address.split_last_chunk()?;
     let v4 = <[u8; 4]>::try_from(ip).map(IpAddr::from);
     let ip = v4.or_else(|_| <[u8; 16]>::try_from(ip).map(IpAddr::from));
     Some(SocketAddr::new(ip.ok()?, u16::from_be_bytes(*port)))
@@ -72,9 +72,11 @@ pub fn on_device(ip: IpAddr, port: u16, device: &Device) -> SocketAddr {
 ///
 /// # Errors
 ///
-/// If its locator is malformed, or it is on another host and serves only its loopback.
+/// If its interface address is malformed, or it is on another host and serves only its loopback.
 pub fn destination(address: &Address, setup: &Setup) -> Result<SocketAddr, Loss> {
-    let at = address.locator(setup.spec.wire_id).and_then(from_locator);
+    let at = address
+        .iface_address(setup.spec.wire_id)
+        .and_then(from_iface_address);
     let at = at.ok_or_else(|| Loss::misbehaved("a malformed address"))?;
     if address.identity().host == setup.identity.host {
         return Ok(SocketAddr::new(loopback_for(at.ip()), at.port()));

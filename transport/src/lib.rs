@@ -34,11 +34,11 @@ pub use loss::{Loss, LossKind};
 pub use peer_map::{PeerId, PeerMap};
 pub use registry::{Registry, Visitor, is_compiled};
 pub use reliable::Reliable;
-pub use rma::{Access, Exposure, Memory, OneSided, Remote, RemoteAtomics, Rma, Started};
+pub use rma::{Access, Memory, Mr, OneSided, RemoteAtomics, RemoteKey, Rma, Started};
 pub use route::{LinkCounters, Route};
 pub use sink::Sink;
 pub use tautline_descriptor::*;
-pub use tautline_hw::shared::{Atomic, Landing, Payload, Width};
+pub use tautline_hw::shared::{Atomic, DestBuf, SourceBuf, Width};
 pub use transport::Transport;
 pub use wait::{Arm, Wait};
 

@@ -1,7 +1,7 @@
 //! The few kernel services that the engine and several providers share.
 
 mod clock;
-mod door;
+mod listener;
 mod memory_file;
 pub mod netlink;
 mod poller;
@@ -12,14 +12,14 @@ use std::io;
 use std::os::fd::AsFd;
 
 pub use clock::{Clock, FineClock, coarse_now, fine_now};
-pub use door::{Door, Verdict};
+pub use listener::{Listener, Verdict};
 pub use memory_file::{grow_memory_file, memory_file};
 pub use poller::{Interest, Poller};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 pub use socket::Socket;
-pub use thread::spawn_deaf;
+pub use thread::spawn_with_signals_blocked;
 
 /// Whether reading a descriptor would give something now, if only an error.
 pub fn is_readable(fd: impl AsFd) -> bool {

@@ -147,19 +147,19 @@ macro_rules! no_rma {
 
         // SAFETY: it opens no memory.
         unsafe impl<$($($generics)+)?> $crate::Memory for $link {
-            unsafe fn expose(
-                &mut self, _: $crate::PeerId, _: $crate::Landing<'_>, _: $crate::Access,
-            ) -> ::core::option::Option<$crate::Exposure> {
+            unsafe fn register_mr(
+                &mut self, _: $crate::PeerId, _: $crate::DestBuf<'_>, _: $crate::Access,
+            ) -> ::core::option::Option<$crate::Mr> {
                 ::core::option::Option::None
             }
 
-            fn conceal(&mut self, _: $crate::Exposure, _: bool) {}
+            fn deregister_mr(&mut self, _: $crate::Mr, _: bool) {}
         }
 
         // SAFETY: it starts nothing.
         unsafe impl<To, $($($generics)+)?> $crate::Rma<To> for $link {
             unsafe fn one_sided(
-                &mut self, _: &To, _: $crate::Remote, _: u64, _: $crate::OneSided<'_>, _: u64,
+                &mut self, _: &To, _: $crate::RemoteKey, _: u64, _: $crate::OneSided<'_>, _: u64,
             ) -> $crate::Started {
                 $crate::Started::Unsupported
             }

@@ -1,6 +1,6 @@
 //! Operations on a peer's memory that the peer's processor takes no part in.
 
-use tautline_hw::shared::{Atomic, Landing, Payload, Width};
+use tautline_hw::shared::{Atomic, DestBuf, SourceBuf, Width};
 
 use crate::PeerId;
 
@@ -32,7 +32,7 @@ impl Access {
 /// How a peer names registered memory. The numbers mean what the provider wants them to, and arrive
 /// from the peer unchecked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Remote {
+pub struct RemoteKey {
     /// Which registration.
     pub index: u32,
     /// The proof of permission.
@@ -45,22 +45,22 @@ pub struct Remote {
 
 /// Memory that is open to peers.
 #[derive(Debug)]
-pub struct Exposure {
+pub struct Mr {
     /// Which of an endpoint's links made it. A provider leaves it 0.
     pub link: u8,
     /// The provider's own name for it.
     pub handle: usize,
     /// What a peer needs.
-    pub remote: Remote,
+    pub remote: RemoteKey,
 }
 
-/// An operation on exposed memory.
+/// An operation on registered memory.
 #[derive(Clone, Copy, Debug)]
 pub enum OneSided<'a> {
     /// Reads from the peer.
-    Get(Landing<'a>),
+    Get(DestBuf<'a>),
     /// Writes to the peer. It is done once the peer can see the bytes.
-    Put(Payload<'a>),
+    Put(SourceBuf<'a>),
     /// A provider performs it only if it is atomic with the target's own processors.
     Atomic(Atomic<u64>, Width),
 }
@@ -95,7 +95,7 @@ pub enum Started {
 ///
 /// # Safety
 ///
-/// The engine frees memory once it has been concealed or the link dropped, so no peer may write to
+/// The engine frees memory once it has been deregistered or the link dropped, so no peer may write to
 /// it afterwards, and no device or thread of this process may touch it. Library memory is the
 /// exception: a link whose peers map it may [quarantine](crate::memory::Domain::quarantine) it.
 #[diagnostic::on_unimplemented(
@@ -108,22 +108,18 @@ pub unsafe trait Memory {
     ///
     /// # Safety
     ///
-    /// The memory must stay valid for `access` until [`conceal`](Self::conceal) or the link's drop.
-    unsafe fn expose(
-        &mut self,
-        to: PeerId,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure>;
+    /// The memory must stay valid for `access` until [`deregister_mr`](Self::deregister_mr) or the link's drop.
+    unsafe fn register_mr(&mut self, to: PeerId, memory: DestBuf<'_>, access: Access)
+    -> Option<Mr>;
 
     /// Prepares for another peer to use memory that is open. False if it cannot.
-    fn share(&mut self, _to: PeerId, _exposure: &Exposure) -> bool {
+    fn share(&mut self, _to: PeerId, _mr: &Mr) -> bool {
         true
     }
 
     /// Closes memory. A peer that tries it later learns of the refusal and stays connected.
     /// `is_idle` says that every peer which was told of it has finished.
-    fn conceal(&mut self, exposure: Exposure, is_idle: bool);
+    fn deregister_mr(&mut self, mr: Mr, is_idle: bool);
 }
 
 /// A link that works on peers' memory by itself. A spec claims it as `rma`.
@@ -149,7 +145,7 @@ pub unsafe trait Rma<To = PeerId> {
     unsafe fn one_sided(
         &mut self,
         to: &To,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,

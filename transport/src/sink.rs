@@ -1,6 +1,6 @@
 //! Where a transport reports to the engine.
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 
 use crate::{Address, Loss, PeerId, Received, Started};
 
@@ -12,7 +12,7 @@ pub trait Sink {
     fn admit(&mut self, address: &Address) -> Option<PeerId>;
 
     /// Delivers a peer's next frame.
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>);
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>);
 
     /// Offers a peer's next frames, and says how many were taken, which may be none. The one after
     /// them must go through [`Sink::frame`]. Several in one call cost less than a call for each.
@@ -24,18 +24,18 @@ pub trait Sink {
     /// Whether the last frame gave the program all that it was waiting for. A transport may then end
     /// its poll early, which spares the next frame a copy and the reply a cache miss.
     #[inline(always)]
-    fn is_sated(&self) -> bool {
+    fn stops_polling(&self) -> bool {
         false
     }
 
     /// Where the next bytes of stream frames from a peer belong, for a transport that can put
     /// them there itself. `None` asks for them through [`Sink::frame`].
-    fn landing(&mut self, _from: PeerId) -> Option<Landing<'_>> {
+    fn dest_buf(&mut self, _from: PeerId) -> Option<DestBuf<'_>> {
         None
     }
 
-    /// Reports that `len` bytes were written at the start of the last [`Sink::landing`].
-    fn landed(&mut self, _from: PeerId, _len: usize) {}
+    /// Reports that `len` bytes were written at the start of the last [`Sink::dest_buf`].
+    fn wrote(&mut self, _from: PeerId, _len: usize) {}
 
     /// Ends an operation that was [`Started::Pending`], with any outcome but that and `Busy`.
     fn finished(&mut self, token: u64, outcome: Started);
@@ -45,5 +45,5 @@ pub trait Sink {
     fn lost(&mut self, peer: PeerId, loss: Loss);
 
     /// Reports that a limit of this process keeps new peers waiting, with the remedy.
-    fn starved(&mut self, why: String);
+    fn out_of_resources(&mut self, why: String);
 }

@@ -42,12 +42,12 @@ pub trait Transport: Wait + Memory + Rma + Bulk + Send {
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
     /// Whether every frame accepted for a peer would still arrive if this process exited now.
-    fn is_settled(&mut self, peer: PeerId) -> bool;
+    fn is_flushed(&mut self, peer: PeerId) -> bool;
 
     /// A shorter [`poll`](Self::poll), for a link whose frames lie in memory: it looks only at the peer
-    /// that was heard last, `patience` more times if need be, while no other has anything waiting.
+    /// that was heard last, `spins` more times if need be, while no other has anything waiting.
     #[inline(always)]
-    fn poll_hot(&mut self, _patience: u32, _sink: &mut impl Sink) {}
+    fn poll_hot(&mut self, _spins: u32, _sink: &mut impl Sink) {}
 
     /// Pushes out the frames that were sent with `more`.
     fn flush(&mut self) {}

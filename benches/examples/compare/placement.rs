@@ -14,7 +14,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 /// Cache-line times within this factor are one placement.
 const TOLERANCE: f64 = 1.5;
 /// How many times the wanted runs to try before giving up.
-const PATIENCE: usize = 8;
+const TIMEOUT: usize = 8;
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
 /// Below this, the CPUs share a cache.
 const NEAR_NS: f64 = 100.0;
@@ -63,7 +63,7 @@ pub fn sample_in_turns<R>(
     let alike = |a: f64, b: f64| a.max(b) <= a.min(b) * TOLERANCE;
     let mut placements: Vec<Steady<R>> = Vec::new();
     let (start, mut now) = (Instant::now(), probe());
-    for _ in 0..PATIENCE * entrants * effort.runs {
+    for _ in 0..TIMEOUT * entrants * effort.runs {
         let waiting = Instant::now();
         while now > effort.within_ns {
             ensure!(

@@ -37,8 +37,8 @@ impl<T: Transport> Inner<T> {
         let matching =
             (0..orphans.len()).filter(|&at| Pattern::from(filter).matches(orphans[at].envelope));
         if let Some(at) = matching.min_by_key(|&at| orphans[at].arrival) {
-            let held = endpoint.engine.look(filter, false).ok().flatten();
-            if held.is_none_or(|(_, id)| id.arrival > orphans[at].arrival) {
+            let unexpected = endpoint.engine.look(filter, false).ok().flatten();
+            if unexpected.is_none_or(|(_, id)| id.arrival > orphans[at].arrival) {
                 return Some(Ok(orphans.swap_remove(at)));
             }
         }

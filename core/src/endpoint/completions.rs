@@ -6,7 +6,7 @@ use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;
-use crate::engine::{OpId, Report, STALE_TICKET, State};
+use crate::engine::{OpId, Reporting, STALE_TICKET, State};
 use crate::{Buffer, Error, Gone, Message, Peer, Result};
 
 /// Names a posted operation. It owns nothing, so losing it is safe; the operation's buffer then
@@ -158,14 +158,16 @@ impl<T: Transport> Endpoint<T> {
     /// Has the operation's end reported as an [`Event::Done`] with this `context`.
     #[inline(always)]
     pub fn enqueue(&mut self, ticket: Ticket, context: u64) {
-        self.engine.state.redirect(ticket.0, Report::Event, context);
+        self.engine
+            .state
+            .redirect(ticket.0, Reporting::Event, context);
     }
 
     /// Lets the operation finish unwatched, and then drops its buffer. If a send or a one-sided
     /// operation fails, the next [`flush`](Endpoint::flush) says so.
     #[inline]
     pub fn detach(&mut self, ticket: Ticket) {
-        self.engine.state.redirect(ticket.0, Report::Nobody, 0);
+        self.engine.state.redirect(ticket.0, Reporting::Nobody, 0);
     }
 
     /// The context and message of the next [`Event::Done`], if that is a send, receive, put or get

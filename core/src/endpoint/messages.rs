@@ -2,13 +2,13 @@
 
 use std::io::{IoSlice, IoSliceMut};
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::borrowed::finally;
 use super::waiting::Awaiting;
-use crate::engine::{HeldId, Lent, OWN, Report, View};
+use crate::engine::{Lent, OWN, Reporting, UnexpectedId, View};
 use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result};
 
 /// A message that has been set aside for [`Endpoint::recv_claimed`]. No other receive matches it,
@@ -16,7 +16,7 @@ use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result};
 #[derive(Debug)]
 #[must_use = "receive it, into an empty buffer if it is not wanted"]
 pub struct Claim {
-    pub(super) id: HeldId,
+    pub(super) id: UnexpectedId,
     /// What was claimed.
     pub message: Message,
 }
@@ -53,7 +53,11 @@ impl<T: Transport> Endpoint<T> {
         let label = label.into();
         if !self.engine.send_at_once(to, label, bytes.into()) {
             // SAFETY: `send_lent` sees it through.
-            return self.send_lent(to, label.aside(), Lent::One(unsafe { lend(bytes) }));
+            return self.send_lent(
+                to,
+                label.behind_barrier(),
+                Lent::One(unsafe { lend(bytes) }),
+            );
         }
         if self.engine.link.has_backlog(to.id()) {
             return self.clear_backlog(to);
@@ -99,7 +103,7 @@ impl<T: Transport> Endpoint<T> {
         self.guarding(id, |endpoint| while endpoint.engine.serve() {});
         if level == Level::Local && !self.engine.state.ops.is_over(id) {
             self.engine.state.ops.copy_out(id);
-            self.engine.state.redirect(id, Report::Nobody, 0);
+            self.engine.state.redirect(id, Reporting::Nobody, 0);
             return Ok(());
         }
         if !self.engine.state.ops.is_over(id) {
@@ -141,11 +145,11 @@ impl<T: Transport> Endpoint<T> {
         if self.engine.send_at_once(to, label, bytes.into()) {
             return Ok(());
         }
-        self.retry_send(to, label.aside(), bytes.into())
+        self.retry_send(to, label.behind_barrier(), bytes.into())
     }
 
     #[cold]
-    fn retry_send(&mut self, to: Peer, label: Label, bytes: Payload<'_>) -> Result<()> {
+    fn retry_send(&mut self, to: Peer, label: Label, bytes: SourceBuf<'_>) -> Result<()> {
         self.engine.connect(to)?;
         self.progress();
         self.engine.send_or_refuse(to, label, bytes)

@@ -63,7 +63,7 @@ impl<T: Transport> Endpoint<T> {
                 && self.engine.send_at_once(
                     to,
                     label,
-                    tautline_hw::shared::Payload::from_raw(only.start, only.len),
+                    tautline_hw::shared::SourceBuf::from_raw(only.start, only.len),
                 )
             {
                 return None;
@@ -72,13 +72,13 @@ impl<T: Transport> Endpoint<T> {
             Some(match *pieces {
                 [RawBytes { start, len }] => self.queue_send_raw(
                     to,
-                    label.aside(),
+                    label.behind_barrier(),
                     &[RawBytes {
                         start: black_box(start),
                         len,
                     }],
                 ),
-                _ => self.queue_send_raw(to, label.aside(), pieces),
+                _ => self.queue_send_raw(to, label.behind_barrier(), pieces),
             })
         }
     }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::SocketType;
 use subtle::ConstantTimeEq;
-use tautline_transport::os::{Door, Interest, Socket, Verdict};
+use tautline_transport::os::{Interest, Listener, Socket, Verdict};
 use tautline_transport::{Address, Sink, Transport, ip};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -23,9 +23,9 @@ use crate::{Error, Peer, Result};
 
 const MAGIC: [u8; 8] = *b"tautline";
 /// How long `dial` keeps trying when no timeout or deadline is set.
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one of a host's addresses may stay silent before the next is tried.
-const PATIENCE_PER_TRY: Duration = Duration::from_secs(3);
+const TIMEOUT_PER_TRY: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, FromBytes, IntoBytes, Immutable)]
@@ -66,22 +66,22 @@ struct Answer {
 
 #[derive(Debug)]
 pub(super) struct Server {
-    door: Door,
+    listener: Listener,
     expected: Knock,
 }
 
 impl Server {
     pub fn rejected(&self) -> u64 {
-        self.door.rejected()
+        self.listener.rejected()
     }
 
     pub fn retry_after(&self) -> Option<Duration> {
-        self.door.retry_after()
+        self.listener.retry_after()
     }
 
     pub fn answer(&mut self, now: Duration, state: &mut State) {
         let (expected, address) = (&self.expected, state.peers.own_address().to_bytes());
-        let (_, short) = self.door.answer(now, |socket, heard| {
+        let (_, short) = self.listener.answer(now, |socket, heard| {
             match socket.gather(heard, size_of::<Knock>()) {
                 Ok(_) if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) => {
                     return Verdict::Reject;
@@ -111,7 +111,7 @@ impl Server {
             }
         });
         if let Some(why) = short {
-            state.starved(why);
+            state.out_of_resources(why);
         }
     }
 }
@@ -164,12 +164,13 @@ impl<T: Transport> Endpoint<T> {
             let listener = TcpListener::bind(at)?;
             listener.set_nonblocking(true)?;
             let bound = listener.local_addr()?;
-            let door = Door::new(vec![OwnedFd::from(listener).into()])?;
-            self.waiter.poller.add(&door, 0, Interest::Read)?;
-            Ok((door, bound))
+            let listener = Listener::new(vec![OwnedFd::from(listener).into()])?;
+            self.waiter.poller.add(&listener, 0, Interest::Read)?;
+            Ok((listener, bound))
         };
-        let (door, bound) = open().map_err(|error| Error::os("listening for clients", error))?;
-        self.server = Some(Server { door, expected });
+        let (listener, bound) =
+            open().map_err(|error| Error::os("listening for clients", error))?;
+        self.server = Some(Server { listener, expected });
         Ok(bound)
     }
 
@@ -186,8 +187,8 @@ impl<T: Transport> Endpoint<T> {
         let unresolved =
             |error| Error::Dial(format!("the server's HOST:PORT does not resolve: {error}").into());
         let places: Vec<SocketAddr> = server.to_socket_addrs().map_err(unresolved)?.collect();
-        let patience = self.time_left().unwrap_or(DEFAULT_PATIENCE);
-        self.within(patience, |endpoint| {
+        let timeout = self.time_left().unwrap_or(DEFAULT_TIMEOUT);
+        self.within(timeout, |endpoint| {
             let address = endpoint.ask_around(&places, &knock)?;
             let peer = endpoint.engine.add_peer(&address, false)?;
             endpoint.engine.ping(peer)?;
@@ -206,7 +207,7 @@ impl<T: Transport> Endpoint<T> {
 
     fn ask_around(&mut self, places: &[SocketAddr], knock: &Knock) -> Result<Address> {
         for &at in places.iter().cycle() {
-            let why = match self.within(PATIENCE_PER_TRY, |endpoint| endpoint.ask(at, knock)) {
+            let why = match self.within(TIMEOUT_PER_TRY, |endpoint| endpoint.ask(at, knock)) {
                 Ok(address) => {
                     return Address::from_bytes(&address)
                         .map_err(|why| Error::Dial(format!("{at}: {why}").into()));

@@ -35,7 +35,7 @@ pub(super) struct Waiter {
     /// Polls between looks at the clock. A short spin needs frequent looks.
     stride: u32,
     /// Short waits that may pass before one looks at the clock.
-    rushes: u8,
+    clock_skips: u8,
     /// Whether the last wait that grew long has not slept.
     spinning: bool,
     armed: bool,
@@ -44,7 +44,7 @@ pub(super) struct Waiter {
     /// A peer that a blocking call waits for without having an operation.
     watched: Option<Peer>,
     /// Since when a limit has kept a peer out without a receiver being told.
-    starved_since: Option<Duration>,
+    short_since: Option<Duration>,
 }
 
 impl Waiter {
@@ -72,13 +72,13 @@ impl Waiter {
             } else {
                 POLLS_PER_LOOK
             },
-            rushes: 0,
+            clock_skips: 0,
             spinning: false,
             armed: false,
             last_tick: Duration::MAX,
             next_audit: Duration::ZERO,
             watched: None,
-            starved_since: None,
+            short_since: None,
         })
     }
 
@@ -109,7 +109,7 @@ pub(super) enum Awaiting {
 
 /// The state of one blocking call. It is filled in only once the call has waited a while.
 #[derive(Default)]
-struct Vigil {
+struct WaitState {
     deadline: Option<Option<Instant>>,
     idle_since: Option<Instant>,
 }
@@ -149,17 +149,17 @@ impl<T: Transport> Endpoint<T> {
             engine.link.disarm();
         }
         waiter.last_tick = now;
-        let starved_before = engine.state.starved.take();
+        let was_short = engine.state.out_of_resources.take();
         engine.link.tick(now, &mut engine.state);
         if let Some(server) = &mut self.server {
             server.answer(now, &mut engine.state);
         }
-        match (&engine.state.starved, starved_before) {
+        match (&engine.state.out_of_resources, was_short) {
             (Some(why), None) => {
                 tracing::warn!("{why}");
-                waiter.starved_since = Some(now);
+                waiter.short_since = Some(now);
             }
-            (None, _) => waiter.starved_since = None,
+            (None, _) => waiter.short_since = None,
             _ => {}
         }
         if now >= waiter.next_audit {
@@ -180,15 +180,15 @@ impl<T: Transport> Endpoint<T> {
         if self.engine.batching {
             self.engine.link.flush();
         }
-        let mut vigil = Vigil::default();
+        let mut wait_state = WaitState::default();
         let mut moved = false;
         // A run of short waits must tick too.
-        let mut polls = if self.waiter.rushes == 0 {
+        let mut polls = if self.waiter.clock_skips == 0 {
             1
         } else {
             self.waiter.stride
         };
-        self.waiter.rushes = self.waiter.rushes.saturating_sub(1);
+        self.waiter.clock_skips = self.waiter.clock_skips.saturating_sub(1);
         while !done(&mut self.engine) {
             if self.engine.turn() {
                 moved = true;
@@ -198,7 +198,12 @@ impl<T: Transport> Endpoint<T> {
             polls -= 1;
             if polls == 0 {
                 let awaiting = awaiting(&mut self.engine);
-                self.look_up(&mut vigil, std::mem::take(&mut moved), awaiting, &mut done)?;
+                self.look_up(
+                    &mut wait_state,
+                    std::mem::take(&mut moved),
+                    awaiting,
+                    &mut done,
+                )?;
                 polls = self.waiter.stride;
             }
         }
@@ -209,12 +214,12 @@ impl<T: Transport> Endpoint<T> {
     /// so that a run of answers that come at once cannot put off the clock.
     #[inline(always)]
     pub(super) fn poll_hot(&mut self, waits: bool) {
-        if let Some(rushes) = self.waiter.rushes.checked_sub(1) {
-            self.waiter.rushes = rushes;
+        if let Some(clock_skips) = self.waiter.clock_skips.checked_sub(1) {
+            self.waiter.clock_skips = clock_skips;
             self.engine
                 .turn_hot(if waits { self.waiter.stride / 2 } else { 0 });
         } else if !waits {
-            self.waiter.rushes = u8::MAX;
+            self.waiter.clock_skips = u8::MAX;
         }
     }
 
@@ -245,16 +250,16 @@ impl<T: Transport> Endpoint<T> {
     #[cold]
     fn look_up(
         &mut self,
-        vigil: &mut Vigil,
+        wait_state: &mut WaitState,
         moved: bool,
         awaiting: Awaiting,
         done: &mut dyn FnMut(&mut Engine<T>) -> bool,
     ) -> Result<()> {
         let (ticks, now) = (self.waiter.clock.coarse(), Instant::now());
-        self.waiter.rushes = u8::MAX;
+        self.waiter.clock_skips = u8::MAX;
         let waiter = &self.waiter;
         let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
-        let deadline = *vigil
+        let deadline = *wait_state
             .deadline
             .get_or_insert_with(|| own_deadline().into_iter().chain(waiter.deadline).min());
         let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
@@ -274,31 +279,31 @@ impl<T: Transport> Endpoint<T> {
             return Err(error);
         }
         if let (Awaiting::Message(_) | Awaiting::Newcomers, Some(error)) =
-            (awaiting, &self.engine.state.starved)
+            (awaiting, &self.engine.state.out_of_resources)
             && self
                 .waiter
-                .starved_since
+                .short_since
                 .is_some_and(|since| ticks.saturating_sub(since) >= MAX_AUDIT_GAP)
         {
-            self.waiter.starved_since = Some(ticks);
+            self.waiter.short_since = Some(ticks);
             return Err(error.clone());
         }
         if expired {
             return Err(Error::TimedOut(Stall::Waiting));
         }
         if moved {
-            vigil.idle_since = None;
+            wait_state.idle_since = None;
             return Ok(());
         }
-        if vigil.idle_since.is_none() && std::mem::replace(&mut self.waiter.spinning, true) {
+        if wait_state.idle_since.is_none() && std::mem::replace(&mut self.waiter.spinning, true) {
             self.waiter.set_spin(MAX_SPIN);
         }
-        let idle = now.duration_since(*vigil.idle_since.get_or_insert(now));
+        let idle = now.duration_since(*wait_state.idle_since.get_or_insert(now));
         match self.waiter.policy {
             Wait::Spin if idle >= MAX_SPIN => {
                 // If the peer shares this core, nothing else would let it run for milliseconds.
                 std::thread::yield_now();
-                vigil.idle_since = None;
+                wait_state.idle_since = None;
             }
             Wait::Spin => {}
             Wait::Adaptive if idle < self.waiter.spin => {}
@@ -333,8 +338,8 @@ impl<T: Transport> Endpoint<T> {
     /// Must follow a turn in which nothing moved.
     pub(super) fn prepare_sleep(&mut self) -> Arm {
         self.waiter.armed = true;
-        let door = self.server.as_ref().and_then(|server| server.retry_after());
-        let own = Arm::Sleep(door).and(Arm::Sleep(Some(self.waiter.audit_gap())));
+        let listener = self.server.as_ref().and_then(|server| server.retry_after());
+        let own = Arm::Sleep(listener).and(Arm::Sleep(Some(self.waiter.audit_gap())));
         self.engine.link.arm().and(own)
     }
 }

@@ -4,20 +4,20 @@
 
 use std::num::NonZero;
 
-use tautline_hw::shared::Payload;
-use tautline_transport::{PeerId, Received, Remote};
+use tautline_hw::shared::SourceBuf;
+use tautline_transport::{PeerId, Received, RemoteKey};
 
 use super::State;
-use super::held::Body;
 use super::inflow::{Destination, Inflow};
-use super::ops::{Report, Stage};
-use super::wire::{self, MAX_EAGER, MESSAGE_COST, Offence, SHORT_FRAME};
+use super::ops::{Reporting, Stage};
+use super::unexpected::Body;
+use super::wire::{self, MAX_EAGER, MESSAGE_COST, SHORT_FRAME, Violation};
 use crate::matching::{Envelope, Waiting};
 use crate::message::Class;
 use crate::{Error, Label};
 
-const NO_CREDIT: Offence = "more than it had credit for";
-const TOO_EAGER: Offence = "a message too long to send unasked";
+const NO_CREDIT: Violation = "more than it had credit for";
+const TOO_EAGER: Violation = "a message too long to send unasked";
 
 impl State {
     /// The one way in for whole messages that have receives. It takes frames of the last kind for as
@@ -32,10 +32,10 @@ impl State {
         matched: Option<Waiting>,
         mut frames: impl Iterator<Item = Received<'a>>,
     ) -> usize {
-        let Some((peer, conversation)) = self
+        let Some((peer, connection)) = self
             .peers
             .current(from)
-            .filter(|(_, with)| with.doom.is_none())
+            .filter(|(_, with)| with.failure.is_none())
         else {
             return 0;
         };
@@ -71,9 +71,9 @@ impl State {
         if count == 0 {
             return 0;
         }
-        conversation.liveness.heard();
+        connection.liveness.heard();
         self.counters.count_received(count, total);
-        if conversation.owe(total + count * MESSAGE_COST) | has_orphans {
+        if connection.owe(total + count * MESSAGE_COST) | has_orphans {
             std::hint::cold_path();
             self.follow_run(from, matched, class, count);
         }
@@ -81,7 +81,7 @@ impl State {
         if matched.is_none() {
             queue.advance(count);
         }
-        self.sated = queue.is_empty();
+        self.stops_polling = queue.is_empty();
         count
     }
 
@@ -90,7 +90,7 @@ impl State {
     fn follow_run(&mut self, from: PeerId, matched: Option<Waiting>, class: Class, count: usize) {
         for at in 0..count {
             let waiting = matched.unwrap_or_else(|| self.posted.of(class).in_line()[at]);
-            if self.ops[waiting.id].report == Report::Nobody {
+            if self.ops[waiting.id].report == Reporting::Nobody {
                 self.forget(waiting.id);
             }
         }
@@ -98,7 +98,7 @@ impl State {
     }
 
     /// Takes a whole message that is not for the receive at the head of the line.
-    pub(super) fn whole(&mut self, from: PeerId, frame: Received<'_>) -> Result<(), Offence> {
+    pub(super) fn whole(&mut self, from: PeerId, frame: Received<'_>) -> Result<(), Violation> {
         let (label, bytes) = wire::open_whole(frame).ok_or(SHORT_FRAME)?;
         self.last_whole = frame.kind;
         let Some(index) = self.posted.take(Envelope::new(from.0, label)) else {
@@ -113,15 +113,15 @@ impl State {
         &mut self,
         from: PeerId,
         label: Label,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (len, cost) = (payload.len(), payload.len() + MESSAGE_COST);
         if self.closing {
             self.repay(from, cost);
         } else if len <= MAX_EAGER {
-            let mut bytes = self.holding.vector(len);
+            let mut bytes = self.store.vector(len);
             payload.append_to(&mut bytes);
-            self.hold(from, label, len, cost, Body::Bytes(bytes))
+            self.store_unexpected(from, label, len, cost, Body::Bytes(bytes))
                 .ok_or(NO_CREDIT)?;
         } else {
             return Err(TOO_EAGER);
@@ -133,8 +133,8 @@ impl State {
         &mut self,
         from: PeerId,
         mut label: Label,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (opening, first) = payload.read::<wire::Opening>().ok_or(SHORT_FRAME)?;
         label.data = opening.data.get();
         let len = opening.len.get() as usize;
@@ -144,7 +144,7 @@ impl State {
         self.expect_no_inflow(from)?;
         let cost = len + MESSAGE_COST;
         let destination = if let Some(index) = self.posted.take(Envelope::new(from.0, label)) {
-            let arrival = self.holding.next_arrival();
+            let arrival = self.store.next_arrival();
             self.repay(from, cost);
             self.bind(index, from, label, len, arrival);
             Destination::Message(self.ops.id(index))
@@ -152,29 +152,32 @@ impl State {
             self.repay(from, cost);
             Destination::Nowhere
         } else {
-            let body = Body::Bytes(self.holding.vector(len));
-            Destination::Held(self.hold(from, label, len, cost, body).ok_or(NO_CREDIT)?)
+            let body = Body::Bytes(self.store.vector(len));
+            Destination::Unexpected(
+                self.store_unexpected(from, label, len, cost, body)
+                    .ok_or(NO_CREDIT)?,
+            )
         };
         let mut inflow = Inflow::new(destination, 0, len);
         inflow.confirm = NonZero::new(opening.confirm.get());
         self.begin_inflow(from, inflow, first)
     }
 
-    pub(super) fn announced(
+    pub(super) fn got_rts(
         &mut self,
         from: PeerId,
         mut label: Label,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
-        let (announcement, rest) = payload.read::<wire::Announcement>().ok_or(SHORT_FRAME)?;
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
+        let (rts, rest) = payload.read::<wire::Rts>().ok_or(SHORT_FRAME)?;
         let remote = rest.read::<wire::Reachable>().map(|(at, _)| at.into());
-        let (len, theirs) = (announcement.len.get() as usize, announcement.op.get());
-        label.data = announcement.data.get();
+        let (len, theirs) = (rts.len.get() as usize, rts.op.get());
+        label.data = rts.data.get();
         if len > isize::MAX as usize {
             return Err("a message longer than any buffer");
         }
         if let Some(index) = self.posted.take(Envelope::new(from.0, label)) {
-            let arrival = self.holding.next_arrival();
+            let arrival = self.store.next_arrival();
             self.repay(from, MESSAGE_COST);
             self.bind(index, from, label, len, arrival);
             self.fetch(index, theirs, remote);
@@ -182,16 +185,16 @@ impl State {
             self.repay(from, MESSAGE_COST);
             self.say(from, wire::DECLINED, theirs);
         } else {
-            let body = Body::Announced { theirs, remote };
-            self.hold(from, label, len, MESSAGE_COST, body)
+            let body = Body::Rendezvous { theirs, remote };
+            self.store_unexpected(from, label, len, MESSAGE_COST, body)
                 .ok_or(NO_CREDIT)?;
         }
         Ok(())
     }
 
     pub(super) fn say(&mut self, to: PeerId, kind: u8, word: u64) {
-        if let Some(conversation) = self.peers.conversation(to) {
-            conversation.say(kind, word);
+        if let Some(connection) = self.peers.connection(to) {
+            connection.say(kind, word);
             self.attend(to);
         }
     }
@@ -203,51 +206,66 @@ impl State {
         (op.stage, op.transfer.arrival, op.transfer.steps) = (Stage::Filling, arrival, 1);
     }
 
-    fn fetch(&mut self, index: u32, theirs: u64, remote: Option<Remote>) {
+    fn fetch(&mut self, index: u32, theirs: u64, remote: Option<RemoteKey>) {
         let id = self.ops.id(index);
         let op = &mut self.ops[index];
         (op.stage, op.transfer.theirs, op.transfer.remote) = (Stage::Fetching, theirs, remote);
         op.transfer.missing = op.wanted();
         let from = op.peer.id();
-        if let Some(conversation) = self.peers.conversation(from) {
-            conversation.matched.push_back(id);
+        if let Some(connection) = self.peers.connection(from) {
+            connection.matched.push_back(id);
             self.attend(from);
         }
     }
 
-    /// Gives a held message to a receive that is not in the queue.
+    /// Gives an unexpected message to a receive that is not in the queue.
     #[inline]
-    pub(super) fn hand_over(&mut self, held: u32, index: u32) {
-        let held = self.unhold(held);
-        match held.body {
+    pub(super) fn hand_over(&mut self, unexpected: u32, index: u32) {
+        let unexpected = self.unhold(unexpected);
+        match unexpected.body {
             Body::Bytes(bytes) => {
                 let op = &mut self.ops[index];
                 op.memory.write(0, bytes.as_slice().into());
-                if bytes.len() == held.len {
-                    (op.peer, op.label, op.len) =
-                        (self.peers.handle(held.from), held.label, held.len);
+                if bytes.len() == unexpected.len {
+                    (op.peer, op.label, op.len) = (
+                        self.peers.handle(unexpected.from),
+                        unexpected.label,
+                        unexpected.len,
+                    );
                     self.received(index);
                 } else {
-                    self.bind(index, held.from, held.label, held.len, held.arrival);
-                    self.redirect_inflow(held.from, Destination::Message(self.ops.id(index)));
+                    self.bind(
+                        index,
+                        unexpected.from,
+                        unexpected.label,
+                        unexpected.len,
+                        unexpected.arrival,
+                    );
+                    self.redirect_inflow(unexpected.from, Destination::Message(self.ops.id(index)));
                 }
-                self.holding.recycle(bytes);
+                self.store.recycle(bytes);
             }
-            Body::Announced { theirs, remote } => {
-                self.bind(index, held.from, held.label, held.len, held.arrival);
+            Body::Rendezvous { theirs, remote } => {
+                self.bind(
+                    index,
+                    unexpected.from,
+                    unexpected.label,
+                    unexpected.len,
+                    unexpected.arrival,
+                );
                 self.fetch(index, theirs, remote);
             }
             Body::Lost(why) => self.fail(index, why),
         }
     }
 
-    /// The sender has given up on an announced message, or asks to.
+    /// The sender has given up on a rendezvous message, or asks to.
     #[cold]
     pub(super) fn called_off(&mut self, from: PeerId, op: u64, kind: u8) {
         let recall = kind == wire::RECALL;
-        let named = self.held_from(from, |held| {
-            matches!(held.body, Body::Announced { theirs, .. } if theirs == op)
-                && !(recall && held.claimed)
+        let named = self.unexpected_from(from, |unexpected| {
+            matches!(unexpected.body, Body::Rendezvous { theirs, .. } if theirs == op)
+                && !(recall && unexpected.claimed)
         });
         if let Some(&index) = named.first() {
             self.lose(index, Error::Withdrawn);

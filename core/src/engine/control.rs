@@ -5,42 +5,33 @@
 use tautline_transport::{PeerId, Transport};
 use zerocopy::little_endian::U64;
 
-use super::conversation::Control;
+use super::connection::Control;
 use super::wire::{self, Head};
 use super::{Engine, Pass};
 
 impl<T: Transport> Engine<T> {
     pub(super) fn send_control(&mut self, to: PeerId, pass: &mut Pass) {
-        while let Some(conversation) = self
-            .state
-            .peers
-            .conversation(to)
-            .filter(|_| !pass.link_full)
-        {
+        while let Some(connection) = self.state.peers.connection(to).filter(|_| !pass.link_full) {
             // These two wait for an empty queue, so that a peer cannot make them pile up.
-            if conversation.control.is_empty() {
-                if conversation.owed >= conversation.instalment {
-                    let owed = std::mem::take(&mut conversation.owed);
-                    conversation.say(wire::CREDIT, owed as u64);
+            if connection.control.is_empty() {
+                if connection.owed >= connection.credit_threshold {
+                    let owed = std::mem::take(&mut connection.owed);
+                    connection.say(wire::CREDIT, owed as u64);
                 }
-                if std::mem::take(&mut conversation.pong_due) {
-                    conversation.say(wire::PONG, 0);
+                if std::mem::take(&mut connection.pong_due) {
+                    connection.say(wire::PONG, 0);
                 }
             }
-            let Some(&control) = conversation.control.front() else {
+            let Some(&control) = connection.control.front() else {
                 return;
             };
             // Afterwards the link could not tell this frame from a message.
-            self.has_settled_messages(to);
+            self.has_flushed_messages(to);
             let (kind, word, head) = match control {
                 Control::Bare { kind, word } => (kind, word, Head::EMPTY),
-                Control::Grant {
-                    theirs,
-                    grant,
-                    into,
-                } => {
+                Control::Cts { theirs, cts, into } => {
                     let into = into.map(wire::Reachable::from);
-                    (wire::GRANT, theirs, Head::of(&grant).and(into.as_ref()))
+                    (wire::CTS, theirs, Head::of(&cts).and(into.as_ref()))
                 }
                 Control::Written { theirs, len } => {
                     (wire::WRITTEN, theirs, Head::of(&U64::new(len as u64)))
@@ -64,9 +55,9 @@ impl<T: Transport> Engine<T> {
                 }
             };
             if self.emit(to, head.frame(kind, word), pass)
-                && let Some(conversation) = self.state.peers.conversation(to)
+                && let Some(connection) = self.state.peers.connection(to)
             {
-                conversation.control.pop_front();
+                connection.control.pop_front();
             }
         }
     }

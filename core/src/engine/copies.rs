@@ -1,18 +1,18 @@
-//! Moving the bytes of an announced message, and the one-sided copies that do it without frames.
+//! Moving the bytes of a rendezvous message, and the one-sided copies that do it without frames.
 
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
 
-use tautline_hw::shared::Payload;
-use tautline_transport::{Access, OneSided, PeerId, Plan, Remote, Started, Transport};
+use tautline_hw::shared::SourceBuf;
+use tautline_transport::{Access, OneSided, PeerId, Plan, RemoteKey, Started, Transport};
 use zerocopy::little_endian::U64;
 
-use super::conversation::Control;
+use super::connection::Control;
 use super::memory::{View, start_one_sided};
 use super::ops::{OpId, Stage, Task};
 use super::outflow::{Outflow, Source};
-use super::wire::{Offence, SHORT_FRAME};
+use super::wire::{SHORT_FRAME, Violation};
 use super::{Engine, OWN, Pass, State, wire};
 
 /// Bytes copied for one peer before the others, and incoming frames, get a turn.
@@ -22,50 +22,48 @@ const MIN_COST: usize = 256;
 
 impl State {
     /// Asks the sender for part of a message: written to `into` if it can, and streamed if not.
-    fn ask_for(&mut self, id: OpId, range: Range<usize>, into: Option<Remote>) {
+    fn ask_for(&mut self, id: OpId, range: Range<usize>, into: Option<RemoteKey>) {
         let op = &self.ops[id.index];
-        let grant = wire::Grant {
+        let cts = wire::Cts {
             op: u64::from(id).into(),
             offset: (range.start as u64).into(),
             len: (range.len() as u64).into(),
             hint: op.transfer.hint,
         };
-        if let Some(conversation) = self.peers.conversation(op.peer.id()) {
+        if let Some(connection) = self.peers.connection(op.peer.id()) {
             let theirs = op.transfer.theirs;
-            conversation.control.push_back(Control::Grant {
-                theirs,
-                grant,
-                into,
-            });
+            connection
+                .control
+                .push_back(Control::Cts { theirs, cts, into });
         }
     }
 
-    pub(super) fn granted(
+    pub(super) fn got_cts(
         &mut self,
         from: PeerId,
         id: OpId,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
-        let (grant, rest) = payload.read::<wire::Grant>().ok_or(SHORT_FRAME)?;
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
+        let (cts, rest) = payload.read::<wire::Cts>().ok_or(SHORT_FRAME)?;
         let into = rest.read::<wire::Reachable>().map(|(at, _)| at.into());
-        let op = self.ops.with_peer(id, from, &[Stage::Announced]);
-        let (Some(op), Some(conversation)) = (op, self.peers.conversation(from)) else {
+        let op = self.ops.with_peer(id, from, &[Stage::Rendezvous]);
+        let (Some(op), Some(connection)) = (op, self.peers.connection(from)) else {
             return Ok(());
         };
-        let start = grant.offset.get() as usize;
+        let start = cts.offset.get() as usize;
         let end = start
-            .checked_add(grant.len.get() as usize)
+            .checked_add(cts.len.get() as usize)
             .filter(|end| *end <= op.len);
         let range = start..end.ok_or("a request for bytes outside a message")?;
-        let theirs = grant.op.get();
+        let theirs = cts.op.get();
         op.transfer.steps += 1;
-        op.transfer.hint = grant.hint;
+        op.transfer.hint = cts.hint;
         if into.is_some() && op.transfer.copy.is_empty() && !range.is_empty() {
             (op.transfer.remote, op.transfer.copy, op.transfer.theirs) = (into, range, theirs);
-            conversation.copies.push_back(id);
+            connection.copies.push_back(id);
         } else {
             let source = Source::Op(id);
-            conversation.asked.push_back(Outflow {
+            connection.asked.push_back(Outflow {
                 source,
                 range,
                 theirs,
@@ -78,14 +76,14 @@ impl State {
         &mut self,
         from: PeerId,
         id: OpId,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (len, _) = payload.read::<U64>().ok_or(SHORT_FRAME)?;
         self.fetched(from, id, len.get() as usize);
         Ok(())
     }
 
-    /// Counts bytes of an announced message as arrived, and ends the receive with the last.
+    /// Counts bytes of a rendezvous message as arrived, and ends the receive with the last.
     pub(super) fn fetched(&mut self, from: PeerId, id: OpId, len: usize) {
         let Some(op) = self.ops.with_peer(id, from, &[Stage::Fetching]) else {
             return;
@@ -94,7 +92,7 @@ impl State {
         op.transfer.missing = op.transfer.missing.saturating_sub(len);
         if op.transfer.missing == 0 {
             let theirs = op.transfer.theirs;
-            self.say(from, wire::TAKEN, theirs);
+            self.say(from, wire::FIN, theirs);
             self.end(id.index);
         }
     }
@@ -127,13 +125,13 @@ impl State {
     fn copied(&mut self, id: OpId, len: usize) {
         let op = &mut self.ops[id.index];
         let peer = op.peer.id();
-        let Some(conversation) = self.peers.conversation(peer) else {
+        let Some(connection) = self.peers.connection(peer) else {
             return;
         };
         op.transfer.copy.start += len;
         match op.task {
             Task::Receive => self.fetched(peer, id, len),
-            Task::Send => conversation.control.push_back(Control::Written {
+            Task::Send => connection.control.push_back(Control::Written {
                 theirs: op.transfer.theirs,
                 len,
             }),
@@ -146,7 +144,7 @@ impl State {
     #[cold]
     fn fall_back(&mut self, id: OpId, outcome: Started) {
         let op = &mut self.ops[id.index];
-        let Some(conversation) = self.peers.conversation(op.peer.id()) else {
+        let Some(connection) = self.peers.connection(op.peer.id()) else {
             return;
         };
         let range = std::mem::take(&mut op.transfer.copy);
@@ -156,29 +154,29 @@ impl State {
         op.transfer.remote = None;
         match op.task {
             Task::Receive => self.ask_for(id, range, None),
-            Task::Send => conversation.asked.push_back(Outflow {
+            Task::Send => connection.asked.push_back(Outflow {
                 source,
                 range,
                 theirs,
             }),
             _ => {
                 if !unsupported {
-                    conversation.windows.remove(&theirs);
+                    connection.windows.remove(&theirs);
                 }
                 op.transfer.copy = 0..op.len;
                 (op.stage, op.transfer.emulated) = (Stage::Queued, true);
                 // An atomic must keep its place before those that have waited for it.
-                conversation.requests.push_front(id);
+                connection.requests.push_front(id);
             }
         }
     }
 }
 
 impl<T: Transport> Engine<T> {
-    /// Decides who copies what, for each receive that has matched an announcement.
+    /// Decides who copies what, for each receive that has matched an RTS.
     pub(super) fn plan_matched(&mut self, from: PeerId) {
-        while let Some(conversation) = self.state.peers.conversation(from) {
-            let Some(id) = conversation.matched.pop_front() else {
+        while let Some(connection) = self.state.peers.connection(from) {
+            let Some(id) = connection.matched.pop_front() else {
                 return;
             };
             let Some(op) = self.state.ops.with_peer(id, from, &[Stage::Fetching]) else {
@@ -194,17 +192,17 @@ impl<T: Transport> Engine<T> {
                 OWN => Plan::default(),
                 _ => self
                     .link
-                    .plan(from, op.transfer.remote, all.map(View::landing), len),
+                    .plan(from, op.transfer.remote, all.map(View::dest_buf), len),
             };
             let pushed = all.filter(|_| plan.push);
-            op.transfer.exposure =
-                pushed.and_then(|all| all.expose(&mut self.link, from, Access::Write));
-            let into = op.transfer.exposure.as_ref().map(|open| open.remote);
+            op.transfer.mr =
+                pushed.and_then(|all| all.register_mr(&mut self.link, from, Access::Write));
+            let into = op.transfer.mr.as_ref().map(|open| open.remote);
             let ours = op.transfer.remote.map_or(0, |_| plan.pull.min(len));
             op.transfer.hint = plan.hint;
             op.transfer.copy = 0..ours;
             if ours > 0 {
-                conversation.copies.push_back(id);
+                connection.copies.push_back(id);
             }
             if ours < len {
                 self.state.ask_for(id, ours..len, into);
@@ -214,28 +212,28 @@ impl<T: Transport> Engine<T> {
 
     pub(super) fn make_copies(&mut self, peer: PeerId, pass: &mut Pass) {
         let mut budget = BUDGET;
-        while let Some(conversation) = self.state.peers.conversation(peer).filter(|_| budget > 0) {
-            let Some(&id) = conversation.copies.front() else {
+        while let Some(connection) = self.state.peers.connection(peer).filter(|_| budget > 0) {
+            let Some(&id) = connection.copies.front() else {
                 return;
             };
             let op = self.state.ops.with_peer(
                 id,
                 peer,
-                &[Stage::Fetching, Stage::Announced, Stage::Direct],
+                &[Stage::Fetching, Stage::Rendezvous, Stage::Direct],
             );
             let Some(((remote, at), op)) = op.and_then(|op| Some((op.transfer.next_copy()?, op)))
             else {
-                conversation.copies.pop_front();
+                connection.copies.pop_front();
                 continue;
             };
             let (offset, room) = match &op.transfer.extents {
                 Some(extents) => extents.locate(at),
                 None => (op.transfer.offset + at as u64, op.transfer.copy.end - at),
             };
-            let piece = op.memory.at(at).take(room.min(conversation.sizes.copy));
+            let piece = op.memory.at(at).take(room.min(connection.sizes.copy));
             let operation = match op.task {
                 Task::Receive | Task::Get => OneSided::Get(piece),
-                Task::Send | Task::Put => OneSided::Put(piece.payload()),
+                Task::Send | Task::Put => OneSided::Put(piece.as_source()),
                 Task::Atomic(atomic, width) => OneSided::Atomic(atomic, width),
             };
             if op.stage != Stage::Direct {
@@ -258,14 +256,14 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    pub(super) fn conceal_finished(&mut self) -> bool {
-        let any = !self.state.concealing.is_empty();
-        while let Some(id) = self.state.concealing.pop() {
+    pub(super) fn deregister_finished(&mut self) -> bool {
+        let any = !self.state.deregistering.is_empty();
+        while let Some(id) = self.state.deregistering.pop() {
             if let Some(op) = self.state.ops.get(id)
-                && let Some(exposure) = op.transfer.exposure.take()
+                && let Some(mr) = op.transfer.mr.take()
             {
                 let is_idle = op.error.is_none() && op.transfer.missing == 0;
-                self.link.conceal(exposure, is_idle);
+                self.link.deregister_mr(mr, is_idle);
                 self.state.end(id.index);
             }
         }

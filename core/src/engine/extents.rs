@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::wire::Extent;
@@ -30,9 +30,9 @@ impl Extents {
     }
 
     /// A peer's extents, unless they are malformed.
-    pub fn read(start: u64, from: Payload<'_>) -> Option<Self> {
+    pub fn read(start: u64, from: SourceBuf<'_>) -> Option<Self> {
         let mut list = vec![Extent::new_zeroed(); from.len() / size_of::<Extent>()];
-        Landing::from(list.as_mut_bytes()).copy_from(from);
+        DestBuf::from(list.as_mut_bytes()).copy_from(from);
         let ends = std::iter::once(start).chain(list.iter().map(|extent| extent.end.get()));
         let is_sound = !list.is_empty() && ends.is_sorted_by(|a, b| a < b);
         is_sound.then(|| Self {

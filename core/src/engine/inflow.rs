@@ -4,12 +4,12 @@
 
 use std::num::NonZero;
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Access, PeerId};
 
-use super::held::Body;
 use super::ops::{OpId, Stage, Task};
-use super::wire::{Offence, SHORT_FRAME};
+use super::unexpected::Body;
+use super::wire::{SHORT_FRAME, Violation};
 use super::{State, wire};
 use crate::{Denial, Error};
 
@@ -20,8 +20,8 @@ pub(super) enum Destination {
     Message(OpId),
     /// Part of a receive that asked for it, or all of a get.
     Part(OpId),
-    Held(u32),
-    /// A put, with how it has gone so far. A list's offsets are positions in the conversation's.
+    Unexpected(u32),
+    /// A put, with how it has gone so far. A list's offsets are positions in the connection's.
     Window {
         key: u64,
         is_list: bool,
@@ -56,10 +56,10 @@ impl Inflow {
 
 impl State {
     fn inflow(&mut self, from: PeerId) -> Option<&mut Inflow> {
-        self.peers.conversation(from)?.inflow.as_mut()
+        self.peers.connection(from)?.inflow.as_mut()
     }
 
-    pub(super) fn expect_no_inflow(&mut self, from: PeerId) -> Result<(), Offence> {
+    pub(super) fn expect_no_inflow(&mut self, from: PeerId) -> Result<(), Violation> {
         self.inflow(from)
             .map_or(Ok(()), |_| Err("a stream inside another"))
     }
@@ -68,12 +68,12 @@ impl State {
         &mut self,
         from: PeerId,
         inflow: Inflow,
-        first: Payload<'_>,
-    ) -> Result<(), Offence> {
-        if let Some(conversation) = self.peers.conversation(from) {
-            conversation.inflow = Some(inflow);
+        first: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
+        if let Some(connection) = self.peers.connection(from) {
+            connection.inflow = Some(inflow);
         }
-        self.pour(from, first)
+        self.write_stream(from, first)
     }
 
     pub(super) fn redirect_inflow(&mut self, from: PeerId, destination: Destination) {
@@ -86,8 +86,8 @@ impl State {
         &mut self,
         from: PeerId,
         id: OpId,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (part, first) = payload.read::<wire::Part>().ok_or(SHORT_FRAME)?;
         self.expect_no_inflow(from)?;
         let (offset, len) = (part.offset.get() as usize, part.len.get() as usize);
@@ -95,13 +95,13 @@ impl State {
     }
 
     /// Where the next bytes go. `None` if they must be appended or dropped instead.
-    pub(super) fn inflow_landing(&mut self, from: PeerId) -> Option<Landing<'static>> {
-        let conversation = self
+    pub(super) fn inflow_dest_buf(&mut self, from: PeerId) -> Option<DestBuf<'static>> {
+        let connection = self
             .peers
-            .conversation(from)
-            .filter(|with| with.doom.is_none())?;
-        let inflow = conversation.inflow.as_mut()?;
-        let landing = match &mut inflow.destination {
+            .connection(from)
+            .filter(|with| with.failure.is_none())?;
+        let inflow = connection.inflow.as_mut()?;
+        let dest_buf = match &mut inflow.destination {
             Destination::Message(id) => self
                 .ops
                 .with_peer(*id, from, &[Stage::Filling])?
@@ -121,7 +121,7 @@ impl State {
                 ..
             } => {
                 let (offset, len) = match is_list {
-                    true => conversation.put_list.locate(inflow.offset),
+                    true => connection.put_list.locate(inflow.offset),
                     false => (inflow.offset as u64, inflow.left),
                 };
                 let open = self.windows.range(*key, offset, len as u64, Access::Write);
@@ -129,23 +129,27 @@ impl State {
             }
             _ => return None,
         };
-        Some(landing.take(inflow.left)).filter(|landing| !landing.is_empty())
+        Some(dest_buf.take(inflow.left)).filter(|dest_buf| !dest_buf.is_empty())
     }
 
     /// Takes the next bytes of the stream.
-    pub(super) fn pour(&mut self, from: PeerId, mut bytes: Payload<'_>) -> Result<(), Offence> {
+    pub(super) fn write_stream(
+        &mut self,
+        from: PeerId,
+        mut bytes: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let inflow = self
             .inflow(from)
             .filter(|inflow| bytes.len() <= inflow.left);
         let inflow = inflow.ok_or("stream bytes that belong to nothing")?;
-        if let Destination::Held(index) = inflow.destination
-            && let Body::Bytes(held) = &mut self.holding.messages[index as usize].body
+        if let Destination::Unexpected(index) = inflow.destination
+            && let Body::Bytes(unexpected) = &mut self.store.messages[index as usize].body
         {
-            bytes.append_to(held);
+            bytes.append_to(unexpected);
         }
         loop {
-            let landing = self.inflow_landing(from);
-            let len = landing.map_or(bytes.len(), |landing| landing.copy_from(bytes));
+            let dest_buf = self.inflow_dest_buf(from);
+            let len = dest_buf.map_or(bytes.len(), |dest_buf| dest_buf.copy_from(bytes));
             self.advance_inflow(from, len);
             bytes = bytes.skip(len);
             if bytes.is_empty() {
@@ -155,14 +159,14 @@ impl State {
     }
 
     pub(super) fn advance_inflow(&mut self, from: PeerId, len: usize) {
-        let Some(conversation) = self.peers.conversation(from) else {
+        let Some(connection) = self.peers.connection(from) else {
             return;
         };
-        let Some(inflow) = &mut conversation.inflow else {
+        let Some(inflow) = &mut connection.inflow else {
             return;
         };
         if len > 0 {
-            conversation.liveness.heard();
+            connection.liveness.heard();
         }
         inflow.offset = inflow.offset.saturating_add(len);
         inflow.left = inflow.left.saturating_sub(len);
@@ -175,14 +179,14 @@ impl State {
         {
             op.transfer.steps += u64::from(len > 0);
         }
-        let Some(inflow) = conversation.inflow.take_if(|inflow| inflow.left == 0) else {
+        let Some(inflow) = connection.inflow.take_if(|inflow| inflow.left == 0) else {
             return;
         };
         if let Some(theirs) = inflow.confirm {
             let dropped = matches!(inflow.destination, Destination::Nowhere);
             self.say(
                 from,
-                if dropped { wire::DECLINED } else { wire::TAKEN },
+                if dropped { wire::DECLINED } else { wire::FIN },
                 theirs.get(),
             );
         }
@@ -210,7 +214,7 @@ impl State {
     pub(super) fn cut(&mut self, from: PeerId) {
         let inflow = self
             .peers
-            .conversation(from)
+            .connection(from)
             .and_then(|with| with.inflow.take());
         match inflow.map(|inflow| inflow.destination) {
             Some(Destination::Message(id))
@@ -218,7 +222,7 @@ impl State {
             {
                 self.fail(id.index, Error::Withdrawn);
             }
-            Some(Destination::Held(index)) => self.lose(index, Error::Withdrawn),
+            Some(Destination::Unexpected(index)) => self.lose(index, Error::Withdrawn),
             Some(Destination::Window { theirs, .. }) => self.reply(from, theirs, Ok(0), None),
             _ => {}
         }

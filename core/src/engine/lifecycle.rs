@@ -1,4 +1,4 @@
-//! How a peer comes to be known, connected, watched and buried.
+//! How a peer comes to be known, connected, watched and torn down.
 
 #![forbid(unsafe_code)]
 
@@ -8,11 +8,11 @@ use std::time::Duration;
 use tautline_transport::connection::Pulse;
 use tautline_transport::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
 
-use super::conversation::{Conversation, Sizes};
-use super::held::Body;
+use super::connection::{Connection, Sizes};
 use super::loopback::Loopback;
 use super::ops::Stage;
 use super::peers::{MAX_PEERS, OWN, STALE, Standing};
+use super::unexpected::Body;
 use super::{Engine, State, wire};
 use crate::{Error, Event, Gone, Peer, Result};
 
@@ -38,7 +38,7 @@ impl State {
         Arc::new(Gone {
             peer: self.peers.handle(id),
             id: self.peers.at(id).address.identity().id,
-            provider: self.peers.conversation(id).map_or("", |with| with.provider),
+            provider: self.peers.connection(id).map_or("", |with| with.provider),
             loss,
         })
     }
@@ -58,7 +58,7 @@ impl<T: Transport> Engine<T> {
                 theirs += " on another host or in another network namespace";
             } else if own
                 .links()
-                .any(|(wire_id, _)| address.locator(wire_id).is_some())
+                .any(|(wire_id, _)| address.iface_address(wire_id).is_some())
             {
                 theirs += " under another user or on another device";
             }
@@ -75,8 +75,8 @@ impl<T: Transport> Engine<T> {
         Ok(peers.handle(id))
     }
 
-    /// The conversation with a peer, which this connects to if need be.
-    pub(super) fn converse(&mut self, peer: Peer) -> Result<&mut Conversation> {
+    /// The connection with a peer, which this connects to if need be.
+    pub(super) fn ensure_connected(&mut self, peer: Peer) -> Result<&mut Connection> {
         let id = peer.id();
         let entry = self.state.peers.entry(peer)?;
         if matches!(entry.standing, Standing::Known) {
@@ -93,24 +93,24 @@ impl<T: Transport> Engine<T> {
             }
         }
         self.learn_sizes(id);
-        self.bury_if_doomed(id);
+        self.tear_down_if_failed(id);
         match &mut self.state.peers.at(id).standing {
-            Standing::Connected(conversation) => Ok(conversation),
+            Standing::Connected(connection) => Ok(connection),
             Standing::Gone { why, .. } => Err(Error::PeerGone(Arc::clone(why))),
             Standing::Known => Err(STALE),
         }
     }
 
     pub fn connect(&mut self, peer: Peer) -> Result<()> {
-        self.converse(peer).map(drop)
+        self.ensure_connected(peer).map(drop)
     }
 
     #[inline]
     pub(super) fn learn_sizes(&mut self, id: PeerId) {
-        if let Some(conversation) = self.state.peers.conversation(id)
-            && conversation.provider.is_empty()
+        if let Some(connection) = self.state.peers.connection(id)
+            && connection.provider.is_empty()
         {
-            (conversation.sizes, conversation.provider) = if id == OWN {
+            (connection.sizes, connection.provider) = if id == OWN {
                 (Loopback::sizes(), OWN_ROUTE)
             } else {
                 let route = self.link.route(id);
@@ -121,13 +121,13 @@ impl<T: Transport> Engine<T> {
 
     /// Asks a peer for a sign of life.
     pub fn ping(&mut self, peer: Peer) -> Result<()> {
-        self.converse(peer)?.ponged = false;
+        self.ensure_connected(peer)?.ponged = false;
         self.state.say(peer.id(), wire::PING, 0);
         Ok(())
     }
 
     pub fn has_answered(&mut self, peer: Peer) -> Result<bool> {
-        Ok(self.converse(peer)?.ponged)
+        Ok(self.ensure_connected(peer)?.ponged)
     }
 
     /// Whether everything given to a peer is safe from this process's exit.
@@ -141,19 +141,19 @@ impl<T: Transport> Engine<T> {
                     && with.outflow.is_none()
                     && with.asked.is_empty();
                 Ok(idle
-                    && with.doom.is_none()
-                    && (peer.id() == OWN || self.link.is_settled(peer.id())))
+                    && with.failure.is_none()
+                    && (peer.id() == OWN || self.link.is_flushed(peer.id())))
             }
         }
     }
 
     /// Whether no message can be lost in the link. Once it is so, it stays so until the next send,
     /// whatever becomes of credit and answers to a peer that has left.
-    pub(super) fn has_settled_messages(&mut self, id: PeerId) -> bool {
-        let Some(with) = self.state.peers.conversation(id) else {
+    pub(super) fn has_flushed_messages(&mut self, id: PeerId) -> bool {
+        let Some(with) = self.state.peers.connection(id) else {
             return true;
         };
-        let settled = with.credit == with.settled_credit || id == OWN || self.link.is_settled(id);
+        let settled = with.credit == with.settled_credit || id == OWN || self.link.is_flushed(id);
         if settled && with.outflow.is_none() {
             with.settled_credit = with.credit;
         }
@@ -177,34 +177,34 @@ impl<T: Transport> Engine<T> {
         } else if self.state.peers.talking_to(peer).is_some() {
             self.state
                 .lost(peer.id(), Loss::new(LossKind::Disconnected, detail));
-            self.bury_if_doomed(peer.id());
+            self.tear_down_if_failed(peer.id());
         }
     }
 
     #[inline]
-    pub(super) fn bury_if_doomed(&mut self, id: PeerId) -> bool {
-        let doom = self
+    pub(super) fn tear_down_if_failed(&mut self, id: PeerId) -> bool {
+        let failure = self
             .state
             .peers
-            .conversation(id)
-            .and_then(|with| with.doom.clone());
-        doom.map(|loss| self.bury(id, loss)).is_some()
+            .connection(id)
+            .and_then(|with| with.failure.clone());
+        failure.map(|loss| self.tear_down(id, loss)).is_some()
     }
 
     /// Ends each operation with a peer exactly once, and keeps its messages that are whole.
     #[cold]
-    fn bury(&mut self, id: PeerId, loss: Loss) {
+    fn tear_down(&mut self, id: PeerId, loss: Loss) {
         self.learn_sizes(id);
         let why = self.state.gone(id, loss);
         match why.loss.kind {
             LossKind::Exited | LossKind::Disconnected => tracing::debug!("{why}"),
             _ => tracing::warn!("{why}"),
         }
-        let settled = self.has_settled_messages(id);
+        let settled = self.has_flushed_messages(id);
         self.link.disconnect(id);
         let (state, error) = (&mut self.state, Error::PeerGone(Arc::clone(&why)));
-        let doomed = state.ops.pending().filter(|(_, op)| op.peer.id() == id);
-        for op in doomed.map(|(op, _)| op.index).collect::<Vec<_>>() {
+        let failed = state.ops.pending().filter(|(_, op)| op.peer.id() == id);
+        for op in failed.map(|(op, _)| op.index).collect::<Vec<_>>() {
             state.ops[op].transfer.in_flight = 0;
             match state.ops[op].stage {
                 Stage::Ending => {
@@ -216,16 +216,16 @@ impl<T: Transport> Engine<T> {
             }
             state.fail(op, error.clone());
         }
-        let unfinished = state.held_from(
+        let unfinished = state.unexpected_from(
             id,
-            |held| !matches!(&held.body, Body::Bytes(bytes) if bytes.len() == held.len),
+            |unexpected| !matches!(&unexpected.body, Body::Bytes(bytes) if bytes.len() == unexpected.len),
         );
-        for held in unfinished {
-            state.lose(held, error.clone());
+        for unexpected in unfinished {
+            state.lose(unexpected, error.clone());
         }
-        self.conceal_finished();
+        self.deregister_finished();
         let state = &mut self.state;
-        state.holding.orphaned += state.peers.conversation(id).map_or(0, |with| with.held);
+        state.store.orphaned += state.peers.connection(id).map_or(0, |with| with.unexpected);
         state.peers.end(id, Arc::clone(&why), settled);
         if why.loss.kind != LossKind::Disconnected {
             state.deserted = state.peers.are_all_gone().then(|| error.clone());
@@ -241,13 +241,13 @@ impl<T: Transport> Engine<T> {
         let state = &mut self.state;
         let awaited = state.ops.pending().map(|(_, op)| op.peer).chain(also);
         for peer in awaited {
-            if let Some(conversation) = state.peers.talking_to(peer) {
-                conversation.awaited = true;
+            if let Some(connection) = state.peers.talking_to(peer) {
+                connection.awaited = true;
             }
         }
         for at in 1..state.peers.connected().len() {
             let id = state.peers.connected()[at];
-            let Some(with) = state.peers.conversation(id) else {
+            let Some(with) = state.peers.connection(id) else {
                 continue;
             };
             if !std::mem::take(&mut with.awaited) {

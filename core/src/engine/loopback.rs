@@ -4,7 +4,7 @@
 
 use tautline_transport::{Frame, Sink};
 
-use super::conversation::Sizes;
+use super::connection::Sizes;
 use super::wire::MAX_EAGER;
 use super::{OWN, State};
 

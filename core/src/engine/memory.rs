@@ -3,8 +3,8 @@
 //! This is the one place where a borrow is erased. Whoever makes a [`View`] keeps the memory valid
 //! until the operation has been collected or abandoned, or the window revoked.
 
-use tautline_hw::shared::{Landing, Payload};
-use tautline_transport::{Access, Exposure, OneSided, PeerId, Remote, Started, Transport};
+use tautline_hw::shared::{DestBuf, SourceBuf};
+use tautline_transport::{Access, Mr, OneSided, PeerId, RemoteKey, Started, Transport};
 
 use crate::Buffer;
 
@@ -13,13 +13,13 @@ const KEPT_PIECES: usize = 64;
 
 /// A run of bytes that outlives its use by the engine.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct View(Landing<'static>);
+pub(crate) struct View(DestBuf<'static>);
 
 // SAFETY: the promise made for a view does not depend on the thread that drives the endpoint.
 unsafe impl Send for View {}
 
 impl View {
-    pub const EMPTY: View = View(Landing::EMPTY);
+    pub const EMPTY: View = View(DestBuf::EMPTY);
 
     /// # Safety
     ///
@@ -28,22 +28,22 @@ impl View {
     #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         // SAFETY: passed on to the caller.
-        Self(unsafe { Landing::from_raw(start.cast_mut(), len) })
+        Self(unsafe { DestBuf::from_raw(start.cast_mut(), len) })
     }
 
     #[inline(always)]
-    pub(super) fn landing(self) -> Landing<'static> {
+    pub(super) fn dest_buf(self) -> DestBuf<'static> {
         self.0
     }
 
-    pub(super) fn expose(
+    pub(super) fn register_mr(
         self,
         link: &mut impl Transport,
         to: PeerId,
         access: Access,
-    ) -> Option<Exposure> {
-        // SAFETY: the engine conceals an exposure before it lets go of the view.
-        unsafe { link.expose(to, self.0, access) }
+    ) -> Option<Mr> {
+        // SAFETY: the engine deregisters a registration before it lets go of the view.
+        unsafe { link.register_mr(to, self.0, access) }
     }
 }
 
@@ -52,7 +52,7 @@ impl View {
 #[inline]
 pub(super) fn start_one_sided(
     link: &mut impl Transport,
-    (peer, remote, offset): (PeerId, Remote, u64),
+    (peer, remote, offset): (PeerId, RemoteKey, u64),
     operation: OneSided<'static>,
     token: u64,
 ) -> Started {
@@ -70,7 +70,7 @@ pub(crate) enum Lent<'a> {
 impl Lent<'_> {
     /// A copy for a call out of line. Passing the original would make the fast path store it too.
     #[inline(always)]
-    pub fn aside(self) -> Self {
+    pub fn behind_barrier(self) -> Self {
         match self {
             Lent::One(view) => Lent::One(std::hint::black_box(view)),
             other => other,
@@ -173,13 +173,13 @@ impl Memory {
 
     /// All the bytes if they are in one piece, and else none.
     #[inline(always)]
-    pub fn unbroken(&self) -> Landing<'static> {
+    pub fn unbroken(&self) -> DestBuf<'static> {
         self.whole.0
     }
 
     /// From `offset` to the end of its piece. It is empty past the end.
     #[inline]
-    pub fn at(&self, offset: usize) -> Landing<'static> {
+    pub fn at(&self, offset: usize) -> DestBuf<'static> {
         if let Some(whole) = self.whole() {
             return whole.0.skip(offset);
         }
@@ -194,14 +194,14 @@ impl Memory {
         self.recent
             .set(near.unwrap_or_else(|| self.pieces.partition_point(|(_, end)| *end <= offset)));
         let piece = self.pieces.get(self.recent.get());
-        piece.map_or(Landing::EMPTY, |(View(piece), end)| {
+        piece.map_or(DestBuf::EMPTY, |(View(piece), end)| {
             piece.skip(piece.len() - (end - offset))
         })
     }
 
     /// Copies as much of `bytes` as fits to `offset`.
     #[inline(always)]
-    pub fn write(&self, offset: usize, bytes: Payload<'_>) {
+    pub fn write(&self, offset: usize, bytes: SourceBuf<'_>) {
         match self.whole() {
             Some(whole) => drop(whole.0.skip(offset).copy_from(bytes)),
             None => self.scatter(offset, bytes),
@@ -209,7 +209,7 @@ impl Memory {
     }
 
     #[cold]
-    fn scatter(&self, mut offset: usize, mut bytes: Payload<'_>) {
+    fn scatter(&self, mut offset: usize, mut bytes: SourceBuf<'_>) {
         while let copied @ 1.. = self.at(offset).copy_from(bytes) {
             offset += copied;
             bytes = bytes.skip(copied);
@@ -221,7 +221,7 @@ impl Memory {
         let mut offset = 0;
         while offset < len.min(self.len) {
             let piece = self.at(offset).take(len - offset);
-            piece.payload().append_to(into);
+            piece.as_source().append_to(into);
             offset += piece.len();
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut, Range};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tautline_transport::{Atomic, Exposure, PeerId, Remote, Started, Width};
+use tautline_transport::{Atomic, Mr, PeerId, RemoteKey, Started, Width};
 
 use super::extents::Extents;
 use super::memory::{Lent, Memory};
@@ -56,7 +56,7 @@ pub(super) enum Stage {
     /// A send whose bytes are going out unasked.
     Streaming,
     /// A send that the peer must ask for.
-    Announced,
+    Rendezvous,
     /// A send that is out, and waits to hear that it was delivered.
     Sent,
     /// A request that awaits its reply.
@@ -65,7 +65,7 @@ pub(super) enum Stage {
     Direct,
     /// A receive whose bytes come unasked.
     Filling,
-    /// A receive that has matched an announcement.
+    /// A receive that has matched an RTS.
     Fetching,
     /// Over, but a device or a peer still has its memory.
     Ending,
@@ -74,7 +74,7 @@ pub(super) enum Stage {
 
 /// Who learns of an operation's end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Report {
+pub(crate) enum Reporting {
     Ticket = 0,
     Event,
     Nobody,
@@ -92,8 +92,8 @@ pub(super) struct Transfer {
     pub notifies: bool,
     pub replies_due: u32,
     pub arrival: u64,
-    pub remote: Option<Remote>,
-    pub exposure: Option<Exposure>,
+    pub remote: Option<RemoteKey>,
+    pub mr: Option<Mr>,
     /// What we have yet to copy one-sidedly or to request, and how much of it the link was given.
     pub copy: Range<usize>,
     pub started: usize,
@@ -112,7 +112,7 @@ pub(super) struct Transfer {
 
 impl Transfer {
     /// The memory and the position of the next copy to start, if there is one.
-    pub fn next_copy(&self) -> Option<(Remote, usize)> {
+    pub fn next_copy(&self) -> Option<(RemoteKey, usize)> {
         let at = self.copy.start + self.started;
         self.remote
             .zip((at < self.copy.end && self.refusal.is_none()).then_some(at))
@@ -125,7 +125,7 @@ impl Transfer {
 pub(crate) struct Op {
     generation: u32,
     pub(super) stage: Stage,
-    pub(super) report: Report,
+    pub(super) report: Reporting,
     /// The queue that a receive waits in.
     pub(super) class: Class,
     pub(super) peer: Peer,
@@ -133,7 +133,7 @@ pub(crate) struct Op {
     pub(super) len: usize,
     // These keep `len` from `label`, or one wide load would read both and wait for their two stores.
     next_free: u32,
-    /// Whether its conversation counts it as unflushed.
+    /// Whether its connection counts it as unflushed.
     pub(super) outgoing: bool,
     /// Its data holds an atomic's result.
     pub(super) label: Label,
@@ -205,7 +205,7 @@ impl Ops {
             Self::grow(&mut self.table, self.first_generation)
         };
         self.first_free = op.next_free;
-        (op.task, op.stage, op.peer, op.report) = (task, stage, peer, Report::Ticket);
+        (op.task, op.stage, op.peer, op.report) = (task, stage, peer, Reporting::Ticket);
         op.memory.set(lent, &mut op.buffer);
         let generation = op.generation;
         (OpId { index, generation }, op)
@@ -218,7 +218,7 @@ impl Ops {
             next_free,
             generation,
             stage: Stage::Free,
-            report: Report::Ticket,
+            report: Reporting::Ticket,
             outgoing: false,
             class: Class::UNTAGGED,
             peer: Peer::ANY,

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Access, Frame, PeerId, Transport};
 
 use super::ops::{OpId, Stage};
@@ -24,7 +24,7 @@ const MAX_GATHERED: usize = 64 << 10;
 pub(super) enum Source {
     Op(OpId),
     Window(u64),
-    /// The first of the conversation's `get_lists`, in this window.
+    /// The first of the connection's `get_lists`, in this window.
     List(u64),
 }
 
@@ -44,12 +44,12 @@ impl State {
         to: PeerId,
         source: Source,
         Range { start, end }: Range<usize>,
-    ) -> Result<Payload<'static>, Denial> {
+    ) -> Result<SourceBuf<'static>, Denial> {
         let rest = match source {
             Source::List(key) => {
                 let list = self
                     .peers
-                    .conversation(to)
+                    .connection(to)
                     .and_then(|with| with.get_lists.front());
                 let (offset, len) = list.ok_or(Denial::Key)?.locate(start);
                 self.windows.range(key, offset, len as u64, Access::Read)?
@@ -58,7 +58,7 @@ impl State {
                 let op = self.ops.with_peer(
                     id,
                     to,
-                    &[Stage::Streaming, Stage::Announced, Stage::Requested],
+                    &[Stage::Streaming, Stage::Rendezvous, Stage::Requested],
                 );
                 op.ok_or(Denial::Key)?.memory.at(start)
             }
@@ -67,7 +67,7 @@ impl State {
                     .range(key, start as u64, (end - start) as u64, Access::Read)?
             }
         };
-        Ok(rest.payload().take(end - start))
+        Ok(rest.as_source().take(end - start))
     }
 
     /// The next `limit` bytes of a stream at most, from where they lie or joined in `gathered`.
@@ -77,7 +77,7 @@ impl State {
         flow: &Outflow,
         limit: usize,
         gathered: &'a mut Vec<u8>,
-    ) -> Result<Payload<'a>, Denial> {
+    ) -> Result<SourceBuf<'a>, Denial> {
         let Range { start, end } = flow.range;
         let mut piece = self.next_piece(to, flow.source, start..end)?;
         if piece.len() >= MIN_PIECE.min(limit).min(end - start) {
@@ -96,7 +96,7 @@ impl State {
         match flow.source {
             Source::List(key) => {
                 self.peers
-                    .conversation(to)
+                    .connection(to)
                     .map(|with| with.get_lists.pop_front());
                 self.reply(to, flow.theirs, outcome, Some(key));
             }
@@ -112,18 +112,18 @@ impl State {
 impl<T: Transport> Engine<T> {
     pub(super) fn send_streams(&mut self, to: PeerId, pass: &mut Pass) {
         let mut budget = BUDGET;
-        while let Some(conversation) = self
+        while let Some(connection) = self
             .state
             .peers
-            .conversation(to)
+            .connection(to)
             .filter(|_| budget > 0 && !pass.link_full)
         {
-            let sizes = conversation.sizes;
-            let begun = conversation.outflow.is_some();
-            let Some(mut flow) = conversation
+            let sizes = connection.sizes;
+            let begun = connection.outflow.is_some();
+            let Some(mut flow) = connection
                 .outflow
                 .as_ref()
-                .or(conversation.asked.front())
+                .or(connection.asked.front())
                 .cloned()
             else {
                 return;
@@ -141,16 +141,16 @@ impl<T: Transport> Engine<T> {
                 (Err(_), true) => self.emit(to, Head::EMPTY.frame(wire::CUT, 0), pass),
                 (Err(_), false) => true,
             };
-            let piece = piece.map(Payload::len);
+            let piece = piece.map(SourceBuf::len);
             self.gathered = gathered;
-            let Some(conversation) = self.state.peers.conversation(to).filter(|_| went) else {
+            let Some(connection) = self.state.peers.connection(to).filter(|_| went) else {
                 return;
             };
             if begun {
                 flow.range.start += piece.unwrap_or(0);
             } else {
-                conversation.asked.pop_front();
-                conversation.own_turn = true;
+                connection.asked.pop_front();
+                connection.own_turn = true;
             }
             budget = budget.saturating_sub(piece.unwrap_or(0));
             if let Source::Op(id) = flow.source
@@ -159,10 +159,10 @@ impl<T: Transport> Engine<T> {
                 op.transfer.steps += 1;
             }
             if piece.is_ok() && !flow.range.is_empty() {
-                conversation.outflow = Some(flow);
+                connection.outflow = Some(flow);
                 continue;
             }
-            conversation.outflow = None;
+            connection.outflow = None;
             self.state.outflow_ended(to, &flow, piece.map(|_| 0));
             // Messages and requests that need the stream get their turn.
             self.send_outbox(to, pass);
@@ -174,7 +174,7 @@ impl<T: Transport> Engine<T> {
         &mut self,
         to: PeerId,
         flow: &Outflow,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         pass: &mut Pass,
     ) -> bool {
         let hint = match flow.source {
@@ -189,7 +189,7 @@ impl<T: Transport> Engine<T> {
         &mut self,
         to: PeerId,
         flow: &mut Outflow,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         pass: &mut Pass,
     ) -> bool {
         let offset = match flow.source {
@@ -216,10 +216,10 @@ impl<T: Transport> Engine<T> {
 
 /// The bytes that travel with a stream's head: all `len` of them or none, so that the pieces of
 /// a longer stream stay aligned.
-pub(super) fn lead(first: Payload<'_>, len: usize) -> Payload<'_> {
+pub(super) fn lead(first: SourceBuf<'_>, len: usize) -> SourceBuf<'_> {
     if first.len() == len {
         first
     } else {
-        Payload::EMPTY
+        SourceBuf::EMPTY
     }
 }

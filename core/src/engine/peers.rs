@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Address, PeerId};
 
-use super::conversation::Conversation;
+use super::connection::Connection;
 use crate::{Error, Gone, Peer, Result};
 
 /// The endpoint itself, whose frames never reach the link.
@@ -30,7 +30,7 @@ pub(super) const STALE: Error = Error::Invalid(
 pub(super) enum Standing {
     /// Its address is known, and nothing has been sent either way.
     Known,
-    Connected(Box<Conversation>),
+    Connected(Box<Connection>),
     /// `settled` is false if the link still held something for it.
     Gone {
         why: Arc<Gone>,
@@ -65,7 +65,7 @@ impl Peers {
         let own = Entry {
             generation: 0,
             messages: 0,
-            standing: Standing::Connected(Conversation::new(credit_limit)),
+            standing: Standing::Connected(Connection::new(credit_limit)),
             address,
             paths: addresses[1..].into(),
         };
@@ -103,7 +103,7 @@ impl Peers {
     }
 
     /// `None` if the bytes are no address of that peer's.
-    pub(super) fn add_path(&mut self, id: PeerId, bytes: Payload<'_>) -> Option<()> {
+    pub(super) fn add_path(&mut self, id: PeerId, bytes: SourceBuf<'_>) -> Option<()> {
         let (bytes, _) = bytes.read::<[u8; Address::SIZE]>()?;
         let entry = self.at(id);
         let path = Address::from_bytes(&bytes)
@@ -154,33 +154,33 @@ impl Peers {
     }
 
     #[inline(always)]
-    pub(super) fn conversation(&mut self, id: PeerId) -> Option<&mut Conversation> {
-        self.current(id).map(|(_, conversation)| conversation)
+    pub(super) fn connection(&mut self, id: PeerId) -> Option<&mut Connection> {
+        self.current(id).map(|(_, connection)| connection)
     }
 
     #[inline(always)]
-    pub(super) fn current(&mut self, id: PeerId) -> Option<(Peer, &mut Conversation)> {
+    pub(super) fn current(&mut self, id: PeerId) -> Option<(Peer, &mut Connection)> {
         match self.entries.get_mut(id.index())? {
             Entry {
                 generation,
-                standing: Standing::Connected(conversation),
+                standing: Standing::Connected(connection),
                 ..
             } => Some((
                 Peer {
                     number: id.0,
                     generation: *generation,
                 },
-                conversation,
+                connection,
             )),
             _ => None,
         }
     }
 
-    /// The conversation, if the handle is not stale.
+    /// The connection, if the handle is not stale.
     #[inline(always)]
-    pub(super) fn talking_to(&mut self, peer: Peer) -> Option<&mut Conversation> {
-        let (current, conversation) = self.current(peer.id())?;
-        (current.generation == peer.generation).then_some(conversation)
+    pub(super) fn talking_to(&mut self, peer: Peer) -> Option<&mut Connection> {
+        let (current, connection) = self.current(peer.id())?;
+        (current.generation == peer.generation).then_some(connection)
     }
 
     /// The entry for an address. One that is gone counts only while `keep_gone` says so.
@@ -238,11 +238,11 @@ impl Peers {
     }
 
     pub(super) fn begin(&mut self, id: PeerId, credit_limit: usize) {
-        let mut conversation = Conversation::new(credit_limit);
-        conversation
+        let mut connection = Connection::new(credit_limit);
+        connection
             .control
-            .extend((0..self.at(OWN).paths.len()).map(super::conversation::Control::Path));
-        self.at(id).standing = Standing::Connected(conversation);
+            .extend((0..self.at(OWN).paths.len()).map(super::connection::Control::Path));
+        self.at(id).standing = Standing::Connected(connection);
         self.connected.push(id);
     }
 

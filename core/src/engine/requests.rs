@@ -4,14 +4,14 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Access, Frame, PeerId, Transport};
 
-use super::conversation::KnownWindow;
+use super::connection::KnownWindow;
 use super::memory::Lent;
 use super::ops::{Op, OpId, Stage, Task};
 use super::outflow::{Source, lead};
-use super::wire::{self, Head, MAX_REQUESTS, Offence, SHORT_FRAME};
+use super::wire::{self, Head, MAX_REQUESTS, SHORT_FRAME, Violation};
 use super::{Engine, Pass, State};
 use crate::engine::OWN;
 use crate::{Error, Label, Piece, Target};
@@ -34,13 +34,13 @@ impl State {
         &mut self,
         from: PeerId,
         id: OpId,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (reply, rest) = payload.read::<wire::Reply>().ok_or(SHORT_FRAME)?;
-        let Some(conversation) = self.peers.conversation(from) else {
+        let Some(connection) = self.peers.connection(from) else {
             return Ok(());
         };
-        conversation.unanswered = conversation
+        connection.unanswered = connection
             .unanswered
             .checked_sub(1)
             .ok_or("a reply to no request")?;
@@ -51,7 +51,7 @@ impl State {
         else {
             return Ok(());
         };
-        let streaming = conversation.outflow.as_ref().map(|flow| flow.source);
+        let streaming = connection.outflow.as_ref().map(|flow| flow.source);
         op.transfer.replies_due -= 1;
         if op.transfer.replies_due == 0 && matches!(streaming, Some(Source::Op(ours)) if ours == id)
         {
@@ -60,11 +60,11 @@ impl State {
         if let Some((info, _)) = rest.read::<wire::WindowInfo>()
             && let Some(access) = Access::from_code(info.access)
         {
-            if conversation.windows.len() == MAX_KNOWN_WINDOWS {
-                conversation.windows.clear();
+            if connection.windows.len() == MAX_KNOWN_WINDOWS {
+                connection.windows.clear();
             }
             let (len, remote) = (info.len.get(), info.reachable.into());
-            conversation.windows.insert(
+            connection.windows.insert(
                 op.transfer.theirs,
                 KnownWindow {
                     remote,
@@ -135,10 +135,10 @@ impl<T: Transport> Engine<T> {
             _ => op.memory.len(),
         };
         op.transfer.copy = 0..op.len;
-        match selected.and_then(|()| self.converse(at.peer)) {
-            Ok(conversation) => {
-                conversation.requests.push_back(id);
-                conversation.unflushed += 1;
+        match selected.and_then(|()| self.ensure_connected(at.peer)) {
+            Ok(connection) => {
+                connection.requests.push_back(id);
+                connection.unflushed += 1;
                 self.state.ops[id.index].outgoing = true;
                 self.state.counters.one_sided += 1;
                 self.starting(id.index, |engine| {
@@ -147,7 +147,7 @@ impl<T: Transport> Engine<T> {
                     engine.make_copies(to, pass);
                     // One that the link performed, or that went in one frame, leaves nothing to serve.
                     let has_more =
-                        engine.state.peers.conversation(to).is_some_and(|with| {
+                        engine.state.peers.connection(to).is_some_and(|with| {
                             with.outflow.is_some() || !with.requests.is_empty()
                         });
                     match engine.state.ops[id.index].stage {
@@ -165,8 +165,8 @@ impl<T: Transport> Engine<T> {
     }
 
     pub(super) fn send_requests(&mut self, to: PeerId, pass: &mut Pass) {
-        while let Some(conversation) = self.state.peers.conversation(to) {
-            let Some(&id) = conversation.requests.front() else {
+        while let Some(connection) = self.state.peers.connection(to) {
+            let Some(&id) = connection.requests.front() else {
                 return;
             };
             let is_atomic = matches!(self.state.ops[id.index].task, Task::Atomic(..));
@@ -176,20 +176,20 @@ impl<T: Transport> Engine<T> {
                     .with_peer(earlier, to, &[Stage::Direct])
                     .is_some()
             };
-            if is_atomic && conversation.direct_atomic.is_some_and(is_direct) {
+            if is_atomic && connection.direct_atomic.is_some_and(is_direct) {
                 return;
             }
             let op = &mut self.state.ops[id.index];
             // A direct operation would overtake those that are on their way by frames.
-            let known = conversation.windows.get(&op.transfer.theirs);
-            let known = known.filter(|_| conversation.unanswered == 0 && !op.transfer.emulated);
+            let known = connection.windows.get(&op.transfer.theirs);
+            let known = known.filter(|_| connection.unanswered == 0 && !op.transfer.emulated);
             if let Some(window) = known.filter(|window| window.admits(op)) {
                 (op.stage, op.transfer.remote) = (Stage::Direct, Some(window.remote));
-                conversation.requests.pop_front();
-                conversation.copies.push_back(id);
-                conversation.direct_atomic = is_atomic.then_some(id).or(conversation.direct_atomic);
+                connection.requests.pop_front();
+                connection.copies.push_back(id);
+                connection.direct_atomic = is_atomic.then_some(id).or(connection.direct_atomic);
             } else if pass.link_full
-                || conversation.unanswered >= MAX_REQUESTS
+                || connection.unanswered >= MAX_REQUESTS
                 || !self.send_request(to, id, pass)
             {
                 return;
@@ -199,17 +199,15 @@ impl<T: Transport> Engine<T> {
 
     /// Sends the first request in line, or the next batch of its pieces. False if it must wait.
     fn send_request(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
-        let Some(conversation) = self.state.peers.conversation(to) else {
+        let Some(connection) = self.state.peers.connection(to) else {
             return false;
         };
         let op = &mut self.state.ops[id.index];
-        let (is_put, room) = (op.task == Task::Put, conversation.sizes.after_head);
-        let first = lead(op.memory.at(0).payload().take(room), op.len);
+        let (is_put, room) = (op.task == Task::Put, connection.sizes.after_head);
+        let first = lead(op.memory.at(0).as_source().take(room), op.len);
         let streams = is_put && (first.len() < op.len || op.transfer.extents.is_some());
         // A short put is a stream that ends at once, and streams do not nest.
-        if (streams && !conversation.may_start_stream())
-            || (is_put && conversation.outflow.is_some())
-        {
+        if (streams && !connection.may_start_stream()) || (is_put && connection.outflow.is_some()) {
             return false;
         }
         let (key, offset, mut range) = (
@@ -246,14 +244,14 @@ impl<T: Transport> Engine<T> {
             (Task::Atomic(atomic, width), _) => (
                 wire::ATOMIC,
                 Head::of(&wire::AtomicRequest::new(key, offset, atomic, width)),
-                Payload::EMPTY,
+                SourceBuf::EMPTY,
             ),
             _ if is_put => (
                 wire::PUT,
                 Head::of(&request),
-                if streams { Payload::EMPTY } else { first },
+                if streams { SourceBuf::EMPTY } else { first },
             ),
-            _ => (wire::GET, Head::of(&request), Payload::EMPTY),
+            _ => (wire::GET, Head::of(&request), SourceBuf::EMPTY),
         };
         let went = self.emit(
             to,
@@ -265,14 +263,14 @@ impl<T: Transport> Engine<T> {
         );
         let op = &mut self.state.ops[id.index];
         op.transfer.extents = extents;
-        let Some(conversation) = self.state.peers.conversation(to).filter(|_| went) else {
+        let Some(connection) = self.state.peers.connection(to).filter(|_| went) else {
             return false;
         };
         (op.stage, op.transfer.copy.start) = (Stage::Requested, range.end);
         op.transfer.replies_due += 1;
-        conversation.unanswered += 1;
+        connection.unanswered += 1;
         if op.transfer.copy.is_empty() {
-            conversation.requests.pop_front();
+            connection.requests.pop_front();
         }
         if streams {
             self.start_own_stream(to, id, range);

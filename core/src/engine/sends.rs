@@ -2,11 +2,11 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Access, Frame, Loss, PeerId, Transport};
 use zerocopy::little_endian::U64;
 
-use super::conversation::Shortage;
+use super::connection::Shortage;
 use super::memory::Lent;
 use super::ops::{OpId, Stage, Task};
 use super::outflow::{Outflow, Source, lead};
@@ -34,9 +34,9 @@ impl State {
     pub(super) fn queue_send(&mut self, id: OpId) {
         let op = &mut self.ops[id.index];
         (op.task, op.stage, op.len) = (Task::Send, Stage::Queued, op.memory.len());
-        if let Some(conversation) = self.peers.conversation(op.peer.id()) {
-            conversation.unflushed += usize::from(!std::mem::replace(&mut op.outgoing, true));
-            conversation.outbox.push_back(id);
+        if let Some(connection) = self.peers.connection(op.peer.id()) {
+            connection.unflushed += usize::from(!std::mem::replace(&mut op.outgoing, true));
+            connection.outbox.push_back(id);
         }
     }
 
@@ -44,13 +44,13 @@ impl State {
     pub(super) fn answered(&mut self, from: PeerId, id: OpId, kind: u8) {
         if self
             .ops
-            .with_peer(id, from, &[Stage::Announced, Stage::Sent])
+            .with_peer(id, from, &[Stage::Rendezvous, Stage::Sent])
             .is_none()
         {
             return;
         }
         match kind {
-            wire::TAKEN => self.end(id.index),
+            wire::FIN => self.end(id.index),
             wire::RETURNED => self.fail(id.index, Error::Cancelled),
             _ => {
                 let mut loss = Loss::exited();
@@ -65,7 +65,7 @@ impl State {
 impl<T: Transport> Engine<T> {
     /// Sends a message in one frame if nothing at all is in the way.
     #[inline(always)]
-    pub fn send_at_once(&mut self, to: Peer, label: Label, body: Payload<'_>) -> bool {
+    pub fn send_at_once(&mut self, to: Peer, label: Label, body: SourceBuf<'_>) -> bool {
         let is_next = self
             .state
             .peers
@@ -76,11 +76,11 @@ impl<T: Transport> Engine<T> {
 
     /// The one way out for a message that fits a frame. False if it does not, or lacks credit or room.
     #[inline(always)]
-    fn send_whole(&mut self, to: PeerId, label: Label, body: Payload<'_>, more: bool) -> bool {
+    fn send_whole(&mut self, to: PeerId, label: Label, body: SourceBuf<'_>, more: bool) -> bool {
         let (len, data) = (body.len(), label.data.to_le_bytes());
-        let conversation = self.state.peers.conversation(to);
-        let Some(conversation) =
-            conversation.filter(|with| with.sends_whole(label, len) && with.affords(len))
+        let connection = self.state.peers.connection(to);
+        let Some(connection) =
+            connection.filter(|with| with.sends_whole(label, len) && with.affords(len))
         else {
             return false;
         };
@@ -102,7 +102,7 @@ impl<T: Transport> Engine<T> {
             _ => self.link.try_send(to, frame, more).is_ok(),
         };
         if went {
-            conversation.credit -= len + MESSAGE_COST;
+            connection.credit -= len + MESSAGE_COST;
             self.state.count_sent(len);
             if to == super::OWN {
                 self.state.attend(to);
@@ -113,15 +113,15 @@ impl<T: Transport> Engine<T> {
 
     /// The longest message that goes in one frame to a peer, and the longest that goes unasked.
     pub fn message_limits(&mut self, to: Peer) -> Result<(usize, usize)> {
-        let sizes = self.converse(to)?.sizes;
+        let sizes = self.ensure_connected(to)?.sizes;
         Ok((sizes.whole, sizes.eager))
     }
 
     /// As [`Engine::send_at_once`], but it connects first, and says what is in the way.
     #[cold]
-    pub fn send_or_refuse(&mut self, to: Peer, label: Label, body: Payload<'_>) -> Result<()> {
-        let conversation = self.converse(to)?;
-        let (len, limit) = (body.len(), conversation.sizes.whole);
+    pub fn send_or_refuse(&mut self, to: Peer, label: Label, body: SourceBuf<'_>) -> Result<()> {
+        let connection = self.ensure_connected(to)?;
+        let (len, limit) = (body.len(), connection.sizes.whole);
         if len > limit {
             return Err(Error::TooLong { len, limit });
         }
@@ -138,8 +138,8 @@ impl<T: Transport> Engine<T> {
     }
 
     fn charge(&mut self, to: PeerId, len: usize, unasked: usize) {
-        if let Some(conversation) = self.state.peers.conversation(to) {
-            conversation.credit -= unasked + MESSAGE_COST;
+        if let Some(connection) = self.state.peers.connection(to) {
+            connection.credit -= unasked + MESSAGE_COST;
         }
         self.state.count_sent(len);
     }
@@ -149,7 +149,7 @@ impl<T: Transport> Engine<T> {
         let (id, op) = self.state.ops.begin(Task::Send, Stage::Done, to, lent);
         (op.label, op.len) = (label, op.memory.len());
         let whole = op.memory.whole();
-        if !whole.is_some_and(|whole| self.send_at_once(to, label, whole.landing().payload())) {
+        if !whole.is_some_and(|whole| self.send_at_once(to, label, whole.dest_buf().as_source())) {
             self.send_in_turn(id, to);
         }
         id
@@ -157,7 +157,7 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     fn send_in_turn(&mut self, id: OpId, to: Peer) {
-        if let Err(error) = self.converse(to) {
+        if let Err(error) = self.ensure_connected(to) {
             return self.state.fail(id.index, error);
         }
         self.state.queue_send(id);
@@ -165,34 +165,29 @@ impl<T: Transport> Engine<T> {
     }
 
     pub(super) fn send_outbox(&mut self, to: PeerId, pass: &mut Pass) {
-        while let Some(conversation) = self
-            .state
-            .peers
-            .conversation(to)
-            .filter(|_| !pass.link_full)
-        {
-            let Some(&id) = conversation.outbox.front() else {
+        while let Some(connection) = self.state.peers.connection(to).filter(|_| !pass.link_full) {
+            let Some(&id) = connection.outbox.front() else {
                 return;
             };
             let op = &self.state.ops[id.index];
-            let (len, sizes) = (op.len, conversation.sizes);
+            let (len, sizes) = (op.len, connection.sizes);
             let unasked = len <= sizes.eager && op.label.level != Level::Matched;
-            let went = if unasked && conversation.affords(len) {
-                match conversation.sends_whole(op.label, len) {
+            let went = if unasked && connection.affords(len) {
+                match connection.sends_whole(op.label, len) {
                     true => self.send_queued(to, id, pass),
                     false => {
-                        conversation.may_start_stream()
+                        connection.may_start_stream()
                             && self.open_stream(to, id, sizes.after_head, pass)
                     }
                 }
-            } else if conversation.credit < MESSAGE_COST || (unasked && len <= wire::SMALL) {
+            } else if connection.credit < MESSAGE_COST || (unasked && len <= wire::SMALL) {
                 // Announcing a small message would save no credit.
                 false
             } else {
-                (!unasked || self.is_peer_full(to, pass)) && self.announce(to, id, pass)
+                (!unasked || self.is_peer_full(to, pass)) && self.send_rts(to, id, pass)
             };
-            match self.state.peers.conversation(to) {
-                Some(conversation) if went => conversation.outbox.pop_front(),
+            match self.state.peers.connection(to) {
+                Some(connection) if went => connection.outbox.pop_front(),
                 _ => return,
             };
         }
@@ -200,19 +195,19 @@ impl<T: Transport> Engine<T> {
 
     #[cold]
     fn is_peer_full(&mut self, to: PeerId, pass: &mut Pass) -> bool {
-        let Some(conversation) = self.state.peers.conversation(to) else {
+        let Some(connection) = self.state.peers.connection(to) else {
             return false;
         };
-        let shortage = conversation.shortage;
+        let shortage = connection.shortage;
         match shortage {
             Shortage::Unchecked => {
-                conversation.shortage = Shortage::Checking;
-                conversation.say(wire::PING, 0);
+                connection.shortage = Shortage::Checking;
+                connection.say(wire::PING, 0);
                 self.send_control(to, pass);
             }
             // The answer does not hold for sends that the program has yet to make.
-            Shortage::Real if conversation.outbox.len() == 1 => {
-                conversation.shortage = Shortage::Unchecked;
+            Shortage::Real if connection.outbox.len() == 1 => {
+                connection.shortage = Shortage::Unchecked;
             }
             _ => {}
         }
@@ -224,12 +219,12 @@ impl<T: Transport> Engine<T> {
         let (label, len) = (op.label, op.len);
         let more = len < wire::SMALL;
         let went = if let Some(whole) = op.memory.whole() {
-            self.send_whole(to, label, whole.landing().payload(), more)
+            self.send_whole(to, label, whole.dest_buf().as_source(), more)
         } else {
-            let mut joined = self.state.holding.vector(len);
+            let mut joined = self.state.store.vector(len);
             op.memory.gather(len, &mut joined);
             let went = self.send_whole(to, label, joined.as_slice().into(), more);
-            self.state.holding.recycle(joined);
+            self.state.store.recycle(joined);
             went
         };
         if went {
@@ -253,7 +248,7 @@ impl<T: Transport> Engine<T> {
             data: label.data.into(),
             confirm: U64::new(confirm),
         });
-        let body = lead(op.memory.at(0).payload().take(after_head), len);
+        let body = lead(op.memory.at(0).as_source().take(after_head), len);
         let frame = head.frame(wire::kind(wire::OPENING, label), label.tag);
         if !self.emit(to, Frame { body, ..frame }, pass) {
             return false;
@@ -269,46 +264,46 @@ impl<T: Transport> Engine<T> {
     }
 
     pub(super) fn start_own_stream(&mut self, to: PeerId, id: OpId, range: std::ops::Range<usize>) {
-        if let Some(conversation) = self.state.peers.conversation(to) {
+        if let Some(connection) = self.state.peers.connection(to) {
             let (source, theirs) = (Source::Op(id), 0);
-            conversation.outflow = Some(Outflow {
+            connection.outflow = Some(Outflow {
                 source,
                 range,
                 theirs,
             });
-            conversation.own_turn = false;
+            connection.own_turn = false;
         }
     }
 
-    fn announce(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+    fn send_rts(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
         let op = &mut self.state.ops[id.index];
         let (label, len) = (op.label, op.len);
-        if op.transfer.exposure.is_none() && to != super::OWN && len > wire::SMALL {
-            op.transfer.exposure = op
+        if op.transfer.mr.is_none() && to != super::OWN && len > wire::SMALL {
+            op.transfer.mr = op
                 .memory
                 .whole()
-                .and_then(|all| all.expose(&mut self.link, to, Access::Read));
+                .and_then(|all| all.register_mr(&mut self.link, to, Access::Read));
         }
         let reachable = op
             .transfer
-            .exposure
+            .mr
             .as_ref()
             .map(|open| wire::Reachable::from(open.remote));
-        let announcement = wire::Announcement {
+        let rts = wire::Rts {
             len: (len as u64).into(),
             data: label.data.into(),
             op: u64::from(id).into(),
         };
-        let head = Head::of(&announcement).and(reachable.as_ref());
+        let head = Head::of(&rts).and(reachable.as_ref());
         let went = self.emit(
             to,
-            head.frame(wire::kind(wire::ANNOUNCE, label), label.tag),
+            head.frame(wire::kind(wire::RTS, label), label.tag),
             pass,
         );
         if went {
             self.charge(to, len, 0);
             self.state.counters.rendezvous += 1;
-            self.state.ops[id.index].stage = Stage::Announced;
+            self.state.ops[id.index].stage = Stage::Rendezvous;
         }
         went
     }

@@ -2,13 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 
 use super::State;
 use super::peers::{OWN, Standing};
 use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
-use crate::engine::wire::Offence;
+use crate::engine::wire::Violation;
 use crate::{Error, Event};
 
 /// New peers are refused while those that have gone hold this many times one peer's credit.
@@ -17,10 +17,10 @@ const MAX_ORPHANED_LIMITS: usize = 32;
 impl Sink for State {
     fn admit(&mut self, address: &Address) -> Option<PeerId> {
         let id = match self.peers.find(address, false) {
-            None if self.holding.orphaned / MAX_ORPHANED_LIMITS >= self.credit_limit => {
+            None if self.store.orphaned / MAX_ORPHANED_LIMITS >= self.credit_limit => {
                 tracing::warn!(
                     "a new peer was refused: peers that have gone left {} bytes of messages; receive or discard them",
-                    self.holding.orphaned
+                    self.store.orphaned
                 );
                 None
             }
@@ -43,7 +43,7 @@ impl Sink for State {
     }
 
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
         if self.frames(
             from,
             std::iter::once(Received {
@@ -59,15 +59,15 @@ impl Sink for State {
     }
 
     #[inline(always)]
-    fn is_sated(&self) -> bool {
-        self.sated
+    fn stops_polling(&self) -> bool {
+        self.stops_polling
     }
 
-    fn landing(&mut self, from: PeerId) -> Option<Landing<'_>> {
-        self.inflow_landing(from)
+    fn dest_buf(&mut self, from: PeerId) -> Option<DestBuf<'_>> {
+        self.inflow_dest_buf(from)
     }
 
-    fn landed(&mut self, from: PeerId, len: usize) {
+    fn wrote(&mut self, from: PeerId, len: usize) {
         self.advance_inflow(from, len);
     }
 
@@ -76,24 +76,24 @@ impl Sink for State {
     }
 
     fn lost(&mut self, peer: PeerId, loss: Loss) {
-        if let Some(conversation) = self.peers.conversation(peer) {
-            conversation.doom.get_or_insert(loss);
+        if let Some(connection) = self.peers.connection(peer) {
+            connection.failure.get_or_insert(loss);
             self.attend(peer);
         }
     }
 
-    fn starved(&mut self, why: String) {
-        self.starved = Some(Error::System(why.into()));
+    fn out_of_resources(&mut self, why: String) {
+        self.out_of_resources = Some(Error::System(why.into()));
     }
 }
 
 impl State {
     /// Takes any frame but a whole message for the receive that is next in line.
     #[inline(never)]
-    fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
-        self.sated = false;
-        match self.peers.conversation(from) {
-            Some(conversation) if conversation.doom.is_none() => conversation.liveness.heard(),
+    fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
+        self.stops_polling = false;
+        match self.peers.connection(from) {
+            Some(connection) if connection.failure.is_none() => connection.liveness.heard(),
             _ => return,
         }
         let outcome = match kind {
@@ -105,13 +105,13 @@ impl State {
                     payload,
                 },
             ),
-            Frame::STREAM => self.pour(from, payload),
+            Frame::STREAM => self.write_stream(from, payload),
             _ => self
                 .dispatch(from, kind, word, payload)
                 .and_then(|()| self.check_backlog(from)),
         };
-        if let Err(offence) = outcome {
-            self.lost(from, Loss::misbehaved(offence));
+        if let Err(violation) = outcome {
+            self.lost(from, Loss::misbehaved(violation));
         }
     }
 
@@ -120,21 +120,21 @@ impl State {
         from: PeerId,
         kind: u8,
         word: u64,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         match kind {
             _ if kind & wire::FORM == wire::OPENING => {
                 self.opened(from, wire::label(kind, word), payload)?
             }
-            _ if kind & wire::FORM == wire::ANNOUNCE => {
-                self.announced(from, wire::label(kind, word), payload)?
+            _ if kind & wire::FORM == wire::RTS => {
+                self.got_rts(from, wire::label(kind, word), payload)?
             }
             wire::CREDIT => self.credited(from, word),
-            wire::GRANT => self.granted(from, word.into(), payload)?,
+            wire::CTS => self.got_cts(from, word.into(), payload)?,
             wire::PART => self.part_begun(from, word.into(), payload)?,
             wire::WRITTEN => self.written(from, word.into(), payload)?,
             wire::CUT => self.cut(from),
-            wire::TAKEN | wire::RETURNED | wire::DECLINED => self.answered(from, word.into(), kind),
+            wire::FIN | wire::RETURNED | wire::DECLINED => self.answered(from, word.into(), kind),
             wire::WITHDRAW | wire::RECALL => self.called_off(from, word, kind),
             wire::PUT => self.serve_put(from, word, payload)?,
             wire::GET => self.serve_get(from, word, payload)?,
@@ -152,26 +152,26 @@ impl State {
     }
 
     fn credited(&mut self, from: PeerId, credit: u64) {
-        if let Some(conversation) = self.peers.conversation(from) {
-            conversation.credited(credit as usize);
+        if let Some(connection) = self.peers.connection(from) {
+            connection.credited(credit as usize);
         }
     }
 
     fn pinged(&mut self, from: PeerId, kind: u8) {
-        if let Some(conversation) = self.peers.conversation(from) {
+        if let Some(connection) = self.peers.connection(from) {
             match kind {
-                wire::PING => conversation.pong_due = true,
-                _ => conversation.heard_pong(),
+                wire::PING => connection.pong_due = true,
+                _ => connection.heard_pong(),
             }
         }
     }
 
     /// A correct peer can make us queue only so many answers: a few for each operation of ours,
     /// one for each message that it has credit for, and one for each request.
-    fn check_backlog(&mut self, from: PeerId) -> Result<(), Offence> {
+    fn check_backlog(&mut self, from: PeerId) -> Result<(), Violation> {
         let bound = 4 * self.ops.capacity() + self.credit_limit / MESSAGE_COST + MAX_REQUESTS;
         self.attend(from);
-        match self.peers.conversation(from) {
+        match self.peers.connection(from) {
             Some(with)
                 if with.control.len() + with.asked.len() > bound
                     || with.get_lists.len() > MAX_REQUESTS =>

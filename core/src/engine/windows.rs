@@ -5,15 +5,15 @@
 use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
-use tautline_hw::shared::{Landing, Payload};
-use tautline_transport::{Access, Exposure, PeerId, Transport};
+use tautline_hw::shared::{DestBuf, SourceBuf};
+use tautline_transport::{Access, Mr, PeerId, Transport};
 
-use super::conversation::Control;
+use super::connection::Control;
 use super::extents::Extents;
 use super::inflow::{Destination, Inflow};
 use super::memory::View;
 use super::outflow::{Outflow, Source};
-use super::wire::{Offence, SHORT_FRAME};
+use super::wire::{SHORT_FRAME, Violation};
 use super::{Engine, OWN, State, wire};
 use crate::{Denial, SharedBuffer};
 
@@ -24,7 +24,7 @@ struct Window {
     /// Keeps library memory alive.
     _owner: Option<SharedBuffer>,
     /// One for each link that has opened it, for all of that link's peers.
-    exposures: Vec<Exposure>,
+    mrs: Vec<Mr>,
 }
 
 #[derive(Debug, Default)]
@@ -37,12 +37,12 @@ impl Windows {
         offset: u64,
         len: u64,
         needed: Access,
-    ) -> Result<Landing<'static>, Denial> {
+    ) -> Result<DestBuf<'static>, Denial> {
         let window = self.0.get(&key).ok_or(Denial::Key)?;
         if !window.access.allows(needed) {
             return Err(Denial::Access);
         }
-        let all = window.memory.landing();
+        let all = window.memory.dest_buf();
         let window = all.len() as u64;
         all.range(offset as usize, len as usize)
             .ok_or(Denial::Range { window })
@@ -57,9 +57,9 @@ impl State {
         outcome: Result<u64, Denial>,
         key: Option<u64>,
     ) {
-        if let Some(conversation) = self.peers.conversation(to) {
+        if let Some(connection) = self.peers.connection(to) {
             let key = key.filter(|_| outcome.is_ok());
-            conversation.control.push_back(Control::Reply {
+            connection.control.push_back(Control::Reply {
                 theirs,
                 outcome,
                 key,
@@ -72,8 +72,8 @@ impl State {
         &mut self,
         from: PeerId,
         theirs: u64,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (request, first) = payload.read::<wire::Request>().ok_or(SHORT_FRAME)?;
         let (key, offset, len) = (request.key.get(), request.offset.get(), request.len.get());
         self.expect_no_inflow(from)?;
@@ -95,21 +95,21 @@ impl State {
         &mut self,
         from: PeerId,
         theirs: u64,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (request, _) = payload.read::<wire::Request>().ok_or(SHORT_FRAME)?;
         let (key, offset) = (request.key.get(), request.offset.get());
         match (
             self.windows
                 .range(key, offset, request.len.get(), Access::Read),
-            self.peers.conversation(from),
+            self.peers.connection(from),
         ) {
-            (Ok(bytes), Some(conversation)) => {
+            (Ok(bytes), Some(connection)) => {
                 let (source, range) = (
                     Source::Window(key),
                     offset as usize..offset as usize + bytes.len(),
                 );
-                conversation.asked.push_back(Outflow {
+                connection.asked.push_back(Outflow {
                     source,
                     range,
                     theirs,
@@ -126,8 +126,8 @@ impl State {
         from: PeerId,
         kind: u8,
         theirs: u64,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (request, rest) = payload.read::<wire::ListRequest>().ok_or(SHORT_FRAME)?;
         let (key, position) = (request.key.get(), request.position.get());
         let list = Extents::read(
@@ -141,9 +141,9 @@ impl State {
         if is_put {
             self.expect_no_inflow(from)?;
         }
-        match (self.peers.conversation(from), denial) {
-            (Some(conversation), _) if is_put => {
-                conversation.put_list = list;
+        match (self.peers.connection(from), denial) {
+            (Some(connection), _) if is_put => {
+                connection.put_list = list;
                 let destination = Destination::Window {
                     key,
                     is_list: true,
@@ -153,12 +153,12 @@ impl State {
                 self.begin_inflow(
                     from,
                     Inflow::new(destination, range.start, range.len()),
-                    Payload::EMPTY,
+                    SourceBuf::EMPTY,
                 )?;
             }
-            (Some(conversation), None) => {
-                conversation.get_lists.push_back(list);
-                conversation.asked.push_back(Outflow {
+            (Some(connection), None) => {
+                connection.get_lists.push_back(list);
+                connection.asked.push_back(Outflow {
                     source: Source::List(key),
                     range,
                     theirs,
@@ -173,8 +173,8 @@ impl State {
         &mut self,
         from: PeerId,
         theirs: u64,
-        payload: Payload<'_>,
-    ) -> Result<(), Offence> {
+        payload: SourceBuf<'_>,
+    ) -> Result<(), Violation> {
         let (request, _) = payload.read::<wire::AtomicRequest>().ok_or(SHORT_FRAME)?;
         let (atomic, width) = request.operation().ok_or("an unknown atomic operation")?;
         let key = request.key.get();
@@ -203,7 +203,7 @@ impl<T: Transport> Engine<T> {
             memory,
             access,
             _owner: owner,
-            exposures: Vec::new(),
+            mrs: Vec::new(),
         });
         true
     }
@@ -213,8 +213,8 @@ impl<T: Transport> Engine<T> {
         let Some(mut window) = self.state.windows.0.remove(&key) else {
             return false;
         };
-        for exposure in window.exposures.drain(..) {
-            self.link.conceal(exposure, false);
+        for mr in window.mrs.drain(..) {
+            self.link.deregister_mr(mr, false);
         }
         true
     }
@@ -222,19 +222,17 @@ impl<T: Transport> Engine<T> {
     /// How a peer that has shown the key can reach the window directly, if the link allows it.
     pub(super) fn describe_window(&mut self, to: PeerId, key: u64) -> Option<wire::WindowInfo> {
         let window = self.state.windows.0.get_mut(&key).filter(|_| to != OWN)?;
-        let remote = match window
-            .exposures
-            .iter()
-            .find(|exposure| self.link.share(to, exposure))
-        {
-            Some(exposure) => exposure.remote,
+        let remote = match window.mrs.iter().find(|mr| self.link.share(to, mr)) {
+            Some(mr) => mr.remote,
             None => {
-                let exposure = window.memory.expose(&mut self.link, to, window.access)?;
-                window.exposures.push_mut(exposure).remote
+                let mr = window
+                    .memory
+                    .register_mr(&mut self.link, to, window.access)?;
+                window.mrs.push_mut(mr).remote
             }
         };
         Some(wire::WindowInfo {
-            len: (window.memory.landing().len() as u64).into(),
+            len: (window.memory.dest_buf().len() as u64).into(),
             access: window.access as u8,
             reachable: remote.into(),
         })

@@ -2,8 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_hw::shared::Payload;
-use tautline_transport::{Atomic, Frame, Received, Remote, Width};
+use tautline_hw::shared::SourceBuf;
+use tautline_transport::{Atomic, Frame, Received, RemoteKey, Width};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -14,7 +14,7 @@ use crate::message::Label;
 pub(crate) const FIRST_CREDIT: usize = 512 << 10;
 /// What a message costs beside its bytes: about what it takes to hold one unexpected.
 pub(crate) const MESSAGE_COST: usize = 256;
-/// Only messages this small may use the last of the credit. Others are announced instead.
+/// Only messages this small may use the last of the credit. Others go by rendezvous.
 pub(super) const SMALL: usize = 256;
 pub(super) const RESERVED_CREDIT: usize = 128 << 10;
 /// No route's eager limit may be higher, so that the first credit always covers one message.
@@ -30,27 +30,27 @@ pub(super) const WHOLE: u8 = 0x10;
 /// [`Opening`], then the first bytes. Stream frames bring the rest. Unless `confirm` is 0, that
 /// operation is told when the last has arrived.
 pub(super) const OPENING: u8 = 0x20;
-/// [`Announcement`], then perhaps a [`Reachable`].
-pub(super) const ANNOUNCE: u8 = 0x30;
+/// [`Rts`], then perhaps a [`Reachable`].
+pub(super) const RTS: u8 = 0x30;
 pub(super) const FORM: u8 = 0xf8;
 
 /// `word` is credit that comes back.
 pub(super) const CREDIT: u8 = 0x80;
-/// For the sender's operation in `word`: [`Grant`], then perhaps a [`Reachable`] to write to.
-pub(super) const GRANT: u8 = 0x81;
+/// For the sender's operation in `word`: [`Cts`], then perhaps a [`Reachable`] to write to.
+pub(super) const CTS: u8 = 0x81;
 /// For the receiver's operation in `word`: [`Part`], then its first bytes.
 pub(super) const PART: u8 = 0x82;
 /// For the receiver's operation in `word`: a count of bytes that were written directly.
 pub(super) const WRITTEN: u8 = 0x83;
 /// The stream in progress ends here, unfinished.
 pub(super) const CUT: u8 = 0x84;
-/// Three ends of the announced or confirmed send in `word`.
-pub(super) const TAKEN: u8 = 0x85;
+/// Three ends of the rendezvous or confirmed send in `word`.
+pub(super) const FIN: u8 = 0x85;
 pub(super) const RETURNED: u8 = 0x86;
 pub(super) const DECLINED: u8 = 0x87;
-/// The announced send in `word` is gone.
+/// The rendezvous send in `word` is gone.
 pub(super) const WITHDRAW: u8 = 0x88;
-/// The sender would like the announced send in `word` back, if it is still unmatched.
+/// The sender would like the rendezvous send in `word` back, if it is still unmatched.
 pub(super) const RECALL: u8 = 0x89;
 /// Three requests, each answered by a `REPLY` with the same `word`. [`Request`], then the first bytes.
 pub(super) const PUT: u8 = 0x8b;
@@ -85,7 +85,7 @@ pub(super) fn label(kind: u8, tag: u64) -> Label {
 
 /// The label and the bytes of a frame that is a whole message.
 #[inline(always)]
-pub(super) fn open_whole(frame: Received<'_>) -> Option<(Label, Payload<'_>)> {
+pub(super) fn open_whole(frame: Received<'_>) -> Option<(Label, SourceBuf<'_>)> {
     let mut label = label(frame.kind, frame.word);
     if !label.has_data() {
         return Some((label, frame.payload));
@@ -126,7 +126,7 @@ impl Head {
             kind,
             word,
             head: &self.bytes[..self.len],
-            body: tautline_hw::shared::Payload::EMPTY,
+            body: tautline_hw::shared::SourceBuf::EMPTY,
         }
     }
 }
@@ -141,8 +141,8 @@ macro_rules! layouts {
 
 layouts! {
     Opening { len: U64, data: U64, confirm: U64 }
-    Announcement { len: U64, data: U64, op: U64 }
-    Grant { op: U64, offset: U64, len: U64, hint: u8 }
+    Rts { len: U64, data: U64, op: U64 }
+    Cts { op: U64, offset: U64, len: U64, hint: u8 }
     ListRequest { key: U64, position: U64, span: U64 }
     Extent { offset: U64, end: U64 }
     Part { offset: U64, len: U64 }
@@ -153,8 +153,8 @@ layouts! {
     Reachable { key: U64, address: U64, extra: [U64; 2], index: U32 }
 }
 
-impl From<Remote> for Reachable {
-    fn from(remote: Remote) -> Self {
+impl From<RemoteKey> for Reachable {
+    fn from(remote: RemoteKey) -> Self {
         Self {
             key: remote.key.into(),
             address: remote.address.into(),
@@ -164,7 +164,7 @@ impl From<Remote> for Reachable {
     }
 }
 
-impl From<Reachable> for Remote {
+impl From<Reachable> for RemoteKey {
     fn from(wire: Reachable) -> Self {
         Self {
             index: wire.index.get(),
@@ -250,6 +250,6 @@ impl Reply {
 }
 
 /// What a peer sent that no correct peer would.
-pub(super) type Offence = &'static str;
+pub(super) type Violation = &'static str;
 
-pub(super) const SHORT_FRAME: Offence = "a frame that is too short";
+pub(super) const SHORT_FRAME: Violation = "a frame that is too short";

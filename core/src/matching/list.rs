@@ -24,14 +24,14 @@ impl Default for Ends {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Link {
+struct Node {
     previous: u32,
     next: u32,
 }
 
 /// The links of any number of lists that share no member.
 #[derive(Debug, Default)]
-pub(super) struct Links(Vec<Link>);
+pub(super) struct Links(Vec<Node>);
 
 impl Links {
     #[inline(always)]
@@ -59,12 +59,12 @@ impl Links {
             Some(link) => link.next = member,
             None => ends.first = member,
         }
-        set(&mut self.0, member, Link { previous, next });
+        set(&mut self.0, member, Node { previous, next });
     }
 
     #[inline(always)]
     pub fn remove(&mut self, ends: &mut Ends, member: u32) {
-        let Link { previous, next } = self.0[member as usize];
+        let Node { previous, next } = self.0[member as usize];
         match self.0.get_mut(previous as usize) {
             Some(link) => link.next = next,
             None => ends.first = next,

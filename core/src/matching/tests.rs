@@ -70,7 +70,7 @@ proptest! {
     fn matches_as_a_naive_matcher_does(
         steps in (2..20u32, 2..20u32).prop_flat_map(|(p, a)| prop::collection::vec(step(p, a), 0..500))
     ) {
-        let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+        let (mut posted, mut unexpected) = (Posted::default(), UnexpectedQueue::default());
         let mut receives: Vec<(u32, Filter)> = Vec::new();
         let mut messages: Vec<(u32, u32, Label, u64)> = Vec::new();
         // Numbers are used again, as the engine's are.

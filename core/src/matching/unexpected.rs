@@ -21,7 +21,7 @@ struct Index {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Unexpected {
+pub(crate) struct UnexpectedQueue {
     messages: Vec<Waiting>,
     links: Links,
     ends: Ends,
@@ -29,7 +29,7 @@ pub(crate) struct Unexpected {
     indexes: Vec<Index>,
 }
 
-impl Unexpected {
+impl UnexpectedQueue {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.ends.first == NONE

@@ -5,20 +5,20 @@ use tautline_transport::{Address, PeerId, Sink};
 pub(super) const NEAR: u8 = 0;
 
 #[derive(Clone, Copy, Debug)]
-struct Seat {
+struct Entry {
     /// It outlasts the connection, for the clearing up that follows.
     side: u8,
     connected: bool,
 }
 
-const EMPTY: Seat = Seat {
+const EMPTY: Entry = Entry {
     side: u8::MAX,
     connected: false,
 };
 
 #[derive(Debug, Default)]
 pub(super) struct Sides {
-    seats: Vec<Seat>,
+    entries: Vec<Entry>,
     /// How many peers each side has.
     pub peers: [usize; 3],
     /// Peers that a far link has just taken on.
@@ -28,34 +28,34 @@ pub(super) struct Sides {
 impl Sides {
     #[inline(always)]
     pub fn of(&self, peer: PeerId) -> u8 {
-        self.seats.get(peer.index()).unwrap_or(&EMPTY).side
+        self.entries.get(peer.index()).unwrap_or(&EMPTY).side
     }
 
     /// False if another side has the peer. One route for each peer keeps its messages in order.
     pub fn assign(&mut self, peer: PeerId, side: u8) -> bool {
-        if self.seats.len() <= peer.index() {
-            self.seats.resize(peer.index() + 1, EMPTY);
+        if self.entries.len() <= peer.index() {
+            self.entries.resize(peer.index() + 1, EMPTY);
         }
-        let seat = &mut self.seats[peer.index()];
-        if !std::mem::replace(&mut seat.connected, true) {
-            seat.side = side;
+        let entry = &mut self.entries[peer.index()];
+        if !std::mem::replace(&mut entry.connected, true) {
+            entry.side = side;
             self.peers[usize::from(side)] += 1;
             self.new.extend((side != NEAR).then_some(peer));
         }
-        seat.side == side
+        entry.side == side
     }
 
     /// False if the peer was not connected.
     pub fn release(&mut self, peer: PeerId) -> bool {
-        let Some(seat) = self
-            .seats
+        let Some(entry) = self
+            .entries
             .get_mut(peer.index())
-            .filter(|seat| seat.connected)
+            .filter(|entry| entry.connected)
         else {
             return false;
         };
-        seat.connected = false;
-        self.peers[usize::from(seat.side)] -= 1;
+        entry.connected = false;
+        self.peers[usize::from(entry.side)] -= 1;
         self.new.retain(|other| *other != peer);
         true
     }

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 use super::slots::{Slots, word_of};
 use super::{BadIndex, BadMemory, Doorbell, FromDevice, Memory, Ownership, Unindexed, Variable};
 use crate::Barrier;
-use crate::shared::Payload;
+use crate::shared::SourceBuf;
 
 /// Reads a ring.
 ///
@@ -57,7 +57,7 @@ impl<R: FromDevice + Unindexed> Consumer<R> {
     /// A copy of the next entry if it is ready, and a view for what else the device wrote: the whole
     /// slot or, if entries vary in length, everything from there to the ring's end.
     #[inline(always)]
-    pub fn peek(&self) -> Option<(R::Entry, Payload<'_>)> {
+    pub fn peek(&self) -> Option<(R::Entry, SourceBuf<'_>)> {
         if !self.is_ready() {
             return None;
         }

@@ -6,7 +6,7 @@ use super::slots::{Slots, total_len, word_of};
 use super::{
     BadIndex, BadMemory, Doorbell, Memory, Ownership, PushError, ToDevice, Unindexed, Variable,
 };
-use crate::shared::{Landing, Payload};
+use crate::shared::{DestBuf, SourceBuf};
 use crate::{Barrier, Field};
 
 /// Fills a ring.
@@ -149,7 +149,7 @@ impl<R: ToDevice + Unindexed> Producer<R> {
     ///
     /// If there is too little room now, or ever.
     #[inline(always)]
-    pub fn push_with_body(&mut self, entry: R::Entry, body: Payload<'_>) -> Result<(), PushError>
+    pub fn push_with_body(&mut self, entry: R::Entry, body: SourceBuf<'_>) -> Result<(), PushError>
     where
         R: Variable,
     {
@@ -180,7 +180,7 @@ impl<R: ToDevice + Unindexed> Producer<R> {
     ///
     /// The device must be done with those slots.
     #[inline(always)]
-    pub unsafe fn claim(&mut self, slots: u32) -> [Landing<'_>; 2]
+    pub unsafe fn claim(&mut self, slots: u32) -> [DestBuf<'_>; 2]
     where
         R: Variable,
     {

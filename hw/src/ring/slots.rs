@@ -7,7 +7,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::{BadMemory, Doorbell, Ownership, RingLayout, Stamp, Stamping};
 use crate::Field;
-use crate::shared::{Landing, Payload};
+use crate::shared::{DestBuf, SourceBuf};
 
 /// The bytes that one load or store moves.
 pub(super) const WORD: usize = 8;
@@ -236,23 +236,23 @@ impl<R: RingLayout> Slots<R> {
 
     /// The slot at the cursor or, if entries vary in length, everything from there to the ring's end.
     #[inline(always)]
-    pub fn view(&self) -> Payload<'_> {
+    pub fn view(&self) -> SourceBuf<'_> {
         let len = if R::SHAPE.variable_slot.is_some() {
             self.end - self.offset
         } else {
             self.stride()
         };
         // SAFETY: the range is in the ring, which outlives the borrow of `self`.
-        unsafe { Payload::from_raw(self.start.wrapping_add(self.offset), len) }
+        unsafe { SourceBuf::from_raw(self.start.wrapping_add(self.offset), len) }
     }
 
     /// Moves the cursor on by `slots`, and returns the ring from where it was and from its start.
     #[inline(always)]
-    pub fn claim(&mut self, slots: u32) -> [Landing<'_>; 2] {
+    pub fn claim(&mut self, slots: u32) -> [DestBuf<'_>; 2] {
         let starts = [self.offset, self.first()];
         self.advance(slots);
         // SAFETY: both ranges are in the ring, which outlives the borrow of `self`.
-        starts.map(|at| unsafe { Landing::from_raw(self.start.wrapping_add(at), self.end - at) })
+        starts.map(|at| unsafe { DestBuf::from_raw(self.start.wrapping_add(at), self.end - at) })
     }
 
     /// Zeroes the slot at the cursor.
@@ -318,7 +318,12 @@ impl<R: RingLayout> Slots<R> {
     ///
     /// As [`stream`](Self::stream).
     #[inline(always)]
-    pub unsafe fn stream_slots(&mut self, alias: *mut u8, entry: &R::Entry, mut body: Payload<'_>) {
+    pub unsafe fn stream_slots(
+        &mut self,
+        alias: *mut u8,
+        entry: &R::Entry,
+        mut body: SourceBuf<'_>,
+    ) {
         const {
             let fills = matches!(R::SHAPE.variable_slot, Some(len) if len == size_of::<R::Entry>());
             assert!(fills && R::SHAPE.write_only);
@@ -344,10 +349,10 @@ impl<R: RingLayout> Slots<R> {
             if let Some(whole) = body.range(0, stride) {
                 // Copies of up to two words are inline; longer ones are calls.
                 for (index, pair) in bytes.chunks_mut(2 * WORD).enumerate() {
-                    Landing::from(pair).copy_from(whole.skip(index * 2 * WORD));
+                    DestBuf::from(pair).copy_from(whole.skip(index * 2 * WORD));
                 }
             } else {
-                Landing::from(bytes).copy_from(body);
+                DestBuf::from(bytes).copy_from(body);
             }
             store(self.start, at, &slot);
             body = body.skip(stride);

@@ -49,7 +49,7 @@ pub fn claim<T>(value: &T) -> &T {
 /// Waits for earlier stores to be out, and then for `steps` times about 5 ns. No later load starts
 /// meanwhile. A spin-loop hint would be five to ten times as coarse.
 #[inline(always)]
-pub fn stand_by(steps: u8) {
+pub fn delay(steps: u8) {
     fence(SeqCst);
     // SAFETY: the instructions touch only their own register.
     unsafe {

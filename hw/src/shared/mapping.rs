@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
-use super::Landing;
+use super::DestBuf;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -64,9 +64,9 @@ impl Mapping {
 
     /// The mapped bytes.
     #[inline(always)]
-    pub fn view(&self) -> Landing<'_> {
+    pub fn view(&self) -> DestBuf<'_> {
         // SAFETY: the pages stay mapped while `self` is borrowed, and no slice of them exists.
-        unsafe { Landing::from_raw(self.start, self.len) }
+        unsafe { DestBuf::from_raw(self.start, self.len) }
     }
 }
 

@@ -11,7 +11,7 @@ use super::lines::{LINE, prefetch_for_read, prefetch_for_write};
 
 /// Bytes that can be read but may be changing. Copy first, then check, then use.
 #[derive(Clone, Copy, Debug)]
-pub struct Payload<'a> {
+pub struct SourceBuf<'a> {
     start: *const u8,
     len: usize,
     borrow: PhantomData<&'a [u8]>,
@@ -19,7 +19,7 @@ pub struct Payload<'a> {
 
 /// Bytes that can be written, and that others may be reading or writing.
 #[derive(Clone, Copy, Debug)]
-pub struct Landing<'a> {
+pub struct DestBuf<'a> {
     start: *mut u8,
     len: usize,
     borrow: PhantomData<&'a mut [u8]>,
@@ -103,10 +103,10 @@ macro_rules! slicing {
     };
 }
 
-slicing!(Payload, *const u8);
-slicing!(Landing, *mut u8);
+slicing!(SourceBuf, *const u8);
+slicing!(DestBuf, *mut u8);
 
-impl<'a> Payload<'a> {
+impl<'a> SourceBuf<'a> {
     /// Starts to fetch the first cache line.
     #[inline(always)]
     pub fn prefetch(self) {
@@ -121,7 +121,7 @@ impl<'a> Payload<'a> {
 
     /// Copies a value off the front, and returns it with the rest.
     #[inline(always)]
-    pub fn read<T: FromBytes + IntoBytes>(self) -> Option<(T, Payload<'a>)> {
+    pub fn read<T: FromBytes + IntoBytes>(self) -> Option<(T, SourceBuf<'a>)> {
         let mut value = T::new_zeroed();
         let from = self.range(0, size_of::<T>())?.start;
         // SAFETY: the view is readable for that many bytes.
@@ -141,7 +141,7 @@ impl<'a> Payload<'a> {
     }
 }
 
-impl<'a> Landing<'a> {
+impl<'a> DestBuf<'a> {
     /// The bytes of a value made of atomics.
     #[inline(always)]
     pub fn of<T: Atomics + ?Sized>(value: &'a T) -> Self {
@@ -151,14 +151,14 @@ impl<'a> Landing<'a> {
 
     /// The same bytes, for reading.
     #[inline(always)]
-    pub fn payload(self) -> Payload<'a> {
+    pub fn as_source(self) -> SourceBuf<'a> {
         // SAFETY: what can be written can be read, for as long.
-        unsafe { Payload::from_raw(self.start, self.len) }
+        unsafe { SourceBuf::from_raw(self.start, self.len) }
     }
 
     /// Copies as much of `from` as fits, and returns how much that was.
     #[inline(always)]
-    pub fn copy_from(self, from: Payload<'_>) -> usize {
+    pub fn copy_from(self, from: SourceBuf<'_>) -> usize {
         let len = self.len.min(from.len);
         // SAFETY: both views are valid for at least `len` bytes.
         unsafe { copy(self.start, from.start, len) };
@@ -172,8 +172,8 @@ impl<'a> Landing<'a> {
         }
     }
 
-    /// As [`Landing::copy_from`], for a reader that shares no cache with this processor.
-    pub fn copy_past_caches(self, from: Payload<'_>) -> usize {
+    /// As [`DestBuf::copy_from`], for a reader that shares no cache with this processor.
+    pub fn copy_past_caches(self, from: SourceBuf<'_>) -> usize {
         let len = self.len.min(from.len);
         // SAFETY: both views are valid for at least `len` bytes.
         unsafe { copy_past_caches(self.start, from.start, len) };
@@ -186,7 +186,7 @@ impl<'a> Landing<'a> {
         prefetch_for_write(self.start);
     }
 
-    /// As [`Landing::prefetch`], for the lines of `len` bytes at `offset`, which may lie past the end.
+    /// As [`DestBuf::prefetch`], for the lines of `len` bytes at `offset`, which may lie past the end.
     #[inline(always)]
     pub fn prefetch_range(self, mut offset: usize, len: usize) {
         let end = offset + len;
@@ -203,7 +203,7 @@ impl<'a> Landing<'a> {
             return None;
         }
         let mut guess = [0; size_of::<u64>()];
-        Landing::from(&mut guess[..size]).copy_from(self.payload());
+        DestBuf::from(&mut guess[..size]).copy_from(self.as_source());
         // SAFETY: the view is writable, and the bytes are in bounds and aligned, as checked.
         Some(unsafe {
             super::atomic::apply(self.start, operation, width, u64::from_le_bytes(guess))
@@ -211,7 +211,7 @@ impl<'a> Landing<'a> {
     }
 }
 
-impl<'a> From<&'a [u8]> for Payload<'a> {
+impl<'a> From<&'a [u8]> for SourceBuf<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
         // SAFETY: the borrow keeps the bytes readable.
@@ -219,7 +219,7 @@ impl<'a> From<&'a [u8]> for Payload<'a> {
     }
 }
 
-impl<'a> From<&'a mut [u8]> for Landing<'a> {
+impl<'a> From<&'a mut [u8]> for DestBuf<'a> {
     #[inline(always)]
     fn from(bytes: &'a mut [u8]) -> Self {
         // SAFETY: the exclusive borrow keeps the bytes writable and keeps other references away.
@@ -239,8 +239,8 @@ mod tests {
         let source: Vec<u8> = (1..=80).collect();
         for len in 0..70 {
             let mut target = [0; 80];
-            let landing = Landing::from(&mut target[3..]);
-            assert_eq!(landing.copy_from(source[5..5 + len].into()), len);
+            let dest_buf = DestBuf::from(&mut target[3..]);
+            assert_eq!(dest_buf.copy_from(source[5..5 + len].into()), len);
             assert_eq!(target[3..3 + len], source[5..5 + len]);
             assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
         }
@@ -254,8 +254,8 @@ mod tests {
                 let mut bytes: Vec<u8> = (0..=250).cycle().take(len + gap + 1).collect();
                 let mut expected = bytes.clone();
                 expected.copy_within(from..from + len, to);
-                let all = Landing::from(&mut bytes[..]);
-                all.skip(to).copy_from(all.payload().skip(from).take(len));
+                let all = DestBuf::from(&mut bytes[..]);
+                all.skip(to).copy_from(all.as_source().skip(from).take(len));
                 assert!(bytes == expected, "{len} bytes from {from} to {to}");
             }
         }
@@ -266,7 +266,7 @@ mod tests {
         let source: Vec<u8> = (1..=250).collect();
         for (offset, len) in (0..70).flat_map(|offset| [0, 63, 64, 200].map(|len| (offset, len))) {
             let mut target = [0; 300];
-            Landing::from(&mut target[offset..]).copy_past_caches(source[..len].into());
+            DestBuf::from(&mut target[offset..]).copy_past_caches(source[..len].into());
             assert_eq!(target[offset..offset + len], source[..len]);
             assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
         }
@@ -276,7 +276,7 @@ mod tests {
     fn reads_values_that_are_no_whole_number_of_words() {
         fn check<const N: usize>() {
             let source: Vec<u8> = (1..=80).collect();
-            let (value, rest) = Payload::from(&source[3..]).read::<[u8; N]>().unwrap();
+            let (value, rest) = SourceBuf::from(&source[3..]).read::<[u8; N]>().unwrap();
             assert_eq!((&value[..], rest.len()), (&source[3..3 + N], 77 - N));
         }
         [
@@ -293,8 +293,8 @@ mod tests {
 
     #[test]
     fn ranges_stay_inside() {
-        let view = Payload::from(&[0; 10][..]);
-        assert_eq!(view.range(4, 6).map(Payload::len), Some(6));
+        let view = SourceBuf::from(&[0; 10][..]);
+        assert_eq!(view.range(4, 6).map(SourceBuf::len), Some(6));
         assert!(view.range(4, 7).is_none());
         assert!(view.range(usize::MAX, 2).is_none());
         assert!(view.skip(11).is_empty());
@@ -309,7 +309,7 @@ mod tests {
                 let cell = &cell;
                 scope.spawn(move || {
                     for _ in 0..100_000 {
-                        Landing::of(cell).atomic(Atomic::Add(operand), width);
+                        DestBuf::of(cell).atomic(Atomic::Add(operand), width);
                     }
                 });
             }
@@ -320,7 +320,7 @@ mod tests {
     #[test]
     fn atomics_need_alignment_and_keep_to_their_width() {
         let cells = [AtomicU64::new(u32::MAX.into()), AtomicU64::new(0)];
-        let view = Landing::of(&cells);
+        let view = DestBuf::of(&cells);
         assert_eq!(view.skip(4).atomic(Atomic::Load, Width::Eight), None);
         let before = view.atomic(Atomic::Add(1), Width::Four);
         assert_eq!(before, Some(u32::MAX.into()));

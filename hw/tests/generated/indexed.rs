@@ -1,6 +1,7 @@
 //! Rings with shared indices.
 
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 
 use tautline_hw::ring::{BadIndex, IndexConsumer, IndexProducer, Indices, PushError};
 

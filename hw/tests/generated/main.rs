@@ -2,8 +2,8 @@
 
 mod compile_fail;
 mod entries;
+mod fifo;
 mod indexed;
-mod lane;
 mod mlx5;
 mod plain;
 mod registers;

@@ -19,7 +19,7 @@ use crate::status::ensure;
 
 type Handle = Object<fid_domain>;
 /// A region, and its key if peers can reach it.
-type Region = Object<fid_mr, (Member, Option<u64>)>;
+type MrObject = Object<fid_mr, (Member, Option<u64>)>;
 
 static BASE: fi_ops = fi_ops {
     bind,
@@ -119,7 +119,7 @@ unsafe extern "C" fn reg(
             mem_desc: null_mut(),
             key,
         };
-        Region::give(face, (parent.sibling(0), is_window.then_some(key)), region)
+        MrObject::give(face, (parent.sibling(0), is_window.then_some(key)), region)
     })
 }
 
@@ -160,13 +160,13 @@ unsafe extern "C" fn regattr(
 
 unsafe extern "C" fn close_region(region: *mut fid) -> c_int {
     code(|| {
-        if let (member, Some(key)) = Region::own(region) {
+        if let (member, Some(key)) = MrObject::own(region) {
             member.control(|domain| {
                 domain.close_window(*key);
                 Ok(())
             })?;
         }
-        Region::free(region)
+        MrObject::free(region)
     })
 }
 

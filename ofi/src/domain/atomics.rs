@@ -6,9 +6,9 @@ use tautline::{Atomic, Error, Message};
 use tautline_abi::libfabric::*;
 
 use super::Place;
-use super::call::{Call, Way};
+use super::call::{Call, OpClass};
 use super::operations::Session;
-use super::pending::{Kind, Report};
+use super::pending::{CqInfo, Kind};
 use crate::status::Status;
 
 /// libfabric's three sets of atomic calls.
@@ -77,8 +77,8 @@ impl Session<'_> {
     pub unsafe fn atomic(&mut self, mut call: Call, place: Place, operands: Operands) -> Status {
         let (atomic, size) = translate(operands.family, operands.datatype, operands.operation)?;
         let (way, kind) = match operands.family {
-            Family::Write => (Way::Write, Kind::Plain),
-            _ => (Way::Read, Kind::Fetch),
+            Family::Write => (OpClass::Write, Kind::Plain),
+            _ => (OpClass::Read, Kind::Fetch),
         };
         let mut report = self.prepare(&mut call, way, FI_ATOMIC)?;
         crate::status::ensure(!call.has(FI_REMOTE_CQ_DATA), FI_EBADFLAGS)?;
@@ -105,7 +105,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    pub(super) fn fetched(&mut self, report: Report, result: Result<&Message, &Error>, value: u64) {
+    pub(super) fn fetched(&mut self, report: CqInfo, result: Result<&Message, &Error>, value: u64) {
         let into = report.buffer;
         // SAFETY: the caller of `atomic` keeps room for one value there, whose size this is.
         unsafe {

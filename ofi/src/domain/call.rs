@@ -8,23 +8,28 @@ use tautline_abi::libfabric::*;
 
 /// The kinds of operation that can each have their own counter.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum OpClass {
     Send,
     Receive,
     Read,
     Write,
 }
 
-impl Way {
-    pub const ALL: [Way; 4] = [Way::Send, Way::Receive, Way::Read, Way::Write];
+impl OpClass {
+    pub const ALL: [OpClass; 4] = [
+        OpClass::Send,
+        OpClass::Receive,
+        OpClass::Read,
+        OpClass::Write,
+    ];
 
     #[inline(always)]
     pub fn flag(self) -> u64 {
         match self {
-            Way::Send => FI_SEND,
-            Way::Receive => FI_RECV,
-            Way::Read => FI_READ,
-            Way::Write => FI_WRITE,
+            OpClass::Send => FI_SEND,
+            OpClass::Receive => FI_RECV,
+            OpClass::Read => FI_READ,
+            OpClass::Write => FI_WRITE,
         }
     }
 }

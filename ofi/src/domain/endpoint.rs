@@ -10,7 +10,7 @@ use slab::Slab;
 use tautline::{Address, Claim, Config, Peer, Wait};
 use tautline_abi::libfabric::*;
 
-use super::call::Way;
+use super::call::OpClass;
 use super::messages::Pool;
 use super::operations::Session;
 use super::outputs::Outlet;
@@ -38,7 +38,7 @@ pub struct Books {
     pub transmit_flags: u64,
     pub receive_flags: u64,
     pub min_multi_recv: usize,
-    /// By [`Way`].
+    /// By [`OpClass`].
     pub(super) outlets: [Outlet; 4],
     pub(super) vector: Option<usize>,
     /// The engine's handles, by address, once they have been used.
@@ -98,9 +98,9 @@ impl Endpoint {
             false => FI_SEND | FI_RECV | FI_READ | FI_WRITE,
         };
         ensure(flags & !allowed == 0, FI_EBADFLAGS)?;
-        for way in Way::ALL {
+        for way in OpClass::ALL {
             let outlet = &mut self.books.outlets[way as usize];
-            let side = if way == Way::Receive {
+            let side = if way == OpClass::Receive {
                 FI_RECV
             } else {
                 FI_SEND

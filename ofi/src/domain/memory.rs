@@ -6,21 +6,21 @@ use tautline::{Access, Buffer, Error, Filter, Label, Message, RawBytes, Target};
 use tautline_abi::libfabric::*;
 
 use super::Domain;
-use super::call::{Call, Way};
+use super::call::{Call, OpClass};
 use super::messages::copy_of;
 use super::operations::Session;
-use super::pending::{Kind, Report};
+use super::pending::{CqInfo, Kind};
 use crate::status::{Status, ensure};
 
 /// An offset into a peer's region, and the region's key.
 pub type Place = (u64, u64);
 
 /// The entry that a peer's `fi_writedata` raises here.
-const NOTICE: Report = Report {
+const NOTICE: CqInfo = CqInfo {
     context: null_mut(),
     flags: FI_RMA | FI_REMOTE_WRITE,
     buffer: null_mut(),
-    way: Way::Receive,
+    way: OpClass::Receive,
     wants_entry: true,
 };
 
@@ -74,7 +74,7 @@ impl Session<'_> {
     ///
     /// The pieces must be writable until the completion.
     pub unsafe fn read(&mut self, mut call: Call, place: Place, pieces: &[RawBytes]) -> Status {
-        let report = self.prepare(&mut call, Way::Read, FI_RMA)?;
+        let report = self.prepare(&mut call, OpClass::Read, FI_RMA)?;
         let target = self.target(&call, place)?;
         // SAFETY: the caller's promise.
         let ticket = unsafe { self.engine.post_get_raw(target, pieces) };
@@ -88,7 +88,7 @@ impl Session<'_> {
     ///
     /// The pieces must be readable until the completion, or during the call if they are injected.
     pub unsafe fn write(&mut self, mut call: Call, place: Place, pieces: &[RawBytes]) -> Status {
-        let report = self.prepare(&mut call, Way::Write, FI_RMA)?;
+        let report = self.prepare(&mut call, OpClass::Write, FI_RMA)?;
         let target = self.target(&call, place)?;
         let len = || pieces.iter().map(|piece| piece.len as u64).sum();
         let notice = call
@@ -125,7 +125,7 @@ impl Session<'_> {
             let mut entry = self.entry(NOTICE, Some(message));
             entry.tagged.len = std::mem::take(&mut entry.tagged.tag) as usize;
             self.outputs
-                .push(&self.books.outlets[Way::Receive as usize], entry);
+                .push(&self.books.outlets[OpClass::Receive as usize], entry);
         }
         self.await_notice();
     }

@@ -2,11 +2,11 @@
 
 use tautline::{Error, Filter, Label, Level, Message, Peer, RawBytes, Ticket};
 use tautline_abi::libfabric::*;
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 
-use super::call::{Call, Way};
+use super::call::{Call, OpClass};
 use super::operations::Session;
-use super::pending::{Kind, Report};
+use super::pending::{CqInfo, Kind};
 use crate::attributes::INJECT_SIZE;
 use crate::status::{self, Status, ensure};
 
@@ -15,7 +15,7 @@ pub type Tag = Option<(u64, u64)>;
 
 /// A multi-receive buffer. The engine has one receive at a time, for what is left of it.
 pub(super) struct Pool {
-    report: Report,
+    report: CqInfo,
     filter: Filter,
     rest: RawBytes,
     /// `None` while an older buffer for the same source is being filled.
@@ -46,7 +46,7 @@ pub(super) unsafe fn copy_of(pieces: &[RawBytes]) -> Status<Vec<u8>> {
     for piece in pieces {
         ensure(piece.len <= INJECT_SIZE - copy.len(), FI_EMSGSIZE)?;
         // SAFETY: the caller's promise.
-        unsafe { Payload::from_raw(piece.start, piece.len) }.append_to(&mut copy);
+        unsafe { SourceBuf::from_raw(piece.start, piece.len) }.append_to(&mut copy);
     }
     Ok(copy)
 }
@@ -59,7 +59,7 @@ impl Session<'_> {
         let Some(&Some(peer)) = self.books.peers.get(to as usize) else {
             return false;
         };
-        self.books.outlets[Way::Send as usize].counter.is_none()
+        self.books.outlets[OpClass::Send as usize].counter.is_none()
             && self.engine.try_send(peer, label, bytes).is_ok()
     }
 
@@ -69,7 +69,7 @@ impl Session<'_> {
     /// None may start at null.
     #[inline(always)]
     pub unsafe fn send(&mut self, mut call: Call, tag: Tag, pieces: &[RawBytes]) -> Status {
-        let report = self.prepare(&mut call, Way::Send, class(tag))?;
+        let report = self.prepare(&mut call, OpClass::Send, class(tag))?;
         let to = self.peer(call.address)?;
         let mut label = tag
             .map_or(Label::UNTAGGED, |(tag, _)| Label::tag(tag))
@@ -102,7 +102,7 @@ impl Session<'_> {
     }
 
     #[inline(never)]
-    fn send_copy(&mut self, to: Peer, label: Label, report: Report, copy: Vec<u8>) -> Status {
+    fn send_copy(&mut self, to: Peer, label: Label, report: CqInfo, copy: Vec<u8>) -> Status {
         self.ensure_room_for_copy()?;
         let ticket = self.engine.post_send(to, label, copy);
         self.track(ticket, report, Kind::Plain, true);
@@ -122,7 +122,7 @@ impl Session<'_> {
         into: RawBytes,
     ) -> bool {
         let (outlet, flags) = (
-            &self.books.outlets[Way::Receive as usize],
+            &self.books.outlets[OpClass::Receive as usize],
             self.books.receive_flags,
         );
         if flags & !FI_COMPLETION != 0
@@ -139,11 +139,11 @@ impl Session<'_> {
         }
         // SAFETY: the caller's promise.
         let ticket = unsafe { self.engine.post_recv_raw(filter, &[into]) };
-        let report = Report {
+        let report = CqInfo {
             context: call.context,
             flags: FI_TAGGED | FI_RECV,
             buffer: into.start.cast(),
-            way: Way::Receive,
+            way: OpClass::Receive,
             wants_entry: true,
         };
         self.track(ticket, report, Kind::Simple, false);
@@ -155,7 +155,7 @@ impl Session<'_> {
     /// The pieces must be writable until the completion.
     #[inline(always)]
     pub unsafe fn receive(&mut self, mut call: Call, tag: Tag, pieces: &[RawBytes]) -> Status {
-        let mut report = self.prepare(&mut call, Way::Receive, class(tag))?;
+        let mut report = self.prepare(&mut call, OpClass::Receive, class(tag))?;
         if let [first, ..] = pieces {
             report.buffer = first.start.cast();
         }
@@ -203,7 +203,9 @@ impl Session<'_> {
             // SAFETY: the caller's promise.
             unsafe { self.engine.post_recv_raw(filter, pieces) }
         };
-        let is_counted = self.books.outlets[Way::Receive as usize].counter.is_some();
+        let is_counted = self.books.outlets[OpClass::Receive as usize]
+            .counter
+            .is_some();
         let kind = if report.wants_entry && !is_counted {
             Kind::Simple
         } else {
@@ -214,7 +216,7 @@ impl Session<'_> {
     }
 
     #[inline(never)]
-    fn peek(&mut self, call: Call, mut report: Report, filter: Filter) {
+    fn peek(&mut self, call: Call, mut report: CqInfo, filter: Filter) {
         // It says that the entry comes with none of the message's bytes.
         report.buffer = std::ptr::null_mut();
         let found = match call.has(FI_CLAIM | FI_DISCARD) {
@@ -231,7 +233,7 @@ impl Session<'_> {
                 Some(message)
             }),
         };
-        let outlet = self.books.outlets[Way::Receive as usize];
+        let outlet = self.books.outlets[OpClass::Receive as usize];
         match found {
             Ok(found) => {
                 let mut entry = self.entry(report, found.as_ref());

@@ -8,9 +8,9 @@ use tautline::{Error, Event, Message, Peer, Ticket};
 use tautline_abi::libfabric::*;
 use tracing::Level;
 
-use super::call::{Call, Way};
+use super::call::{Call, OpClass};
 use super::endpoint::Books;
-use super::pending::{Kind, Pending, Report};
+use super::pending::{CqInfo, Kind, Pending};
 use super::{Entry, Outputs, Reader, Vector};
 use crate::name::Name;
 use crate::status::{self, Status, ensure};
@@ -18,7 +18,7 @@ use crate::status::{self, Status, ensure};
 /// Injected operations that may be under way before the next meets `FI_EAGAIN`.
 const MAX_COPIES: usize = 1024;
 /// How long the first operation on a node and service waits for the server there.
-const DIAL_PATIENCE: Duration = Duration::from_secs(10);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// An open endpoint, with what its operations need of the domain.
 pub struct Session<'a> {
@@ -31,10 +31,10 @@ pub struct Session<'a> {
 impl Session<'_> {
     /// Completes a call's flags, and says how its end is to be reported. `class` is its capability.
     #[inline(always)]
-    pub(super) fn prepare(&self, call: &mut Call, way: Way, class: u64) -> Status<Report> {
+    pub(super) fn prepare(&self, call: &mut Call, way: OpClass, class: u64) -> Status<CqInfo> {
         if call.takes_defaults {
             call.flags |= match way {
-                Way::Receive => self.books.receive_flags,
+                OpClass::Receive => self.books.receive_flags,
                 _ => self.books.transmit_flags,
             };
         }
@@ -43,7 +43,7 @@ impl Session<'_> {
             FI_EBADFLAGS,
         )?;
         let is_selective = self.books.outlets[way as usize].is_selective;
-        Ok(Report {
+        Ok(CqInfo {
             context: call.context,
             flags: class | way.flag(),
             buffer: null_mut(),
@@ -65,7 +65,7 @@ impl Session<'_> {
         let vector = &mut self.vectors[self.books.vector.ok_or(FI_ENOAV)?];
         let peer = match vector.get(at)? {
             Name::Endpoint(address) => self.engine.peer(&address),
-            Name::Place(place) => (self.engine).within(DIAL_PATIENCE, |it| it.dial(place, None)),
+            Name::Place(place) => (self.engine).within(DIAL_TIMEOUT, |it| it.dial(place, None)),
         };
         let peer = peer.map_err(|error| status::of(&error))?;
         if let Some(address) = self.engine.address_of(peer) {
@@ -95,7 +95,7 @@ impl Session<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn track(&mut self, ticket: Ticket, report: Report, kind: Kind, holds_copy: bool) {
+    pub(super) fn track(&mut self, ticket: Ticket, report: CqInfo, kind: Kind, holds_copy: bool) {
         self.books.copies += usize::from(holds_copy);
         let index = self.books.pending.insert(Pending {
             report,
@@ -117,7 +117,7 @@ impl Session<'_> {
     /// queue's next entries go straight to `reader`, while that has room.
     #[inline(always)]
     pub(super) fn progress_for(&mut self, reader: &mut impl Reader) -> bool {
-        if self.books.outlets[Way::Receive as usize].queue != Some(reader.queue()) {
+        if self.books.outlets[OpClass::Receive as usize].queue != Some(reader.queue()) {
             return self.progress();
         }
         if let Some(success) = self.engine.catch_success() {
@@ -198,17 +198,18 @@ impl Session<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn finish(&mut self, report: Report, result: Result<&Message, &Error>) {
+    pub(super) fn finish(&mut self, report: CqInfo, result: Result<&Message, &Error>) {
         match result {
-            Ok(message) => {
-                self.succeed(report, Some(message).filter(|_| report.way == Way::Receive))
-            }
+            Ok(message) => self.succeed(
+                report,
+                Some(message).filter(|_| report.way == OpClass::Receive),
+            ),
             Err(error) => self.fail(report, error),
         }
     }
 
     #[inline(always)]
-    pub(super) fn succeed(&mut self, report: Report, received: Option<&Message>) {
+    pub(super) fn succeed(&mut self, report: CqInfo, received: Option<&Message>) {
         let outlet = &self.books.outlets[report.way as usize];
         self.outputs.count(outlet, true);
         if report.wants_entry {
@@ -217,7 +218,7 @@ impl Session<'_> {
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, report: Report, error: &Error) {
+    pub(super) fn fail(&mut self, report: CqInfo, error: &Error) {
         let mut entry = self.entry(report, None);
         if let Error::Truncated { message, capacity } = error {
             entry = self.entry(report, Some(message));
@@ -230,7 +231,7 @@ impl Session<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn entry(&self, report: Report, received: Option<&Message>) -> Entry {
+    pub(super) fn entry(&self, report: CqInfo, received: Option<&Message>) -> Entry {
         let data = received.and_then(|message| message.data);
         Entry {
             tagged: fi_cq_tagged_entry {

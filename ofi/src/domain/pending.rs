@@ -5,16 +5,16 @@
 use tautline::Ticket;
 use tautline_abi::libfabric::Void;
 
-use super::call::Way;
+use super::call::OpClass;
 
 #[derive(Clone, Copy)]
-pub(super) struct Report {
+pub(super) struct CqInfo {
     pub context: Void,
     /// The completion's flags.
     pub flags: u64,
     /// A receive's buffer, or where an atomic's result goes.
     pub buffer: Void,
-    pub way: Way,
+    pub way: OpClass,
     pub wants_entry: bool,
 }
 
@@ -34,7 +34,7 @@ pub(super) enum Kind {
 
 #[derive(Clone, Copy)]
 pub(super) struct Pending {
-    pub report: Report,
+    pub report: CqInfo,
     pub ticket: Ticket,
     pub kind: Kind,
     /// The program has its buffer back, so it counts on the operation being carried out.
@@ -68,7 +68,7 @@ impl Pendings {
 
     /// Removes an operation only if it is of [`Kind::Simple`].
     #[inline(always)]
-    pub fn remove_simple(&mut self, index: u64) -> Option<Report> {
+    pub fn remove_simple(&mut self, index: u64) -> Option<CqInfo> {
         let place = self.0.get_mut(index as usize)?;
         let report = place
             .as_ref()

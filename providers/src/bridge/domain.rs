@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use tautline_abi::libfabric::*;
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::OpenError;
 
 use super::library::Library;
@@ -66,7 +66,7 @@ pub(super) struct Domain {
 }
 
 /// Registered memory.
-pub(super) struct Region {
+pub(super) struct FiMr {
     _object: Object<fid_mr>,
     pub descriptor: Void,
     pub key: u64,
@@ -111,9 +111,9 @@ impl Domain {
     pub unsafe fn register(
         &self,
         endpoint: &Object<fid_ep>,
-        memory: Landing<'_>,
+        memory: DestBuf<'_>,
         access: u64,
-    ) -> Result<Region, OpenError> {
+    ) -> Result<FiMr, OpenError> {
         let library = self.library();
         let (start, len) = (memory.as_ptr(), memory.len());
         // Some providers keep the top bits of a key for themselves.
@@ -133,7 +133,7 @@ impl Domain {
                 library.check("fi_mr_enable", status)?;
             }
             let virtual_addresses = self.mr_mode & FI_MR_VIRT_ADDR != 0;
-            Ok(Region {
+            Ok(FiMr {
                 descriptor: (*region.0).mem_desc,
                 key: (*region.0).key,
                 base: if virtual_addresses { start as u64 } else { 0 },
@@ -150,7 +150,7 @@ impl Domain {
     pub unsafe fn register_local(
         &self,
         endpoint: &Object<fid_ep>,
-        memory: Landing<'_>,
+        memory: DestBuf<'_>,
         access: u64,
     ) -> Result<Local, OpenError> {
         let needed = self.mr_mode & FI_MR_LOCAL != 0;
@@ -162,7 +162,7 @@ impl Domain {
 
 /// A local buffer's registration, where there has to be one.
 #[derive(Default)]
-pub(super) struct Local(Option<Region>);
+pub(super) struct Local(Option<FiMr>);
 
 impl Local {
     #[inline]

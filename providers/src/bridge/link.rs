@@ -7,17 +7,17 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use tautline_abi::libfabric::*;
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::{
-    Access, Address, Arm, Bulk, Busy, Caps, Driver, Exposure, Identity, Link, Loss, LossKind,
-    Memory, OneSided, PeerId, Remote, Rma, Route, Setup, Spec, Started, Wait,
+    Access, Address, Arm, Bulk, Busy, Caps, Driver, Identity, Link, Loss, LossKind, Memory, Mr,
+    OneSided, PeerId, RemoteKey, Rma, Route, Setup, Spec, Started, Wait,
 };
 
-use super::beacon::Beacon;
+use super::bounce::{BounceBuffers, Destination, Outcome, Sent};
 use super::domain::Domain;
-use super::ledger::Ledger;
-use super::mail::{Destination, Mail, Outcome, Sent};
+use super::liveness_socket::LivenessSocket;
+use super::mr_table::MrTable;
 use super::port::Completion;
 use super::reader::{Reader, Request};
 
@@ -58,10 +58,10 @@ impl PartialEq for Path {
 
 /// A provider of libfabric's. Fields drop in the order that libfabric needs.
 pub struct Libfabric<R> {
-    pub(super) rma: Option<(Reader, Ledger)>,
-    pub(super) mail: Mail,
+    pub(super) rma: Option<(Reader, MrTable)>,
+    pub(super) bounce: BounceBuffers,
     pub(super) domain: Domain,
-    pub(super) beacon: Beacon,
+    pub(super) liveness_socket: LivenessSocket,
     pub(super) route: Route,
     pub(super) name: Vec<u8>,
     pub(super) setup: Setup,
@@ -105,11 +105,11 @@ impl<R> Libfabric<R> {
 impl<R> Drop for Libfabric<R> {
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
-        while self.mail.is_sending() && Instant::now() < deadline {
-            self.mail.poll(&mut self.chores.completions);
+        while self.bounce.is_sending() && Instant::now() < deadline {
+            self.bounce.poll(&mut self.chores.completions);
             for completion in self.chores.completions.drain(..) {
-                if let Outcome::Received { buffer, .. } = self.mail.settle(completion) {
-                    self.mail.recycle(buffer);
+                if let Outcome::Received { buffer, .. } = self.bounce.settle(completion) {
+                    self.bounce.recycle(buffer);
                 }
             }
             std::thread::yield_now();
@@ -132,17 +132,19 @@ where
     fn reaches(&self, address: &Address) -> bool {
         let Setup { spec, identity, .. } = &self.setup;
         let is_near = address.identity().host == identity.host;
-        address.locator(spec.wire_id).is_some()
+        address.iface_address(spec.wire_id).is_some()
             && (is_near || spec.caps.contains(Caps::REMOTE_COMM))
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
         // Some providers block, or end the process, on the address of an endpoint that is gone.
-        let is_there = self.beacon.sees(address.identity());
+        let is_there = self.liveness_socket.sees(address.identity());
         if is_there == Some(false) {
             return Err(Loss::exited());
         }
-        let name = address.locator(self.setup.spec.wire_id).unwrap_or_default();
+        let name = address
+            .iface_address(self.setup.spec.wire_id)
+            .unwrap_or_default();
         if is_there.is_none() && is_over_ip(self.setup.spec) && is_loopback(name) {
             let why = "it is on another host or in another network namespace, and libfabric \
                        listens only on loopback there; give it a device with TAUTLINE_DEVICE";
@@ -150,7 +152,7 @@ where
         }
         let why = "libfabric does not accept its address; FI_LOG_LEVEL=warn shows why";
         let to = self
-            .mail
+            .bounce
             .resolve(name)
             .ok_or_else(|| Loss::new(LossKind::Unreachable, why))?;
         Ok(Path::new(to, address.identity()))
@@ -161,7 +163,7 @@ where
             reader.forget(path.identity.id);
         }
         self.chores.failures.retain(|(other, ..)| *other != path);
-        self.mail.release(path.to);
+        self.bounce.release(path.to);
     }
 
     fn route(&self, _path: &Path) -> Route {
@@ -169,14 +171,14 @@ where
     }
 
     #[inline]
-    fn send(&mut self, path: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         let sent = Sent {
             to: path.to,
             identity: path.identity,
             header: *header,
         };
         match self
-            .mail
+            .bounce
             .send(&self.domain, sent, body, path.is_tested.get())
         {
             Ok(()) => path.is_tested.set(false),
@@ -191,24 +193,24 @@ where
     #[inline]
     fn flush(&mut self) {
         if std::mem::take(&mut self.chores.is_unflushed) {
-            self.mail.poll(&mut self.chores.completions);
+            self.bounce.poll(&mut self.chores.completions);
         }
     }
 
     #[inline]
     fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
         let mut completions = std::mem::take(&mut self.chores.completions);
-        self.mail.poll(&mut completions);
+        self.bounce.poll(&mut completions);
         let mut moved = !completions.is_empty();
         for completion in completions.drain(..) {
-            match self.mail.settle(completion) {
+            match self.bounce.settle(completion) {
                 Outcome::Received { buffer, len } => {
-                    match self.mail.message(buffer, len).read::<Header>() {
+                    match self.bounce.message(buffer, len).read::<Header>() {
                         Some((header, body)) => arrivals.packet(&header, body, || None),
                         None if len > 0 => arrivals.rejected(),
                         None => {}
                     }
-                    self.mail.recycle(buffer);
+                    self.bounce.recycle(buffer);
                 }
                 Outcome::Failed(sent, error) => self.failed(sent, error),
                 Outcome::Nothing => {}
@@ -228,14 +230,14 @@ where
     }
 
     fn tick(&mut self, now: Duration, arrivals: &mut impl Arrivals<Path>) {
-        self.mail.tidy(now);
+        self.bounce.tidy(now);
         if let Some((reader, _)) = &mut self.rma {
             reader.tick(now, arrivals);
         }
     }
 
     fn refresh(&mut self, path: &mut Path) -> Option<usize> {
-        match self.beacon.sees(path.identity) {
+        match self.liveness_socket.sees(path.identity) {
             Some(true) => {}
             Some(false) => {
                 self.chores
@@ -250,14 +252,14 @@ where
 
 impl<R> Wait for Libfabric<R> {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        self.mail.port.wait_fd().into_iter().collect()
+        self.bounce.port.wait_fd().into_iter().collect()
     }
 
     fn arm(&mut self) -> Arm {
         let chores = &mut self.chores;
         if !chores.completions.is_empty()
             || !chores.failures.is_empty()
-            || self.mail.port.has_work(&self.domain)
+            || self.bounce.port.has_work(&self.domain)
         {
             return Arm::Ready;
         }
@@ -272,22 +274,17 @@ impl<R> Wait for Libfabric<R> {
 }
 
 // SAFETY: memory is never opened for writing, and only where a NIC answers the reads. A reader
-// checks the ledger afterwards.
+// checks the MR table afterwards.
 unsafe impl<R> Memory for Libfabric<R> {
-    unsafe fn expose(
-        &mut self,
-        _: PeerId,
-        memory: Landing<'_>,
-        access: Access,
-    ) -> Option<Exposure> {
-        let (_, ledger) = self.rma.as_mut().filter(|_| access == Access::Read)?;
-        // SAFETY: the caller keeps the memory until `conceal` or the drop.
-        unsafe { ledger.open(&self.domain, &self.mail.port, memory) }
+    unsafe fn register_mr(&mut self, _: PeerId, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
+        let (_, mr_table) = self.rma.as_mut().filter(|_| access == Access::Read)?;
+        // SAFETY: the caller keeps the memory until `deregister_mr` or the drop.
+        unsafe { mr_table.open(&self.domain, &self.bounce.port, memory) }
     }
 
-    fn conceal(&mut self, exposure: Exposure, _is_idle: bool) {
-        if let Some((_, ledger)) = &mut self.rma {
-            ledger.close(&exposure);
+    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
+        if let Some((_, mr_table)) = &mut self.rma {
+            mr_table.close(&mr);
         }
     }
 }
@@ -297,7 +294,7 @@ unsafe impl<R> Rma<Path> for Libfabric<R> {
     unsafe fn one_sided(
         &mut self,
         path: &Path,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,
@@ -309,10 +306,10 @@ unsafe impl<R> Rma<Path> for Libfabric<R> {
         unsafe {
             reader.start(Request {
                 peer: path.identity.id,
-                name: self.mail.name(path.to).to_vec(),
+                name: self.bounce.name(path.to).to_vec(),
                 remote,
                 offset,
-                into: Landing::from_raw(into.as_ptr(), into.len()),
+                into: DestBuf::from_raw(into.as_ptr(), into.len()),
                 token,
             })
         }

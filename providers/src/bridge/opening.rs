@@ -6,12 +6,12 @@ use tautline_abi::libfabric::{
 use tautline_transport::datagram::{HEADER, MIN_BODY};
 use tautline_transport::{Address, Caps, Driver, OpenError, PROVIDERS, Route, Setup};
 
-use super::beacon::Beacon;
+use super::bounce::BounceBuffers;
 use super::domain::Domain;
-use super::ledger::Ledger;
 use super::library::Library;
 use super::link::{Libfabric, is_over_ip};
-use super::mail::Mail;
+use super::liveness_socket::LivenessSocket;
+use super::mr_table::MrTable;
 use super::offer::Offer;
 use super::port::Port;
 use super::reader::Reader;
@@ -63,12 +63,12 @@ impl<R: SafeReads> Driver for Libfabric<R> {
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
+    fn iface_address(&self) -> Vec<u8> {
         self.name.clone()
     }
 
-    fn lacks(&self) -> Caps {
-        let is_missing = self.setup.sleeps && self.mail.port.wait_fd().is_none();
+    fn missing_caps(&self) -> Caps {
+        let is_missing = self.setup.sleeps && self.bounce.port.wait_fd().is_none();
         Caps::from_iter(is_missing.then_some(Caps::WAIT_FD))
     }
 }
@@ -102,32 +102,33 @@ impl<R: SafeReads> Libfabric<R> {
 
         let wants_fd = setup.sleeps && spec.caps.contains(Caps::WAIT_FD);
         // SAFETY: all of these belong to this domain, which is declared, and so dropped, last.
-        let (mail, rma) = unsafe {
+        let (bounce, rma) = unsafe {
             let port = Port::open(&domain, domain.offer.info, wants_fd)?;
-            let mail = Mail::new(
+            let bounce = BounceBuffers::new(
                 &domain,
                 port,
                 max_frame,
                 spec.limit("max_burst").unwrap_or(0),
             )?;
             // An emulated read is a copy by this process, which could outlast the memory.
-            let is_native = spec.name != "efa" || mail.port.denies(FI_OPT_EFA_EMULATED_READ);
+            let is_native = spec.name != "efa" || bounce.port.denies(FI_OPT_EFA_EMULATED_READ);
             let rma = match for_reader.filter(|_| is_native && domain.caps & READS == READS) {
-                Some(offer) => Some((Reader::new(offer)?, Ledger::new(&domain, &mail.port)?)),
+                Some(offer) => Some((Reader::new(offer)?, MrTable::new(&domain, &bounce.port)?)),
                 None => None,
             };
-            (mail, rma)
+            (bounce, rma)
         };
 
-        let name = mail.port.name(&domain)?;
-        if name.len() > Address::MAX_LOCATOR {
-            let (len, most) = (name.len(), Address::MAX_LOCATOR);
+        let name = bounce.port.name(&domain)?;
+        if name.len() > Address::MAX_IFACE_ADDRESS {
+            let (len, most) = (name.len(), Address::MAX_IFACE_ADDRESS);
             return Err(OpenError(format!(
                 "its address takes {len} bytes, and ours holds {most}"
             )));
         }
-        let beacon = Beacon::light(setup.identity);
-        let beacon = beacon.map_err(|error| OpenError::os("binding a Unix socket", error))?;
+        let liveness_socket = LivenessSocket::light(setup.identity);
+        let liveness_socket =
+            liveness_socket.map_err(|error| OpenError::os("binding a Unix socket", error))?;
         let route = Route {
             spec,
             device: setup.device.name.clone(),
@@ -139,9 +140,9 @@ impl<R: SafeReads> Libfabric<R> {
         };
         Ok(Self {
             rma,
-            mail,
+            bounce,
             domain,
-            beacon,
+            liveness_socket,
             route,
             name,
             setup: setup.clone(),

@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 
 use tautline_abi::libfabric::*;
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::OpenError;
 
 use super::domain::{Domain, Local, Object, call};
@@ -164,7 +164,7 @@ impl Port {
     ///
     /// The buffer and context must be left alone until the completion, or the port's drop.
     #[inline]
-    pub unsafe fn receive(&mut self, post: Post<'_, Landing<'_>>) -> Result<(), c_int> {
+    pub unsafe fn receive(&mut self, post: Post<'_, DestBuf<'_>>) -> Result<(), c_int> {
         let (at, len) = (post.bytes.as_ptr().cast(), post.bytes.len());
         let descriptor = post.local.descriptor();
         // SAFETY: the caller's promise.
@@ -182,7 +182,7 @@ impl Port {
     #[inline]
     pub unsafe fn send(
         &mut self,
-        post: Post<'_, Payload<'_>>,
+        post: Post<'_, SourceBuf<'_>>,
         to: fi_addr_t,
         level: u64,
     ) -> Result<(), c_int> {
@@ -208,7 +208,7 @@ impl Port {
     /// As for [`send`](Self::send).
     pub unsafe fn read(
         &mut self,
-        post: Post<'_, Landing<'_>>,
+        post: Post<'_, DestBuf<'_>>,
         from: fi_addr_t,
         (address, key): (u64, u64),
     ) -> Result<(), c_int> {

@@ -8,37 +8,37 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use tautline_abi::libfabric::{FI_EAGAIN, FI_READ, fi_addr_t, fi_context2};
-use tautline_hw::shared::{Landing, Mapping};
+use tautline_hw::shared::{DestBuf, Mapping};
 use tautline_transport::datagram::Arrivals;
-use tautline_transport::{OpenError, Remote, Started};
+use tautline_transport::{OpenError, RemoteKey, Started};
 use zerocopy::little_endian::U64;
 
 use super::domain::{Domain, Local};
-use super::ledger::{LINE_SIZE, line_of};
+use super::mr_table::{LINE_SIZE, line_of};
 use super::offer::Offer;
 use super::port::{Completion, Port, Post};
 use super::signals::keeping_signal_handlers;
 
 const MAX_READS: usize = 16;
-/// Each read has a context, and room for a line of the peer's ledger.
+/// Each read has a context, and room for a line of the peer's MR table.
 const STRIDE: usize = 2 * size_of::<fi_context2>();
 /// After this long, a read is left to frames, which need nothing of the provider but messages.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the engine asked for.
 pub(super) struct Request {
     /// The id in the peer's address.
     pub peer: u64,
     pub name: Vec<u8>,
-    pub remote: Remote,
+    pub remote: RemoteKey,
     pub offset: u64,
-    pub into: Landing<'static>,
+    pub into: DestBuf<'static>,
     pub token: u64,
 }
 
 struct Read {
     request: Request,
-    /// The data is here, and the ledger is to say whether it is good.
+    /// The data is here, and the MR table is to say whether it is good.
     is_confirming: bool,
     /// While it is with the provider.
     posted: Option<Local>,
@@ -66,7 +66,7 @@ impl Reader {
             reads: Default::default(),
             port: None,
             offer,
-            scratch: super::mail::map(MAX_READS * STRIDE)?,
+            scratch: super::bounce::map(MAX_READS * STRIDE)?,
             addresses: HashMap::default(),
             completions: Vec::new(),
             pending: 0,
@@ -116,7 +116,7 @@ impl Reader {
                 continue;
             };
             read.posted = None;
-            let line = line(&self.scratch, index).payload().read::<U64>();
+            let line = line(&self.scratch, index).as_source().read::<U64>();
             let is_open = line.is_some_and(|(line, _)| line == read.request.remote.index as u64);
             match outcome {
                 Err(_) => self.finish(index, Started::Unsupported, sink),
@@ -150,7 +150,7 @@ impl Reader {
             let offset = line_of(request.remote.index) as u64;
             (line(&self.scratch, index), base, offset, key)
         } else {
-            let Remote { address, key, .. } = request.remote;
+            let RemoteKey { address, key, .. } = request.remote;
             (request.into, address, request.offset, key)
         };
         // SAFETY: the memory is kept as `start` demands, since a read that is given up ends only
@@ -181,7 +181,7 @@ impl Reader {
     pub fn tick<P>(&mut self, now: Duration, sink: &mut impl Arrivals<P>) {
         for index in 0..MAX_READS {
             if let Some(read) = &mut self.reads[index]
-                && now > *read.since.get_or_insert(now) + PATIENCE
+                && now > *read.since.get_or_insert(now) + TIMEOUT
             {
                 if read.posted.is_some() {
                     self.cancel_all();
@@ -217,7 +217,7 @@ impl Reader {
     }
 }
 
-fn line(scratch: &Mapping, index: usize) -> Landing<'_> {
+fn line(scratch: &Mapping, index: usize) -> DestBuf<'_> {
     let offset = index * STRIDE + size_of::<fi_context2>();
     scratch.view().skip(offset).take(LINE_SIZE)
 }

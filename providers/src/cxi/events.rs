@@ -4,7 +4,7 @@ use std::ptr::with_exposed_provenance_mut;
 use std::time::{Duration, Instant};
 
 use tautline_hw::ring::{Consumer, Memory};
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_hw::{Barrier, Registers};
 use tautline_transport::OpenError;
 use zerocopy::{FromBytes, IntoBytes};
@@ -18,18 +18,18 @@ use super::spec::{
 use super::unusable;
 
 /// How long the NIC may take over anything. Its retry handler gives up on a peer sooner.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A whole event.
 #[derive(Clone, Copy)]
-pub struct Report {
+pub struct WholeEvent {
     pub kind: EventType,
     pub code: Code,
     /// Zeros fill up a shorter one.
     pub target: TargetEvent,
 }
 
-impl Report {
+impl WholeEvent {
     /// The event as the end of one of this endpoint's commands.
     #[inline(always)]
     pub fn outcome(&self) -> Event {
@@ -54,7 +54,7 @@ impl EventQueue {
     /// # Safety
     ///
     /// `handle` must be a new queue in `pages`, and both must outlive the result's use.
-    pub unsafe fn new(handle: Handle, pages: Landing<'_>) -> Result<Self, OpenError> {
+    pub unsafe fn new(handle: Handle, pages: DestBuf<'_>) -> Result<Self, OpenError> {
         let memory = Memory {
             start: pages.as_ptr(),
             slots: (pages.len() / Event::SIZE) as u32,
@@ -86,7 +86,7 @@ impl EventQueue {
 
     /// Takes the next event, once all of it has been written.
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<Report> {
+    pub fn pop(&mut self) -> Option<WholeEvent> {
         let (start, _) = self.ring.peek()?;
         // With a constant length, the copying and the zeroing are a few plain moves.
         match start.size_code() {
@@ -97,7 +97,7 @@ impl EventQueue {
     }
 
     #[inline(always)]
-    fn take<const LEN: usize>(&mut self, kind: EventType) -> Option<Report> {
+    fn take<const LEN: usize>(&mut self, kind: EventType) -> Option<WholeEvent> {
         let event = self.ring.peek()?.1.range(0, LEN)?;
         // An event's last bytes hold its code just where the shortest kind does.
         let (end, _) = event.skip(LEN - Event::SIZE).read::<Event>()?;
@@ -106,7 +106,7 @@ impl EventQueue {
         }
         Barrier::DmaRead.issue();
         let mut target = TargetEvent::new();
-        Landing::from(&mut target.as_mut_bytes()[..LEN]).copy_from(event);
+        DestBuf::from(&mut target.as_mut_bytes()[..LEN]).copy_from(event);
         self.ring.advance_by(LEN).ok()?;
         self.unreleased += 1;
         if self.unreleased == limits::EVENT_BATCH {
@@ -114,7 +114,7 @@ impl EventQueue {
             // SAFETY: the NIC will write only to slots of the queue that have been read and zeroed.
             unsafe { self.state.write(self.ring.doorbell()) };
         }
-        Some(Report {
+        Some(WholeEvent {
             kind,
             code: end.code(),
             target,
@@ -123,8 +123,8 @@ impl EventQueue {
 
     /// Gives each event to `handle` until that has an answer. `None` if the NIC takes too long.
     #[cold]
-    pub fn wait<T>(&mut self, mut handle: impl FnMut(Report) -> Option<T>) -> Option<T> {
-        let deadline = Instant::now() + PATIENCE;
+    pub fn wait<T>(&mut self, mut handle: impl FnMut(WholeEvent) -> Option<T>) -> Option<T> {
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline && !self.has_overflowed() {
             match self.pop().map(&mut handle) {
                 Some(Some(answer)) => return Some(answer),

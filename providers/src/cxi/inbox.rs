@@ -1,6 +1,6 @@
 //! The receive buffers, which the NIC fills one after another.
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::OpenError;
 use zerocopy::IntoBytes;
 
@@ -95,11 +95,11 @@ impl Inbox {
     /// The message that a put event tells of, and whether it is the last of its buffer to be read.
     /// `None` if the event points outside the buffer.
     #[inline(always)]
-    pub fn take(&mut self, event: &TargetEvent) -> Option<(Payload<'_>, bool)> {
+    pub fn take(&mut self, event: &TargetEvent) -> Option<(SourceBuf<'_>, bool)> {
         let (buffer, len) = (usize::from(event.buffer()), event.length() as usize);
         let offset = event.start().wrapping_sub(self.address_of(buffer)) as usize;
         let progress = self.progress.get_mut(buffer)?;
-        let memory = self.pages.view.payload().skip(buffer * RECEIVE_BUFFER);
+        let memory = self.pages.view.as_source().skip(buffer * RECEIVE_BUFFER);
         let message = memory.take(RECEIVE_BUFFER).range(offset, len)?;
         progress.read += len;
         if event.unlinked() {

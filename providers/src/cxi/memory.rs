@@ -7,21 +7,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use slab::Slab;
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::memory::Table;
-use tautline_transport::{Access, Exposure, OneSided, OpenError, Remote, Started};
+use tautline_transport::{Access, Mr, OneSided, OpenError, RemoteKey, Started};
 use zerocopy::IntoBytes;
 
 use super::commands::CommandQueue;
-use super::events::{EventQueue, Report};
-use super::nic::{Door, Nic, Pages, Pinned, Portal};
+use super::events::{EventQueue, WholeEvent};
+use super::nic::{Nic, Pages, Pinned, Portal, PortalIndex};
 use super::outbox::Outbox;
-use super::spec::limits::{MAX_COPY, MAX_EXPOSURES, MAX_OPERATIONS, MAX_STAGED_COPY};
+use super::spec::limits::{MAX_COPY, MAX_MRS, MAX_OPERATIONS, MAX_STAGED_COPY};
 use super::spec::{Code, EventType, ListChange, Opcode};
 use super::{Path, target};
 
-/// The number of the empty buffer that answers probes. Exposed memory takes the lower ones.
-const PRESENCE: u16 = MAX_EXPOSURES as u16;
+/// The number of the empty buffer that answers probes. Registered memory takes the lower ones.
+const PRESENCE: u16 = MAX_MRS as u16;
 /// Set in every key, and in no incarnation.
 const KEY_MARK: u64 = 1 << 63;
 
@@ -31,7 +31,7 @@ struct Operation {
     len: usize,
     _pinned: Option<Arc<Pinned>>,
     /// For a get that is staged: where its bytes arrive, and where they belong.
-    unstage: Option<(Payload<'static>, Landing<'static>)>,
+    unstage: Option<(SourceBuf<'static>, DestBuf<'static>)>,
 }
 
 // SAFETY: the memory was lent to the link, whichever thread calls it.
@@ -52,7 +52,7 @@ struct Operations {
 }
 
 impl Operations {
-    fn note(&mut self, report: Report) {
+    fn note(&mut self, report: WholeEvent) {
         let outcome = report.outcome();
         if matches!(report.kind, EventType::ACKNOWLEDGEMENT | EventType::REPLY)
             && let Some(operation) = self.running.try_remove(outcome.user() as usize)
@@ -88,8 +88,8 @@ impl Memory {
         target: &mut CommandQueue,
         incarnation: u32,
     ) -> Result<Self, OpenError> {
-        let mut events = nic.event_queue(MAX_EXPOSURES, MAX_OPERATIONS)?;
-        let portal = nic.portal(Door::Memory, &events)?;
+        let mut events = nic.event_queue(MAX_MRS, MAX_OPERATIONS)?;
+        let portal = nic.portal(PortalIndex::Memory, &events)?;
         let presence = quiet_buffer(&portal, incarnation.into(), PRESENCE).with_allow_put(true);
         // SAFETY: the buffer is empty, and so is the queue.
         let _ = unsafe { target.push(presence.as_bytes()) };
@@ -97,7 +97,7 @@ impl Memory {
         Ok(Self {
             events,
             portal,
-            table: Table::new(MAX_EXPOSURES),
+            table: Table::new(MAX_MRS),
             operations: Operations::default(),
             stages: nic.pages(MAX_OPERATIONS * MAX_STAGED_COPY)?,
             is_abandoned: false,
@@ -110,9 +110,9 @@ impl Memory {
     }
 
     /// The pin of the region that holds `memory`.
-    fn find(&mut self, nic: &Nic, memory: Payload<'_>) -> Option<Arc<Pinned>> {
+    fn find(&mut self, nic: &Nic, memory: SourceBuf<'_>) -> Option<Arc<Pinned>> {
         // SAFETY: the NIC uses only bytes that are lent to it, and `self` is dropped before the NIC.
-        let pin = |whole: Payload<'_>| unsafe { nic.pin(whole, Access::ReadWrite) }.ok();
+        let pin = |whole: SourceBuf<'_>| unsafe { nic.pin(whole, Access::ReadWrite) }.ok();
         (!self.is_abandoned).then(|| self.table.pin(memory, pin))?
     }
 
@@ -122,7 +122,7 @@ impl Memory {
     unsafe fn pin(
         &mut self,
         nic: &Nic,
-        memory: Payload<'_>,
+        memory: SourceBuf<'_>,
         access: Access,
     ) -> Option<Arc<Pinned>> {
         if self.is_abandoned || memory.is_empty() {
@@ -139,16 +139,16 @@ impl Memory {
 
     /// # Safety
     ///
-    /// As [`tautline_transport::Memory::expose`].
-    pub unsafe fn expose(
+    /// As [`tautline_transport::Memory::register_mr`].
+    pub unsafe fn register_mr(
         &mut self,
         (nic, target): (&Nic, &mut CommandQueue),
-        memory: Landing<'_>,
+        memory: DestBuf<'_>,
         access: Access,
-    ) -> Option<Exposure> {
+    ) -> Option<Mr> {
         let buffer = self.table.vacancy()?;
-        // SAFETY: the caller keeps the memory until `conceal`, which drops the result.
-        let pinned = unsafe { self.pin(nic, memory.payload(), access) }?;
+        // SAFETY: the caller keeps the memory until `deregister_mr`, which drops the result.
+        let pinned = unsafe { self.pin(nic, memory.as_source(), access) }?;
         let key = tautline_transport::random() | KEY_MARK;
         let command = quiet_buffer(&self.portal, key, buffer as u16)
             .with_allow_get(access.allows(Access::Read))
@@ -159,21 +159,21 @@ impl Memory {
         // SAFETY: as above.
         let code = unsafe { self.carry_out(target, command, EventType::LINK) }?;
         (code == Code::OK).then(|| {
-            self.table.expose(
+            self.table.register_mr(
                 pinned,
-                Remote {
+                RemoteKey {
                     key,
-                    ..Remote::default()
+                    ..RemoteKey::default()
                 },
             )
         })
     }
 
-    pub fn conceal(&mut self, (nic, target): (&Nic, &mut CommandQueue), exposure: &Exposure) {
-        let Some(_pinned) = self.table.conceal(exposure) else {
+    pub fn deregister_mr(&mut self, (nic, target): (&Nic, &mut CommandQueue), mr: &Mr) {
+        let Some(_pinned) = self.table.deregister_mr(mr) else {
             return;
         };
-        let buffer = exposure.handle as u16;
+        let buffer = mr.handle as u16;
         let command = target::unlink(&self.portal, buffer);
         // SAFETY: the command names no memory.
         let code = unsafe { self.carry_out(target, command, EventType::UNLINK) };
@@ -228,11 +228,11 @@ impl Memory {
         token: u64,
     ) -> Started {
         let (opcode, local, access) = match operation {
-            OneSided::Get(into) => (Opcode::GET, into.payload(), Access::Write),
+            OneSided::Get(into) => (Opcode::GET, into.as_source(), Access::Write),
             OneSided::Put(from) => (Opcode::PUT, from, Access::Read),
             OneSided::Atomic(..) => return Started::Unsupported,
         };
-        let command = (outbox.transfer(opcode, path.place, Door::Memory))
+        let command = (outbox.transfer(opcode, path.place, PortalIndex::Memory))
             .with_flush(opcode == Opcode::PUT)
             .with_match_bits(key)
             .with_remote_offset(offset)
@@ -258,13 +258,13 @@ impl Memory {
             let stage = self.stages.view.skip(number * MAX_STAGED_COPY).take(len);
             if let OneSided::Get(into) = operation {
                 // SAFETY: as above.
-                unstage = Some((stage.payload(), unsafe {
-                    Landing::from_raw(into.as_ptr(), len)
+                unstage = Some((stage.as_source(), unsafe {
+                    DestBuf::from_raw(into.as_ptr(), len)
                 }));
             } else {
                 stage.copy_from(local);
             }
-            (self.stages.io, stage.payload().as_ptr())
+            (self.stages.io, stage.as_source().as_ptr())
         } else {
             return Started::Unsupported;
         };

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::null_mut;
 
-use tautline_hw::shared::{Landing, Mapping, Payload};
+use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::{Access, OpenError};
 
 use super::commands::CommandQueue;
@@ -12,7 +12,7 @@ use super::events::EventQueue;
 use super::job::Job;
 use super::library::{Argument, Destructor, Functions, Handle, Object, create, read};
 use super::spec::{
-    CommandQueueOptions, DeviceInfo, DomainInfo, EventQueueOptions, List, Locator, MapFlag,
+    CommandQueueOptions, DeviceInfo, DomainInfo, EventQueueOptions, IfaceAddress, List, MapFlag,
     MemoryInfo, Pid, PortalInfo, PortalOptions, ProfileInfo, TrafficClass, TrafficType,
     UpdatePolicy, limits,
 };
@@ -22,14 +22,14 @@ pub const SLOT: usize = 64;
 
 /// An endpoint's two portals, numbered within its domain.
 #[derive(Clone, Copy)]
-pub enum Door {
+pub enum PortalIndex {
     /// Leads to the receive buffers.
     Packets = 0,
-    /// Leads to exposed memory.
+    /// Leads to registered memory.
     Memory = 1,
 }
 
-/// A portal table entry: the list of buffers behind a [`Door`].
+/// A portal table entry: the list of buffers behind a [`PortalIndex`].
 pub struct Portal {
     handle: Handle,
     pub number: u16,
@@ -63,7 +63,7 @@ pub struct Pinned {
 #[derive(Clone, Copy)]
 pub struct Pages {
     /// `'static` stands for the life of the [`Nic`].
-    pub view: Landing<'static>,
+    pub view: DestBuf<'static>,
     pub io: IoMemory,
     registration: Handle,
 }
@@ -77,7 +77,7 @@ pub struct Nic {
     name: String,
     functions: &'static Functions,
     info: DeviceInfo,
-    locator: Locator,
+    iface_address: IfaceAddress,
     device: Handle,
     interface: Handle,
     domain: Handle,
@@ -104,7 +104,7 @@ impl Nic {
             functions,
             // SAFETY: a device starts with its description.
             info: unsafe { read(device) },
-            locator: Locator::new(),
+            iface_address: IfaceAddress::new(),
             device,
             interface: null_mut(),
             domain: null_mut(),
@@ -118,7 +118,7 @@ impl Nic {
                  administrator to start cxi_rh@{name}"
             )));
         }
-        if !(1..=Locator::PID.width).contains(&nic.info.pid_bits()) {
+        if !(1..=IfaceAddress::PID.width).contains(&nic.info.pid_bits()) {
             return Err(OpenError(format!(
                 "libcxi describes {name} in a layout that this release does not know; use the cxi \
                  provider"
@@ -148,7 +148,7 @@ impl Nic {
             self.profile = read::<ProfileInfo>(profile).id();
             read(self.domain)
         };
-        self.locator = (self.locator)
+        self.iface_address = (self.iface_address)
             .with_nid(self.info.nid())
             .with_pid(domain.pid() as u16)
             .with_vni(vni);
@@ -184,8 +184,8 @@ impl Nic {
         &self.name
     }
 
-    pub fn locator(&self) -> Locator {
-        self.locator
+    pub fn iface_address(&self) -> IfaceAddress {
+        self.iface_address
     }
 
     pub fn min_free_shift(&self) -> u32 {
@@ -199,7 +199,7 @@ impl Nic {
 
     /// How this endpoint signs its commands.
     pub fn initiator(&self) -> u32 {
-        u32::from(self.locator.pid()) << self.nid_bits() | self.locator.nid()
+        u32::from(self.iface_address.pid()) << self.nid_bits() | self.iface_address.nid()
     }
 
     /// Lets the NIC read or write memory, or both.
@@ -207,7 +207,7 @@ impl Nic {
     /// # Safety
     ///
     /// The result must be dropped before this is, and before the memory stops allowing `access`.
-    pub unsafe fn pin(&self, memory: Payload<'_>, access: Access) -> io::Result<Pinned> {
+    pub unsafe fn pin(&self, memory: SourceBuf<'_>, access: Access) -> io::Result<Pinned> {
         let flags = MapFlag::PIN.0
             | match access {
                 Access::Read => MapFlag::READ.0,
@@ -235,8 +235,8 @@ impl Nic {
         let start = self.pages.push_mut(mapping).view().as_ptr();
         // SAFETY: the pages are unmapped last of all, and no slice of them exists.
         let (view, pinned) = unsafe {
-            let view = Landing::from_raw(start, len);
-            (view, self.pin(view.payload(), Access::ReadWrite))
+            let view = DestBuf::from_raw(start, len);
+            (view, self.pin(view.as_source(), Access::ReadWrite))
         };
         let Pinned { object, io } = pinned.map_err(|error| self.explain(doing, error))?;
         let registration = self.objects.push_mut(object).handle();
@@ -296,7 +296,11 @@ impl Nic {
     }
 
     /// A portal, which is still disabled.
-    pub fn portal(&mut self, door: Door, events: &EventQueue) -> Result<Portal, OpenError> {
+    pub fn portal(
+        &mut self,
+        portal_index: PortalIndex,
+        events: &EventQueue,
+    ) -> Result<Portal, OpenError> {
         let options = PortalOptions::new()
             .with_matching(true)
             .with_long_events(true);
@@ -308,7 +312,7 @@ impl Nic {
                 (functions.alloc_pte)(interface, events.handle(), options.as_handle(), out)
             })?;
             self.keep("addressing a portal", functions.unmap_pte, |out| {
-                (functions.map_pte)(handle, domain, door as u32, false, out)
+                (functions.map_pte)(handle, domain, portal_index as u32, false, out)
             })?;
             let number = read::<PortalInfo>(handle).number() as u16;
             Ok(Portal { handle, number })

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use tautline_hw::Entry;
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::Header;
 use tautline_transport::{Busy, OpenError};
 use zerocopy::IntoBytes;
@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::commands::{CommandQueue, size_code};
 use super::events::EventQueue;
 use super::flows::Place;
-use super::nic::{Door, Nic, Pages, SLOT};
+use super::nic::{Nic, Pages, PortalIndex, SLOT};
 use super::spec::limits::{MAX_INLINE, MAX_PACKET, SEND_SLOTS};
 use super::spec::{CommandType, InlineState, Message, Note, Opcode, Transfer};
 
@@ -51,7 +51,7 @@ impl Outbox {
             .with_length(InlineState::SIZE as u8)
             .with_no_send_event(true)
             .with_initiator(nic.initiator())
-            .with_portal(Door::Packets as u8)
+            .with_portal(PortalIndex::Packets as u8)
             .with_event_queue(events.number);
         // SAFETY: the command names no memory. A no-op fills its slot, and the queue is empty.
         let _ = unsafe { queue.push([state, InlineState::new()].as_bytes()) };
@@ -71,22 +71,22 @@ impl Outbox {
         })
     }
 
-    /// The start of a DMA command. A door's number is too low to change the `endpoint`.
-    pub fn transfer(&self, opcode: Opcode, to: Place, door: Door) -> Transfer {
+    /// The start of a DMA command. A portal's number is too low to change the `endpoint`.
+    pub fn transfer(&self, opcode: Opcode, to: Place, portal_index: PortalIndex) -> Transfer {
         (self.transfer)
             .with_opcode(opcode)
             .with_nid(to.nid)
             .with_endpoint(to.pid)
-            .with_portal(door as u8)
+            .with_portal(portal_index as u8)
             .with_match_bits(to.incarnation.into())
     }
 
     #[inline(always)]
-    fn memory(&self, slot: usize) -> Landing<'static> {
+    fn memory(&self, slot: usize) -> DestBuf<'static> {
         // SAFETY: the pages hold `SEND_SLOTS` slots.
         unsafe {
             let start = self.pages.view.as_ptr().add(slot % SEND_SLOTS * STRIDE);
-            Landing::from_raw(start, STRIDE)
+            DestBuf::from_raw(start, STRIDE)
         }
     }
 
@@ -105,7 +105,7 @@ impl Outbox {
         (to, flow): (Place, usize),
         note: Note,
         header: &Header,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
     ) -> Result<(), Busy> {
         let slot = *self.free.last().ok_or(Busy)?;
         let (memory, len) = (self.memory(slot), header.len() + body.len());
@@ -134,12 +134,12 @@ impl Outbox {
         (to, flow): (Place, usize),
         note: u64,
         header: &Header,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
     ) -> Result<(), Busy> {
         let slot = *self.free.last().ok_or(Busy)?;
         let memory = self.memory(slot);
         let len = header.len() + memory.skip(size_of::<Start<Transfer>>()).copy_from(body);
-        let command = (self.transfer(Opcode::PUT, to, Door::Packets))
+        let command = (self.transfer(Opcode::PUT, to, PortalIndex::Packets))
             .with_address_context(self.pages.io.context)
             .with_address((self.pages.io).address_of(memory.skip(Transfer::SIZE).as_ptr()))
             .with_length(len as u32)
@@ -152,7 +152,7 @@ impl Outbox {
     /// Asks a peer's NIC whether the peer still exists. That takes nothing of the peer's.
     pub fn probe(&mut self, to: Place, flow: usize) -> Result<(), Busy> {
         let slot = *self.free.last().ok_or(Busy)?;
-        let command = self.transfer(Opcode::PUT, to, Door::Memory);
+        let command = self.transfer(Opcode::PUT, to, PortalIndex::Memory);
         (self.memory(slot)).copy_from(command.with_user(slot as u64).as_bytes().into());
         self.launch(slot, Transfer::SIZE, flow, true)
     }

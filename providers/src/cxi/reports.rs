@@ -1,11 +1,11 @@
 //! What each event leads to.
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, HEADER, Header};
 use tautline_transport::{Loss, LossKind, Started};
 use zerocopy::FromBytes;
 
-use super::events::Report;
+use super::events::WholeEvent;
 use super::flows::Place;
 use super::memory::Ended;
 use super::spec::{Code, EventType, Note, Purpose, TargetEvent};
@@ -31,7 +31,7 @@ fn loss_for(code: Code) -> Option<Loss> {
 impl Cxi {
     /// Handles an event of the packets' queue.
     #[inline(always)]
-    pub(super) fn handle(&mut self, report: Report, arrivals: &mut impl Arrivals<Path>) {
+    pub(super) fn handle(&mut self, report: WholeEvent, arrivals: &mut impl Arrivals<Path>) {
         match report.kind {
             EventType::PUT => {
                 let verdict = self.receive(&report.target, report.code, arrivals);
@@ -98,7 +98,7 @@ impl Cxi {
     }
 
     #[inline(always)]
-    pub(super) fn acknowledged(&mut self, report: &Report) {
+    pub(super) fn acknowledged(&mut self, report: &WholeEvent) {
         let slot = report.outcome().user() as usize;
         if let Some(sent) = self.outbox.sent(slot)
             && (report.code == Code::OK || !self.should_resend(slot, report.code))
@@ -155,7 +155,7 @@ impl Cxi {
             header[..8].copy_from_slice(&self.flows.grant(flow).to_le_bytes());
             if (self
                 .outbox
-                .send((place, flow), note, &header, Payload::EMPTY))
+                .send((place, flow), note, &header, SourceBuf::EMPTY))
             .is_err()
             {
                 break;

@@ -3,7 +3,7 @@
 use tautline_transport::datagram::{Arrivals, Header};
 use tautline_transport::{Loss, LossKind, Started};
 
-use super::lane::Lane;
+use super::rma_qp::RmaQp;
 use super::spec::{Completion, Queue, Status, limits};
 use super::{EfaDirect, NO_PATH, Path, Sent};
 
@@ -36,7 +36,7 @@ impl EfaDirect {
         let packet = self
             .incoming
             .get(id)
-            .payload()
+            .as_source()
             .take(completion.length().into());
         match (completion.status(), packet.read::<Header>()) {
             (Status::OK, Some((header, body))) => arrivals.packet(&header, body, || None),
@@ -119,8 +119,11 @@ impl EfaDirect {
         for (_, token) in self.stopped.drain(..) {
             arrivals.finished(token, Started::Unsupported);
         }
-        let moved = self.lane.as_mut().is_some_and(|lane| lane.poll(arrivals));
-        self.has_operations = self.lane.as_ref().is_some_and(Lane::is_busy);
+        let moved = self
+            .rma_qp
+            .as_mut()
+            .is_some_and(|rma_qp| rma_qp.poll(arrivals));
+        self.has_operations = self.rma_qp.as_ref().is_some_and(RmaQp::is_busy);
         moved || had_stopped
     }
 }

@@ -8,7 +8,7 @@ use tautline_transport::{Address, Loss};
 use zerocopy::FromBytes;
 
 use super::Efa;
-use super::spec::{self, Locator, Request};
+use super::spec::{self, IfaceAddress, Request};
 use crate::rdma::{AddressHandle, queue_key};
 
 /// The way to one endpoint.
@@ -51,33 +51,39 @@ impl Paths {
         address: &Address,
         own_max_packet: usize,
     ) -> Result<Path, Loss> {
-        let locator = address
-            .locator(spec::SPEC.wire_id)
-            .and_then(|bytes| Locator::read_from_bytes(bytes).ok());
-        let locator = (locator.filter(|it| usize::from(it.max_packet()) >= super::MIN_PACKET))
-            .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
-        let handle = match self.handles.get(locator.gid()).and_then(Weak::upgrade) {
+        let iface_address = address
+            .iface_address(spec::SPEC.wire_id)
+            .and_then(|bytes| IfaceAddress::read_from_bytes(bytes).ok());
+        let iface_address = (iface_address
+            .filter(|it| usize::from(it.max_packet()) >= super::MIN_PACKET))
+        .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
+        let handle = match self
+            .handles
+            .get(iface_address.gid())
+            .and_then(Weak::upgrade)
+        {
             Some(handle) => handle,
             None => {
                 let doing = "finding a way to it, which EFA has only within one subnet";
                 let handle = Arc::new(
-                    efa.address_handle(*locator.gid())
+                    efa.address_handle(*iface_address.gid())
                         .map_err(|error| Loss::os(doing, error))?,
                 );
                 if self.handles.len() > 2 * self.states.len() {
                     self.handles.retain(|_, other| other.strong_count() > 0);
                 }
-                self.handles.insert(*locator.gid(), Arc::downgrade(&handle));
+                self.handles
+                    .insert(*iface_address.gid(), Arc::downgrade(&handle));
                 handle
             }
         };
         let path = Path {
             blank: Request::to(
                 handle.1,
-                locator.queue_pair(),
+                iface_address.queue_pair(),
                 queue_key(address.identity()),
             ),
-            max_packet: own_max_packet.min(locator.max_packet().into()),
+            max_packet: own_max_packet.min(iface_address.max_packet().into()),
             index: self.states.vacant_key(),
         };
         self.states.insert(State {

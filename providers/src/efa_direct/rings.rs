@@ -14,7 +14,7 @@ use super::spec::{
     Request, SendPage, SendQueue,
 };
 use crate::rdma::abi::{Opaque, ibv_qp_cap};
-use crate::rdma::{Channel, CompletionQueue, Piece, QueuePair, check};
+use crate::rdma::{Channel, CompletionQueue, QueuePair, Sge, check};
 
 impl Request {
     /// A request with a destination and nothing to carry yet.
@@ -43,7 +43,7 @@ impl Request {
     /// Sends registered memory.
     #[inline(always)]
     #[must_use]
-    pub fn sending(self, local: Piece) -> Self {
+    pub fn sending(self, local: Sge) -> Self {
         self.with_count(1)
             .with_send_length(local.len)
             .with_send_key(local.key)
@@ -53,7 +53,7 @@ impl Request {
     /// Reads or writes the peer's memory.
     #[inline(always)]
     #[must_use]
-    pub fn copying(self, operation: Operation, local: Piece, address: u64, key: u32) -> Self {
+    pub fn copying(self, operation: Operation, local: Sge, address: u64, key: u32) -> Self {
         (self.with_operation(operation).with_count(1))
             .with_remote_length(local.len)
             .with_remote_key(key)
@@ -211,7 +211,7 @@ impl Rings {
     ///
     /// As [`post`](Self::post), for receives.
     #[inline(always)]
-    pub unsafe fn offer(&mut self, id: u16, buffer: Piece) {
+    pub unsafe fn offer(&mut self, id: u16, buffer: Sge) {
         let length = buffer.len.min(u16::MAX.into()) as u16;
         let entry = Receive::new()
             .with_address(buffer.address)

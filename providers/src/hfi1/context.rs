@@ -21,15 +21,15 @@ use super::spec::{
 };
 
 /// A part of the NIC, or of the memory that it writes, mapped into this process.
-pub struct Region {
+pub struct Area {
     start: *mut u8,
     len: usize,
 }
 
 // SAFETY: a mapping belongs to no thread.
-unsafe impl Send for Region {}
+unsafe impl Send for Area {}
 
-impl Region {
+impl Area {
     /// Maps `len` bytes. The kernel accepts only the region's own length, in whole pages.
     fn map(file: &File, token: u64, len: usize, protection: i32) -> Result<Self, OpenError> {
         let len = len.next_multiple_of(page_size());
@@ -61,7 +61,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for Area {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and those who took its address promised to be done.
         unsafe { libc::munmap(self.start.cast(), self.len) };
@@ -70,16 +70,16 @@ impl Drop for Region {
 
 /// A send context and a receive context, which this process has to itself.
 pub struct Context {
-    pub credits: Region,
-    pub blocks: Region,
+    pub credits: Area,
+    pub blocks: Area,
     /// The same blocks again. Writing one here marks it as the start of a packet.
-    pub first_blocks: Region,
-    pub headers: Region,
-    pub eager: Region,
-    pub registers: Region,
+    pub first_blocks: Area,
+    pub headers: Area,
+    pub eager: Area,
+    pub registers: Area,
     events: Registers<Event>,
     status: Registers<Status>,
-    _pages: [Region; 2],
+    _pages: [Area; 2],
     info: ContextInfo,
     base: BaseInfo,
     file: File,
@@ -111,7 +111,7 @@ impl Context {
             )));
         }
 
-        let map = |token, len, protection| Region::map(&file, token, len, protection);
+        let map = |token, len, protection| Area::map(&file, token, len, protection);
         let send_len = usize::from(info.credits()) * BLOCK;
         let headers_len = usize::from(info.headers()) * usize::from(info.header_size());
         let eager_len = usize::from(info.eager_buffers()) * info.eager_size() as usize;

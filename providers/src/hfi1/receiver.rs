@@ -2,7 +2,7 @@
 
 use tautline_hw::Registers;
 use tautline_hw::ring::{Consumer, Memory};
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::OpenError;
 use tautline_transport::datagram::{Arrivals, MIN_BODY};
 use zerocopy::IntoBytes;
@@ -26,7 +26,7 @@ pub struct Receiver {
 /// The eager buffers, which lie end to end.
 struct Eager {
     /// `'static` stands for the life of the context.
-    memory: Payload<'static>,
+    memory: SourceBuf<'static>,
     size: usize,
 }
 
@@ -53,7 +53,7 @@ impl Receiver {
                 queue: Consumer::new(memory).map_err(unusable)?,
                 registers: context.registers.registers(0)?,
                 eager: Eager {
-                    memory: Payload::from_raw(context.eager.start(), eager_len),
+                    memory: SourceBuf::from_raw(context.eager.start(), eager_len),
                     size,
                 },
                 eager_head: 0,
@@ -110,7 +110,7 @@ impl Receiver {
 #[inline(always)]
 fn deliver(
     receipt: Receipt,
-    entry: Payload<'_>,
+    entry: SourceBuf<'_>,
     eager: &Eager,
     arrivals: &mut impl Arrivals<Path>,
 ) -> Option<()> {
@@ -121,7 +121,7 @@ fn deliver(
     let mut packet = Packet::new();
     // Copies of up to two words are inline; longer ones are calls.
     for (index, pair) in packet.as_mut_bytes()[PBC..].chunks_mut(16).enumerate() {
-        Landing::from(pair).copy_from(headers.skip(index * 16));
+        DestBuf::from(pair).copy_from(headers.skip(index * 16));
     }
     if packet.opcode() != Opcode::TAUTLINE {
         return None;
@@ -131,7 +131,7 @@ fn deliver(
         let buffer = usize::from(receipt.eager_index()) * eager.size;
         (eager.memory).range(buffer + usize::from(receipt.eager_block()) * BLOCK, len)?
     } else {
-        Payload::from(&packet.short_body()[..])
+        SourceBuf::from(&packet.short_body()[..])
     };
     let body = carried.range(0, packet.body_len().into())?;
     arrivals.packet(packet.header(), body, || {

@@ -1,14 +1,16 @@
 //! Sending by programmed I/O.
 
 use tautline_hw::ring::{Memory, Producer};
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_hw::{Barrier, Registers};
 use tautline_transport::datagram::Header;
 use tautline_transport::{Busy, OpenError};
 
 use super::context::{Context, unusable};
 use super::port::Settings;
-use super::spec::{Credit, CreditWord, Kdeth, Locator, NextHeader, Opcode, Packet, SendBlocks};
+use super::spec::{
+    Credit, CreditWord, IfaceAddress, Kdeth, NextHeader, Opcode, Packet, SendBlocks,
+};
 use super::{BLOCK, CRC, DWORD, PBC, Path};
 
 /// The send context.
@@ -27,7 +29,7 @@ impl Sender {
     /// # Safety
     ///
     /// The context must be new, must outlive the sender's use, and must have no other.
-    pub unsafe fn new(context: &Context, own: &Locator) -> Result<Self, OpenError> {
+    pub unsafe fn new(context: &Context, own: &IfaceAddress) -> Result<Self, OpenError> {
         let template = Packet::new()
             .with_next_header(NextHeader::BASE_TRANSPORT)
             .with_from_lid(own.lid())
@@ -70,19 +72,19 @@ impl Sender {
     }
 
     #[inline(always)]
-    pub fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    pub fn send(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         if body.len() > Packet::SHORT_BODY.size {
             return self.send_long(to, header, body);
         }
         let mut short_body = [0; Packet::SHORT_BODY.size];
-        Landing::from(&mut short_body[..]).copy_from(body);
+        DestBuf::from(&mut short_body[..]).copy_from(body);
         let packet = self.first_block(to, header, body.len(), 0)?;
         (self.blocks)
-            .push_with_body(packet.with_short_body(short_body), Payload::EMPTY)
+            .push_with_body(packet.with_short_body(short_body), SourceBuf::EMPTY)
             .map_err(|_| Busy)
     }
 
-    fn send_long(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send_long(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         let packet = self.first_block(to, header, body.len(), body.len())?;
         self.blocks.push_with_body(packet, body).map_err(|_| Busy)
     }

@@ -4,7 +4,7 @@ use std::io;
 
 use tautline_hw::register::Registers;
 use tautline_hw::ring::{Consumer, Memory};
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 
 use super::abi::{mlx5dv_cq, mlx5dv_srq};
 use super::send::data_segment;
@@ -136,7 +136,7 @@ impl CompletionRing {
         let (entry, slot) = self.ring.peek()?;
         // SAFETY: the NIC cannot come round to this slot again while a buffer is out, as the queue
         // has an entry for everything that can complete.
-        let slot = unsafe { Payload::from_raw(slot.as_ptr(), slot.len()) };
+        let slot = unsafe { SourceBuf::from_raw(slot.as_ptr(), slot.len()) };
         self.ring.advance();
         // SAFETY: as above.
         unsafe { self.record.write(self.ring.doorbell()) };
@@ -148,7 +148,7 @@ impl CompletionRing {
                         slot.len() - spec::Completion::SIZE + spec::Completion::PAYLOAD.offset,
                     ),
                     Scatter::BEFORE_ENTRY => slot,
-                    _ => buffers.get(buffer).payload(),
+                    _ => buffers.get(buffer).as_source(),
                 };
                 let immediate =
                     (outcome == Outcome::RECEIVED_IMM).then_some(entry.immediate().to_be_bytes());

@@ -8,7 +8,7 @@ use std::io;
 
 use tautline_hw::register::Registers;
 use tautline_hw::ring::{Memory, Producer};
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_hw::{Barrier, RingLayout};
 use tautline_transport::Frame;
 use zerocopy::IntoBytes;
@@ -17,7 +17,7 @@ use super::abi::mlx5dv_qp;
 use super::spec::{
     self, Atomic, BlueFlameDoorbell, Control, Data, Inline, Opcode, QpRecord, Remote, SendQueue,
 };
-use crate::rdma::Piece;
+use crate::rdma::Sge;
 use crate::rdma::abi::ibv_qp_cap;
 use crate::verbs::spec::limits::MAX_INLINE;
 use crate::verbs::{Request, WORD};
@@ -183,7 +183,7 @@ impl SendRing {
         &mut self,
         register: &mut BlueFlame,
         request: Request,
-        local: Piece,
+        local: Sge,
         more: bool,
     ) {
         let remote = |address, key| Some(Remote::new().with_address(address).with_rkey(key));
@@ -224,7 +224,7 @@ impl SendRing {
             immediate,
             true,
         );
-        let fill = |block: Landing<'_>| {
+        let fill = |block: DestBuf<'_>| {
             let mut at = UNIT;
             for segment in segments.into_iter().flatten() {
                 put(block, at, segment);
@@ -281,12 +281,12 @@ impl SendRing {
         register: &mut BlueFlame,
         control: Control,
         more: bool,
-        fill: impl FnOnce(Landing<'_>),
+        fill: impl FnOnce(DestBuf<'_>),
     ) {
         // SAFETY: the caller has counted room.
         let [block, _] = unsafe { self.ring.claim(1) };
         // SAFETY: a claim is at least a block long.
-        let block = unsafe { Landing::from_raw(block.as_ptr(), BLOCK) };
+        let block = unsafe { DestBuf::from_raw(block.as_ptr(), BLOCK) };
         put(block, 0, control);
         fill(block);
         // SAFETY: the caller makes the same promises.
@@ -305,7 +305,7 @@ impl SendRing {
         control: Control,
         word: u64,
         head: &[u8],
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         more: bool,
     ) {
         let frame = Frame {
@@ -322,9 +322,13 @@ impl SendRing {
             write_inline(ahead, frame);
         } else {
             let mut request = [0; WORD_AT + MAX_INLINE];
-            let request = Landing::from(&mut request[..]).take(len);
+            let request = DestBuf::from(&mut request[..]).take(len);
             write_inline(request, frame);
-            wrapped.copy_from(request.payload().skip(ahead.copy_from(request.payload())));
+            wrapped.copy_from(
+                request
+                    .as_source()
+                    .skip(ahead.copy_from(request.as_source())),
+            );
         }
         put(ahead, 0, control);
         let (ahead, before_end, wrapped) = (ahead.as_ptr(), ahead.len(), wrapped.as_ptr());
@@ -372,7 +376,7 @@ impl SendRing {
 
 /// Names registered memory.
 #[inline(always)]
-pub(super) fn data_segment(piece: Piece) -> Data {
+pub(super) fn data_segment(piece: Sge) -> Data {
     Data::new()
         .with_length(piece.len)
         .with_lkey(piece.key)
@@ -381,7 +385,7 @@ pub(super) fn data_segment(piece: Piece) -> Data {
 
 /// Writes all of an inline request but its control segment.
 #[inline(always)]
-fn write_inline(request: Landing<'_>, frame: Frame<'_>) {
+fn write_inline(request: DestBuf<'_>, frame: Frame<'_>) {
     put(
         request,
         Control::SIZE,
@@ -395,7 +399,7 @@ fn write_inline(request: Landing<'_>, frame: Frame<'_>) {
 
 /// Stores a value in a request that the NIC has not been told of.
 #[inline(always)]
-fn put<T: IntoBytes>(request: Landing<'_>, at: usize, value: T) {
+fn put<T: IntoBytes>(request: DestBuf<'_>, at: usize, value: T) {
     if let Some(place) = request.range(at, size_of::<T>()) {
         // SAFETY: the place is in the view, and nobody else looks at it before the doorbell.
         unsafe { place.as_ptr().cast::<T>().write_unaligned(value) };

@@ -5,22 +5,22 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tautline_hw::shared::{Landing, Mapping, Payload};
+use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::memory::Table;
-use tautline_transport::{Access, Exposure, Remote};
+use tautline_transport::{Access, Mr, RemoteKey};
 
 use super::Nic;
 use super::abi::*;
 
-/// The bits of an exposed region's address that are drawn at random. The lower ones must match
+/// The bits of a registered region's address that are drawn at random. The lower ones must match
 /// the real address for the device to use huge pages.
 const RANDOM_BITS: u64 = (1 << 46) - (1 << 21);
 /// Windows and long messages past this many go by frames.
-const MAX_EXPOSURES: usize = 1 << 17;
+const MAX_MRS: usize = 1 << 17;
 
 /// Part of a region, as a request names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Piece {
+pub struct Sge {
     /// Where it starts.
     pub address: u64,
     /// Its length in bytes.
@@ -29,9 +29,9 @@ pub struct Piece {
     pub key: u32,
 }
 
-impl From<Piece> for ibv_sge {
+impl From<Sge> for ibv_sge {
     #[inline(always)]
-    fn from(piece: Piece) -> Self {
+    fn from(piece: Sge) -> Self {
         Self {
             addr: piece.address,
             length: piece.len,
@@ -42,7 +42,7 @@ impl From<Piece> for ibv_sge {
 
 /// A registration. Once it is dropped, the device no longer reaches the memory through it.
 #[derive(Debug)]
-pub struct Region {
+pub struct IbvMr {
     raw: NonNull<ibv_mr>,
     /// The key for this process's requests.
     pub local_key: u32,
@@ -52,11 +52,11 @@ pub struct Region {
 }
 
 // SAFETY: a registration belongs to no thread.
-unsafe impl Send for Region {}
+unsafe impl Send for IbvMr {}
 // SAFETY: shared, it gives only its keys.
-unsafe impl Sync for Region {}
+unsafe impl Sync for IbvMr {}
 
-impl Region {
+impl IbvMr {
     /// Pins `memory`, which requests then know by the address `known_as`.
     ///
     /// # Safety
@@ -68,7 +68,7 @@ impl Region {
     /// If the memory-lock limit is too low, or such memory cannot be pinned.
     pub unsafe fn new(
         nic: &Arc<Nic>,
-        memory: Payload<'_>,
+        memory: SourceBuf<'_>,
         known_as: u64,
         access: c_int,
     ) -> io::Result<Self> {
@@ -90,8 +90,8 @@ impl Region {
 
     /// Names bytes of a region that is known by its real address.
     #[inline(always)]
-    pub fn piece(&self, bytes: Payload<'_>) -> Piece {
-        Piece {
+    pub fn piece(&self, bytes: SourceBuf<'_>) -> Sge {
+        Sge {
             address: bytes.as_ptr() as u64,
             len: bytes.len() as u32,
             key: self.local_key,
@@ -99,7 +99,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for IbvMr {
     fn drop(&mut self) {
         // SAFETY: the registration is ours.
         let code = unsafe { (self.nic.verbs.ibv_dereg_mr)(self.raw.as_ptr()) };
@@ -117,7 +117,7 @@ impl Drop for Region {
 /// Registered buffers of one size.
 #[derive(Debug)]
 pub struct Buffers {
-    region: Region,
+    region: IbvMr,
     pages: Mapping,
     size: usize,
 }
@@ -130,9 +130,9 @@ impl Buffers {
     /// If the memory-lock limit is too low.
     pub fn new(nic: &Arc<Nic>, count: usize, size: usize) -> io::Result<Self> {
         let pages = Mapping::anonymous(count * size)?;
-        let all = pages.view().payload();
+        let all = pages.view().as_source();
         // SAFETY: the pages outlive the region by the order of the fields.
-        let region = unsafe { Region::new(nic, all, all.as_ptr() as u64, IBV_ACCESS_LOCAL_WRITE) }?;
+        let region = unsafe { IbvMr::new(nic, all, all.as_ptr() as u64, IBV_ACCESS_LOCAL_WRITE) }?;
         Ok(Self {
             region,
             pages,
@@ -142,33 +142,33 @@ impl Buffers {
 
     /// One buffer, which is empty if there is no such.
     #[inline(always)]
-    pub fn get(&self, index: u16) -> Landing<'_> {
+    pub fn get(&self, index: u16) -> DestBuf<'_> {
         self.pages
             .view()
             .range(usize::from(index) * self.size, self.size)
-            .unwrap_or(Landing::EMPTY)
+            .unwrap_or(DestBuf::EMPTY)
     }
 
     /// Names the first `len` bytes of a buffer, or all of it.
     #[inline(always)]
-    pub fn piece(&self, index: u16, len: usize) -> Piece {
-        self.region.piece(self.get(index).take(len).payload())
+    pub fn piece(&self, index: u16, len: usize) -> Sge {
+        self.region.piece(self.get(index).take(len).as_source())
     }
 }
 
 /// The registrations of the application's memory.
 #[derive(Debug)]
-pub struct Registry {
-    table: Table<Region, Region>,
+pub struct MrTable {
+    table: Table<IbvMr, IbvMr>,
     has_warned: bool,
     nic: Arc<Nic>,
 }
 
-impl Registry {
+impl MrTable {
     /// No registrations.
     pub fn new(nic: &Arc<Nic>) -> Self {
         Self {
-            table: Table::new(MAX_EXPOSURES),
+            table: Table::new(MAX_MRS),
             has_warned: false,
             nic: nic.clone(),
         }
@@ -187,13 +187,13 @@ impl Registry {
     /// The memory must stay valid until then, and be writable if `is_written`.
     pub unsafe fn pin(
         &mut self,
-        bytes: Payload<'_>,
+        bytes: SourceBuf<'_>,
         is_written: bool,
-    ) -> Option<(Piece, Arc<Region>)> {
+    ) -> Option<(Sge, Arc<IbvMr>)> {
         let kept = self.table.pin(bytes, |whole| {
             // SAFETY: only this process's requests use it, on bytes that are lent to them.
             unsafe {
-                Region::new(
+                IbvMr::new(
                     &self.nic,
                     whole,
                     whole.as_ptr() as u64,
@@ -218,13 +218,13 @@ impl Registry {
     ///
     /// # Safety
     ///
-    /// The memory must stay valid until [`conceal`](Self::conceal) or the registry's drop.
-    pub unsafe fn expose(
+    /// The memory must stay valid until [`deregister_mr`](Self::deregister_mr) or the registry's drop.
+    pub unsafe fn register_mr(
         &mut self,
-        memory: Landing<'_>,
+        memory: DestBuf<'_>,
         access: Access,
         possible: c_int,
-    ) -> Option<Exposure> {
+    ) -> Option<Mr> {
         let rights = possible
             & match access {
                 Access::Read => IBV_ACCESS_REMOTE_READ,
@@ -243,32 +243,32 @@ impl Registry {
         // peer from guessing.
         let address = memory.as_ptr() as u64 ^ (tautline_transport::random() & RANDOM_BITS);
         // SAFETY: the caller vouches for the memory.
-        let region = unsafe { self.register(memory.payload(), address, rights | local) }?;
-        let remote = Remote {
+        let region = unsafe { self.register(memory.as_source(), address, rights | local) }?;
+        let remote = RemoteKey {
             index: region.remote_key,
             key: rights as u64,
             address,
-            ..Remote::default()
+            ..RemoteKey::default()
         };
-        Some(self.table.expose(region, remote))
+        Some(self.table.register_mr(region, remote))
     }
 
-    /// Closes exposed memory.
-    pub fn conceal(&mut self, exposure: &Exposure) {
-        self.table.conceal(exposure);
+    /// Closes registered memory.
+    pub fn deregister_mr(&mut self, mr: &Mr) {
+        self.table.deregister_mr(mr);
     }
 
     /// # Safety
     ///
-    /// As [`Region::new`].
+    /// As [`IbvMr::new`].
     unsafe fn register(
         &mut self,
-        memory: Payload<'_>,
+        memory: SourceBuf<'_>,
         known_as: u64,
         access: c_int,
-    ) -> Option<Region> {
+    ) -> Option<IbvMr> {
         // SAFETY: the caller vouches for the memory.
-        let region = unsafe { Region::new(&self.nic, memory, known_as, access) };
+        let region = unsafe { IbvMr::new(&self.nic, memory, known_as, access) };
         region
             .inspect_err(|error| self.warn_of_frames("registering memory", error, memory.len()))
             .ok()

@@ -1,9 +1,9 @@
 //! The local side of a one-sided operation.
 
-use tautline_hw::shared::{Landing, Payload};
-use tautline_transport::{OneSided, Remote, Started};
+use tautline_hw::shared::{DestBuf, SourceBuf};
+use tautline_transport::{OneSided, RemoteKey, Started};
 
-use super::{Piece, Region, Registry};
+use super::{IbvMr, MrTable, Sge};
 
 /// The remote address and key of an operation.
 ///
@@ -11,7 +11,7 @@ use super::{Piece, Region, Registry};
 ///
 /// The outcome that ends it at once.
 pub fn target_of(
-    remote: Remote,
+    remote: RemoteKey,
     offset: u64,
     operation: OneSided<'_>,
 ) -> Result<(u64, u32), Started> {
@@ -35,9 +35,9 @@ pub struct Operation {
 #[derive(Debug)]
 enum Local {
     /// In the caller's memory, with its registration.
-    InPlace { _region: std::sync::Arc<Region> },
+    InPlace { _region: std::sync::Arc<IbvMr> },
     /// In a staging buffer, from which a get's bytes are copied here.
-    Staged(Landing<'static>),
+    Staged(DestBuf<'static>),
     /// An atomic's result, in a staging buffer.
     Fetched,
 }
@@ -51,15 +51,15 @@ impl Operation {
     /// # Safety
     ///
     /// A get's memory must stay valid until [`finish`](Self::finish).
-    pub unsafe fn staged(token: u64, operation: OneSided<'_>, buffer: Landing<'_>) -> Self {
+    pub unsafe fn staged(token: u64, operation: OneSided<'_>, buffer: DestBuf<'_>) -> Self {
         let local = match operation {
             OneSided::Get(into) => {
                 // SAFETY: the caller keeps it valid.
-                Local::Staged(unsafe { Landing::from_raw(into.as_ptr(), into.len()) })
+                Local::Staged(unsafe { DestBuf::from_raw(into.as_ptr(), into.len()) })
             }
             OneSided::Put(from) => {
                 buffer.copy_from(from);
-                Local::Staged(Landing::EMPTY)
+                Local::Staged(DestBuf::EMPTY)
             }
             OneSided::Atomic(..) => Local::Fetched,
         };
@@ -74,10 +74,10 @@ impl Operation {
     pub unsafe fn in_place(
         token: u64,
         operation: OneSided<'_>,
-        registry: &mut Registry,
-    ) -> Option<(Piece, Self)> {
+        registry: &mut MrTable,
+    ) -> Option<(Sge, Self)> {
         let (bytes, is_written) = match operation {
-            OneSided::Get(into) => (into.payload(), true),
+            OneSided::Get(into) => (into.as_source(), true),
             OneSided::Put(from) => (from, false),
             OneSided::Atomic(..) => return None,
         };
@@ -103,12 +103,12 @@ impl Operation {
     }
 
     /// Ends an operation that succeeded, given its staging buffer. Returns the token and outcome.
-    pub fn finish(self, buffer: Payload<'_>) -> (u64, Started) {
+    pub fn finish(self, buffer: SourceBuf<'_>) -> (u64, Started) {
         let mut fetched = [0; 8];
         match self.local {
             Local::InPlace { .. } => 0,
             Local::Staged(into) => into.copy_from(buffer),
-            Local::Fetched => Landing::from(&mut fetched[..]).copy_from(buffer),
+            Local::Fetched => DestBuf::from(&mut fetched[..]).copy_from(buffer),
         };
         (self.token, Started::Done(u64::from_ne_bytes(fetched)))
     }

@@ -16,16 +16,16 @@ const TRIALS: u32 = 6;
 const SMALLEST_LOG: u32 = 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum Method {
     Frames,
     /// Frames that the sender writes past its caches.
     ColdFrames,
     Kernel,
 }
 
-const WAYS: [Way; 3] = [Way::Frames, Way::ColdFrames, Way::Kernel];
+const WAYS: [Method; 3] = [Method::Frames, Method::ColdFrames, Method::Kernel];
 
-impl Way {
+impl Method {
     /// The hint that asks a sender for this way. 0 leaves the choice to it.
     pub fn hint(self) -> u8 {
         self as u8 + 1
@@ -45,12 +45,14 @@ impl Timing {
     #[inline(never)]
     pub fn around(&mut self, word: u64, len: usize, read: impl FnOnce()) {
         let (hint, left) = Frame::hint(word);
-        let way = WAYS.into_iter().find(|way| way.hint() == hint && left > 0);
+        let method = WAYS
+            .into_iter()
+            .find(|method| method.hint() == hint && left > 0);
         let going = self
             .stream
             .take()
             .filter(|(_, _, expected)| *expected == left);
-        let Some(way) = way else {
+        let Some(method) = method else {
             return read();
         };
         let (began, whole, _) = going.unwrap_or_else(|| (Instant::now(), left, left));
@@ -63,7 +65,7 @@ impl Timing {
             let took = began
                 .elapsed()
                 .mul_f32(1.0 + len as f32 / 2.0 / whole as f32);
-            self.chooser.record(way, whole, took);
+            self.chooser.record(method, whole, took);
         }
     }
 }
@@ -99,7 +101,7 @@ impl Chooser {
         self.kernel_ruled_out = true;
     }
 
-    pub fn choose(&mut self, len: usize) -> Way {
+    pub fn choose(&mut self, len: usize) -> Method {
         let count = WAYS.len() - usize::from(self.kernel_ruled_out);
         let record = self.record_for(len);
         let turn = record.choices;
@@ -110,22 +112,22 @@ impl Chooser {
         let best = (0..count)
             .min_by(by_cost)
             .filter(|_| measured)
-            .unwrap_or(Way::ColdFrames as usize);
-        let way = match turn {
+            .unwrap_or(Method::ColdFrames as usize);
+        let method = match turn {
             0..TRIALS => turn as usize,
             _ if turn.is_multiple_of(EXPLORE_EVERY) => {
                 best + 1 + (turn / EXPLORE_EVERY) as usize % (count - 1)
             }
             _ => best,
         };
-        WAYS[way % count]
+        WAYS[method % count]
     }
 
     /// A sample can be slow for reasons that have nothing to do with the way, but never fast, so
     /// the estimate drops at once and rises gradually.
-    pub fn record(&mut self, way: Way, len: usize, took: Duration) {
+    pub fn record(&mut self, method: Method, len: usize, took: Duration) {
         let sample = took.as_nanos() as f32 / len.max(1) as f32;
-        let cost = &mut self.record_for(len).cost[way as usize];
+        let cost = &mut self.record_for(len).cost[method as usize];
         *cost = if *cost == 0.0 {
             sample
         } else {
@@ -142,9 +144,13 @@ mod tests {
     fn shares(chooser: &mut Chooser, micros: [u64; 3]) -> [usize; 3] {
         let mut shares = [0; 3];
         for _ in 0..1000 {
-            let way = chooser.choose(1 << 20);
-            chooser.record(way, 1 << 20, Duration::from_micros(micros[way as usize]));
-            shares[way as usize] += 1;
+            let method = chooser.choose(1 << 20);
+            chooser.record(
+                method,
+                1 << 20,
+                Duration::from_micros(micros[method as usize]),
+            );
+            shares[method as usize] += 1;
         }
         shares
     }

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::memory::{Backing, Domain, RegionInfo, Table};
-use tautline_transport::{Access, Exposure, Remote};
+use tautline_transport::{Access, Mr, RemoteKey};
 use zerocopy::IntoBytes;
 
 use super::segment::Segment;
 use super::spec::Grant;
-use super::spec::limits::EXPOSURES;
+use super::spec::limits::MAX_MRS;
 
 const KEY_WORD: usize = Grant::KEY.offset / size_of::<u64>();
 
@@ -26,22 +26,22 @@ pub(super) struct Grants {
 impl Grants {
     pub fn new() -> Self {
         Self {
-            table: Table::new(EXPOSURES),
+            table: Table::new(MAX_MRS),
             domain: Domain::get(),
             last_key: tautline_transport::random() >> 1,
         }
     }
 
     /// The region of library memory that holds `memory`, with its place in the file.
-    pub fn mappable(&mut self, memory: Landing<'_>) -> Option<(RegionInfo, u64)> {
-        let region = self.table.region(memory.payload())?;
+    pub fn mappable(&mut self, memory: DestBuf<'_>) -> Option<(RegionInfo, u64)> {
+        let region = self.table.region(memory.as_source())?;
         match region.backing {
             Backing::File(offset) => Some((region, offset)),
             _ => None,
         }
     }
 
-    pub fn open(&mut self, own: &Segment, memory: Landing<'_>, access: Access) -> Option<Exposure> {
+    pub fn open(&mut self, own: &Segment, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
         let address = memory.as_ptr().expose_provenance();
         let grant = match self.mappable(memory) {
             Some((region, offset)) => Grant::new()
@@ -58,26 +58,26 @@ impl Grants {
             .with_key_address(entry[KEY_WORD].as_ptr().addr() as u64)
             .with_length(memory.len() as u64)
             .with_access(access as u8);
-        Landing::of(entry).copy_from(grant.as_bytes().into());
+        DestBuf::of(entry).copy_from(grant.as_bytes().into());
         self.last_key += 1;
         entry[KEY_WORD].store(self.last_key, Release);
-        let remote = Remote {
+        let remote = RemoteKey {
             index: index as u32,
             key: self.last_key,
             extra: [grant.region_length(), 0],
-            ..Remote::default()
+            ..RemoteKey::default()
         };
         let writable = if access == Access::Read {
             0
         } else {
             memory.len()
         };
-        Some(self.table.expose(address..address + writable, remote))
+        Some(self.table.register_mr(address..address + writable, remote))
     }
 
-    pub fn close(&mut self, own: &Segment, exposure: &Exposure, is_idle: bool) {
-        if let Some(writable) = self.table.conceal(exposure) {
-            self.withdraw(own, exposure.handle, if is_idle { 0..0 } else { writable });
+    pub fn close(&mut self, own: &Segment, mr: &Mr, is_idle: bool) {
+        if let Some(writable) = self.table.deregister_mr(mr) {
+            self.withdraw(own, mr.handle, if is_idle { 0..0 } else { writable });
         }
     }
 
@@ -100,22 +100,22 @@ impl Grants {
 
 /// A consistent copy of a peer's grant, if it is the one that `remote` names.
 #[inline]
-pub(super) fn look_up(theirs: &Segment, remote: Remote) -> Option<Grant> {
+pub(super) fn look_up(theirs: &Segment, remote: RemoteKey) -> Option<Grant> {
     let entry = theirs.grants.get(remote.index as usize)?;
     let stands = remote.key != 0 && entry[KEY_WORD].load(Acquire) == remote.key;
-    let (grant, _) = Landing::of(entry).payload().read()?;
+    let (grant, _) = DestBuf::of(entry).as_source().read()?;
     (stands && still_stands(theirs, remote)).then_some(grant)
 }
 
 /// Whether everything read since `look_up` was read under the grant.
 #[inline]
-pub(super) fn still_stands(theirs: &Segment, remote: Remote) -> bool {
+pub(super) fn still_stands(theirs: &Segment, remote: RemoteKey) -> bool {
     fence(Acquire);
     let entry = theirs.grants.get(remote.index as usize);
     entry.is_some_and(|entry| entry[KEY_WORD].load(Relaxed) == remote.key)
 }
 
 /// Whether memory that a peer has opened can be mapped.
-pub(super) fn is_mappable(remote: Remote) -> bool {
+pub(super) fn is_mappable(remote: RemoteKey) -> bool {
     remote.extra[0] != 0
 }

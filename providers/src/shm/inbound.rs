@@ -1,20 +1,20 @@
-//! Reading one peer's frames, out of its segment or the baton.
+//! Reading one peer's frames, out of its segment or the reply slot.
 
 use std::sync::atomic::AtomicU64;
 
 use tautline_hw::ring::spsc;
-use tautline_hw::shared::{Landing, Mapped};
+use tautline_hw::shared::{DestBuf, Mapped};
 use tautline_transport::{Frame, PeerId, Received, Sink};
 
-use super::baton::Baton;
 use super::chooser::Timing;
+use super::reply_slot::ReplySlot;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
 use super::spec::{Marker, Slot};
 
 /// Slots read from one peer before the others get their turn.
 const BUDGET: u64 = 64;
 
-/// How many slots ahead of itself the reader of a lane prefetches.
+/// How many slots ahead of itself the reader of a FIFO prefetches.
 const LOOKAHEAD: usize = 6;
 
 /// Why reading stopped, where the link has to act.
@@ -26,9 +26,9 @@ pub(super) enum Interruption {
 #[derive(Debug)]
 pub(super) struct Inbound {
     pub theirs: Mapped<Segment>,
-    pub baton: Baton,
+    pub reply_slot: ReplySlot,
     pub cursor: Cursor,
-    /// Entries read, from the baton, this lane and earlier ones.
+    /// Entries read, from the reply slot, this FIFO and earlier ones.
     pub consumed: u64,
     pub timing: Timing,
 }
@@ -45,30 +45,30 @@ fn pooled_frame(entry: Slot, theirs: &Segment) -> Option<Received<'_>> {
     let place = entry.place() as usize * PAYLOAD_ALIGN;
     frame(
         entry,
-        Landing::of(&theirs.pool).range(place, entry.length().into()),
+        DestBuf::of(&theirs.pool).range(place, entry.length().into()),
     )
 }
 
 #[inline(always)]
-fn frame(entry: Slot, payload: Option<Landing<'_>>) -> Option<Received<'_>> {
+fn frame(entry: Slot, payload: Option<DestBuf<'_>>) -> Option<Received<'_>> {
     Some(Received {
         kind: entry.kind(),
         word: entry.word(),
         payload: payload
             .filter(|_| entry.marker() == Marker::FRAME)?
-            .payload(),
+            .as_source(),
     })
 }
 
-/// The entry of the baton, or else of the cursor, as a frame.
+/// The entry of the reply slot, or else of the cursor, as a frame.
 #[inline(always)]
 fn frame_at<'a>(
     entry: Slot,
-    baton: Option<&'a SlotWords>,
+    reply_slot: Option<&'a SlotWords>,
     theirs: &'a Segment,
     cursor: Cursor,
 ) -> Option<Received<'a>> {
-    let short = match baton {
+    let short = match reply_slot {
         Some(slot) => short_frame(entry, slot),
         None => {
             std::hint::cold_path();
@@ -83,21 +83,24 @@ fn frame_at<'a>(
 
 impl Inbound {
     /// An entry that is waiting, though perhaps not the first, and whether an answer to it could go
-    /// in the baton.
+    /// in the reply slot.
     #[inline(always)]
     pub fn arrival(&self) -> Option<(Slot, bool)> {
-        match self.baton.peek(self.consumed) {
+        match self.reply_slot.peek(self.consumed) {
             Some(entry) => Some((entry, true)),
-            None => Some((self.theirs.peek(self.cursor)?, self.baton.is_held())),
+            None => Some((self.theirs.peek(self.cursor)?, self.reply_slot.is_held())),
         }
     }
 
-    /// The lane's next entry, unless a frame in the baton comes first.
+    /// The FIFO's next entry, unless a frame in the reply slot comes first.
     #[inline(always)]
-    fn peek_lane(&self) -> Option<Slot> {
-        // Seeing the entry shows whatever the baton was given before it.
+    fn peek_fifo(&self) -> Option<Slot> {
+        // Seeing the entry shows whatever the reply slot was given before it.
         let entry = self.theirs.peek(self.cursor)?;
-        self.baton.peek(self.consumed).is_none().then_some(entry)
+        self.reply_slot
+            .peek(self.consumed)
+            .is_none()
+            .then_some(entry)
     }
 
     #[inline(always)]
@@ -106,20 +109,20 @@ impl Inbound {
         spsc::report_consumed(progress, self.consumed);
     }
 
-    /// The next entry, and whether it is in the baton.
+    /// The next entry, and whether it is in the reply slot.
     #[inline(always)]
     pub fn look(&self) -> Option<(Slot, bool)> {
-        match self.baton.peek(self.consumed) {
+        match self.reply_slot.peek(self.consumed) {
             Some(entry) => Some((entry, true)),
-            None => Some((self.peek_lane()?, false)),
+            None => Some((self.peek_fifo()?, false)),
         }
     }
 
     /// Moves past what [`Inbound::look`] gave.
     #[inline(always)]
-    pub fn consume(&mut self, is_baton: bool, progress: &AtomicU64) {
-        if is_baton {
-            self.baton.take();
+    pub fn consume(&mut self, is_reply_slot: bool, progress: &AtomicU64) {
+        if is_reply_slot {
+            self.reply_slot.take();
         } else {
             self.cursor = self.cursor.after(1);
         }
@@ -128,10 +131,10 @@ impl Inbound {
 
     /// The entry as a frame, if it is one.
     #[inline(always)]
-    pub fn frame(&self, entry: Slot, is_baton: bool) -> Option<Received<'_>> {
+    pub fn frame(&self, entry: Slot, is_reply_slot: bool) -> Option<Received<'_>> {
         frame_at(
             entry,
-            is_baton.then(|| self.baton.slot()),
+            is_reply_slot.then(|| self.reply_slot.slot()),
             &self.theirs,
             self.cursor,
         )
@@ -147,17 +150,17 @@ impl Inbound {
     ) -> Result<(), Interruption> {
         let end = self.consumed + BUDGET;
         while self.consumed < end {
-            let Some((entry, is_baton)) = self.look() else {
+            let Some((entry, is_reply_slot)) = self.look() else {
                 break;
             };
-            // While the baton is away, any entry of the lane may have to wait for it.
-            if self.baton.is_held()
+            // While the reply slot is away, any entry of the FIFO may have to wait for it.
+            if self.reply_slot.is_held()
                 && usize::from(entry.length()) <= Slot::PAYLOAD.size
                 && let count @ 1.. = self.deliver_run(from, sink)
             {
                 self.cursor = self.cursor.after(count as u32);
                 self.count(count as u64, progress);
-                if sink.is_sated() {
+                if sink.stops_polling() {
                     break;
                 }
                 continue;
@@ -168,12 +171,12 @@ impl Inbound {
                 payload,
             }) = frame_at(
                 entry,
-                is_baton.then(|| self.baton.slot()),
+                is_reply_slot.then(|| self.reply_slot.slot()),
                 &self.theirs,
                 self.cursor,
             )
             else {
-                self.consume(is_baton, progress);
+                self.consume(is_reply_slot, progress);
                 return self.follow(entry.marker(), entry.word());
             };
             if kind == Frame::STREAM && word != 0 {
@@ -183,15 +186,15 @@ impl Inbound {
             } else {
                 sink.frame(from, kind, word, payload);
             }
-            self.consume(is_baton, progress);
-            if sink.is_sated() {
+            self.consume(is_reply_slot, progress);
+            if sink.stops_polling() {
                 break;
             }
         }
         Ok(())
     }
 
-    /// Delivers some of the lane's short frames from the cursor on, no further than the end of the lap.
+    /// Delivers some of the FIFO's short frames from the cursor on, no further than the end of the lap.
     #[inline(never)]
     fn deliver_run(&self, from: PeerId, sink: &mut impl Sink) -> usize {
         let cursor = self.cursor;
@@ -200,8 +203,8 @@ impl Inbound {
             #[inline(always)]
             move |slot| {
                 let entry = slot.peek(cursor)?;
-                Landing::of(slot)
-                    .payload()
+                DestBuf::of(slot)
+                    .as_source()
                     .prefetch_at(LOOKAHEAD * Slot::SIZE);
                 short_frame(entry, slot)
             },
@@ -214,8 +217,8 @@ impl Inbound {
         match marker {
             Marker::WAKE_ME => Err(Interruption::WakeAsked),
             Marker::MOVE_ON => {
-                // A writer alternates between widths, which also rules out a lane naming itself.
-                let next = Cursor::start_of_lane(word as usize)
+                // A writer alternates between widths, which also rules out a FIFO naming itself.
+                let next = Cursor::start_of_fifo(word as usize)
                     .filter(|to| to.slots() != self.cursor.slots());
                 self.cursor = next.ok_or(Interruption::Garbage)?;
                 Ok(())
@@ -227,29 +230,29 @@ impl Inbound {
 
 #[cfg(test)]
 mod tests {
-    use super::super::baton::end_of_batons;
+    use super::super::reply_slot::end_of_reply_slots;
     use super::*;
 
     /// A reader meets this state when both frames are written between its looks at the two places.
     #[test]
-    fn the_lane_waits_for_an_earlier_frame_in_the_baton() {
+    fn the_fifo_waits_for_an_earlier_frame_in_the_reply_slot() {
         let (file, cursor) = (
-            tautline_transport::os::memory_file(end_of_batons()).unwrap(),
-            Cursor::start_of_lane(0).unwrap(),
+            tautline_transport::os::memory_file(end_of_reply_slots()).unwrap(),
+            Cursor::start_of_fifo(0).unwrap(),
         );
-        let mut writer = Baton::host(&file, 0).unwrap();
+        let mut writer = ReplySlot::host(&file, 0).unwrap();
         let mut reader = Inbound {
             theirs: Mapped::new(&file).unwrap(),
-            baton: Baton::guest(&file, 0).unwrap(),
+            reply_slot: ReplySlot::guest(&file, 0).unwrap(),
             cursor,
             consumed: 0,
             timing: Timing::default(),
         };
         writer.pass(Slot::new().with_word(1), 0);
         reader.theirs.publish(cursor, Slot::new().with_word(2));
-        assert!(reader.peek_lane().is_none());
+        assert!(reader.peek_fifo().is_none());
         assert_eq!(reader.arrival().map(|(entry, _)| entry.word()), Some(1));
-        reader.baton.take();
-        assert_eq!(reader.peek_lane().map(|entry| entry.word()), Some(2));
+        reader.reply_slot.take();
+        assert_eq!(reader.peek_fifo().map(|entry| entry.word()), Some(2));
     }
 }

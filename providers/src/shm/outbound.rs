@@ -5,22 +5,22 @@ mod prefetching;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::Frame;
 
-use super::baton::Baton;
-use super::chooser::{Chooser, Way};
+use super::chooser::{Chooser, Method};
+use super::free_list::FreeList;
+use super::reply_slot::ReplySlot;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
 use super::spec::limits::{BLOCK_SIZE, BLOCKS_PER_PEER};
 use super::spec::{Marker, Slot};
-use super::stock::Stock;
 
 /// Slots kept back from frames, for one marker of each kind.
 const MARKER_SLOTS: u64 = 2;
 
 /// Something that the reader may need until it has consumed `until` slots.
 #[derive(Clone, Copy, Debug)]
-struct Held {
+struct InUse {
     number: usize,
     until: u64,
 }
@@ -28,7 +28,7 @@ struct Held {
 #[derive(Debug)]
 pub(super) struct Outbound {
     cursor: Cursor,
-    /// Slots written in this lane, and how far that may go before looking at the reader again.
+    /// Slots written in this FIFO, and how far that may go before looking at the reader again.
     index: u64,
     limit: u64,
     /// The unused part of the newest block, as offsets into the pool.
@@ -45,22 +45,22 @@ pub(super) struct Outbound {
     /// For the streams that go unasked, by how long they take to write.
     pub chooser: Box<Chooser>,
     pub is_in_stream: bool,
-    seat: usize,
-    lane: usize,
-    /// Entries written in earlier lanes and in the baton.
+    peer_index: usize,
+    fifo: usize,
+    /// Entries written in earlier FIFOs and in the reply slot.
     base: u64,
     consumed: u64,
     /// Oldest first. The newest is needed until everything has been consumed.
-    blocks: VecDeque<Held>,
+    blocks: VecDeque<InUse>,
     familiar: u128,
-    left_lane: Option<Held>,
+    left_fifo: Option<InUse>,
     wake_asked_at: u64,
     written_at_review: u64,
 }
 
 impl Outbound {
-    pub fn new(segment: &Segment, seat: usize) -> Self {
-        let cursor = own_lane(seat);
+    pub fn new(segment: &Segment, peer_index: usize) -> Self {
+        let cursor = own_fifo(peer_index);
         segment.clear(cursor);
         Self {
             cursor,
@@ -74,13 +74,13 @@ impl Outbound {
             blocked: false,
             is_in_stream: false,
             chooser: Box::new(Chooser::of_frames()),
-            seat,
-            lane: seat,
+            peer_index,
+            fifo: peer_index,
             base: 0,
             consumed: 0,
             blocks: VecDeque::with_capacity(BLOCKS_PER_PEER),
             familiar: 0,
-            left_lane: None,
+            left_fifo: None,
             wake_asked_at: 0,
             written_at_review: 0,
         }
@@ -90,7 +90,7 @@ impl Outbound {
         self.index < self.limit && len <= Slot::PAYLOAD.size.max(self.end - self.free)
     }
 
-    /// Publishes a frame in the lane, if the room already secured is enough.
+    /// Publishes a frame in the FIFO, if the room already secured is enough.
     #[inline(always)]
     pub fn push(&mut self, segment: &Segment, frame: Frame<'_>) -> bool {
         let (cursor, index) = (self.cursor, self.index);
@@ -106,13 +106,18 @@ impl Outbound {
         true
     }
 
-    /// As [`Outbound::push`], in a baton that is writable.
+    /// As [`Outbound::push`], in a reply slot that is writable.
     #[inline(always)]
-    pub fn pass(&mut self, segment: &Segment, baton: &mut Baton, frame: Frame<'_>) -> bool {
-        let Some(entry) = self.store(segment, baton.slot(), frame) else {
+    pub fn pass(
+        &mut self,
+        segment: &Segment,
+        reply_slot: &mut ReplySlot,
+        frame: Frame<'_>,
+    ) -> bool {
+        let Some(entry) = self.store(segment, reply_slot.slot(), frame) else {
             return false;
         };
-        baton.pass(entry, self.written());
+        reply_slot.pass(entry, self.written());
         self.base += 1;
         true
     }
@@ -131,9 +136,9 @@ impl Outbound {
         } else if len > self.end - start {
             return None;
         }
-        let place = Landing::of(&segment.pool).skip(start);
+        let place = DestBuf::of(&segment.pool).skip(start);
         if frame.kind == Frame::STREAM
-            && Frame::hint(frame.word).0 == Way::ColdFrames.hint()
+            && Frame::hint(frame.word).0 == Method::ColdFrames.hint()
             && frame.head.is_empty()
         {
             place.copy_past_caches(frame.body);
@@ -161,36 +166,36 @@ impl Outbound {
     }
 
     /// Takes back what the reader has finished with. False if its count is impossible.
-    pub fn reclaim(&mut self, consumed: u64, stock: &mut Stock) -> bool {
+    pub fn reclaim(&mut self, consumed: u64, free_list: &mut FreeList) -> bool {
         if !(self.consumed..=self.written()).contains(&consumed) {
             return false;
         }
         self.consumed = consumed;
-        // An unread baton makes the reader seem a slot further behind than it is.
+        // An unread reply slot makes the reader seem a slot further behind than it is.
         let room = u64::from(self.cursor.slots()) - MARKER_SLOTS;
         self.limit = self.limit.max(consumed.saturating_sub(self.base) + room);
         let idle = consumed == self.written();
         while let Some(block) = self
             .blocks
-            .pop_front_if(|held| idle || held.until <= consumed)
+            .pop_front_if(|in_use| idle || in_use.until <= consumed)
         {
-            stock.return_block(block.number);
+            free_list.return_block(block.number);
         }
         if self.blocks.is_empty() {
             (self.free, self.end) = (0, 0);
         }
-        if let Some(lane) = self.left_lane.take_if(|held| held.until <= consumed) {
-            stock.return_lane(lane.number);
+        if let Some(fifo) = self.left_fifo.take_if(|in_use| in_use.until <= consumed) {
+            free_list.return_fifo(fifo.number);
         }
         true
     }
 
-    /// Secures what a payload of `len` bytes needs, as far as the stock allows.
-    pub fn provide(&mut self, len: usize, segment: &Segment, stock: &mut Stock) {
+    /// Secures what a payload of `len` bytes needs, as far as the free list allows.
+    pub fn provide(&mut self, len: usize, segment: &Segment, free_list: &mut FreeList) {
         let outgrown = self.index >= u64::from(self.cursor.slots()) - MARKER_SLOTS;
-        if self.lane == self.seat
+        if self.fifo == self.peer_index
             && outgrown
-            && let Some(wide) = stock.take_lane()
+            && let Some(wide) = free_list.take_fifo()
         {
             self.move_to(wide, segment);
         }
@@ -202,36 +207,36 @@ impl Outbound {
             newest.until = newest.until.min(written);
         }
         (self.free, self.end) = (0, 0);
-        if let Some(number) = stock.take_block(self.blocks.len(), &mut self.familiar) {
+        if let Some(number) = free_list.take_block(self.blocks.len(), &mut self.familiar) {
             let until = u64::MAX;
-            self.blocks.push_back(Held { number, until });
+            self.blocks.push_back(InUse { number, until });
             (self.free, self.end) = (number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE);
         } else if !self.awaits_reader() {
             // Other peers hold every block, and may never read.
-            (self.free, self.end) = Segment::reserve(self.seat);
+            (self.free, self.end) = Segment::reserve(self.peer_index);
         }
     }
 
-    fn move_to(&mut self, lane: usize, segment: &Segment) {
-        let cursor = own_lane(lane);
+    fn move_to(&mut self, fifo: usize, segment: &Segment) {
+        let cursor = own_fifo(fifo);
         segment.clear(cursor);
         let marker = Slot::new().with_marker(Marker::MOVE_ON);
-        self.publish(segment, marker.with_word(lane as u64));
+        self.publish(segment, marker.with_word(fifo as u64));
         (self.base, self.index) = (self.written(), 0);
         (self.burst_from, self.prepared) = (0, 0);
-        (self.lane, self.cursor) = (lane, cursor);
+        (self.fifo, self.cursor) = (fifo, cursor);
         self.limit = u64::from(cursor.slots()) - MARKER_SLOTS;
     }
 
-    /// Goes back to the narrow lane if nothing was written since the last call. True if it did.
-    pub fn leave_idle_lane(&mut self, segment: &Segment) -> bool {
+    /// Goes back to the narrow FIFO if nothing was written since the last call. True if it did.
+    pub fn leave_idle_fifo(&mut self, segment: &Segment) -> bool {
         let written = self.written();
         let idle = std::mem::replace(&mut self.written_at_review, written) == written;
-        let leaves = idle && self.lane != self.seat && self.consumed == written;
+        let leaves = idle && self.fifo != self.peer_index && self.consumed == written;
         if leaves {
-            let (number, until) = (self.lane, written + 1);
-            self.left_lane = Some(Held { number, until });
-            self.move_to(self.seat, segment);
+            let (number, until) = (self.fifo, written + 1);
+            self.left_fifo = Some(InUse { number, until });
+            self.move_to(self.peer_index, segment);
         }
         leaves
     }
@@ -252,21 +257,22 @@ impl Outbound {
     }
 
     /// Returns everything, once the reader has stopped for good.
-    pub fn return_to(&mut self, stock: &mut Stock) {
-        for held in self.blocks.drain(..) {
-            stock.return_block(held.number);
+    pub fn return_to(&mut self, free_list: &mut FreeList) {
+        for in_use in self.blocks.drain(..) {
+            free_list.return_block(in_use.number);
         }
-        stock.forget(self.familiar);
-        let left = self.left_lane.take().map(|held| held.number);
-        for lane in left
+        free_list.forget(self.familiar);
+        let left = self.left_fifo.take().map(|in_use| in_use.number);
+        for fifo in left
             .into_iter()
-            .chain((self.lane != self.seat).then_some(self.lane))
+            .chain((self.fifo != self.peer_index).then_some(self.fifo))
         {
-            stock.return_lane(lane);
+            free_list.return_fifo(fifo);
         }
     }
 }
 
-fn own_lane(number: usize) -> Cursor {
-    Cursor::start_of_lane(number).expect("seats and the stock hold only lanes that exist")
+fn own_fifo(number: usize) -> Cursor {
+    Cursor::start_of_fifo(number)
+        .expect("peer indexes and the free list hold only FIFOs that exist")
 }

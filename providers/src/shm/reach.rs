@@ -9,10 +9,10 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use rustix::process::Pid;
-use tautline_hw::shared::{Landing, Mapping};
-use tautline_transport::{Access, OneSided, Plan, Remote, Started};
+use tautline_hw::shared::{DestBuf, Mapping};
+use tautline_transport::{Access, OneSided, Plan, RemoteKey, Started};
 
-use super::chooser::{Chooser, Way};
+use super::chooser::{Chooser, Method};
 use super::grants;
 use super::segment::Segment;
 use super::spec::Grant;
@@ -51,7 +51,7 @@ impl Reach {
         &mut self,
         theirs: &Segment,
         chooser: &mut Chooser,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
     ) -> Started {
@@ -72,7 +72,7 @@ impl Reach {
             let began = (len >= Plan::MIN_PUSH / 2).then(Instant::now);
             let outcome = self.read_private(start, into, &grant);
             if let (Some(began), Started::Done(_)) = (began, outcome) {
-                chooser.record(Way::Kernel, len, began.elapsed());
+                chooser.record(Method::Kernel, len, began.elapsed());
             }
             return outcome;
         }
@@ -84,7 +84,7 @@ impl Reach {
         };
         let value = match operation {
             OneSided::Get(into) => {
-                into.copy_from(target.payload());
+                into.copy_from(target.as_source());
                 grants::still_stands(theirs, remote).then_some(0)
             }
             OneSided::Put(from) => {
@@ -98,7 +98,7 @@ impl Reach {
     }
 
     #[inline]
-    fn map(&mut self, grant: &Grant) -> Option<Landing<'_>> {
+    fn map(&mut self, grant: &Grant) -> Option<DestBuf<'_>> {
         let offset = grant.region_offset();
         if self.mappings.len() == MAX_MAPPINGS && !self.mappings.contains_key(&offset) {
             self.mappings.clear();
@@ -113,7 +113,7 @@ impl Reach {
 
     /// Reads the grant's key after the data, in the same call. If it is still there, the process
     /// was the peer and the memory was open throughout.
-    fn read_private(&mut self, address: u64, into: Landing<'_>, grant: &Grant) -> Started {
+    fn read_private(&mut self, address: u64, into: DestBuf<'_>, grant: &Grant) -> Started {
         let Some(pid) = self.pid else {
             return Started::Unsupported;
         };

@@ -7,19 +7,19 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use tautline_hw::ring::spsc;
-use tautline_hw::shared::{Atomics, Landing, Mapped};
+use tautline_hw::shared::{Atomics, DestBuf, Mapped};
 
 use super::spec::limits::{
-    BLOCK_SIZE, BLOCKS, EXPOSURES, MAX_FRAME, MAX_PEERS, MAX_STREAM_FRAME, NARROW_SLOTS,
-    WIDE_LANES, WIDE_SLOTS,
+    BLOCK_SIZE, BLOCKS, MAX_FRAME, MAX_PEERS, MAX_STREAM_FRAME, MAX_MRS, NARROW_SLOTS, WIDE_FIFOS,
+    WIDE_SLOTS,
 };
-use super::spec::{Grant, Lane, Slot};
+use super::spec::{Fifo, Grant, Slot};
 
 const WORD: usize = size_of::<u64>();
 const LARGEST_PAGE: usize = 64 << 10;
 const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
 /// The number of slots, rounded up to a power of two.
-const LAP: u32 = (NARROW_TOTAL + WIDE_LANES * WIDE_SLOTS).next_power_of_two() as u32;
+const LAP: u32 = (NARROW_TOTAL + WIDE_FIFOS * WIDE_SLOTS).next_power_of_two() as u32;
 
 /// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
 pub(super) const PAYLOAD_ALIGN: usize = 2 * LINE;
@@ -60,14 +60,14 @@ pub(super) fn takes_two_lines(len: usize) -> bool {
 
 impl SlotWords {
     #[inline(always)]
-    pub fn room(&self) -> Landing<'_> {
-        Landing::of(&self.payload)
+    pub fn room(&self) -> DestBuf<'_> {
+        DestBuf::of(&self.payload)
     }
 
     /// Its entry of the cursor's lap, once that has been published.
     #[inline(always)]
     pub fn peek(&self, cursor: Cursor) -> Option<Slot> {
-        spsc::peek::<Lane, _, _>(&self.head, cursor.at.into(), LAP)
+        spsc::peek::<Fifo, _, _>(&self.head, cursor.at.into(), LAP)
     }
 
     /// Readies the slot for its first lap.
@@ -81,13 +81,13 @@ impl SlotWords {
 #[repr(C, align(4096))]
 pub(super) struct Segment {
     pub asleep: Apart,
-    /// One bit for each class of seats whose cold lane has news.
+    /// One bit for each class of peer indexes whose cold FIFO has news.
     pub bell: Apart,
     _gap: [Apart; LARGEST_PAGE / size_of::<Apart>() - 2],
     slots: [SlotWords; LAP as usize],
-    /// The blocks, then each seat's reserve.
+    /// The blocks, then each peer's reserve.
     pub pool: [AtomicU64; (BLOCKS * BLOCK_SIZE + MAX_PEERS * MAX_STREAM_FRAME) / WORD],
-    pub grants: [[AtomicU64; Grant::SIZE / WORD]; EXPOSURES],
+    pub grants: [[AtomicU64; Grant::SIZE / WORD]; MAX_MRS],
     cold: [AtomicU64; MAX_PEERS],
     consumed: [Apart; MAX_PEERS],
     partners: [AtomicU64; MAX_PEERS],
@@ -123,70 +123,70 @@ impl Segment {
 
     #[inline(always)]
     pub fn publish(&self, cursor: Cursor, entry: Slot) {
-        spsc::publish::<Lane, _, _>(&self.slot(cursor).head, entry, cursor.at.into(), LAP);
+        spsc::publish::<Fifo, _, _>(&self.slot(cursor).head, entry, cursor.at.into(), LAP);
     }
 
-    /// The start and end in the pool of a seat's own room for one frame.
-    pub fn reserve(seat: usize) -> (usize, usize) {
+    /// The start and end in the pool of a peer's own room for one frame.
+    pub fn reserve(peer_index: usize) -> (usize, usize) {
         const { assert!(MAX_FRAME <= MAX_STREAM_FRAME) };
-        let start = BLOCKS * BLOCK_SIZE + seat * MAX_STREAM_FRAME;
+        let start = BLOCKS * BLOCK_SIZE + peer_index * MAX_STREAM_FRAME;
         (start, start + MAX_STREAM_FRAME)
     }
 
-    /// How many slots the owner has read from the peer in this seat.
+    /// How many slots the owner has read from the peer with this index.
     #[inline(always)]
-    pub fn consumed(&self, seat: usize) -> &AtomicU64 {
-        &self.consumed[seat % MAX_PEERS]
+    pub fn consumed(&self, peer_index: usize) -> &AtomicU64 {
+        &self.consumed[peer_index % MAX_PEERS]
     }
 
-    /// The epoch of the peer in this seat that [`Segment::consumed`] counts for, or 0.
+    /// The epoch of the peer with this index that [`Segment::consumed`] counts for, or 0.
     #[inline(always)]
-    pub fn partner(&self, seat: usize) -> &AtomicU64 {
-        &self.partners[seat % MAX_PEERS]
+    pub fn partner(&self, peer_index: usize) -> &AtomicU64 {
+        &self.partners[peer_index % MAX_PEERS]
     }
 
     #[inline(always)]
-    pub fn is_cold(&self, seat: usize) -> bool {
-        self.cold[seat % MAX_PEERS].load(Relaxed) != 0
+    pub fn is_cold(&self, peer_index: usize) -> bool {
+        self.cold[peer_index % MAX_PEERS].load(Relaxed) != 0
     }
 
-    pub fn set_cold(&self, seat: usize, cold: bool) {
+    pub fn set_cold(&self, peer_index: usize, cold: bool) {
         // Writers read this line on every send, so leave it alone if nothing changes.
-        if self.is_cold(seat) != cold {
-            self.cold[seat % MAX_PEERS].store(cold.into(), Relaxed);
+        if self.is_cold(peer_index) != cold {
+            self.cold[peer_index % MAX_PEERS].store(cold.into(), Relaxed);
         }
     }
 
     #[inline]
-    pub fn ring(&self, seat: usize) {
-        self.bell.fetch_or(1 << (seat % BELL_BITS), Release);
+    pub fn ring(&self, peer_index: usize) {
+        self.bell.fetch_or(1 << (peer_index % BELL_BITS), Release);
     }
 
-    /// Readies a lane for its first lap. Publishing the way into it orders these stores.
-    pub fn clear(&self, lane: Cursor) {
-        for step in 0..lane.slots() {
-            self.slot(lane.ahead(step)).clear();
+    /// Readies a FIFO for its first lap. Publishing the way into it orders these stores.
+    pub fn clear(&self, fifo: Cursor) {
+        for step in 0..fifo.slots() {
+            self.slot(fifo.ahead(step)).clear();
         }
     }
 }
 
-/// A place in a lane. Each lane starts at a multiple of its size.
+/// A place in a FIFO. Each FIFO starts at a multiple of its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Cursor {
-    /// The slot's number in the segment, plus `LAP` on every other lap. So all lanes are stamped as
+    /// The slot's number in the segment, plus `LAP` on every other lap. So all FIFOs are stamped as
     /// parts of one ring, and no more than a mask stands between a cursor and its slot.
     at: u32,
     mask: u32,
 }
 
 impl Cursor {
-    /// Lanes are numbered as seats are, and the wide ones follow.
-    pub fn start_of_lane(number: usize) -> Option<Self> {
+    /// FIFOs are numbered as peer indexes are, and the wide ones follow.
+    pub fn start_of_fifo(number: usize) -> Option<Self> {
         const { assert!(NARROW_SLOTS.is_power_of_two() && WIDE_SLOTS.is_power_of_two()) };
         const { assert!(NARROW_TOTAL.is_multiple_of(WIDE_SLOTS)) };
         let (first, slots) = match number.checked_sub(MAX_PEERS) {
             None => (number * NARROW_SLOTS, NARROW_SLOTS),
-            Some(wide) if wide < WIDE_LANES => (NARROW_TOTAL + wide * WIDE_SLOTS, WIDE_SLOTS),
+            Some(wide) if wide < WIDE_FIFOS => (NARROW_TOTAL + wide * WIDE_SLOTS, WIDE_SLOTS),
             Some(_) => return None,
         };
         Some(Self {

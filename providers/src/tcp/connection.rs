@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use rustix::io::Errno;
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::connection::{Hello, Manager, StateMachine};
 use tautline_transport::os::{Interest, Poller, Socket};
 use tautline_transport::{Address, Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
@@ -109,7 +109,7 @@ impl Connection {
         self.stalled
     }
 
-    pub fn is_settled(&self) -> bool {
+    pub fn is_flushed(&self) -> bool {
         let acknowledged = || self.writing().is_none_or(writer::is_acknowledged);
         self.writer.is_empty() && (self.dialling.is_some() || acknowledged())
     }
@@ -170,7 +170,7 @@ impl Connection {
     /// Goes on with what stalled.
     pub fn resume(&mut self, peer: PeerId, setup: &Setup, watch: &mut Watch) {
         if self.dialling.is_none() {
-            return self.write(peer, Payload::EMPTY, watch);
+            return self.write(peer, SourceBuf::EMPTY, watch);
         }
         self.set_stalled(false, peer, watch);
         match self.greet(setup) {
@@ -238,7 +238,7 @@ impl Connection {
         if self.state.is_open()
             && !self.state.is_over()
             && matches!(self.spare, Some(Spare::Writing(_)))
-            && self.is_settled()
+            && self.is_flushed()
         {
             self.set_stalled(false, PeerId(0), watch);
             self.spare = None;
@@ -269,12 +269,12 @@ impl Connection {
     #[inline]
     pub fn flush(&mut self, peer: PeerId, watch: &mut Watch) {
         if !self.stalled && !self.writer.is_empty() {
-            self.write(peer, Payload::EMPTY, watch);
+            self.write(peer, SourceBuf::EMPTY, watch);
         }
     }
 
     #[inline]
-    fn write(&mut self, peer: PeerId, body: Payload<'_>, watch: &mut Watch) {
+    fn write(&mut self, peer: PeerId, body: SourceBuf<'_>, watch: &mut Watch) {
         let Some(socket) = writing(&self.spare, &self.socket) else {
             return;
         };

@@ -23,8 +23,8 @@ impl Tcp {
     }
 
     #[cold]
-    pub(super) fn answer_door(&mut self, sink: &mut impl Sink) {
-        let (accepted, short) = self.door.answer(coarse_now(), |socket, heard| {
+    pub(super) fn answer_listener(&mut self, sink: &mut impl Sink) {
+        let (accepted, short) = self.listener.answer(coarse_now(), |socket, heard| {
             match socket.gather(heard, Hello::SIZE) {
                 Ok(true) => {}
                 Ok(false) => return Verdict::Wait,
@@ -53,7 +53,7 @@ impl Tcp {
             self.admit(arrival, sink);
         }
         if let Some(why) = short {
-            sink.starved(why);
+            sink.out_of_resources(why);
         }
     }
 
@@ -61,7 +61,7 @@ impl Tcp {
         let Some(peer) = sink.admit(&arrival.address) else {
             return refuse(&arrival.socket, &arrival.request);
         };
-        // An answer may be waiting on our own call, and would make this a later conversation.
+        // An answer may be waiting on our own call, and would make this a later connection.
         self.read(peer, sink);
         let (ours, theirs) = (self.setup.identity, arrival.address.identity());
         let connection = match self.connections.get_mut(peer) {
@@ -91,8 +91,8 @@ impl Tcp {
         if self.ended.is_empty() {
             return;
         }
-        // A peer that has gone may have left a connection, and so frames, at the door.
-        self.answer_door(sink);
+        // A peer that has gone may have left a connection, and so frames, at the listener.
+        self.answer_listener(sink);
         for peer in self.ended.clone() {
             let _ = (0..FINAL_READS).all(|_| self.read(peer, sink));
             let connection = self.connections.get_mut(peer);

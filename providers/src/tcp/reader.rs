@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::connection::Hello;
 use tautline_transport::os::Socket;
 use tautline_transport::{Frame, PeerId, Sink};
@@ -43,20 +43,20 @@ impl Reader {
         sink: &mut impl Sink,
     ) -> Result<bool, Fault> {
         if self.stream_left > MAX_COPIED_BODY
-            && let Some(landing) = sink.landing(from).map(|all| all.take(self.stream_left))
-            && landing.len() > MAX_COPIED_BODY
+            && let Some(dest_buf) = sink.dest_buf(from).map(|all| all.take(self.stream_left))
+            && dest_buf.len() > MAX_COPIED_BODY
         {
             // Taking no more than the next header keeps the next frame's bytes direct as well.
-            let after = if landing.len() == self.stream_left {
+            let after = if dest_buf.len() == self.stream_left {
                 Header::SIZE
             } else {
                 0
             };
-            let room = landing.len();
-            let len = receive_both(socket, landing, (&mut scratch[..after]).into());
+            let room = dest_buf.len();
+            let len = receive_both(socket, dest_buf, (&mut scratch[..after]).into());
             let len = Socket::received(len).map_err(Fault::Socket)?;
             self.stream_left -= len.min(room);
-            sink.landed(from, len.min(room));
+            sink.wrote(from, len.min(room));
             self.parse(&scratch[..len.saturating_sub(room)], from, sink)?;
             return Ok(len > 0);
         }
@@ -123,12 +123,12 @@ impl Reader {
     }
 }
 
-/// Others may be reading the first landing, so it cannot be lent as a slice.
-fn receive_both(socket: &Socket, first: Landing<'_>, second: Landing<'_>) -> Result<usize, Errno> {
+/// Others may be reading the first destination, so it cannot be lent as a slice.
+fn receive_both(socket: &Socket, first: DestBuf<'_>, second: DestBuf<'_>) -> Result<usize, Errno> {
     let pieces = [first, second].map(|piece| libc::iovec {
         iov_base: piece.as_ptr().cast(),
         iov_len: piece.len(),
     });
-    // SAFETY: the kernel writes only to the two live landings.
+    // SAFETY: the kernel writes only to the two live destinations.
     outcome(unsafe { libc::readv(socket.as_fd().as_raw_fd(), pieces.as_ptr(), 2) })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketType, sockopt};
-use tautline_transport::os::{Door, Socket};
+use tautline_transport::os::{Listener, Socket};
 use tautline_transport::{OpenError, Setup, ip};
 
 const KEEPALIVE_PROBES: u32 = 4;
@@ -31,7 +31,7 @@ fn create(ip: IpAddr, silence: Duration) -> Result<Socket, Errno> {
 }
 
 /// Listens on one port of the device's address and of loopback.
-pub(super) fn listen(setup: &Setup) -> Result<(Door, SocketAddr), OpenError> {
+pub(super) fn listen(setup: &Setup) -> Result<(Listener, SocketAddr), OpenError> {
     let bind = |at: SocketAddr| -> io::Result<Socket> {
         let socket = create(at.ip(), setup.silence)?;
         // A restarted process must get the ports of a narrow range back at once.
@@ -49,7 +49,7 @@ pub(super) fn listen(setup: &Setup) -> Result<(Door, SocketAddr), OpenError> {
                 loopback => listeners.push(loopback?),
             }
         }
-        Ok((Door::new(listeners)?, at))
+        Ok((Listener::new(listeners)?, at))
     })
 }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::Frame;
 use tautline_transport::connection::Hello;
 use tautline_transport::os::Socket;
@@ -37,7 +37,7 @@ impl Writer {
 
     /// Queues a frame. Returns its body instead if that is too long to be worth copying.
     #[inline]
-    pub fn queue<'a>(&mut self, frame: Frame<'a>) -> Payload<'a> {
+    pub fn queue<'a>(&mut self, frame: Frame<'a>) -> SourceBuf<'a> {
         let header = Header::new()
             .with_marker(Marker::FRAME)
             .with_kind(frame.kind)
@@ -49,13 +49,13 @@ impl Writer {
             return frame.body;
         }
         frame.body.append_to(&mut self.bytes);
-        Payload::EMPTY
+        SourceBuf::EMPTY
     }
 
     /// Offers the queue and then `body` to the kernel, and keeps what it does not take. That copy
     /// happens only when the receiver is the slower side, so it costs no bandwidth.
     #[inline]
-    pub fn write(&mut self, socket: &Socket, body: Payload<'_>) -> Result<(), Errno> {
+    pub fn write(&mut self, socket: &Socket, body: SourceBuf<'_>) -> Result<(), Errno> {
         let queued = &self.bytes[self.sent..];
         let taken = if body.is_empty() {
             socket.send(queued)?
@@ -74,7 +74,7 @@ impl Writer {
 }
 
 /// The body may be changing, so it cannot be lent as a slice.
-fn send_both(socket: &Socket, first: Payload<'_>, second: Payload<'_>) -> Result<usize, Errno> {
+fn send_both(socket: &Socket, first: SourceBuf<'_>, second: SourceBuf<'_>) -> Result<usize, Errno> {
     let mut pieces = [first, second].map(|piece| libc::iovec {
         iov_base: piece.as_ptr().cast_mut().cast(),
         iov_len: piece.len(),

@@ -3,7 +3,7 @@
 //! So short packets that are sent together share one, and a train that the kernel has joined comes
 //! apart without asking it where.
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, HEADER, Header};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -20,7 +20,7 @@ pub const LEAD: usize = size_of::<U16>() + HEADER;
 
 impl Lead {
     #[inline(always)]
-    pub fn new(header: &Header, body: Payload<'_>) -> Self {
+    pub fn new(header: &Header, body: SourceBuf<'_>) -> Self {
         Self {
             body_len: (body.len() as u16).into(),
             header: *header,
@@ -31,7 +31,7 @@ impl Lead {
 /// Delivers the packets of a datagram, or of several that lie end to end.
 #[inline(always)]
 pub fn deliver<P>(
-    mut datagram: Payload<'_>,
+    mut datagram: SourceBuf<'_>,
     origin: impl Fn() -> Option<P>,
     arrivals: &mut impl Arrivals<P>,
 ) {

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{SendFlags, sendto};
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::Header;
 use zerocopy::IntoBytes;
 
@@ -65,7 +65,7 @@ impl Outbox {
 
     /// Adds a packet, if there is room.
     #[inline]
-    pub fn push(&mut self, path: &Path, header: &Header, body: Payload<'_>) -> bool {
+    pub fn push(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> bool {
         let (to, start, len) = (path.to, self.bytes.len(), LEAD + body.len());
         let is_full = self.trains.len() == SEND_BATCH || start >= SEND_BATCH * MAX_TRAIN;
         match self.trains.last_mut() {

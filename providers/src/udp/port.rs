@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags, SocketType, sockopt};
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Header};
 use tautline_transport::{Busy, OpenError, Setup, ip};
 
@@ -94,7 +94,7 @@ impl Port {
     }
 
     #[inline]
-    pub fn send(&mut self, to: &Path, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    pub fn send(&mut self, to: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         self.warmth = WARM_POLLS;
         if self.outbox.push(to, header, body) {
             return Ok(());

@@ -1,6 +1,6 @@
 //! What each completion leads to.
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Loss, PeerId, Sink};
 use zerocopy::little_endian::U64;
 
@@ -27,7 +27,7 @@ impl<Q: Queues> Connected<Q> {
                     bytes,
                 }) => {
                     // SAFETY: the bytes stay where they are until the buffer is recycled.
-                    let bytes = unsafe { Payload::from_raw(bytes.as_ptr(), bytes.len()) };
+                    let bytes = unsafe { SourceBuf::from_raw(bytes.as_ptr(), bytes.len()) };
                     self.receive(pair, immediate, bytes, sink);
                     // SAFETY: it is from this completion.
                     unsafe { self.pairs.queues.recycle(buffer) };
@@ -63,7 +63,7 @@ impl<Q: Queues> Connected<Q> {
         &mut self,
         pair: u32,
         immediate: Option<[u8; 4]>,
-        bytes: Payload<'_>,
+        bytes: SourceBuf<'_>,
         sink: &mut impl Sink,
     ) {
         let immediate: Option<Immediate> = immediate.map(|bytes| zerocopy::transmute!(bytes));
@@ -87,7 +87,7 @@ impl<Q: Queues> Connected<Q> {
         &mut self,
         pair: u32,
         immediate: Option<Immediate>,
-        bytes: Payload<'_>,
+        bytes: SourceBuf<'_>,
         sink: &mut impl Sink,
     ) {
         let Some((peer, _)) = self.pairs.owner(pair) else {
@@ -140,7 +140,7 @@ impl<Q: Queues> Connected<Q> {
     fn fail(&mut self, pair: u32, failure: Failure, sink: &mut impl Sink) {
         match self.pairs.owner(pair) {
             Some((peer, Purpose::Messages)) => self.lose(peer, failure.into()),
-            Some((peer, _)) => self.abandon_lane(peer, failure, sink),
+            Some((peer, _)) => self.abandon_rma_qp(peer, failure, sink),
             None => {}
         }
     }

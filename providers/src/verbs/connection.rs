@@ -3,11 +3,11 @@
 use tautline_transport::connection::StateMachine;
 use tautline_transport::{Address, Busy, Frame, Loss};
 
-use super::lanes::Lane;
 use super::pairs::{Pair, Pairs, refused_post};
-use super::spec::{End, Immediate, Locator, limits};
-use super::{Queues, Request, WORD, Way};
-use crate::rdma::{Piece, QueuePair};
+use super::rma_qps::RmaQp;
+use super::spec::{End, IfaceAddress, Immediate, limits};
+use super::{PathInfo, Queues, Request, WORD};
+use crate::rdma::{QueuePair, Sge};
 
 /// No queue pair has this number.
 const NO_PAIR: u32 = u32::MAX;
@@ -40,23 +40,23 @@ pub(super) struct Connection<Q: Queues> {
     pub state: StateMachine,
     /// Whether our queue pair is joined to the peer's.
     pub is_joined: bool,
-    pub lane: Lane<Q>,
-    /// Where the peer's lane ends.
+    pub rma_qp: RmaQp<Q>,
+    /// Where the peer's RMA queue pair ends.
     pub target: Option<QueuePair>,
     pub is_invited: bool,
     /// By `Control`, the latest frame of that kind that found no room.
     pub owed: [Option<End>; 3],
-    pub way: Way,
+    pub way: PathInfo,
     pub address: Address,
-    pub locator: Locator,
+    pub iface_address: IfaceAddress,
 }
 
 impl<Q: Queues> Connection<Q> {
     pub fn new(
         messages: Pair<Q, Signalled>,
-        way: Way,
+        way: PathInfo,
         state: StateMachine,
-        (address, locator): (Address, Locator),
+        (address, iface_address): (Address, IfaceAddress),
     ) -> Self {
         Self {
             messages,
@@ -69,13 +69,13 @@ impl<Q: Queues> Connection<Q> {
             is_ignored: false,
             state,
             is_joined: false,
-            lane: Lane::Absent,
+            rma_qp: RmaQp::Absent,
             target: None,
             is_invited: false,
             owed: [None; _],
             way,
             address,
-            locator,
+            iface_address,
         }
     }
 
@@ -95,7 +95,7 @@ impl<Q: Queues> Connection<Q> {
     }
 
     /// Whether the peer's NIC, or the peer as it left, has acknowledged every frame.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_flushed(&self) -> bool {
         let Pair {
             signalled,
             granted,
@@ -170,7 +170,7 @@ impl<Q: Queues> Connection<Q> {
         let posted = unsafe {
             pairs
                 .queues
-                .post(&mut self.messages.sender, nothing, Piece::default(), false)
+                .post(&mut self.messages.sender, nothing, Sge::default(), false)
         };
         self.count_signalled(pairs, false, false, 0);
         posted.map_err(refused_post)

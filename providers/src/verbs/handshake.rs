@@ -1,4 +1,4 @@
-//! Carrying hellos through the door, and joining the queue pairs that they describe.
+//! Carrying hellos through the UD queue pair, and joining the queue pairs that they describe.
 
 use std::time::Duration;
 
@@ -7,16 +7,16 @@ use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 
 use super::completions::CONTROL;
 use super::connection::Connection;
-use super::door::{locator_in, port_of};
 use super::spec::{Immediate, PrivateData};
-use super::{Connected, Purpose, Queues, Way};
+use super::ud_qp::{iface_address_in, port_of};
+use super::{Connected, PathInfo, Purpose, Queues};
 use crate::rdma::Nic;
 
 /// The most hellos that one call reads.
 const BUDGET: usize = 256;
 
 fn private_data<Q: Queues>(nic: &Nic, peer: PeerId, connection: &Connection<Q>) -> PrivateData {
-    let Way { mtu, reads, .. } = Way::offered_by(nic);
+    let PathInfo { mtu, reads, .. } = PathInfo::offered_by(nic);
     PrivateData::new()
         .with_mtu(mtu)
         .with_reads(reads)
@@ -34,7 +34,8 @@ impl<Q: Queues> Connected<Q> {
         address: &Address,
         state: StateMachine,
     ) -> Result<(), Loss> {
-        let locator = locator_in(address).ok_or_else(|| Loss::misbehaved("a malformed address"))?;
+        let iface_address =
+            iface_address_in(address).ok_or_else(|| Loss::misbehaved("a malformed address"))?;
         if peer.0 >= CONTROL {
             return Err(Loss::new(
                 LossKind::Limit,
@@ -42,14 +43,14 @@ impl<Q: Queues> Connected<Q> {
             ));
         }
         let messages = self.pairs.create(peer, Purpose::Messages)?;
-        let way = Way {
-            port: port_of(&locator),
-            ..Way::offered_by(&self.nic)
+        let way = PathInfo {
+            port: port_of(&iface_address),
+            ..PathInfo::offered_by(&self.nic)
         };
         self.by_identity.insert(state.peer_id(), peer);
         self.connections.insert(
             peer,
-            Connection::new(messages, way, state, (*address, locator)),
+            Connection::new(messages, way, state, (*address, iface_address)),
         );
         self.unsettle(peer);
         Ok(())
@@ -65,11 +66,11 @@ impl<Q: Queues> Connected<Q> {
             .close(&connection.state)
             .with_private(private_data(&self.nic, peer, &connection));
         let _ = self
-            .door
-            .send(&connection.address, &connection.locator, close);
+            .ud_qp
+            .send(&connection.address, &connection.iface_address, close);
         self.by_identity.remove(&connection.state.peer_id());
-        if let Some(lane) = connection.lane.into_pair() {
-            self.pairs.retire(lane);
+        if let Some(rma_qp) = connection.rma_qp.into_pair() {
+            self.pairs.retire(rma_qp);
         }
         self.pairs.retire(connection.messages);
     }
@@ -81,9 +82,9 @@ impl<Q: Queues> Connected<Q> {
         };
         let private = private_data(&self.nic, peer, connection);
         let send = |hello: Hello| {
-            self.door.send(
+            self.ud_qp.send(
                 &connection.address,
-                &connection.locator,
+                &connection.iface_address,
                 hello.with_private(private),
             )
         };
@@ -101,7 +102,7 @@ impl<Q: Queues> Connected<Q> {
     /// Handles the hellos that have come, and says whether there were any.
     pub(super) fn read_hellos(&mut self, sink: &mut impl Sink) -> bool {
         for read in 0..BUDGET {
-            let Some(hello) = self.door.receive() else {
+            let Some(hello) = self.ud_qp.receive() else {
                 return read > 0;
             };
             let is_taken = hello
@@ -154,7 +155,7 @@ impl<Q: Queues> Connected<Q> {
 
     fn admit(&mut self, request: &Hello, sink: &mut impl Sink) -> Option<PeerId> {
         let address = self.manager.caller(request)?;
-        let locator = locator_in(&address)?;
+        let iface_address = iface_address_in(&address)?;
         if let Some(peer) = sink.admit(&address) {
             let state = self.manager.accept(&address);
             match self.add(peer, &address, state) {
@@ -163,7 +164,7 @@ impl<Q: Queues> Connected<Q> {
             }
         }
         // With no route back, the caller's own deadline ends its wait.
-        let _ = self.door.send(&address, &locator, request.denial()?);
+        let _ = self.ud_qp.send(&address, &iface_address, request.denial()?);
         None
     }
 }

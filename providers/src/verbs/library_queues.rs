@@ -3,13 +3,13 @@
 use std::io;
 use std::ptr::null_mut;
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_transport::{Frame, OpenError, Spec};
 
 use super::spec::{self, limits};
 use super::{Completion, Failure, Purpose, Queues, Request, Shared, WORD};
 use crate::rdma::abi::*;
-use crate::rdma::{Piece, QueuePair, check};
+use crate::rdma::{QueuePair, Sge, check};
 
 /// The id of every send. A receive's is its buffer's index.
 const SEND_ID: u64 = u64::MAX;
@@ -65,7 +65,7 @@ impl LibraryQueues {
         &mut self,
         to: &Sender,
         mut request: ibv_send_wr,
-        local: Piece,
+        local: Sge,
     ) -> io::Result<()> {
         let mut piece = local.into();
         (request.wr_id, request.sg_list, request.num_sge) =
@@ -131,14 +131,14 @@ unsafe impl Queues for LibraryQueues {
         _more: bool,
     ) -> io::Result<()> {
         self.staging[..WORD].copy_from_slice(&frame.word.to_le_bytes());
-        frame.copy_to(Landing::from(&mut self.staging[WORD..]));
+        frame.copy_to(DestBuf::from(&mut self.staging[WORD..]));
         let request = ibv_send_wr {
             opcode: IBV_WR_SEND_WITH_IMM,
             imm_data: u32::from_ne_bytes(immediate),
             send_flags: IBV_SEND_INLINE | if is_signalled { IBV_SEND_SIGNALED } else { 0 },
             ..Default::default()
         };
-        let staged = Piece {
+        let staged = Sge {
             address: self.staging.as_ptr() as u64,
             len: (WORD + frame.payload_len()) as u32,
             key: 0,
@@ -151,7 +151,7 @@ unsafe impl Queues for LibraryQueues {
         &mut self,
         to: &mut Sender,
         request: Request,
-        local: Piece,
+        local: Sge,
         _more: bool,
     ) -> io::Result<()> {
         let base = ibv_send_wr {
@@ -220,7 +220,7 @@ unsafe impl Queues for LibraryQueues {
                     .buffers
                     .get(buffer)
                     .take(entry.byte_len as usize)
-                    .payload();
+                    .as_source();
                 return Some(Completion::Received {
                     pair,
                     buffer,

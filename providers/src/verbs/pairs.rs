@@ -33,7 +33,7 @@ pub enum Purpose {
     /// Frames, both ways.
     Messages,
     /// This endpoint's one-sided operations.
-    Lane,
+    RmaQp,
     /// A peer's one-sided operations.
     Target,
 }
@@ -43,7 +43,7 @@ impl Purpose {
     pub fn depth(self) -> usize {
         match self {
             Self::Messages => limits::SEND_DEPTH,
-            Self::Lane => limits::LANE_DEPTH,
+            Self::RmaQp => limits::RMA_QP_DEPTH,
             Self::Target => 1,
         }
     }
@@ -51,7 +51,7 @@ impl Purpose {
 
 /// The way to a peer's NIC, and what both NICs can do.
 #[derive(Clone, Copy, Debug)]
-pub struct Way {
+pub struct PathInfo {
     /// The peer's port.
     pub port: Port,
     /// The smaller of the two MTUs, as verbs numbers them.
@@ -60,7 +60,7 @@ pub struct Way {
     pub reads: u8,
 }
 
-impl Way {
+impl PathInfo {
     /// What `nic` tells its peers of itself.
     pub fn offered_by(nic: &Nic) -> Self {
         Self {
@@ -245,7 +245,7 @@ impl<Q: Queues> Pairs<Q> {
         }
     }
 
-    /// Closes a queue pair, and returns the requests that will now never be reported. A lane has
+    /// Closes a queue pair, and returns the requests that will now never be reported. An RMA queue pair has
     /// stopped on return; messages, which touch only our buffers, soon after.
     pub fn retire<T>(&mut self, pair: Pair<Q, T>) -> VecDeque<T> {
         let Pair {

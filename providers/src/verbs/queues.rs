@@ -4,13 +4,13 @@ use std::fmt::Debug;
 use std::io;
 use std::sync::Arc;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Frame, OpenError, Spec};
 
 use super::spec::limits;
 use super::{Purpose, WORD};
 use crate::rdma::abi::*;
-use crate::rdma::{Buffers, Channel, CompletionQueue, Nic, Object, Piece, QueuePair};
+use crate::rdma::{Buffers, Channel, CompletionQueue, Nic, Object, QueuePair, Sge};
 
 /// What all of an endpoint's queue pairs share.
 #[derive(Debug)]
@@ -160,7 +160,7 @@ pub enum Completion<'a> {
         pair: u32,
         buffer: u16,
         immediate: Option<[u8; 4]>,
-        bytes: Payload<'a>,
+        bytes: SourceBuf<'a>,
     },
     /// The oldest signalled request is done, and with it all before it.
     Done { pair: u32 },
@@ -238,7 +238,7 @@ pub unsafe trait Queues: Debug + Send + Sized {
         &mut self,
         to: &mut Self::Sender,
         request: Request,
-        local: Piece,
+        local: Sge,
         more: bool,
     ) -> io::Result<()>;
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Header};
 use tautline_transport::{Arm, Busy, OpenError};
 
@@ -200,7 +200,7 @@ impl Bypass {
         to: (Mac, SocketAddr),
         fits: usize,
         header: &Header,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
     ) -> Result<(), Busy> {
         if (self.draft.as_ref())
             .is_some_and(|draft| draft.len + body.len() > fits || draft.to != to)
@@ -245,7 +245,7 @@ impl Bypass {
         let (station, mut moved) = (&self.station, false);
         for queue in &mut self.queues {
             moved |= queue.receive(|frame| {
-                let datagram = station.unwrap(frame).unwrap_or(Payload::EMPTY);
+                let datagram = station.unwrap(frame).unwrap_or(SourceBuf::EMPTY);
                 framing::deliver(
                     datagram,
                     || station.origin(frame).map(udp::Path::from),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use internet_checksum::{Checksum, checksum};
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::spec::{EtherType, Ethernet, Ipv4, Ipv6, Protocol, Udp};
@@ -41,7 +41,7 @@ pub struct Station {
 }
 
 #[inline(always)]
-pub fn put<'a, T: IntoBytes + Immutable>(frame: Landing<'a>, value: &T) -> Landing<'a> {
+pub fn put<'a, T: IntoBytes + Immutable>(frame: DestBuf<'a>, value: &T) -> DestBuf<'a> {
     frame.copy_from(value.as_bytes().into());
     frame.skip(size_of::<T>())
 }
@@ -49,7 +49,7 @@ pub fn put<'a, T: IntoBytes + Immutable>(frame: Landing<'a>, value: &T) -> Landi
 impl Station {
     /// Writes the headers before the `len` bytes of a datagram in a frame.
     #[inline]
-    pub fn wrap(&mut self, frame: Landing<'_>, (mac, to): (Mac, SocketAddr), len: usize) {
+    pub fn wrap(&mut self, frame: DestBuf<'_>, (mac, to): (Mac, SocketAddr), len: usize) {
         let length = (Udp::SIZE + len) as u16;
         let ethernet = Ethernet::new().with_destination(mac).with_source(self.mac);
         let mut udp = Udp::new()
@@ -74,7 +74,7 @@ impl Station {
                     .with_hop_limit(HOP_LIMIT)
                     .with_source(source.octets())
                     .with_destination(destination.octets());
-                let datagram = frame.payload().skip(datagram_offset(to)).take(len);
+                let datagram = frame.as_source().skip(datagram_offset(to)).take(len);
                 udp = udp.with_checksum(self.sum(&ip, &udp, datagram));
                 put(put(frame, &ethernet.with_ether_type(EtherType::IPV6)), &ip)
             }
@@ -83,7 +83,7 @@ impl Station {
         put(rest, &udp);
     }
 
-    fn sum(&mut self, ip: &Ipv6, udp: &Udp, datagram: Payload<'_>) -> [u8; 2] {
+    fn sum(&mut self, ip: &Ipv6, udp: &Udp, datagram: SourceBuf<'_>) -> [u8; 2] {
         let bytes = &mut self.scratch;
         bytes.clear();
         bytes.extend_from_slice(ip.source());
@@ -103,14 +103,14 @@ impl Station {
     /// The datagram in a frame that the XDP program has matched. Checksums are not verified: a
     /// sender on this host leaves them to a NIC that never sees the frame.
     #[inline]
-    pub fn unwrap<'a>(&self, frame: Payload<'a>) -> Option<Payload<'a>> {
+    pub fn unwrap<'a>(&self, frame: SourceBuf<'a>) -> Option<SourceBuf<'a>> {
         let (udp, rest) = frame.skip(udp_offset(self.at)).read::<Udp>()?;
         let len = usize::from(udp.length()).checked_sub(Udp::SIZE)?;
         rest.range(0, len)
     }
 
     /// Who sent such a frame.
-    pub fn origin(&self, frame: Payload<'_>) -> Option<SocketAddr> {
+    pub fn origin(&self, frame: SourceBuf<'_>) -> Option<SocketAddr> {
         let ip = frame.skip(Ethernet::SIZE);
         let (udp, _) = frame.skip(udp_offset(self.at)).read::<Udp>()?;
         let mut origin = self.at;

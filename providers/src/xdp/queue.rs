@@ -16,7 +16,7 @@ use rustix::net::xdp::{
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use tautline_hw::Entry;
 use tautline_hw::ring::{IndexConsumer, IndexProducer, Indices, Memory};
-use tautline_hw::shared::{Landing, Mapping, Payload};
+use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::Busy;
 
 use super::spec::limits::RECEIVE_BATCH;
@@ -210,7 +210,7 @@ impl Queue {
 
     /// Shows `take` a batch of the frames that have arrived, and says whether there were any.
     #[inline]
-    pub fn receive(&mut self, mut take: impl FnMut(Payload<'_>)) -> bool {
+    pub fn receive(&mut self, mut take: impl FnMut(SourceBuf<'_>)) -> bool {
         let ready = self.receive.refresh().unwrap_or(0);
         if ready == 0 {
             if self.is_zero_copy && self.fill_pages.needs_wakeup() {
@@ -228,7 +228,7 @@ impl Queue {
             };
             let _ = self.fill.push(Buffer::new().with_address(packet.address()));
             let (start, len) = (packet.address() as usize, packet.length() as usize);
-            take(self.frames.view().payload().skip(start).take(len));
+            take(self.frames.view().as_source().skip(start).take(len));
         }
         self.receive.release();
         self.fill.publish();
@@ -246,7 +246,7 @@ impl Queue {
     }
 
     #[inline]
-    pub fn frame(&self, address: u64) -> Landing<'_> {
+    pub fn frame(&self, address: u64) -> DestBuf<'_> {
         self.frames
             .view()
             .skip(address as usize)

@@ -8,7 +8,7 @@ use spec::SPEC;
 use spec::limits::{MAX_FRAME, POLL_BATCH};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
-    Address, Arm, Busy, Driver, Link, Loss, OpenError, Payload, Reliable, Route, Setup, Wait, ip,
+    Address, Arm, Busy, Driver, Link, Loss, OpenError, Reliable, Route, Setup, SourceBuf, Wait, ip,
 };
 
 tautline_transport::driver!(Acme, path = "acme.toml");
@@ -42,8 +42,8 @@ impl Driver for Acme {
         })
     }
 
-    fn locator(&self) -> Vec<u8> {
-        ip::to_locator(self.bound)
+    fn iface_address(&self) -> Vec<u8> {
+        ip::to_iface_address(self.bound)
     }
 }
 
@@ -53,11 +53,13 @@ impl Datagram for Acme {
     type Path = SocketAddr;
 
     fn reaches(&self, address: &Address) -> bool {
-        address.locator(SPEC.wire_id).is_some()
+        address.iface_address(SPEC.wire_id).is_some()
     }
 
     fn resolve(&mut self, address: &Address) -> Result<SocketAddr, Loss> {
-        let at = address.locator(SPEC.wire_id).and_then(ip::from_locator);
+        let at = address
+            .iface_address(SPEC.wire_id)
+            .and_then(ip::from_iface_address);
         at.ok_or_else(|| Loss::misbehaved("a malformed address"))
     }
 
@@ -65,7 +67,7 @@ impl Datagram for Acme {
         Route::new(&SPEC, &self.setup.device.name)
     }
 
-    fn send(&mut self, to: &SocketAddr, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, to: &SocketAddr, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         self.packet.clear();
         self.packet.extend(header);
         body.append_to(&mut self.packet);

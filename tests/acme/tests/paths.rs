@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tautline::{Config, Error, Event, Reliable};
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
-use tautline_transport::{Address, Busy, Driver, Link, Loss, OpenError, Payload, Route, Setup};
+use tautline_transport::{Address, Busy, Driver, Link, Loss, OpenError, Route, Setup, SourceBuf};
 
 /// A network with the longest names that there can be, and nobody else on it.
 struct Verbose;
@@ -36,8 +36,8 @@ impl Driver for Verbose {
         Ok(Self)
     }
 
-    fn locator(&self) -> Vec<u8> {
-        vec![1; Address::MAX_LOCATOR]
+    fn iface_address(&self) -> Vec<u8> {
+        vec![1; Address::MAX_IFACE_ADDRESS]
     }
 }
 
@@ -58,7 +58,7 @@ impl Datagram for Verbose {
         Route::new(&spec::SPEC, "lo")
     }
 
-    fn send(&mut self, (): &(), _: &Header, _: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, (): &(), _: &Header, _: SourceBuf<'_>) -> Result<(), Busy> {
         Err(Busy)
     }
 

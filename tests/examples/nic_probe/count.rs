@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
     Address, Described, Driver, Frame, Identity, Loss, OpenError, PeerId, Setup, Sink, Started,
@@ -20,7 +20,7 @@ const MESSAGE: &[u8] = b"8 bytes!";
 struct Tally(usize);
 
 impl Tally {
-    fn count(&mut self, payload: Payload<'_>) {
+    fn count(&mut self, payload: SourceBuf<'_>) {
         let bytes = payload.read::<[u8; 8]>();
         self.0 +=
             usize::from(bytes.is_some_and(|(bytes, rest)| bytes == MESSAGE && rest.is_empty()));
@@ -32,7 +32,7 @@ impl Sink for Tally {
         Some(PEER)
     }
 
-    fn frame(&mut self, _from: PeerId, _kind: u8, _word: u64, payload: Payload<'_>) {
+    fn frame(&mut self, _from: PeerId, _kind: u8, _word: u64, payload: SourceBuf<'_>) {
         self.count(payload);
     }
 
@@ -42,13 +42,18 @@ impl Sink for Tally {
         panic!("the peer {loss}");
     }
 
-    fn starved(&mut self, why: String) {
+    fn out_of_resources(&mut self, why: String) {
         panic!("{why}");
     }
 }
 
 impl<P> Arrivals<P> for Tally {
-    fn packet(&mut self, _header: &Header, body: Payload<'_>, _origin: impl FnOnce() -> Option<P>) {
+    fn packet(
+        &mut self,
+        _header: &Header,
+        body: SourceBuf<'_>,
+        _origin: impl FnOnce() -> Option<P>,
+    ) {
         self.count(body);
     }
 
@@ -64,7 +69,7 @@ impl<P> Arrivals<P> for Tally {
 fn open<L: Described>(
     name: &str,
     open: fn(&Setup) -> Result<L, OpenError>,
-    locator: fn(&L) -> Vec<u8>,
+    iface_address: fn(&L) -> Vec<u8>,
 ) -> [(L, Address); 2] {
     [(); 2].map(|()| {
         let (identity, silence) = (Identity::generate().unwrap(), Duration::from_secs(600));
@@ -78,13 +83,13 @@ fn open<L: Described>(
             silence,
         })
         .unwrap();
-        let address = Address::new(identity).with_link(L::SPEC.wire_id, &locator(&link));
+        let address = Address::new(identity).with_link(L::SPEC.wire_id, &iface_address(&link));
         (link, address.unwrap())
     })
 }
 
 pub fn transport<T: Driver + Transport + Described>(name: &str, sends: usize) {
-    let [(mut sender, own), (mut receiver, address)] = open(name, T::open, T::locator);
+    let [(mut sender, own), (mut receiver, address)] = open(name, T::open, T::iface_address);
     let mut tally = Tally::default();
     sender.connect(PEER, &address, &own).unwrap();
     for _ in 0..4 {
@@ -108,7 +113,7 @@ pub fn transport<T: Driver + Transport + Described>(name: &str, sends: usize) {
 }
 
 pub fn datagram<D: Datagram + Described>(name: &str, sends: usize) {
-    let [(mut sender, _), (mut receiver, address)] = open(name, D::open, D::locator);
+    let [(mut sender, _), (mut receiver, address)] = open(name, D::open, D::iface_address);
     let (path, mut tally) = (sender.resolve(&address).unwrap(), Tally::default());
     for _ in 0..sends {
         assert!(measured_send(

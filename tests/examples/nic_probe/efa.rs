@@ -3,7 +3,7 @@
 use tautline::providers::efa_direct::spec::{Operation, Queue, Request, Status};
 use tautline::providers::efa_direct::{Efa, Rings};
 use tautline::providers::rdma::Channel;
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 
 use crate::{Arena, device, step};
 
@@ -39,7 +39,7 @@ pub fn run() {
         let request = match verb {
             "inline" => {
                 let mut request = to(QKEY ^ spoiled).sending_inline(len);
-                Landing::from(&mut request.inline_mut()[..]).copy_from(arena.bytes(offset, len));
+                DestBuf::from(&mut request.inline_mut()[..]).copy_from(arena.bytes(offset, len));
                 Some(request)
             }
             "send" => Some(to(QKEY ^ spoiled).sending(local)),

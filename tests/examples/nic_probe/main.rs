@@ -15,10 +15,10 @@ use std::sync::Arc;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use tautline::providers::rdma::abi::*;
-use tautline::providers::rdma::{Nic, Piece, Region};
+use tautline::providers::rdma::{IbvMr, Nic, Sge};
 use tautline::providers::verbs::LibraryQueues;
 use tautline::providers::{efa_direct, mlx5_direct};
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::Device;
 
 fn main() {
@@ -60,7 +60,7 @@ fn step(is_settled: bool) {
 }
 
 /// FNV-1a.
-fn digest(bytes: Payload<'_>) -> u32 {
+fn digest(bytes: SourceBuf<'_>) -> u32 {
     let mut copy = Vec::new();
     bytes.append_to(&mut copy);
     copy.iter().fold(0x811c_9dc5, |sum, byte| {
@@ -70,8 +70,8 @@ fn digest(bytes: Payload<'_>) -> u32 {
 
 /// Patterned memory that lies at the same address in every run.
 struct Arena {
-    region: Region,
-    pages: Landing<'static>,
+    region: IbvMr,
+    pages: DestBuf<'static>,
 }
 
 impl Arena {
@@ -86,7 +86,7 @@ impl Arena {
         // SAFETY: nothing is replaced, and the pages are never unmapped.
         let pages = unsafe {
             let start = mmap_anonymous(Self::START as _, Self::SIZE, rights_here, flags).unwrap();
-            Landing::from_raw(start.cast(), Self::SIZE)
+            DestBuf::from_raw(start.cast(), Self::SIZE)
         };
         let pattern: Vec<_> = (0..Self::SIZE)
             .map(|at| (at * 7 + at / 251) as u8)
@@ -95,16 +95,16 @@ impl Arena {
         let access =
             IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | rights;
         // SAFETY: the pages are never unmapped.
-        let region = unsafe { Region::new(nic, pages.payload(), Self::START, access) }.unwrap();
+        let region = unsafe { IbvMr::new(nic, pages.as_source(), Self::START, access) }.unwrap();
         Self { region, pages }
     }
 
-    fn bytes(&self, offset: usize, len: usize) -> Payload<'_> {
-        self.pages.payload().range(offset, len).unwrap()
+    fn bytes(&self, offset: usize, len: usize) -> SourceBuf<'_> {
+        self.pages.as_source().range(offset, len).unwrap()
     }
 
-    fn piece(&self, offset: usize, len: usize) -> Piece {
-        Piece {
+    fn piece(&self, offset: usize, len: usize) -> Sge {
+        Sge {
             address: Self::START + offset as u64,
             len: len as u32,
             key: self.region.local_key,

@@ -7,7 +7,9 @@ use tautline::providers::mlx5_direct::Mlx5Rings;
 use tautline::providers::rdma::abi::IBV_ACCESS_REMOTE_ATOMIC;
 use tautline::providers::rdma::{Channel, Nic, QueuePair};
 use tautline::providers::verbs::spec::limits;
-use tautline::providers::verbs::{Completion, End, Purpose, Queues, Request, Shared, WORD, Way};
+use tautline::providers::verbs::{
+    Completion, End, PathInfo, Purpose, Queues, Request, Shared, WORD,
+};
 use tautline_transport::Frame;
 
 use crate::{Arena, device, digest, step};
@@ -26,7 +28,7 @@ impl<Q: Queues> Loop<Q> {
         let nic = queues.shared().nic();
         let end = |pair: &QueuePair| End::new().with_queue_pair(pair.number());
         for (one, other) in [(&ours, &theirs), (&theirs, &ours)] {
-            Way::offered_by(nic)
+            PathInfo::offered_by(nic)
                 .join(nic, one, end(one), end(other))
                 .unwrap();
         }
@@ -57,7 +59,7 @@ pub fn run<Q: Queues>(requests: usize, longest_batch: usize) {
         rng: Rng::with_seed(requests as u64),
         expected: VecDeque::new(),
     };
-    let kinds = [[Purpose::Messages; 2], [Purpose::Lane, Purpose::Target]];
+    let kinds = [[Purpose::Messages; 2], [Purpose::RmaQp, Purpose::Target]];
     let mut loops = kinds.map(|purposes| Loop::new(&mut run.queues, purposes));
     let mut posted = 0;
     while posted < requests {
@@ -242,7 +244,7 @@ pub fn misuse(requests: usize, len: usize) {
     let mut queues =
         Mlx5Rings::open(Shared::new(&nic, &Channel::new(&nic).unwrap()).unwrap()).unwrap();
     let arena = Arena::new(&nic, 0);
-    let mut lane = Loop::new(&mut queues, [Purpose::Lane, Purpose::Target]);
+    let mut lane = Loop::new(&mut queues, [Purpose::RmaQp, Purpose::Target]);
     let request = Request::Write {
         address: Arena::START,
         key: arena.region.remote_key,

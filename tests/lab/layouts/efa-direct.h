@@ -64,10 +64,10 @@ VALUE(status, unknown_to_peer, STATUS_UNKNOWN_PEER)
 VALUE(status, never_answered, STATUS_UNREACHABLE)
 
 /* An entry of Tautline's own, which no device reads. */
-#define entry_locator(size) pass_over("locator", "it is Tautline's own")
-#define bytes_locator__gid(...)
-#define field_locator__queue_pair(...)
-#define field_locator__max_packet(...)
+#define entry_iface_address(size) pass_over("iface_address", "it is Tautline's own")
+#define bytes_iface_address__gid(...)
+#define field_iface_address__queue_pair(...)
+#define field_iface_address__max_packet(...)
 
 UNCHECKED_REGISTER(send_page, posted, "the comparison with libefa covers it")
 UNCHECKED_REGISTER(receive_page, posted, "the comparison with libefa covers it")

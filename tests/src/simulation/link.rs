@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use tautline::providers::udp::spec::{SPEC, limits};
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::{Address, Arm, Busy, Driver, Link, Loss, OpenError, Route, Setup};
 
@@ -38,11 +38,13 @@ impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHEC
     type Path = u32;
 
     fn reaches(&self, address: &Address) -> bool {
-        address.locator(SPEC.wire_id).is_some()
+        address.iface_address(SPEC.wire_id).is_some()
     }
 
     fn resolve(&mut self, address: &Address) -> Result<u32, Loss> {
-        let host = address.locator(SPEC.wire_id).and_then(<[u8]>::first_chunk);
+        let host = address
+            .iface_address(SPEC.wire_id)
+            .and_then(<[u8]>::first_chunk);
         let host = host.ok_or_else(|| Loss::misbehaved("a malformed address"))?;
         Ok(u32::from_le_bytes(*host))
     }
@@ -60,7 +62,7 @@ impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHEC
         }
     }
 
-    fn send(&mut self, to: &u32, header: &Header, body: Payload<'_>) -> Result<(), Busy> {
+    fn send(&mut self, to: &u32, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
         let network = &mut *self.world.network();
         if network.happens(network.conditions.refusal) {
             return Err(Busy);
@@ -99,7 +101,7 @@ impl<const RELIABLE: bool, const CHECKED: bool> Driver for Wire<RELIABLE, CHECKE
         Err(OpenError("only `World::start` opens this link".into()))
     }
 
-    fn locator(&self) -> Vec<u8> {
+    fn iface_address(&self) -> Vec<u8> {
         self.host.to_le_bytes().into()
     }
 }

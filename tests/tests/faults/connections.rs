@@ -5,13 +5,13 @@ use std::net::TcpListener;
 use tautline::{Endpoint, Error, Event, Filter, LossKind, Transport};
 use tautline_tests::endpoints::{carry, config, eventually, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Holdings, Line};
-use tautline_transport::ip::from_locator;
+use tautline_transport::ip::from_iface_address;
 
 use crate::echo::{self, SIZES};
 
 pub fn tcp_port(endpoint: &Endpoint<impl Transport>) -> std::net::SocketAddr {
     let wire_id = tautline::providers::tcp::spec::SPEC.wire_id;
-    from_locator(endpoint.address().locator(wire_id).unwrap()).unwrap()
+    from_iface_address(endpoint.address().iface_address(wire_id).unwrap()).unwrap()
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn every_visit_counts_although_the_host_was_not_polling() {
     }
 }
 
-/// The host's call reaches the visitor's second conversation, and the visitor's first call reaches
+/// The host's call reaches the visitor's second connection, and the visitor's first call reaches
 /// the host. Neither pair may take the other's progress, credit or socket for its own.
 #[test]
 fn a_call_that_crosses_a_redial_loses_and_reorders_nothing() {

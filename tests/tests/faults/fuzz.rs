@@ -12,11 +12,11 @@ use tautline::{
     Access, Address, Atomic, Buffer, Config, Endpoint, Error, Event, Filter, Label, Level, Loss,
     LossKind, Peer, Piece, SharedBuffer, Target, Ticket, Transport, Wait,
 };
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 use tautline_tests::endpoints::{loss, pattern};
 use tautline_transport::os::Clock;
 use tautline_transport::{
-    Arm, Busy, Exposure, Frame, Identity, OneSided, PeerId, Plan, Remote, Route, Sink, Started,
+    Arm, Busy, Frame, Identity, Mr, OneSided, PeerId, Plan, RemoteKey, Route, Sink, Started,
 };
 
 const LENS: [usize; 7] = [0, 8, 120, 300, 1000, 1001, 40_000];
@@ -139,13 +139,19 @@ impl Transport for Wire {
         count > 0 || copy.is_some()
     }
 
-    fn is_settled(&mut self, _: PeerId) -> bool {
+    fn is_flushed(&mut self, _: PeerId) -> bool {
         true
     }
 }
 
 impl tautline_transport::Bulk for Wire {
-    fn plan(&mut self, _: PeerId, _: Option<Remote>, _: Option<Landing<'_>>, len: usize) -> Plan {
+    fn plan(
+        &mut self,
+        _: PeerId,
+        _: Option<RemoteKey>,
+        _: Option<DestBuf<'_>>,
+        len: usize,
+    ) -> Plan {
         Plan {
             pull: self.rng.choice([0, len / 2, len]).unwrap(),
             push: self.rng.bool(),
@@ -154,18 +160,18 @@ impl tautline_transport::Bulk for Wire {
     }
 }
 
-// SAFETY: it never touches exposed memory.
+// SAFETY: it never touches registered memory.
 unsafe impl tautline_transport::Memory for Wire {
-    unsafe fn expose(&mut self, _: PeerId, _: Landing<'_>, _: Access) -> Option<Exposure> {
+    unsafe fn register_mr(&mut self, _: PeerId, _: DestBuf<'_>, _: Access) -> Option<Mr> {
         burn_fuse();
-        self.rng.bool().then(|| Exposure {
+        self.rng.bool().then(|| Mr {
             link: 0,
             handle: 0,
-            remote: Remote::default(),
+            remote: RemoteKey::default(),
         })
     }
 
-    fn conceal(&mut self, _: Exposure, _: bool) {}
+    fn deregister_mr(&mut self, _: Mr, _: bool) {}
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -505,7 +511,7 @@ unsafe impl tautline_transport::Rma for Wire {
     unsafe fn one_sided(
         &mut self,
         _: &PeerId,
-        _: Remote,
+        _: RemoteKey,
         _: u64,
         _: OneSided<'_>,
         token: u64,

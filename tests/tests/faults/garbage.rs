@@ -28,7 +28,8 @@ fn a_wrong_secret_delivers_nothing() {
         let (mut endpoint, mut caller) = (open(&provider), open(&provider));
         let (right, mut identity) = (endpoint.address(), endpoint.address().identity());
         identity.secret ^= 1;
-        let add = |address: Address, (id, locator)| address.with_link(id, locator).unwrap();
+        let add =
+            |address: Address, (id, iface_address)| address.with_link(id, iface_address).unwrap();
         let peer = caller
             .peer(&right.links().fold(Address::new(identity), add))
             .unwrap();

@@ -9,7 +9,7 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use tautline::{Access, AsyncEndpoint, Atomic, Buffer, Endpoint, Error, Filter, LossKind, Target};
-use tautline_tests::endpoints::{PATIENCE, carry, eventually, loss, open, pattern};
+use tautline_tests::endpoints::{TIMEOUT, carry, eventually, loss, open, pattern};
 use tautline_tests::process::{Child, Line};
 
 use crate::deadlines::{LENS, at_every_stage, finish, receive, take_turns};
@@ -154,7 +154,7 @@ async fn forgotten_futures_keep_nothing_that_they_borrowed() {
             b.recv(2, &mut bytes, len).await.unwrap();
             a.flush(to_b).await.unwrap();
         };
-        tokio::time::timeout(PATIENCE, steps).await.unwrap();
+        tokio::time::timeout(TIMEOUT, steps).await.unwrap();
         assert!(bytes == pattern(2, len));
     }
 }

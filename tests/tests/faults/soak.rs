@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use rustix::process::Signal;
 use tautline::{Access, Atomic, Buffer, Endpoint, Filter, Label, Level, LossKind, Target, Wait};
-use tautline_tests::endpoints::{PATIENCE, config, loss, pattern};
+use tautline_tests::endpoints::{TIMEOUT, config, loss, pattern};
 use tautline_tests::process::{Child, Holdings, Line};
 
 use crate::echo;
@@ -180,7 +180,7 @@ pub fn keeper(line: &mut Line) {
             || now.mappings > first.mappings
             || now.heap > first.heap + HEAP_SLACK
         {
-            assert!(ended.elapsed() < PATIENCE, "{first:?} grew to {now:?}");
+            assert!(ended.elapsed() < TIMEOUT, "{first:?} grew to {now:?}");
             std::thread::sleep(Duration::from_millis(1));
             soak.endpoint.progress();
             now = Holdings::now();

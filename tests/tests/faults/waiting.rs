@@ -20,7 +20,7 @@ fn every_pair_of_policies_keeps_waking_each_other() {
                 [near, far].map(|w| config(&provider).wait(w).open().unwrap());
             let peer = near.peer(&far.address()).unwrap();
             let echo = std::thread::spawn(move || echo::serve(&mut far));
-            near.within(tautline_tests::endpoints::PATIENCE, |near| {
+            near.within(tautline_tests::endpoints::TIMEOUT, |near| {
                 echo::bounce(near, peer, &[8].repeat(TRIPS));
                 echo::bounce(near, peer, &SIZES);
             });

@@ -35,7 +35,7 @@ struct Process<const RELIABLE: bool, const CHECKED: bool> {
     node: Node<Wire<RELIABLE, CHECKED>>,
     peers: BTreeMap<usize, Peer>,
     receives: VecDeque<Ticket>,
-    /// Until then it does not poll. Unless it is stopped, its minder runs.
+    /// Until then it does not poll. Unless it is stopped, its retransmit thread runs.
     away_until: Duration,
     is_stopped: bool,
     /// It exits as soon as it has flushed everything.

@@ -1,4 +1,4 @@
-//! What only real sockets and the real minder thread can show, over loopback.
+//! What only real sockets and the real retransmit thread can show, over loopback.
 
 use std::net::UdpSocket;
 use std::time::Duration;
@@ -14,8 +14,8 @@ fn open() -> Endpoint {
 }
 
 /// `address`, with another identity or another socket.
-fn altered(identity: Identity, locator: &[u8]) -> Address {
-    let address = Address::new(identity).with_link(SPEC.wire_id, locator);
+fn altered(identity: Identity, iface_address: &[u8]) -> Address {
+    let address = Address::new(identity).with_link(SPEC.wire_id, iface_address);
     address.unwrap()
 }
 
@@ -68,7 +68,7 @@ fn a_wrong_secret_is_refused_and_counted() {
         secret: !address.identity().secret,
         ..address.identity()
     };
-    let forged = altered(wrong, address.locator(SPEC.wire_id).unwrap());
+    let forged = altered(wrong, address.iface_address(SPEC.wire_id).unwrap());
     assert_eq!(loss_on_sending_to(&forged), LossKind::Refused);
     assert!(receiver.try_next_event().is_none());
     assert!(receiver.counters().rejected > 0);
@@ -79,7 +79,7 @@ fn garbage_is_counted_and_harms_no_connection() {
     let (mut sender, mut receiver) = (open(), open());
     let address = receiver.address();
     let peer = sender.peer(&address).unwrap();
-    let port = ip::from_locator(address.locator(SPEC.wire_id).unwrap()).unwrap();
+    let port = ip::from_iface_address(address.iface_address(SPEC.wire_id).unwrap()).unwrap();
     let (stranger, mut rng) = (
         UdpSocket::bind("127.0.0.1:0").unwrap(),
         fastrand::Rng::with_seed(1),

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 
 use super::heap::Heap;
 use super::regions::{Backing, Entry, Regions};
@@ -45,7 +45,7 @@ impl Domain {
     /// # Safety
     ///
     /// It must stay writable, on the same pages, until the result is dropped.
-    pub unsafe fn add(&'static self, memory: Landing<'_>) -> Entry {
+    pub unsafe fn add(&'static self, memory: DestBuf<'_>) -> Entry {
         let start = memory.as_ptr().expose_provenance();
         self.regions.add(start, memory.len(), Backing::Host)
     }
@@ -74,7 +74,7 @@ impl Domain {
             .allocate(self.file()?, &self.regions, len)?
             .as_ptr();
         // SAFETY: the heap keeps the block mapped until it is freed, and makes no slice of it.
-        let memory = unsafe { Landing::from_raw(start, len) };
+        let memory = unsafe { DestBuf::from_raw(start, len) };
         Ok(Block {
             domain: self,
             memory,
@@ -96,7 +96,7 @@ impl Domain {
 #[derive(Debug)]
 pub struct Block {
     domain: &'static Domain,
-    memory: Landing<'static>,
+    memory: DestBuf<'static>,
 }
 
 // SAFETY: the bytes belong to no thread, and every access to them tolerates races.
@@ -104,7 +104,7 @@ unsafe impl Send for Block {}
 
 impl Block {
     /// The bytes.
-    pub fn view(&self) -> Landing<'_> {
+    pub fn view(&self) -> DestBuf<'_> {
         self.memory
     }
 }

@@ -10,7 +10,7 @@ use foldhash::HashSet;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use rustix::param::page_size;
-use tautline_hw::shared::{Landing, Mapping};
+use tautline_hw::shared::{DestBuf, Mapping};
 
 use super::regions::{Backing, Entry, Regions};
 use crate::os::grow_memory_file;
@@ -59,7 +59,7 @@ impl Heap {
         file: BorrowedFd<'_>,
         regions: &'static Regions,
         len: usize,
-    ) -> io::Result<Landing<'_>> {
+    ) -> io::Result<DestBuf<'_>> {
         let block = match len {
             ..=MAX_CARVED => len.max(MIN_BLOCK).next_power_of_two(),
             _ => len

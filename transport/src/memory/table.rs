@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use slab::Slab;
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 
 use super::domain::Domain;
 use super::regions::{Cache, RegionInfo};
-use crate::{Exposure, Remote};
+use crate::{Mr, RemoteKey};
 
 /// Regions that stay pinned on one link. One more unpins the oldest.
 const MAX_PINS: usize = 4096;
@@ -17,7 +17,7 @@ const MAX_PINS: usize = 4096;
 ///
 /// A `Pin` lets the device use memory for this process's own operations, and gives peers nothing. A
 /// region's is made on first use and kept. A `Permit` opens exactly some bytes to peers, until
-/// they are concealed. Dropping either ends it.
+/// they are deregistered. Dropping either ends it.
 #[derive(Debug)]
 pub struct Table<Pin, Permit> {
     permits: Slab<Permit>,
@@ -41,7 +41,7 @@ impl<Pin, Permit> Table<Pin, Permit> {
     }
 
     /// The region that holds all of `memory`.
-    pub fn region(&mut self, memory: Payload<'_>) -> Option<RegionInfo> {
+    pub fn region(&mut self, memory: SourceBuf<'_>) -> Option<RegionInfo> {
         self.cache.find(memory.as_ptr().addr(), memory.len())
     }
 
@@ -49,8 +49,8 @@ impl<Pin, Permit> Table<Pin, Permit> {
     /// region, which is writable. The pin may outlast the region, but is not given out after it.
     pub fn pin(
         &mut self,
-        memory: Payload<'_>,
-        pin: impl FnOnce(Payload<'_>) -> Option<Pin>,
+        memory: SourceBuf<'_>,
+        pin: impl FnOnce(SourceBuf<'_>) -> Option<Pin>,
     ) -> Option<Arc<Pin>> {
         let region = self.region(memory)?;
         if !self.pins.contains_key(&region.id) {
@@ -58,9 +58,9 @@ impl<Pin, Permit> Table<Pin, Permit> {
             if self.pins.len() == MAX_PINS {
                 self.pins.pop_first();
             }
-            // SAFETY: the region stands while `memory` is lent from it, and its address was exposed.
+            // SAFETY: the region stands while `memory` is lent from it, and its provenance was exposed.
             let whole = unsafe {
-                Payload::from_raw(std::ptr::with_exposed_provenance(region.start), region.len)
+                SourceBuf::from_raw(std::ptr::with_exposed_provenance(region.start), region.len)
             };
             self.pins
                 .insert(region.id, (region, pin(whole).map(Arc::new)));
@@ -83,8 +83,8 @@ impl<Pin, Permit> Table<Pin, Permit> {
     }
 
     /// Keeps a permit under the number of [`vacancy`](Self::vacancy).
-    pub fn expose(&mut self, permit: Permit, remote: Remote) -> Exposure {
-        Exposure {
+    pub fn register_mr(&mut self, permit: Permit, remote: RemoteKey) -> Mr {
+        Mr {
             link: 0,
             handle: self.permits.insert(permit),
             remote,
@@ -92,8 +92,8 @@ impl<Pin, Permit> Table<Pin, Permit> {
     }
 
     /// Takes a permit out.
-    pub fn conceal(&mut self, exposure: &Exposure) -> Option<Permit> {
-        self.permits.try_remove(exposure.handle)
+    pub fn deregister_mr(&mut self, mr: &Mr) -> Option<Permit> {
+        self.permits.try_remove(mr.handle)
     }
 
     /// Unpins everything, and takes each permit out with its number.
@@ -108,7 +108,7 @@ mod tests {
     use std::cell::Cell;
     use std::rc::Rc;
 
-    use tautline_hw::shared::Landing;
+    use tautline_hw::shared::DestBuf;
 
     use super::*;
 
@@ -116,20 +116,23 @@ mod tests {
     fn a_region_is_pinned_once_and_its_successor_anew() {
         let (mut table, token, pins) = (Table::<Rc<()>, ()>::new(0), Rc::new(()), Cell::new(0));
         let mut bytes = [0; 256];
-        let all = Landing::from(&mut bytes[..]);
-        let pin = |whole: Payload<'_>| {
-            assert_eq!((whole.as_ptr(), whole.len()), (all.payload().as_ptr(), 200));
+        let all = DestBuf::from(&mut bytes[..]);
+        let pin = |whole: SourceBuf<'_>| {
+            assert_eq!(
+                (whole.as_ptr(), whole.len()),
+                (all.as_source().as_ptr(), 200)
+            );
             pins.set(pins.get() + 1);
             Some(token.clone())
         };
         for round in 1..4 {
-            assert!(table.pin(all.payload().take(8), pin).is_none());
+            assert!(table.pin(all.as_source().take(8), pin).is_none());
             // SAFETY: the bytes outlive the entry.
             let _entry = unsafe { Domain::get().add(all.take(200)) };
             for at in 0..=192 {
-                assert!(table.pin(all.payload().skip(at).take(8), pin).is_some());
+                assert!(table.pin(all.as_source().skip(at).take(8), pin).is_some());
             }
-            assert!(table.pin(all.payload().skip(193).take(8), pin).is_none());
+            assert!(table.pin(all.as_source().skip(193).take(8), pin).is_none());
             assert_eq!((pins.get(), Rc::strong_count(&token)), (round, 2));
         }
         table.tidy();
@@ -140,11 +143,11 @@ mod tests {
     fn pins_are_bounded() {
         let (mut table, token) = (Table::<Rc<()>, ()>::new(0), Rc::new(()));
         let mut bytes = vec![0; MAX_PINS + 10];
-        let all = Landing::from(&mut bytes[..]);
+        let all = DestBuf::from(&mut bytes[..]);
         let each = (0..all.len()).map(|at| all.skip(at).take(1));
         // SAFETY: the bytes outlive the entries.
         let _entries = Vec::from_iter(each.clone().map(|byte| unsafe { Domain::get().add(byte) }));
-        each.for_each(|byte| drop(table.pin(byte.payload(), |_| Some(token.clone()))));
+        each.for_each(|byte| drop(table.pin(byte.as_source(), |_| Some(token.clone()))));
         assert_eq!(Rc::strong_count(&token), 1 + MAX_PINS);
     }
 }

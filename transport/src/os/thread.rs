@@ -9,7 +9,10 @@ use std::thread::{Builder, JoinHandle};
 /// # Errors
 ///
 /// If the limit on threads or memory has been reached.
-pub fn spawn_deaf(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_with_signals_blocked(
+    name: &str,
+    run: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: the first call fills `all`, and the second reads that and fills `before`.
     unsafe {

@@ -1,7 +1,7 @@
 //! Reliable, ordered frames over a link that loses or reorders packets.
 
-mod minder;
 mod protocol;
+mod retransmit_thread;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
@@ -13,12 +13,12 @@ use std::{fmt, io};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use self::protocol::{Away, NEVER, Nanos, Switchboard};
+use self::protocol::{Away, ConnectionTable, NEVER, Nanos};
 use crate::datagram::Datagram;
 use crate::os::FineClock;
 use crate::{
     Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OneSided, OpenError, PeerId,
-    Remote, Route, Setup, Sink, Spec, Started, Transport,
+    RemoteKey, Route, Setup, Sink, Spec, Started, Transport,
 };
 
 /// How soon to look again at a peer whose end is about to be reported.
@@ -35,27 +35,27 @@ pub struct Reliable<D: Datagram> {
     shared: Arc<Shared<D>>,
     /// Copies of the link's descriptors, which could not be lent from inside the lock.
     fds: Vec<OwnedFd>,
-    minder: Option<JoinHandle<()>>,
+    retransmit_thread: Option<JoinHandle<()>>,
     /// The peer of the last send, if that left no backlog. Only another send can make one.
     cleared: Option<PeerId>,
 }
 
 struct Shared<D: Datagram> {
     state: Mutex<State<D>>,
-    /// Set by every poll, and cleared by the minder.
+    /// Set by every poll, and cleared by the retransmit thread.
     is_attended: AtomicBool,
     is_closing: AtomicBool,
-    /// Wakes an application whose packets the minder took while it slept.
+    /// Wakes an application whose packets the retransmit thread took while it slept.
     bell: Option<OwnedFd>,
 }
 
 struct State<D: Datagram> {
     link: D,
-    board: Switchboard<D>,
+    board: ConnectionTable<D>,
     clock: FineClock,
     source: crate::os::Clock,
     is_armed: bool,
-    /// Whether the minder has taken packets since the last poll.
+    /// Whether the retransmit thread has taken packets since the last poll.
     was_minded: bool,
     has_rung: bool,
 }
@@ -113,7 +113,7 @@ impl<D: Datagram> Reliable<D> {
             link,
             clock: FineClock::new(setup.clock.is_simulated()),
             source: setup.clock.clone(),
-            board: Switchboard::new(setup),
+            board: ConnectionTable::new(setup),
             is_armed: false,
             was_minded: false,
             has_rung: false,
@@ -126,7 +126,7 @@ impl<D: Datagram> Reliable<D> {
                 bell,
             }),
             fds: Vec::new(),
-            minder: None,
+            retransmit_thread: None,
             cleared: None,
         }
     }
@@ -138,7 +138,7 @@ impl<D: Datagram> Reliable<D> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let mut reliable = Self::around(link, setup, Some(bell));
         reliable.fds = fds;
-        reliable.minder = Some(minder::spawn(reliable.shared.clone())?);
+        reliable.retransmit_thread = Some(retransmit_thread::spawn(reliable.shared.clone())?);
         Ok(reliable)
     }
 }
@@ -165,9 +165,9 @@ impl<D: Datagram> Driver for Reliable<D> {
 impl<D: Datagram> Drop for Reliable<D> {
     fn drop(&mut self) {
         self.shared.is_closing.store(true, Relaxed);
-        if let Some(minder) = self.minder.take() {
-            minder.thread().unpark();
-            let _ = minder.join();
+        if let Some(retransmit_thread) = self.retransmit_thread.take() {
+            retransmit_thread.thread().unpark();
+            let _ = retransmit_thread.join();
         }
         let State { link, board, .. } = &mut *self.shared.lock();
         board.disconnect_all(link);
@@ -246,8 +246,8 @@ impl<D: Datagram> Transport for Reliable<D> {
         self.cleared != Some(peer) && self.shared.lock().board.has_backlog(peer)
     }
 
-    fn is_settled(&mut self, peer: PeerId) -> bool {
-        self.shared.lock().board.is_settled(peer)
+    fn is_flushed(&mut self, peer: PeerId) -> bool {
+        self.shared.lock().board.is_flushed(peer)
     }
 
     fn counters(&self) -> LinkCounters {
@@ -309,7 +309,7 @@ unsafe impl<D: Datagram> crate::Rma for Reliable<D> {
     unsafe fn one_sided(
         &mut self,
         &peer: &PeerId,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,

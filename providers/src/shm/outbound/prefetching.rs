@@ -1,6 +1,6 @@
 //! Taking cache lines over from the reader before they are written. These are only hints.
 
-use tautline_hw::shared::Landing;
+use tautline_hw::shared::DestBuf;
 
 use super::Outbound;
 use crate::shm::segment::{Cursor, LINE, Segment, takes_two_lines};
@@ -23,7 +23,7 @@ const SLOTS_PER_IDLE_POLL: u64 = 4;
 const PREPARED_SLOTS: u64 = 64;
 
 impl Outbound {
-    /// Follows a frame of `len` bytes at this place in the lane.
+    /// Follows a frame of `len` bytes at this place in the FIFO.
     #[inline(always)]
     pub(super) fn expect_more_slots(
         &self,
@@ -51,9 +51,9 @@ impl Outbound {
     /// Starts to take over the lines that an answer like `entry` would be written to. One often
     /// follows, and they take as long to fetch as handling the entry.
     #[inline(always)]
-    pub fn expect_answer(&mut self, segment: &Segment, entry: Slot, has_baton: bool) {
+    pub fn expect_answer(&mut self, segment: &Segment, entry: Slot, has_reply_slot: bool) {
         let len = usize::from(entry.length());
-        if !has_baton {
+        if !has_reply_slot {
             self.burst_from = self.index + 1;
             prefetch_slot(segment, self.cursor, len);
         }
@@ -70,7 +70,7 @@ impl Outbound {
     fn prefetch_pool(&self, segment: &Segment, ahead: usize, len: usize) {
         let start = self.free + ahead;
         if start + len <= self.end {
-            Landing::of(&segment.pool).prefetch_range(start, len);
+            DestBuf::of(&segment.pool).prefetch_range(start, len);
         }
     }
 
@@ -78,7 +78,7 @@ impl Outbound {
     #[inline(always)]
     pub fn prepare(&mut self, segment: &Segment) {
         if self.likely_next.start < self.likely_next.end {
-            Landing::of(&segment.pool).prefetch_range(self.likely_next.start, IDLE_PREFETCH);
+            DestBuf::of(&segment.pool).prefetch_range(self.likely_next.start, IDLE_PREFETCH);
             self.likely_next.start += IDLE_PREFETCH;
         } else if self.prepared < self.limit.min(self.index + PREPARED_SLOTS) {
             std::hint::cold_path();
@@ -94,7 +94,7 @@ impl Outbound {
 
 #[inline(always)]
 fn prefetch_slot(segment: &Segment, cursor: Cursor, len: usize) {
-    let slot = Landing::of(segment.slot(cursor));
+    let slot = DestBuf::of(segment.slot(cursor));
     slot.prefetch();
     if takes_two_lines(len) {
         slot.skip(LINE).prefetch();

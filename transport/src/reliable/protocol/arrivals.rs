@@ -1,11 +1,11 @@
 //! What to make of each packet that comes in.
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 
 use super::connection::{RESERVE, sum};
+use super::connection_table::ConnectionTable;
 use super::pool::MAX_BODY;
-use super::receiver::Held;
-use super::switchboard::Switchboard;
+use super::receiver::OutOfOrder;
 use super::wire::{Context, Head, Purpose};
 use super::{ACK_DELAY, Nanos};
 use crate::datagram::{Arrivals, Datagram, Header, MIN_BODY};
@@ -17,7 +17,7 @@ const INCOMING_BUDGET: usize = 8 << 20;
 /// Takes frames as they arrive, if it is there.
 pub trait Audience {
     const IS_PRESENT: bool;
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>);
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>);
     fn finished(&mut self, token: u64, outcome: Started);
 }
 
@@ -25,7 +25,7 @@ impl<S: Sink> Audience for &mut S {
     const IS_PRESENT: bool = true;
 
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: Payload<'_>) {
+    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
         Sink::frame(*self, from, kind, word, payload);
     }
 
@@ -40,18 +40,18 @@ pub struct Away;
 
 impl Audience for Away {
     const IS_PRESENT: bool = false;
-    fn frame(&mut self, _: PeerId, _: u8, _: u64, _: Payload<'_>) {}
+    fn frame(&mut self, _: PeerId, _: u8, _: u64, _: SourceBuf<'_>) {}
     fn finished(&mut self, _: u64, _: Started) {}
 }
 
-/// A switchboard that is taking packets.
+/// A connection table that is taking packets.
 pub struct Intake<'a, D: Datagram, A> {
-    board: &'a mut Switchboard<D>,
+    board: &'a mut ConnectionTable<D>,
     audience: A,
     now: Nanos,
 }
 
-impl<D: Datagram> Switchboard<D> {
+impl<D: Datagram> ConnectionTable<D> {
     #[inline(always)]
     pub fn intake<A: Audience>(&mut self, audience: A, now: Nanos) -> Intake<'_, D, A> {
         Intake {
@@ -73,7 +73,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
     /// Takes a packet if it is the next frame of a connection on which all is well. Nothing is then
     /// left to do but the acknowledgement.
     #[inline(always)]
-    fn routine(&mut self, head: Head, body: Payload<'_>) -> Option<()> {
+    fn routine(&mut self, head: Head, body: SourceBuf<'_>) -> Option<()> {
         let (board, now) = (&mut *self.board, self.now);
         let connection = board.connections.get_mut(head.slot())?;
         let is_up = connection.is_up();
@@ -99,7 +99,12 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
 
     /// Takes any packet.
     #[inline(never)]
-    fn examine(&mut self, head: Head, body: Payload<'_>, origin: impl FnOnce() -> Option<D::Path>) {
+    fn examine(
+        &mut self,
+        head: Head,
+        body: SourceBuf<'_>,
+        origin: impl FnOnce() -> Option<D::Path>,
+    ) {
         let purpose = head.purpose().filter(|_| body.len() <= MAX_BODY);
         let verdict = match purpose {
             None => None,
@@ -126,7 +131,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         &mut self,
         head: Head,
         purpose: Purpose,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         sum: u32,
     ) -> Option<()> {
         let (board, now) = (&mut *self.board, self.now);
@@ -146,7 +151,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let pool = &mut board.common.pool;
         if matches!(purpose, Purpose::Ack | Purpose::Close) {
             let mut bits = [0; MIN_BODY];
-            let len = Landing::from(&mut bits[..]).copy_from(body);
+            let len = DestBuf::from(&mut bits[..]).copy_from(body);
             let sender = &mut connection.sender;
             let owed = sender.unconfirmed();
             sender.acknowledge(context.ack, &bits[..len], now, D::LINK, pool);
@@ -182,7 +187,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
                 .fail(Loss::misbehaved("more than its window allows"));
         } else if D::LINK.reliable || pool.incoming < INCOMING_BUDGET || receiver.weight() < RESERVE
         {
-            let mut held = Held {
+            let mut held = OutOfOrder {
                 kind: head.kind(),
                 word: head.word(),
                 body: pool.take(body.len()),
@@ -200,7 +205,7 @@ impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
     fn packet(
         &mut self,
         header: &Header,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         origin: impl FnOnce() -> Option<D::Path>,
     ) {
         let head = Head::of(header);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use zerocopy::IntoBytes;
 
 use super::packet::Packet;
@@ -56,7 +56,7 @@ pub struct Connection<D: Datagram> {
     pub receiver: Receiver,
     /// The length that stream frames are cut to.
     pub piece: usize,
-    /// Whether it is in each of the switchboard's lists.
+    /// Whether it is in each of the connection table's lists.
     pub is_timed: bool,
     pub is_touched: bool,
     pub is_reportable: bool,
@@ -77,7 +77,7 @@ impl<D: Datagram> Outlet<'_, D> {
         purpose: Purpose,
         seq: u64,
         packet: &Packet,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
     ) -> Result<(), Busy> {
         let context = Context {
             key: self.far.outbound_key,

@@ -1,23 +1,23 @@
 //! Taking hellos, and answering those that belong to no connection.
 
-use tautline_hw::shared::Payload;
+use tautline_hw::shared::SourceBuf;
 use zerocopy::IntoBytes;
 
 use super::Nanos;
 use super::connection::{send_hello, sum};
-use super::switchboard::{Errand, Switchboard};
+use super::connection_table::{ConnectionTable, DeferredReply};
 use super::wire::{Context, Head};
 use crate::connection::{Hello, Outcome};
 use crate::datagram::Datagram;
 use crate::{Address, LossKind};
 
-impl<D: Datagram> Switchboard<D> {
+impl<D: Datagram> ConnectionTable<D> {
     /// `None` rejects the packet.
     #[cold]
     pub(super) fn greeting(
         &mut self,
         head: Head,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         origin: impl FnOnce() -> Option<D::Path>,
     ) -> Option<()> {
         let (hello, _) = body.read::<Hello>()?;
@@ -32,7 +32,8 @@ impl<D: Datagram> Switchboard<D> {
             return Some(());
         }
         if let Some(caller) = self.common.manager.caller(&hello) {
-            self.errands.push(Errand::Answer(hello, caller));
+            self.deferred_replies
+                .push(DeferredReply::Answer(hello, caller));
             return Some(());
         }
         let denial = self
@@ -40,8 +41,8 @@ impl<D: Datagram> Switchboard<D> {
             .manager
             .denial(&hello)
             .filter(|_| self.upkeep.admit_denial());
-        self.errands
-            .extend(denial.map(|denial| Errand::Deny(denial, hello.sender(), origin())));
+        self.deferred_replies
+            .extend(denial.map(|denial| DeferredReply::Deny(denial, hello.sender(), origin())));
         None
     }
 
@@ -61,11 +62,11 @@ impl<D: Datagram> Switchboard<D> {
     }
 
     #[cold]
-    pub(super) fn run_errands(&mut self, link: &mut D, now: Nanos) {
-        for errand in std::mem::take(&mut self.errands) {
-            match errand {
-                Errand::Answer(hello, caller) => self.answer(link, &hello, &caller, now),
-                Errand::Deny(denial, id, origin) => {
+    pub(super) fn run_deferred_replies(&mut self, link: &mut D, now: Nanos) {
+        for deferred_reply in std::mem::take(&mut self.deferred_replies) {
+            match deferred_reply {
+                DeferredReply::Answer(hello, caller) => self.answer(link, &hello, &caller, now),
+                DeferredReply::Deny(denial, id, origin) => {
                     let known = self
                         .by_id
                         .get(&id)
@@ -87,7 +88,7 @@ impl<D: Datagram> Switchboard<D> {
                 self.take_hello(hello);
                 self.serve(link, slot, now);
             }
-            Err(loss) if loss.kind == LossKind::Limit => self.starved = Some(loss.detail),
+            Err(loss) if loss.kind == LossKind::Limit => self.out_of_resources = Some(loss.detail),
             Err(_) => self.rejected += 1,
         }
     }

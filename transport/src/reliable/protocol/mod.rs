@@ -5,17 +5,17 @@
 mod arrivals;
 mod congestion;
 mod connection;
+mod connection_table;
 mod greetings;
 mod packet;
 mod pool;
 mod receiver;
 mod sender;
-mod switchboard;
 mod upkeep;
 mod wire;
 
 pub(super) use arrivals::Away;
-pub(super) use switchboard::Switchboard;
+pub(super) use connection_table::ConnectionTable;
 
 /// A moment or a span, in nanoseconds.
 pub(super) type Nanos = u64;

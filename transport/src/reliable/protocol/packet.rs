@@ -1,6 +1,6 @@
 //! What a sender keeps of each packet until it has been delivered.
 
-use tautline_hw::shared::{Landing, Payload};
+use tautline_hw::shared::{DestBuf, SourceBuf};
 
 use super::Nanos;
 use super::pool::{Pool, weight};
@@ -63,9 +63,9 @@ impl Packet {
 
     /// Keeps a copy of the body.
     #[inline(always)]
-    pub fn keep(&mut self, body: Payload<'_>, pool: &mut Pool) {
+    pub fn keep(&mut self, body: SourceBuf<'_>, pool: &mut Pool) {
         if body.len() <= SHORT {
-            self.short_len = Landing::from(&mut self.short[..]).copy_from(body) as u8;
+            self.short_len = DestBuf::from(&mut self.short[..]).copy_from(body) as u8;
         } else {
             self.long = pool.take(body.len());
             body.append_to(&mut self.long);

@@ -8,7 +8,7 @@ use crate::datagram::MIN_BODY;
 
 /// A frame, or a piece of one, that waits for its turn.
 #[derive(Debug)]
-pub struct Held {
+pub struct OutOfOrder {
     pub kind: u8,
     pub word: u64,
     pub body: Vec<u8>,
@@ -19,7 +19,7 @@ pub struct Receiver {
     /// The sequence number of the next packet to deliver.
     next: u64,
     /// The packets from `next` on. One that is here is never given up, so its sender may exit.
-    held: VecDeque<Option<Held>>,
+    held: VecDeque<Option<OutOfOrder>>,
     weight: usize,
     /// When an acknowledgement must leave.
     pub ack_at: Nanos,
@@ -85,7 +85,7 @@ impl Receiver {
     }
 
     /// Keeps a new packet that is in the window.
-    pub fn hold(&mut self, seq: u64, packet: Held, pool: &mut Pool) {
+    pub fn hold(&mut self, seq: u64, packet: OutOfOrder, pool: &mut Pool) {
         let at = (seq - self.next) as usize;
         if self.held.len() <= at {
             self.held.resize_with(at + 1, || None);
@@ -96,7 +96,7 @@ impl Receiver {
     }
 
     /// Takes out the next packet to deliver, if it is here.
-    pub fn release(&mut self, pool: &mut Pool) -> Option<Held> {
+    pub fn release(&mut self, pool: &mut Pool) -> Option<OutOfOrder> {
         let packet = self.held.front_mut()?.take()?;
         self.pass();
         self.weight -= weight(packet.body.len());

@@ -113,7 +113,7 @@ impl Sender {
     }
 
     /// Whether the peer has every packet, delivered or not.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_flushed(&self) -> bool {
         !self.has_unsent() && self.unconfirmed() == 0
     }
 
@@ -355,12 +355,12 @@ impl Sender {
     #[cold]
     fn find_losses(&mut self, now: Nanos) {
         self.overdue_at = NEVER;
-        let patience = self.trip.overdue();
+        let timeout = self.trip.overdue();
         for packet in self.queue.range_mut(..self.sent) {
             if packet.fate != Fate::InFlight || packet.stamp >= self.confirmed {
                 continue;
             }
-            let overdue_at = packet.sent_at + patience;
+            let overdue_at = packet.sent_at + timeout;
             if packet.stamp + u64::from(self.tolerance) <= self.confirmed || overdue_at <= now {
                 packet.fate = Fate::Lost;
                 self.in_flight -= 1;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::switchboard::Switchboard;
+use super::connection_table::ConnectionTable;
 use super::{MILLISECOND, Nanos};
 use crate::datagram::{Datagram, MIN_BODY};
 
@@ -41,7 +41,7 @@ impl Upkeep {
     }
 }
 
-impl<D: Datagram> Switchboard<D> {
+impl<D: Datagram> ConnectionTable<D> {
     /// Takes the next step of the round, if it is due.
     pub fn keep_up(&mut self, link: &mut D, now: Nanos) {
         let upkeep = &mut self.upkeep;

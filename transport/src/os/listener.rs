@@ -12,9 +12,9 @@ use super::{Interest, Poller, Socket, explain, is_limit};
 /// Callers that may be silent at once. One more pushes out the oldest.
 const MAX_CALLERS: usize = 128;
 /// How long a caller may take over its greeting.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// The same, when descriptors have run out.
-const PATIENCE_WHEN_SHORT: Duration = Duration::from_millis(250);
+const TIMEOUT_WHEN_SHORT: Duration = Duration::from_millis(250);
 /// A flood of connections must not keep the endpoint from its other work.
 const ACCEPTS_PER_ROUND: usize = 1024;
 
@@ -40,9 +40,9 @@ struct Caller {
 
 /// Listening sockets, with the connections that have yet to introduce themselves.
 ///
-/// Its descriptor is readable when [`Door::answer`] has something new.
+/// Its descriptor is readable when [`Listener::answer`] has something new.
 #[derive(Debug)]
-pub struct Door {
+pub struct Listener {
     listeners: Vec<Socket>,
     callers: VecDeque<Caller>,
     poller: Poller,
@@ -50,7 +50,7 @@ pub struct Door {
     rejected: u64,
 }
 
-impl Door {
+impl Listener {
     /// Starts listening on bound sockets.
     ///
     /// # Errors
@@ -72,9 +72,9 @@ impl Door {
         })
     }
 
-    /// How soon to call [`Door::answer`] even if the descriptor stays quiet.
+    /// How soon to call [`Listener::answer`] even if the descriptor stays quiet.
     pub fn retry_after(&self) -> Option<Duration> {
-        (self.unfinished || !self.callers.is_empty()).then_some(PATIENCE_WHEN_SHORT / 4)
+        (self.unfinished || !self.callers.is_empty()).then_some(TIMEOUT_WHEN_SHORT / 4)
     }
 
     /// How many callers were turned away.
@@ -121,7 +121,7 @@ impl Door {
                     caller.since = now;
                     self.callers.push_back(caller);
                 }
-                Verdict::Wait if now.saturating_sub(caller.since) < PATIENCE => {
+                Verdict::Wait if now.saturating_sub(caller.since) < TIMEOUT => {
                     self.callers.push_back(caller);
                 }
                 Verdict::Wait | Verdict::Reject => self.reject(&caller),
@@ -131,7 +131,7 @@ impl Door {
             }
         }
         if short.is_some() && !self.callers.is_empty() {
-            let stalled = |caller: &Caller| now.saturating_sub(caller.since) >= PATIENCE_WHEN_SHORT;
+            let stalled = |caller: &Caller| now.saturating_sub(caller.since) >= TIMEOUT_WHEN_SHORT;
             while self.evict(stalled) {}
         }
         let short = short.map(|error| explain("accepting a new peer", &error));
@@ -168,7 +168,7 @@ impl Door {
     }
 }
 
-impl AsFd for Door {
+impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }

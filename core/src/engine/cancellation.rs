@@ -4,18 +4,18 @@
 
 use tautline_transport::Transport;
 
-use super::held::{Body, Held};
 use super::inflow::Destination;
 use super::ops::{OpId, Stage};
+use super::unexpected::{Body, Unexpected};
 use super::{Engine, OWN, State, wire};
 use crate::matching::Envelope;
 use crate::{Error, Peer, Stall};
 
 impl State {
     pub(super) fn dequeue(&mut self, id: OpId) {
-        if let Some(conversation) = self.peers.conversation(self.ops[id.index].peer.id()) {
-            conversation.outbox.retain(|other| *other != id);
-            conversation.requests.retain(|other| *other != id);
+        if let Some(connection) = self.peers.connection(self.ops[id.index].peer.id()) {
+            connection.outbox.retain(|other| *other != id);
+            connection.requests.retain(|other| *other != id);
             self.attend(self.ops[id.index].peer.id());
         }
     }
@@ -26,24 +26,24 @@ impl State {
         let (from, label, len, arrival) = (op.peer.id(), op.label, op.len, op.transfer.arrival);
         let arrived = self
             .peers
-            .conversation(from)
+            .connection(from)
             .and_then(|with| with.inflow)
             .map_or(0, |flow| flow.offset);
         let filling = op.stage == Stage::Filling;
         let body = if !filling {
-            Body::Announced {
+            Body::Rendezvous {
                 theirs: op.transfer.theirs,
                 remote: op.transfer.remote,
             }
         } else if arrived <= op.memory.len() {
-            let mut bytes = self.holding.vector(len);
+            let mut bytes = self.store.vector(len);
             op.memory.gather(arrived, &mut bytes);
             Body::Bytes(bytes)
         } else {
             // The buffer is full, so the receive is as complete as it will ever be.
             return self.end(index);
         };
-        let held = self.store(Held {
+        let unexpected = self.store(Unexpected {
             from,
             label,
             len,
@@ -53,13 +53,13 @@ impl State {
             body,
         });
         if filling {
-            self.redirect_inflow(from, Destination::Held(held));
+            self.redirect_inflow(from, Destination::Unexpected(unexpected));
         }
         let envelope = Envelope::new(from.0, label);
-        self.holding.queue.restore(held, envelope, arrival);
+        self.store.queue.restore(unexpected, envelope, arrival);
         self.fail(index, Error::TimedOut(Stall::Waiting));
         if let Some(other) = self.posted.take(envelope) {
-            self.hand_over(held, other);
+            self.hand_over(unexpected, other);
         }
     }
 }
@@ -74,14 +74,14 @@ impl<T: Transport> Engine<T> {
         match (op.stage, op.peer.id()) {
             (Stage::Posted, _) => state.posted.remove(id.index, state.ops[id.index].class),
             (Stage::Queued, _) => state.dequeue(id),
-            (Stage::Announced, peer) => {
+            (Stage::Rendezvous, peer) => {
                 state.say(peer, wire::RECALL, id.into());
                 return false;
             }
             _ => return false,
         }
         state.fail(id.index, Error::Cancelled);
-        self.conceal_finished();
+        self.deregister_finished();
         true
     }
 
@@ -113,7 +113,7 @@ impl<T: Transport> Engine<T> {
             }
             (Stage::Filling | Stage::Fetching, _) => state.unmatch(id.index),
             (stage, peer) => {
-                if stage == Stage::Announced {
+                if stage == Stage::Rendezvous {
                     state.say(peer, wire::WITHDRAW, id.into());
                 }
                 state.dequeue(id);
@@ -128,7 +128,7 @@ impl<T: Transport> Engine<T> {
                 );
             }
         }
-        self.conceal_finished();
+        self.deregister_finished();
         self.serve();
     }
 
@@ -161,17 +161,19 @@ impl<T: Transport> Engine<T> {
             state.fail(id.index, Error::Cancelled);
         }
         for index in state
-            .holding
+            .store
             .messages
             .iter()
             .map(|(index, _)| index as u32)
             .collect::<Vec<_>>()
         {
-            let held = state.unhold(index);
-            match held.body {
-                Body::Announced { theirs, .. } => state.say(held.from, wire::DECLINED, theirs),
-                Body::Bytes(bytes) if bytes.len() < held.len => {
-                    state.redirect_inflow(held.from, Destination::Nowhere)
+            let unexpected = state.unhold(index);
+            match unexpected.body {
+                Body::Rendezvous { theirs, .. } => {
+                    state.say(unexpected.from, wire::DECLINED, theirs)
+                }
+                Body::Bytes(bytes) if bytes.len() < unexpected.len => {
+                    state.redirect_inflow(unexpected.from, Destination::Nowhere)
                 }
                 _ => {}
             }

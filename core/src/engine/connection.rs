@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use tautline_transport::connection::Liveness;
-use tautline_transport::{Access, Frame, Loss, Remote, Route};
+use tautline_transport::{Access, Frame, Loss, RemoteKey, Route};
 
 use super::extents::Extents;
 use super::inflow::Inflow;
@@ -15,8 +15,8 @@ use super::outflow::Outflow;
 use super::wire::{self, FIRST_CREDIT, MAX_EAGER};
 use crate::Denial;
 
-/// Credit goes back in this many instalments of the whole.
-const INSTALMENTS: usize = 8;
+/// Credit goes back in this many parts of the whole.
+const CREDIT_RETURNS: usize = 8;
 
 /// The route's sizes, kept within what the protocol can work with.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,10 +62,10 @@ pub(super) enum Control {
         kind: u8,
         word: u64,
     },
-    Grant {
+    Cts {
         theirs: u64,
-        grant: wire::Grant,
-        into: Option<Remote>,
+        cts: wire::Cts,
+        into: Option<RemoteKey>,
     },
     Written {
         theirs: u64,
@@ -82,7 +82,7 @@ pub(super) enum Control {
 }
 
 /// Whether a lack of credit means that the peer is full. More may be on its way, and a message that
-/// was announced in haste would wait for its receive although the peer has room.
+/// went by rendezvous in haste would wait for its receive although the peer has room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Shortage {
     #[default]
@@ -97,31 +97,31 @@ pub(super) enum Shortage {
 /// A peer's window that the link can reach directly.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct KnownWindow {
-    pub remote: Remote,
+    pub remote: RemoteKey,
     pub len: u64,
     pub access: Access,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Conversation {
+pub(super) struct Connection {
     pub credit: usize,
     pub shortage: Shortage,
     /// What `credit` would be without the messages that the link may still hold.
     pub settled_credit: usize,
     /// Credit to give back, and how much of it is worth a frame.
     pub owed: usize,
-    pub instalment: usize,
+    pub credit_threshold: usize,
     pub liveness: Liveness,
     pub attended: bool,
     /// The cost of its unexpected messages.
-    pub held: usize,
+    pub unexpected: usize,
     pub sizes: Sizes,
     pub provider: &'static str,
     pub control: VecDeque<Control>,
     pub outbox: VecDeque<OpId>,
     pub requests: VecDeque<OpId>,
     pub unanswered: usize,
-    /// Receives that have matched an announcement and have yet to act on it.
+    /// Receives that have matched an RTS and have yet to act on it.
     pub matched: VecDeque<OpId>,
     /// Operations with a one-sided copy to start.
     pub copies: VecDeque<OpId>,
@@ -145,16 +145,16 @@ pub(super) struct Conversation {
     pub pong_due: bool,
     pub ponged: bool,
     /// Set once it is lost. Its frames are ignored from then on.
-    pub doom: Option<Loss>,
+    pub failure: Option<Loss>,
 }
 
-impl Conversation {
+impl Connection {
     pub fn new(credit_limit: usize) -> Box<Self> {
         Box::new(Self {
             credit: FIRST_CREDIT,
             settled_credit: FIRST_CREDIT,
             owed: credit_limit - FIRST_CREDIT,
-            instalment: credit_limit / INSTALMENTS,
+            credit_threshold: credit_limit / CREDIT_RETURNS,
             ..Self::default()
         })
     }
@@ -163,7 +163,7 @@ impl Conversation {
     #[inline(always)]
     pub fn owe(&mut self, cost: usize) -> bool {
         self.owed += cost;
-        self.owed >= self.instalment
+        self.owed >= self.credit_threshold
     }
 
     pub fn say(&mut self, kind: u8, word: u64) {

@@ -12,10 +12,10 @@ use tautline_transport::{OneSided, Started};
 
 use super::spec::{self, Status, limits};
 use super::{Efa, Path, Rings};
-use crate::rdma::{Buffers, Channel, Operation, Registry};
+use crate::rdma::{Buffers, Channel, MrTable, Operation};
 
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(super) struct RmaQp {
     // The rings come first, so that the device has stopped before the operations end.
     pub rings: Rings,
     /// Each with its path's index. Its key is its request's id and its staging buffer's index.
@@ -23,19 +23,19 @@ pub(super) struct Lane {
     staging: Buffers,
 }
 
-impl Lane {
+impl RmaQp {
     pub fn new(efa: &Efa, channel: &Arc<Channel>) -> io::Result<Self> {
         Ok(Self {
             // Nothing is sent to it, and nobody knows its key.
             rings: Rings::new(
                 efa,
-                limits::LANE_DEPTH,
-                limits::LANE_DEPTH,
+                limits::RMA_QP_DEPTH,
+                limits::RMA_QP_DEPTH,
                 tautline_transport::random() as u32 >> 1,
                 Some(channel),
             )?,
-            operations: Slab::with_capacity(limits::LANE_DEPTH),
-            staging: Buffers::new(&efa.nic, limits::LANE_DEPTH, limits::MAX_STAGED)?,
+            operations: Slab::with_capacity(limits::RMA_QP_DEPTH),
+            staging: Buffers::new(&efa.nic, limits::RMA_QP_DEPTH, limits::MAX_STAGED)?,
         })
     }
 
@@ -48,9 +48,9 @@ impl Lane {
         (address, key): (u64, u32),
         operation: OneSided<'_>,
         token: u64,
-        registry: &mut Registry,
+        registry: &mut MrTable,
     ) -> Started {
-        if self.operations.len() == limits::LANE_DEPTH {
+        if self.operations.len() == limits::RMA_QP_DEPTH {
             return Started::Busy;
         }
         let (id, (len, _)) = (self.operations.vacant_key() as u16, operation.needs());
@@ -60,7 +60,7 @@ impl Lane {
             spec::Operation::WRITE
         };
         // SAFETY: the caller keeps the memory valid until the operation is reported or stopped,
-        // and fewer than the lane's depth are in flight.
+        // and fewer than the RMA queue pair's depth are in flight.
         unsafe {
             let local = if len <= limits::MAX_STAGED {
                 Some((
@@ -102,7 +102,7 @@ impl Lane {
                 continue;
             };
             let (token, outcome) = match completion.status() {
-                Status::OK => operation.finish(self.staging.get(completion.id()).payload()),
+                Status::OK => operation.finish(self.staging.get(completion.id()).as_source()),
                 Status::BAD_REMOTE_ADDRESS => (operation.abandon(), Started::Refused),
                 // Frames either get through, or find out what became of the peer.
                 _ => (operation.abandon(), Started::Unsupported),

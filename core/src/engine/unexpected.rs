@@ -3,10 +3,10 @@
 #![forbid(unsafe_code)]
 
 use slab::Slab;
-use tautline_transport::{PeerId, Remote};
+use tautline_transport::{PeerId, RemoteKey};
 
 use super::State;
-use crate::matching::{Envelope, Pattern, Unexpected};
+use crate::matching::{Envelope, Pattern, UnexpectedQueue};
 use crate::{Error, Label, Message};
 
 /// Bytes of emptied vectors that are kept, so that steady traffic allocates nothing.
@@ -15,7 +15,7 @@ const MIN_CAPACITY: usize = 16;
 
 /// Names a claimed message.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct HeldId {
+pub(crate) struct UnexpectedId {
     index: u32,
     pub arrival: u64,
 }
@@ -24,16 +24,16 @@ pub(crate) struct HeldId {
 pub(super) enum Body {
     /// What has come so far.
     Bytes(Vec<u8>),
-    Announced {
+    Rendezvous {
         theirs: u64,
-        remote: Option<Remote>,
+        remote: Option<RemoteKey>,
     },
     /// It was claimed, and then its sender gave up or went.
     Lost(Error),
 }
 
 #[derive(Debug)]
-pub(super) struct Held {
+pub(super) struct Unexpected {
     pub from: PeerId,
     pub label: Label,
     pub len: usize,
@@ -45,9 +45,9 @@ pub(super) struct Held {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Holding {
-    pub messages: Slab<Held>,
-    pub queue: Unexpected,
+pub(super) struct UnexpectedStore {
+    pub messages: Slab<Unexpected>,
+    pub queue: UnexpectedQueue,
     /// The cost of the messages whose senders have gone.
     pub orphaned: usize,
     last_arrival: u64,
@@ -56,7 +56,7 @@ pub(super) struct Holding {
     spare_bytes: usize,
 }
 
-impl Holding {
+impl UnexpectedStore {
     #[inline]
     pub fn next_arrival(&mut self) -> u64 {
         self.last_arrival += 1;
@@ -85,17 +85,17 @@ impl Holding {
 impl State {
     /// Stores a message, without entering it in the queue.
     #[inline]
-    pub(super) fn store(&mut self, held: Held) -> u32 {
-        self.peers.at(held.from).messages += 1;
-        if let Some(conversation) = self.peers.conversation(held.from) {
-            conversation.held += held.cost;
+    pub(super) fn store(&mut self, unexpected: Unexpected) -> u32 {
+        self.peers.at(unexpected.from).messages += 1;
+        if let Some(connection) = self.peers.connection(unexpected.from) {
+            connection.unexpected += unexpected.cost;
         }
-        self.holding.messages.insert(held) as u32
+        self.store.messages.insert(unexpected) as u32
     }
 
     /// Stores the newest message. `None` if its sender had no credit for it.
     #[inline]
-    pub(super) fn hold(
+    pub(super) fn store_unexpected(
         &mut self,
         from: PeerId,
         label: Label,
@@ -103,11 +103,11 @@ impl State {
         cost: usize,
         body: Body,
     ) -> Option<u32> {
-        if self.peers.conversation(from)?.held + cost > self.credit_limit {
+        if self.peers.connection(from)?.unexpected + cost > self.credit_limit {
             return None;
         }
-        let (arrival, claimed) = (self.holding.next_arrival(), false);
-        let index = self.store(Held {
+        let (arrival, claimed) = (self.store.next_arrival(), false);
+        let index = self.store(Unexpected {
             from,
             label,
             len,
@@ -116,7 +116,7 @@ impl State {
             claimed,
             body,
         });
-        self.holding
+        self.store
             .queue
             .push(index, Envelope::new(from.0, label), arrival);
         self.counters.unexpected += 1;
@@ -127,62 +127,68 @@ impl State {
 
     /// Takes a message out, and gives its credit back.
     #[inline]
-    pub(super) fn unhold(&mut self, index: u32) -> Held {
-        let held = self.holding.messages.remove(index as usize);
-        if !held.claimed {
-            self.holding.queue.remove(index);
+    pub(super) fn unhold(&mut self, index: u32) -> Unexpected {
+        let unexpected = self.store.messages.remove(index as usize);
+        if !unexpected.claimed {
+            self.store.queue.remove(index);
         }
-        self.peers.at(held.from).messages -= 1;
-        match self.peers.conversation(held.from) {
-            Some(conversation) => conversation.held -= held.cost,
-            None => self.holding.orphaned -= held.cost,
+        self.peers.at(unexpected.from).messages -= 1;
+        match self.peers.connection(unexpected.from) {
+            Some(connection) => connection.unexpected -= unexpected.cost,
+            None => self.store.orphaned -= unexpected.cost,
         }
-        self.repay(held.from, held.cost);
-        held
+        self.repay(unexpected.from, unexpected.cost);
+        unexpected
     }
 
     /// Drops a message that can no longer be completed. A claim on it keeps the reason.
     #[cold]
     pub(super) fn lose(&mut self, index: u32, why: Error) {
-        match &mut self.holding.messages[index as usize] {
-            held if held.claimed => held.body = Body::Lost(why),
+        match &mut self.store.messages[index as usize] {
+            unexpected if unexpected.claimed => unexpected.body = Body::Lost(why),
             _ => drop(self.unhold(index)),
         }
     }
 
     #[inline]
     pub(super) fn repay(&mut self, to: PeerId, cost: usize) {
-        if self
-            .peers
-            .conversation(to)
-            .is_some_and(|with| with.owe(cost))
-        {
+        if self.peers.connection(to).is_some_and(|with| with.owe(cost)) {
             self.attend(to);
         }
     }
 
     /// The numbers of the messages from one peer that `wanted` picks.
-    pub(super) fn held_from(&self, from: PeerId, wanted: impl Fn(&Held) -> bool) -> Vec<u32> {
-        let all = self.holding.messages.iter();
-        let picked = all.filter(|(_, held)| held.from == from && wanted(held));
+    pub(super) fn unexpected_from(
+        &self,
+        from: PeerId,
+        wanted: impl Fn(&Unexpected) -> bool,
+    ) -> Vec<u32> {
+        let all = self.store.messages.iter();
+        let picked = all.filter(|(_, unexpected)| unexpected.from == from && wanted(unexpected));
         picked.map(|(index, _)| index as u32).collect()
     }
 
     /// Describes the oldest message that matches, and with `claim` takes it out of matching.
-    pub(super) fn look(&mut self, pattern: Pattern, claim: bool) -> Option<(Message, HeldId)> {
-        let index = self.holding.queue.find(pattern)?;
-        let held = &mut self.holding.messages[index as usize];
+    pub(super) fn look(
+        &mut self,
+        pattern: Pattern,
+        claim: bool,
+    ) -> Option<(Message, UnexpectedId)> {
+        let index = self.store.queue.find(pattern)?;
+        let unexpected = &mut self.store.messages[index as usize];
         if claim {
-            held.claimed = true;
-            self.holding.queue.remove(index);
+            unexpected.claimed = true;
+            self.store.queue.remove(index);
         }
-        let message = held.label.describe(self.peers.handle(held.from), held.len);
-        let arrival = held.arrival;
-        Some((message, HeldId { index, arrival }))
+        let message = unexpected
+            .label
+            .describe(self.peers.handle(unexpected.from), unexpected.len);
+        let arrival = unexpected.arrival;
+        Some((message, UnexpectedId { index, arrival }))
     }
 
-    pub(super) fn claimed(&self, id: &HeldId) -> Option<u32> {
-        let held = self.holding.messages.get(id.index as usize)?;
-        (held.claimed && held.arrival == id.arrival).then_some(id.index)
+    pub(super) fn claimed(&self, id: &UnexpectedId) -> Option<u32> {
+        let unexpected = self.store.messages.get(id.index as usize)?;
+        (unexpected.claimed && unexpected.arrival == id.arrival).then_some(id.index)
     }
 }

@@ -27,7 +27,7 @@ const MAX_PUT_OFF: u8 = 8;
 
 /// The connections with a timer running.
 pub(super) struct Timers {
-    /// Like the switchboard's lists, it may name slots that have since been vacated.
+    /// Like the connection table's lists, it may name slots that have since been vacated.
     slots: Vec<u32>,
     /// No timer is due before this.
     deadline: Nanos,
@@ -46,14 +46,14 @@ impl Timers {
 }
 
 /// An answer that needs the link, which is lent out while packets arrive.
-pub enum Errand<P> {
+pub enum DeferredReply<P> {
     /// A request, and who sent it.
     Answer(Hello, Address),
     /// A denial, the id of the endpoint that it is for, and the way back if there is one.
     Deny(Hello, u64, Option<P>),
 }
 
-pub struct Switchboard<D: Datagram> {
+pub struct ConnectionTable<D: Datagram> {
     pub(super) connections: Slab<Connection<D>>,
     pub(super) by_id: HashMap<u64, u32>,
     by_peer: Vec<u32>,
@@ -67,18 +67,18 @@ pub struct Switchboard<D: Datagram> {
     /// Connections with something for the engine.
     reportable: VecDeque<u32>,
     /// What arrivals asked for while the link was lent out.
-    pub(super) errands: Vec<Errand<D::Path>>,
+    pub(super) deferred_replies: Vec<DeferredReply<D::Path>>,
     /// One-sided operations that ended while the engine was away.
     pub(super) finished: Vec<(u64, Started)>,
     /// The peer and the number of operations under each token, since a disconnect silences those too.
     operations: HashMap<u64, (PeerId, u32)>,
-    pub(super) starved: Option<String>,
+    pub(super) out_of_resources: Option<String>,
     pub(super) upkeep: Upkeep,
     /// The route of a peer to which no path was found.
     dead_end: Route,
 }
 
-impl<D: Datagram> Switchboard<D> {
+impl<D: Datagram> ConnectionTable<D> {
     pub fn new(setup: &Setup) -> Self {
         Self {
             connections: Slab::new(),
@@ -98,10 +98,10 @@ impl<D: Datagram> Switchboard<D> {
             },
             touched: Vec::new(),
             reportable: VecDeque::new(),
-            errands: Vec::new(),
+            deferred_replies: Vec::new(),
             finished: Vec::new(),
             operations: HashMap::default(),
-            starved: None,
+            out_of_resources: None,
             upkeep: Upkeep::default(),
             dead_end: Route::new(setup.spec, &setup.device.name),
         }
@@ -268,7 +268,7 @@ impl<D: Datagram> Switchboard<D> {
         }
     }
 
-    /// Whether to call [`Switchboard::advance`] and [`Switchboard::report`] after a poll.
+    /// Whether to call [`ConnectionTable::advance`] and [`ConnectionTable::report`] after a poll.
     #[inline(always)]
     pub fn is_active(&mut self, now: Nanos, has_delivered: bool) -> bool {
         if self.timers.deadline <= now {
@@ -278,19 +278,19 @@ impl<D: Datagram> Switchboard<D> {
             }
             self.timers.put_off += 1;
         }
-        !self.touched.is_empty() || !self.errands.is_empty() || self.has_reports()
+        !self.touched.is_empty() || !self.deferred_replies.is_empty() || self.has_reports()
     }
 
     #[inline(always)]
     pub fn has_reports(&self) -> bool {
-        !self.reportable.is_empty() || !self.finished.is_empty() || self.starved.is_some()
+        !self.reportable.is_empty() || !self.finished.is_empty() || self.out_of_resources.is_some()
     }
 
     /// Answers what has arrived, and serves the timers.
     #[inline(never)]
     pub fn advance(&mut self, link: &mut D, now: Nanos) {
-        if !self.errands.is_empty() {
-            self.run_errands(link, now);
+        if !self.deferred_replies.is_empty() {
+            self.run_deferred_replies(link, now);
         } else if self.touched.is_empty() && now < self.timers.deadline {
             return;
         }
@@ -341,8 +341,8 @@ impl<D: Datagram> Switchboard<D> {
             self.end_operation(token);
             sink.finished(token, outcome);
         }
-        if let Some(why) = self.starved.take() {
-            sink.starved(why);
+        if let Some(why) = self.out_of_resources.take() {
+            sink.out_of_resources(why);
         }
         let grace = if dry { GRACE } else { BUSY_GRACE };
         for _ in 0..self.reportable.len() {
@@ -408,9 +408,9 @@ impl<D: Datagram> Switchboard<D> {
             .is_some_and(|connection| connection.state.is_open() && connection.sender.has_unsent())
     }
 
-    pub fn is_settled(&self, peer: PeerId) -> bool {
+    pub fn is_flushed(&self, peer: PeerId) -> bool {
         self.of(peer)
-            .is_none_or(|connection| connection.sender.is_settled())
+            .is_none_or(|connection| connection.sender.is_flushed())
     }
 
     pub fn counters(&self) -> LinkCounters {

@@ -1,4 +1,4 @@
-//! How long to leave the baton alone after passing it.
+//! How long to leave the reply slot alone after passing it.
 //!
 //! A look that comes before the answer is written takes the line from its writer, which costs up to
 //! two more crossings. One that comes late only adds its lateness. So the wait grows while answers
@@ -18,7 +18,7 @@ const MAX_REGRET: u8 = 3 * REGRET_PER_CLOSE;
 const PASSES_PER_CUT: u16 = 64;
 
 #[derive(Debug, Default)]
-pub(super) struct Restraint {
+pub(super) struct Backoff {
     steps: u8,
     passes: u16,
     empty_looks: u8,
@@ -26,7 +26,7 @@ pub(super) struct Restraint {
     regret: u8,
 }
 
-impl Restraint {
+impl Backoff {
     #[inline(always)]
     pub fn passed(&mut self) {
         self.passes = self.passes.wrapping_add(1);
@@ -40,7 +40,7 @@ impl Restraint {
         self.empty_looks = self.empty_looks.saturating_add(1);
     }
 
-    /// Begins a wait, and gives the steps of `stand_by` that should precede its first look.
+    /// Begins a wait, and gives the steps of `delay` that should precede its first look.
     #[inline(always)]
     pub fn begin_wait(&mut self) -> u8 {
         let is_close = (1..=CLOSE_LOOKS).contains(&std::mem::take(&mut self.empty_looks));
@@ -60,13 +60,13 @@ mod tests {
     use super::*;
 
     /// The steps before each of 10,000 answers that take this many to come. A look takes five.
-    fn waits(restraint: &mut Restraint, answer_time: u8) -> Vec<u8> {
+    fn waits(backoff: &mut Backoff, answer_time: u8) -> Vec<u8> {
         let mut wait = || {
-            restraint.passed();
-            let steps = restraint.begin_wait();
+            backoff.passed();
+            let steps = backoff.begin_wait();
             (steps..answer_time)
                 .step_by(5)
-                .for_each(|_| restraint.found_nothing());
+                .for_each(|_| backoff.found_nothing());
             steps
         };
         (0..10_000).map(|_| wait()).collect()
@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn follows_quick_answers_and_spends_nothing_on_others() {
-        let mut restraint = Restraint::default();
+        let mut backoff = Backoff::default();
         for (answer_time, settled) in [
             (13, 13),
             (2, 2),
@@ -83,7 +83,7 @@ mod tests {
             (40, MAX_STEPS),
             (200, 0),
         ] {
-            let waits = waits(&mut restraint, answer_time);
+            let waits = waits(&mut backoff, answer_time);
             let right = waits[9000..].iter().filter(|steps| **steps == settled);
             assert!(right.count() > 900, "{answer_time}: {waits:?}");
         }

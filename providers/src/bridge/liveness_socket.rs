@@ -7,7 +7,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use tautline_transport::Identity;
 
 /// An abstract socket that exists as long as its endpoint, and carries nothing.
-pub(super) struct Beacon {
+pub(super) struct LivenessSocket {
     _socket: UnixDatagram,
     prober: UnixDatagram,
     host: [u8; 6],
@@ -17,7 +17,7 @@ fn name(of: Identity) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("tautline-bridge-{:016x}", of.id))
 }
 
-impl Beacon {
+impl LivenessSocket {
     pub fn light(identity: Identity) -> io::Result<Self> {
         let socket = UnixDatagram::bind_addr(&name(identity)?)?;
         socket.shutdown(std::net::Shutdown::Read)?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{getpeername, sockopt};
 use subtle::ConstantTimeEq;
-use tautline_transport::os::{self, Door, Socket, Verdict};
+use tautline_transport::os::{self, Listener, Socket, Verdict};
 
 use super::frame::{Frame, MAX_HELLO_LEN};
 use super::hub::{self, Hub};
@@ -16,7 +16,7 @@ use crate::deadline::Deadline;
 use crate::stream::Stream;
 use crate::{Error, Place, Result};
 
-/// How long descriptors may be short. By then the door has taken back those of silent callers.
+/// How long descriptors may be short. By then the listener has taken back those of silent callers.
 const SHORTAGE_LIMIT: Duration = Duration::from_secs(1);
 
 struct Caller {
@@ -32,8 +32,8 @@ struct Greeting {
     from: SocketAddr,
 }
 
-struct Lobby<'a> {
-    door: Door,
+struct Acceptor<'a> {
+    listener: Listener,
     address: SocketAddr,
     size: usize,
     token: &'a [u8],
@@ -52,24 +52,27 @@ pub(super) fn admit_all(
     let open = || {
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
-        Ok((Door::new(vec![OwnedFd::from(listener).into()])?, address))
+        Ok((
+            Listener::new(vec![OwnedFd::from(listener).into()])?,
+            address,
+        ))
     };
-    let (door, address) =
+    let (listener, address) =
         open().map_err(|error| Error::Failed(os::explain("rank 0 cannot listen", &error)))?;
-    let mut lobby = Lobby {
-        door,
+    let mut acceptor = Acceptor {
+        listener,
         address,
         size,
         token,
         admitted: BTreeMap::new(),
         last_refusal: None,
     };
-    lobby
+    acceptor
         .fill(deadline)
-        .inspect_err(|error| hub::report(lobby.admitted.values().map(|c| &c.stream), error))?;
+        .inspect_err(|error| hub::report(acceptor.admitted.values().map(|c| &c.stream), error))?;
     // Closed before anyone is released, so that the next job may use the same port.
-    drop(lobby.door);
-    let members = lobby.admitted.into_iter();
+    drop(acceptor.listener);
+    let members = acceptor.admitted.into_iter();
     let hub = Hub {
         members: members
             .map(|(rank, caller)| (rank, caller.stream))
@@ -98,12 +101,12 @@ fn hear(socket: &Socket, heard: &mut Vec<u8>) -> Verdict<Greeting> {
     }
 }
 
-impl Lobby<'_> {
+impl Acceptor<'_> {
     fn fill(&mut self, deadline: Deadline) -> Result<()> {
         let mut shortage = None;
         loop {
             self.watch_admitted()?;
-            let (greetings, short) = self.door.answer(os::coarse_now(), hear);
+            let (greetings, short) = self.listener.answer(os::coarse_now(), hear);
             if short.is_none() || !greetings.is_empty() {
                 shortage = None;
             }
@@ -124,10 +127,10 @@ impl Lobby<'_> {
             }
             let ranks = self.admitted.values();
             let ranks = ranks.map(|caller| PollFd::new(&caller.stream, PollFlags::IN));
-            let door = PollFd::new(&self.door, PollFlags::IN);
-            let nap = self.door.retry_after().unwrap_or(Duration::MAX);
+            let listener = PollFd::new(&self.listener, PollFlags::IN);
+            let nap = self.listener.retry_after().unwrap_or(Duration::MAX);
             hub::wait(
-                ranks.chain([door]),
+                ranks.chain([listener]),
                 Deadline::after(nap.min(deadline.left())),
             )?;
         }

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::State;
-use super::ops::{Op, OpId, Report, Stage, Task, Transfer};
+use super::ops::{Op, OpId, Reporting, Stage, Task, Transfer};
 use crate::line::Line;
 use crate::{Completion, Counters, Error};
 
@@ -19,10 +19,10 @@ impl Op {
     /// Queues its event, if it has one. False if nobody is to learn of its end.
     #[inline(always)]
     pub(super) fn report_to(&self, index: u32, finished: &mut Line<OpId>) -> bool {
-        if self.report == Report::Event {
+        if self.report == Reporting::Event {
             finished.push(self.id(index));
         }
-        self.report != Report::Nobody
+        self.report != Reporting::Nobody
     }
 }
 
@@ -60,8 +60,8 @@ impl State {
 
     /// Changes who learns of an operation's end, once. False if the name is stale.
     #[inline(always)]
-    pub fn redirect(&mut self, id: OpId, report: Report, context: u64) -> bool {
-        let Some(op) = self.ops.get(id).filter(|op| op.report == Report::Ticket) else {
+    pub fn redirect(&mut self, id: OpId, report: Reporting, context: u64) -> bool {
+        let Some(op) = self.ops.get(id).filter(|op| op.report == Reporting::Ticket) else {
             return false;
         };
         (op.report, op.context) = (report, context);
@@ -85,16 +85,16 @@ impl State {
         if op.transfer.in_flight > 0 {
             return;
         }
-        if op.transfer.exposure.is_some() {
-            self.concealing.push(self.ops.id(index));
+        if op.transfer.mr.is_some() {
+            self.deregistering.push(self.ops.id(index));
             return self.attend(super::OWN);
         }
         op.transfer = Transfer::default();
         op.memory.shrink();
         if std::mem::take(&mut op.outgoing)
-            && let Some(conversation) = self.peers.conversation(op.peer.id())
+            && let Some(connection) = self.peers.connection(op.peer.id())
         {
-            conversation.unflushed -= 1;
+            connection.unflushed -= 1;
         }
         match (op.task, &op.error) {
             (Task::Receive, None) => self.received(index),

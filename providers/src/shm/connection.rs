@@ -8,21 +8,21 @@ use rustix::io::Errno;
 use tautline_hw::ring::spsc;
 use tautline_transport::connection::{Manager, Outcome, StateMachine};
 use tautline_transport::os::Socket;
-use tautline_transport::{Arm, Frame, Loss, OneSided, PeerId, Received, Remote, Sink, Started};
+use tautline_transport::{Arm, Frame, Loss, OneSided, PeerId, Received, RemoteKey, Sink, Started};
 
-use super::baton::Baton;
+use super::free_list::FreeList;
 use super::handshake::{self, Arrival, Heard, Introduction};
 use super::inbound::{Inbound, Interruption};
 use super::outbound::Outbound;
 use super::reach::Reach;
+use super::reply_slot::ReplySlot;
 use super::segment::{Cursor, Segment};
 use super::spec::PrivateData;
 use super::spec::limits::MAX_PEERS;
-use super::stock::Stock;
 
 /// How soon to look again when no peer's wake-up can announce what we wait for.
 const RETRY: Duration = Duration::from_millis(1);
-/// A longer payload takes so long to read that the peer has the baton back before the answer.
+/// A longer payload takes so long to read that the peer has the reply slot back before the answer.
 const MAX_PASSED: usize = 2048;
 /// Wake-ups read in one go, so that a peer cannot keep us reading them.
 const MAX_WAKE_UPS: usize = 512;
@@ -57,19 +57,19 @@ impl<'a, F: FnOnce() -> Option<Received<'a>>> Iterator for Awaited<F> {
 pub(super) struct Far {
     pub inbound: Inbound,
     /// Our place in its tables.
-    seat: usize,
+    peer_index: usize,
     sleeps: bool,
     pub reach: Reach,
 }
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct Connection {
     pub outbound: Outbound,
     pub far: Option<Far>,
-    /// The baton, if it is ours to provide, until `far` has it.
-    baton: Option<Baton>,
+    /// The reply slot, if it is ours to provide, until `far` has it.
+    reply_slot: Option<ReplySlot>,
     /// Its place in our tables.
-    pub seat: usize,
+    pub peer_index: usize,
     unflushed: bool,
     consumed_at_review: u64,
     /// The first carries our signals. There are two if both sides connected at once.
@@ -77,27 +77,32 @@ pub(super) struct Link {
     /// Reports the peer's exit even if a child of it holds the sockets open.
     pub process: Option<OwnedFd>,
     /// Whether our hello is out. If calls cross, it is the only one, and the segments say the rest.
-    pub has_greeted: bool,
+    pub has_sent_hello: bool,
     /// Later connections from the same peer, which wait for this one to end.
     pub successors: Vec<Arrival>,
     pub state: StateMachine,
 }
 
-impl Link {
-    pub fn new(own: &Segment, seat: usize, baton: Option<Baton>, state: StateMachine) -> Self {
-        spsc::report_consumed(own.consumed(seat), 0);
-        own.partner(seat).store(0, Relaxed);
-        own.set_cold(seat, true);
+impl Connection {
+    pub fn new(
+        own: &Segment,
+        peer_index: usize,
+        reply_slot: Option<ReplySlot>,
+        state: StateMachine,
+    ) -> Self {
+        spsc::report_consumed(own.consumed(peer_index), 0);
+        own.partner(peer_index).store(0, Relaxed);
+        own.set_cold(peer_index, true);
         Self {
-            outbound: Outbound::new(own, seat),
+            outbound: Outbound::new(own, peer_index),
             far: None,
-            baton,
-            seat,
+            reply_slot,
+            peer_index,
             unflushed: false,
             consumed_at_review: 0,
             sockets: Vec::new(),
             process: None,
-            has_greeted: false,
+            has_sent_hello: false,
             successors: Vec::new(),
             state,
         }
@@ -111,26 +116,26 @@ impl Link {
     /// Maps the peer's segment.
     pub fn meet(&mut self, Introduction { hello, files, pid }: Introduction) {
         let private: PrivateData = hello.private();
-        let seat = usize::from(private.seat());
-        let cursor = Cursor::start_of_lane(seat).filter(|_| seat < MAX_PEERS);
+        let peer_index = usize::from(private.peer_index());
+        let cursor = Cursor::start_of_fifo(peer_index).filter(|_| peer_index < MAX_PEERS);
         let Some((cursor, [file, heap])) = cursor.zip(files) else {
             return self.end(Loss::misbehaved("a bad hello"));
         };
-        let baton = self
-            .baton
+        let reply_slot = self
+            .reply_slot
             .take()
-            .map_or_else(|| Baton::guest(&file, seat), Ok);
-        match baton.and_then(|baton| Ok((Segment::of_peer(&file)?, baton))) {
-            Ok((theirs, baton)) => {
+            .map_or_else(|| ReplySlot::guest(&file, peer_index), Ok);
+        match reply_slot.and_then(|reply_slot| Ok((Segment::of_peer(&file)?, reply_slot))) {
+            Ok((theirs, reply_slot)) => {
                 self.far = Some(Far {
                     inbound: Inbound {
                         theirs,
-                        baton,
+                        reply_slot,
                         cursor,
                         consumed: 0,
                         timing: Default::default(),
                     },
-                    seat,
+                    peer_index,
                     sleeps: private.sleeps(),
                     reach: Reach::new(heap, pid),
                 });
@@ -172,9 +177,9 @@ impl Link {
     pub fn push(&mut self, own: &Segment, frame: Frame<'_>) -> bool {
         match &mut self.far {
             Some(Far { inbound, .. })
-                if inbound.baton.is_writable() && frame.payload_len() <= MAX_PASSED =>
+                if inbound.reply_slot.is_writable() && frame.payload_len() <= MAX_PASSED =>
             {
-                self.outbound.pass(own, &mut inbound.baton, frame)
+                self.outbound.pass(own, &mut inbound.reply_slot, frame)
             }
             _ => self.outbound.push(own, frame),
         }
@@ -208,8 +213,8 @@ impl Link {
         let Some(far) = &self.far else {
             return self.notify_stranger(manager);
         };
-        if far.inbound.theirs.is_cold(far.seat) {
-            far.inbound.theirs.ring(far.seat);
+        if far.inbound.theirs.is_cold(far.peer_index) {
+            far.inbound.theirs.ring(far.peer_index);
         }
         if far.sleeps && spsc::must_wake(&*far.inbound.theirs.asleep) {
             self.wake();
@@ -219,7 +224,7 @@ impl Link {
     /// Until its hello comes, we cannot see whether the peer sleeps.
     #[cold]
     fn notify_stranger(&mut self, manager: &Manager) {
-        if self.has_greeted {
+        if self.has_sent_hello {
             self.wake();
             self.read_sockets(manager);
         }
@@ -227,7 +232,7 @@ impl Link {
 
     #[cold]
     fn wake(&self) {
-        if let Some(socket) = self.sockets.first().filter(|_| self.has_greeted) {
+        if let Some(socket) = self.sockets.first().filter(|_| self.has_sent_hello) {
             // A full socket holds a wake-up already, and a broken one is noticed by reading it.
             let _ = socket.send(&[0]);
         }
@@ -246,37 +251,37 @@ impl Link {
         let Some(Far { inbound, .. }) = &mut self.far else {
             return;
         };
-        let (mut found, progress) = (None, own.consumed(self.seat));
+        let (mut found, progress) = (None, own.consumed(self.peer_index));
         let (reader, writer, source) = (&mut *inbound, &mut self.outbound, &mut found);
         let next = Awaited::new(
             #[inline(always)]
             move || {
-                reader.baton.give_time();
-                let (entry, is_baton) = loop {
+                reader.reply_slot.give_time();
+                let (entry, is_reply_slot) = loop {
                     if let Some(found) = reader.look() {
                         break found;
                     }
-                    reader.baton.found_nothing();
+                    reader.reply_slot.found_nothing();
                     writer.prepare(own);
                     if !may_wait() {
                         return None;
                     }
                     std::hint::spin_loop();
                 };
-                *source = Some(is_baton);
-                writer.expect_answer(own, entry, is_baton || reader.baton.is_held());
+                *source = Some(is_reply_slot);
+                writer.expect_answer(own, entry, is_reply_slot || reader.reply_slot.is_held());
                 let reader: &Inbound = reader;
-                reader.frame(entry, is_baton)
+                reader.frame(entry, is_reply_slot)
             },
         );
         let is_taken = sink.frames(peer, next) > 0;
-        let Some(is_baton) = found else {
+        let Some(is_reply_slot) = found else {
             return;
         };
         if is_taken {
-            inbound.consume(is_baton, progress);
+            inbound.consume(is_reply_slot, progress);
         }
-        if !(is_taken && sink.is_sated()) {
+        if !(is_taken && sink.stops_polling()) {
             std::hint::cold_path();
             if let Err(why) = inbound.deliver(peer, progress, sink) {
                 self.interrupted(why);
@@ -287,7 +292,7 @@ impl Link {
     #[inline(always)]
     pub fn give_time(&mut self) {
         if let Some(far) = &mut self.far {
-            far.inbound.baton.give_time();
+            far.inbound.reply_slot.give_time();
         }
     }
 
@@ -296,13 +301,13 @@ impl Link {
         let Some(Far { inbound, .. }) = &mut self.far else {
             return false;
         };
-        let Some((entry, has_baton)) = inbound.arrival() else {
-            inbound.baton.found_nothing();
+        let Some((entry, has_reply_slot)) = inbound.arrival() else {
+            inbound.reply_slot.found_nothing();
             self.outbound.prepare(own);
             return false;
         };
-        self.outbound.expect_answer(own, entry, has_baton);
-        if let Err(why) = inbound.deliver(peer, own.consumed(self.seat), sink) {
+        self.outbound.expect_answer(own, entry, has_reply_slot);
+        if let Err(why) = inbound.deliver(peer, own.consumed(self.peer_index), sink) {
             self.interrupted(why);
         }
         true
@@ -324,7 +329,7 @@ impl Link {
         if let Some(far) = &self.far
             && far.inbound.consumed == 0
         {
-            own.partner(self.seat)
+            own.partner(self.peer_index)
                 .store(self.state.peer_epoch().unwrap_or(0), Relaxed);
         }
     }
@@ -343,41 +348,46 @@ impl Link {
 
     fn consumed_by_peer(&self) -> Option<u64> {
         let far = self.far.as_ref()?;
-        let consumed = spsc::consumed(far.inbound.theirs.consumed(far.seat));
+        let consumed = spsc::consumed(far.inbound.theirs.consumed(far.peer_index));
         // If its call crossed our redial, it is reading our last connection, and will soon end.
-        let partner = far.inbound.theirs.partner(far.seat).load(Relaxed);
+        let partner = far.inbound.theirs.partner(far.peer_index).load(Relaxed);
         let is_earlier = (1..1 << 32).contains(&self.state.epoch().wrapping_sub(partner));
         (partner != 0 && !is_earlier).then_some(consumed)
     }
 
-    pub fn reclaim(&mut self, stock: &mut Stock) {
+    pub fn reclaim(&mut self, free_list: &mut FreeList) {
         let (Some(consumed), Some(far)) = (self.consumed_by_peer(), &mut self.far) else {
             return;
         };
-        far.inbound.baton.agree();
-        if !self.outbound.reclaim(consumed, stock) {
+        far.inbound.reply_slot.agree();
+        if !self.outbound.reclaim(consumed, free_list) {
             self.end(Loss::misbehaved("an impossible count of slots read"));
         }
     }
 
-    pub fn make_room(&mut self, len: usize, own: &Segment, stock: &mut Stock) {
-        self.reclaim(stock);
-        self.outbound.provide(len, own, stock);
+    pub fn make_room(&mut self, len: usize, own: &Segment, free_list: &mut FreeList) {
+        self.reclaim(free_list);
+        self.outbound.provide(len, own, free_list);
     }
 
-    pub fn give_up_idle_lane(&mut self, own: &Segment, stock: &mut Stock, manager: &Manager) {
-        self.reclaim(stock);
-        if self.outbound.leave_idle_lane(own) {
+    pub fn give_up_idle_fifo(
+        &mut self,
+        own: &Segment,
+        free_list: &mut FreeList,
+        manager: &Manager,
+    ) {
+        self.reclaim(free_list);
+        if self.outbound.leave_idle_fifo(own) {
             self.notify(manager);
         }
     }
 
     /// Follows the announcement of sleep.
-    pub fn arm(&mut self, own: &Segment, stock: &Stock, manager: &Manager) -> Arm {
+    pub fn arm(&mut self, own: &Segment, free_list: &FreeList, manager: &Manager) -> Arm {
         if self.state.is_over() || self.has_arrivals() {
             return Arm::Ready;
         }
-        if !self.has_greeted {
+        if !self.has_sent_hello {
             return Arm::Sleep(Some(RETRY));
         }
         // The flag can be cleared, since a sender that still lacks room sets it again.
@@ -394,7 +404,7 @@ impl Link {
             self.notify(manager);
         }
         // Blocks that other peers hold come back unannounced.
-        let unannounced = stock.is_low() || !self.outbound.awaits_reader();
+        let unannounced = free_list.is_low() || !self.outbound.awaits_reader();
         Arm::Sleep(unannounced.then_some(RETRY))
     }
 
@@ -405,7 +415,12 @@ impl Link {
     }
 
     #[inline]
-    pub fn one_sided(&mut self, remote: Remote, offset: u64, operation: OneSided<'_>) -> Started {
+    pub fn one_sided(
+        &mut self,
+        remote: RemoteKey,
+        offset: u64,
+        operation: OneSided<'_>,
+    ) -> Started {
         match &mut self.far {
             Some(far) => far.reach.perform(
                 &far.inbound.theirs,

@@ -11,7 +11,7 @@ use tautline_transport::connection::Hello;
 use tautline_transport::{Address, Identity};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::spec::{self, Locator};
+use super::spec::{self, IfaceAddress};
 use crate::rdma::abi::*;
 use crate::rdma::{
     AddressHandle, Buffers, Channel, CompletionQueue, Nic, Port, QueuePair, queue_key,
@@ -22,23 +22,23 @@ const DEPTH: u16 = 128;
 /// The routing header that precedes each datagram in its buffer.
 const GRH: usize = 40;
 /// How long the last goodbyes, or one of a burst, may wait for the NIC.
-const PATIENCE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The entry for reliable connections in an address.
-pub(super) fn locator_in(address: &Address) -> Option<Locator> {
-    Locator::read_from_bytes(address.locator(spec::SPEC.wire_id)?).ok()
+pub(super) fn iface_address_in(address: &Address) -> Option<IfaceAddress> {
+    IfaceAddress::read_from_bytes(address.iface_address(spec::SPEC.wire_id)?).ok()
 }
 
-pub(super) fn port_of(locator: &Locator) -> Port {
+pub(super) fn port_of(iface_address: &IfaceAddress) -> Port {
     Port {
-        gid: *locator.gid(),
-        lid: locator.lid(),
+        gid: *iface_address.gid(),
+        lid: iface_address.lid(),
     }
 }
 
 /// Whether both are on InfiniBand, or both on RoCE with one version of IP.
-pub(super) fn same_network(a: &Locator, b: &Locator) -> bool {
-    let kind = |it: &Locator| {
+pub(super) fn same_network(a: &IfaceAddress, b: &IfaceAddress) -> bool {
+    let kind = |it: &IfaceAddress| {
         (
             it.lid() == 0,
             Ipv6Addr::from(*it.gid()).to_ipv4_mapped().is_some(),
@@ -48,7 +48,7 @@ pub(super) fn same_network(a: &Locator, b: &Locator) -> bool {
 }
 
 #[derive(Debug)]
-pub(super) struct Door {
+pub(super) struct UdQp {
     pair: QueuePair,
     /// The ways of the hellos being sent, oldest first.
     sending: VecDeque<AddressHandle>,
@@ -60,7 +60,7 @@ pub(super) struct Door {
     nic: Arc<Nic>,
 }
 
-impl Door {
+impl UdQp {
     pub fn new(nic: &Arc<Nic>, channel: &Arc<Channel>, identity: Identity) -> io::Result<Self> {
         let completions = CompletionQueue::new(nic, 2 * usize::from(DEPTH), Some(channel))?;
         let cap = ibv_qp_cap {
@@ -75,7 +75,7 @@ impl Door {
             qp_type: IBV_QPT_UD,
             ..Default::default()
         };
-        let door = Self {
+        let ud_qp = Self {
             // SAFETY: it has no shared receive queue.
             pair: unsafe { QueuePair::new(&completions, &mut wanted) }?,
             sending: VecDeque::new(),
@@ -85,25 +85,30 @@ impl Door {
             completions,
             nic: nic.clone(),
         };
-        door.pair.start_datagrams(queue_key(identity), None)?;
-        (0..DEPTH).for_each(|buffer| door.post_buffer(buffer));
-        Ok(door)
+        ud_qp.pair.start_datagrams(queue_key(identity), None)?;
+        (0..DEPTH).for_each(|buffer| ud_qp.post_buffer(buffer));
+        Ok(ud_qp)
     }
 
-    pub fn locator(&self) -> Locator {
+    pub fn iface_address(&self) -> IfaceAddress {
         let Port { gid, lid } = self.nic.port;
-        Locator::new()
+        IfaceAddress::new()
             .with_gid(gid)
             .with_lid(lid)
-            .with_door(self.pair.number())
+            .with_ud_qp(self.pair.number())
     }
 
     /// Sends a hello, which may get lost.
-    pub fn send(&mut self, to: &Address, locator: &Locator, hello: Hello) -> io::Result<()> {
+    pub fn send(
+        &mut self,
+        to: &Address,
+        iface_address: &IfaceAddress,
+        hello: Hello,
+    ) -> io::Result<()> {
         if !self.wait_until_sending(usize::from(DEPTH) - 1) {
             return Ok(());
         }
-        let way = AddressHandle::new(&self.nic, port_of(locator))?;
+        let way = AddressHandle::new(&self.nic, port_of(iface_address))?;
         let buffer = DEPTH + self.sent % DEPTH;
         self.buffers.get(buffer).copy_from(hello.as_bytes().into());
         let mut piece = self.buffers.piece(buffer, Hello::SIZE).into();
@@ -114,7 +119,7 @@ impl Door {
             opcode: IBV_WR_SEND,
             send_flags: IBV_SEND_SIGNALED,
             target: way.raw() as u64,
-            first: [locator.door(), queue_key(to.identity())],
+            first: [iface_address.ud_qp(), queue_key(to.identity())],
             ..Default::default()
         };
         // SAFETY: the buffer and the way are kept until the request completes.
@@ -134,7 +139,7 @@ impl Door {
             .buffers
             .get(buffer)
             .take(len)
-            .payload()
+            .as_source()
             .skip(GRH)
             .read();
         self.post_buffer(buffer);
@@ -167,7 +172,7 @@ impl Door {
 
     fn wait_until_sending(&mut self, at_most: usize) -> bool {
         let began = Instant::now();
-        while self.sending.len() > at_most && began.elapsed() < PATIENCE {
+        while self.sending.len() > at_most && began.elapsed() < TIMEOUT {
             if !self.poll() {
                 std::thread::yield_now();
             }
@@ -188,7 +193,7 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for UdQp {
     fn drop(&mut self) {
         self.wait_until_sending(0);
     }

@@ -1,27 +1,27 @@
-//! The wide lanes and the blocks that all peers draw on.
+//! The wide FIFOs and the blocks that all peers draw on.
 
 #![forbid(unsafe_code)]
 
-use super::spec::limits::{BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_LANES};
+use super::spec::limits::{BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_FIFOS};
 
 /// Those that nobody holds.
 #[derive(Debug)]
-pub(super) struct Stock {
-    lanes: Vec<usize>,
+pub(super) struct FreeList {
+    fifos: Vec<usize>,
     /// One bit for each free block.
     blocks: u128,
     /// The blocks that some peer has had.
     used: u128,
-    lane_wanted: bool,
+    fifo_wanted: bool,
 }
 
-impl Stock {
+impl FreeList {
     pub fn new() -> Self {
         Self {
-            lanes: (MAX_PEERS..MAX_PEERS + WIDE_LANES).rev().collect(),
+            fifos: (MAX_PEERS..MAX_PEERS + WIDE_FIFOS).rev().collect(),
             blocks: const { u128::MAX >> (u128::BITS as usize - BLOCKS) },
             used: 0,
-            lane_wanted: false,
+            fifo_wanted: false,
         }
     }
 
@@ -29,11 +29,11 @@ impl Stock {
         (self.blocks.count_ones() as usize) < 8 * BLOCKS_PER_PEER
     }
 
-    pub fn take_want_of_lanes(&mut self) -> bool {
-        std::mem::take(&mut self.lane_wanted)
+    pub fn take_want_of_fifos(&mut self) -> bool {
+        std::mem::take(&mut self.fifo_wanted)
     }
 
-    /// A peer's share shrinks with the stock, so that peers who stop reading cannot drain it.
+    /// A peer's share shrinks with the free list, so that peers who stop reading cannot drain it.
     /// It gets blocks that it has had before, whose pages it has mapped and perhaps cached.
     pub fn take_block(&mut self, held: usize, familiar: &mut u128) -> Option<usize> {
         let share = (self.blocks.count_ones() as usize / 8).clamp(1, BLOCKS_PER_PEER);
@@ -57,12 +57,12 @@ impl Stock {
         self.used &= !familiar;
     }
 
-    pub fn take_lane(&mut self) -> Option<usize> {
-        self.lane_wanted |= self.lanes.is_empty();
-        self.lanes.pop()
+    pub fn take_fifo(&mut self) -> Option<usize> {
+        self.fifo_wanted |= self.fifos.is_empty();
+        self.fifos.pop()
     }
 
-    pub fn return_lane(&mut self, number: usize) {
-        self.lanes.push(number);
+    pub fn return_fifo(&mut self, number: usize) {
+        self.fifos.push(number);
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slab::Slab;
 use tautline_abi::libfabric::*;
-use tautline_hw::shared::{Landing, Mapping, Payload};
+use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::datagram::{HEADER, Header};
 use tautline_transport::{Identity, OpenError};
 
@@ -57,7 +57,7 @@ struct Buffer {
 
 /// What a completion meant.
 pub(super) enum Outcome {
-    /// A message lies in this buffer, which [`Mail::recycle`] must get back.
+    /// A message lies in this buffer, which [`BounceBuffers::recycle`] must get back.
     Received {
         buffer: usize,
         len: usize,
@@ -66,7 +66,7 @@ pub(super) enum Outcome {
     Nothing,
 }
 
-pub(super) struct Mail {
+pub(super) struct BounceBuffers {
     pub port: Port,
     /// The first `receives` are for receiving. Each has the context with its index.
     buffers: Vec<Buffer>,
@@ -82,7 +82,7 @@ pub(super) struct Mail {
     by_name: HashMap<Vec<u8>, Destination>,
 }
 
-impl Drop for Mail {
+impl Drop for BounceBuffers {
     fn drop(&mut self) {
         // Regions close before their endpoint, and the memory goes after it.
         for buffer in &mut self.buffers {
@@ -91,7 +91,7 @@ impl Drop for Mail {
     }
 }
 
-impl Mail {
+impl BounceBuffers {
     /// # Safety
     ///
     /// `port` must belong to `domain`, which every later call must pass, and which must outlive
@@ -102,7 +102,7 @@ impl Mail {
         max_frame: usize,
         max_burst: usize,
     ) -> Result<Self, OpenError> {
-        let mut mail = Self {
+        let mut bounce = Self {
             port,
             buffers: Vec::new(),
             contexts: map(MAX_BUFFERS * size_of::<fi_context2>())?,
@@ -115,15 +115,15 @@ impl Mail {
             entries: Slab::new(),
             by_name: HashMap::default(),
         };
-        for _ in 0..mail.receives {
-            let buffer = mail.add_buffer(domain, FI_RECV)?;
-            let status = mail.post_receive(buffer).err().unwrap_or(0);
+        for _ in 0..bounce.receives {
+            let buffer = bounce.add_buffer(domain, FI_RECV)?;
+            let status = bounce.post_receive(buffer).err().unwrap_or(0);
             domain.library().check("fi_recv", status)?;
         }
         // A send that finds no memory can then always wait for an earlier one.
-        let first = mail.add_buffer(domain, FI_SEND)?;
-        mail.free.push(first);
-        Ok(mail)
+        let first = bounce.add_buffer(domain, FI_SEND)?;
+        bounce.free.push(first);
+        Ok(bounce)
     }
 
     #[cold]
@@ -163,7 +163,7 @@ impl Mail {
         &mut self,
         domain: &Domain,
         sent: Sent,
-        body: Payload<'_>,
+        body: SourceBuf<'_>,
         is_tested: bool,
     ) -> Result<(), c_int> {
         let Entry {
@@ -183,10 +183,10 @@ impl Mail {
                 .add_buffer(domain, FI_SEND)
                 .map_err(|_| if under_way > 0 { FI_EAGAIN } else { FI_ENOMEM })?,
         };
-        let bytes: Landing<'_> = self.buffers[index].memory.view();
+        let bytes: DestBuf<'_> = self.buffers[index].memory.view();
         let len = bytes.copy_from(sent.header[..].into()) + bytes.skip(HEADER).copy_from(body);
         let post = Post {
-            bytes: bytes.take(len).payload(),
+            bytes: bytes.take(len).as_source(),
             local: &self.buffers[index].local,
             context: self.context(index),
         };
@@ -248,8 +248,8 @@ impl Mail {
     }
 
     #[inline]
-    pub fn message(&self, buffer: usize, len: usize) -> Payload<'_> {
-        self.buffers[buffer].memory.view().take(len).payload()
+    pub fn message(&self, buffer: usize, len: usize) -> SourceBuf<'_> {
+        self.buffers[buffer].memory.view().take(len).as_source()
     }
 
     #[inline]

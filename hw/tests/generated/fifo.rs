@@ -1,4 +1,4 @@
-//! The lane protocols, under every interleaving and every reordering that the memory model allows.
+//! The FIFO protocols, under every interleaving and every reordering that the memory model allows.
 
 use std::sync::atomic::Ordering;
 
@@ -11,7 +11,7 @@ use tautline_hw::ring::spsc::{self, Word};
 mod shm {
     tautline_hw::provider!(builtin = "shm");
 }
-use shm::{Lane, Slot};
+use shm::{Fifo, Slot};
 
 const SLOTS: u32 = 2;
 
@@ -47,7 +47,7 @@ impl Ring {
         let slot = index as usize % SLOTS as usize;
         // SAFETY: the checker verifies that nothing races with this.
         self.payloads[slot].with_mut(|payload| unsafe { *payload = 100 + index });
-        spsc::publish::<Lane, _, _>(
+        spsc::publish::<Fifo, _, _>(
             &self.heads[slot],
             Slot::new().with_word(7 + index),
             index,
@@ -57,7 +57,7 @@ impl Ring {
 
     fn read(&self, index: u64) -> bool {
         let slot = index as usize % SLOTS as usize;
-        let Some(entry) = spsc::peek::<Lane, _, _>(&self.heads[slot], index, SLOTS) else {
+        let Some(entry) = spsc::peek::<Fifo, _, _>(&self.heads[slot], index, SLOTS) else {
             return false;
         };
         assert_eq!(entry.word(), 7 + index);
@@ -91,35 +91,36 @@ fn entries_arrive_whole_and_in_order_across_a_wrap() {
     });
 }
 
-/// A ring of one slot that two sides write in turn, as `shm` uses it beside a lane.
+/// A ring of one slot that two sides write in turn, as `shm` uses it beside a FIFO.
 #[test]
-fn a_baton_is_seen_before_the_lane_s_next_entry_and_comes_back_whole() {
+fn a_reply_slot_is_seen_before_the_fifo_s_next_entry_and_comes_back_whole() {
     loom::model(|| {
-        let (lane, baton) = (Arc::new(Ring::default()), Arc::new(Ring::default()));
-        let pass = |baton: &Ring, lap| {
+        let (fifo, reply_slot) = (Arc::new(Ring::default()), Arc::new(Ring::default()));
+        let pass = |reply_slot: &Ring, lap| {
             // SAFETY: the checker verifies that nothing races with this.
-            baton.payloads[0].with_mut(|payload| unsafe { *payload += 1 });
-            spsc::publish::<Lane, _, _>(&baton.heads[0], Slot::new(), lap, 1);
+            reply_slot.payloads[0].with_mut(|payload| unsafe { *payload += 1 });
+            spsc::publish::<Fifo, _, _>(&reply_slot.heads[0], Slot::new(), lap, 1);
         };
-        let is_back =
-            |baton: &Ring, lap| spsc::peek::<Lane, _, _>(&baton.heads[0], lap, 1).is_some();
+        let is_back = |reply_slot: &Ring, lap| {
+            spsc::peek::<Fifo, _, _>(&reply_slot.heads[0], lap, 1).is_some()
+        };
         let host = thread::spawn({
-            let (lane, baton) = (Arc::clone(&lane), Arc::clone(&baton));
+            let (fifo, reply_slot) = (Arc::clone(&fifo), Arc::clone(&reply_slot));
             move || {
-                pass(&baton, 0);
-                lane.write(0);
-                while !is_back(&baton, 1) {
+                pass(&reply_slot, 0);
+                fifo.write(0);
+                while !is_back(&reply_slot, 1) {
                     thread::yield_now();
                 }
                 // SAFETY: as above.
-                baton.payloads[0].with(|payload| unsafe { *payload })
+                reply_slot.payloads[0].with(|payload| unsafe { *payload })
             }
         });
-        while !lane.read(0) {
+        while !fifo.read(0) {
             thread::yield_now();
         }
-        assert!(is_back(&baton, 0), "the lane overtook the baton");
-        pass(&baton, 1);
+        assert!(is_back(&reply_slot, 0), "the FIFO overtook the reply slot");
+        pass(&reply_slot, 1);
         assert_eq!(host.join().unwrap(), 2);
     });
 }
@@ -143,10 +144,10 @@ fn a_reader_that_goes_to_sleep_sees_the_entry_or_is_woken() {
 fn one_of_two_writers_wakes_a_reader_that_missed_either() {
     loom::model(|| {
         let rings = Arc::new([Ring::default(), Ring::default()]);
-        let writers = [0, 1].map(|lane| {
+        let writers = [0, 1].map(|fifo| {
             let rings = Arc::clone(&rings);
             thread::spawn(move || {
-                rings[lane].write(0);
+                rings[fifo].write(0);
                 spsc::must_wake(&rings[0].asleep)
             })
         });

@@ -1,23 +1,23 @@
 //! One cache line that two peers pass back and forth, with a frame in it each time.
 //!
-//! A slot of a lane crosses between the cores twice for each frame: to the writer, which must take
-//! it from the polling reader, and back. The baton is fetched for writing, so whoever reads a frame
+//! A slot of a FIFO crosses between the cores twice for each frame: to the writer, which must take
+//! it from the polling reader, and back. The reply slot is fetched for writing, so whoever reads a frame
 //! from it can answer in it at once, and the line crosses once.
 //!
 //! It is a ring of one slot, whose laps the two sides write in turn. A frame in it counts as a slot
-//! of the writer's lane, and says how many came before it, so the two ways keep one order.
+//! of the writer's FIFO, and says how many came before it, so the two ways keep one order.
 
 use std::io;
 use std::os::fd::AsFd;
 
 use rustix::param::page_size;
 use tautline_hw::ring::spsc;
-use tautline_hw::shared::{Landing, Mapped, claim, stand_by};
+use tautline_hw::shared::{DestBuf, Mapped, claim, delay};
 
-use super::restraint::Restraint;
+use super::backoff::Backoff;
 use super::segment::{LINE, Segment, SlotWords, takes_two_lines};
 use super::spec::limits::{MAX_PEERS, NARROW_SLOTS, WIDE_SLOTS};
-use super::spec::{Lane, Slot};
+use super::spec::{Fifo, Slot};
 
 /// The first lap of the ring is the host's to write, and the second the guest's.
 const HOST_LAP: u64 = 0;
@@ -35,48 +35,48 @@ enum State {
 }
 
 #[derive(Debug)]
-pub(super) struct Baton {
+pub(super) struct ReplySlot {
     line: Mapped<SlotWords>,
     /// The lap that this side reads.
     lap: u64,
     state: State,
-    restraint: Restraint,
+    backoff: Backoff,
     /// Whether the peer is known to read this connection, and not an earlier one.
     is_agreed: bool,
 }
 
-/// Where a seat's baton lies in a memory file. It has a page to itself, which no other peer maps.
-fn offset(seat: usize) -> u64 {
-    (size_of::<Segment>().next_multiple_of(page_size()) + seat * page_size()) as u64
+/// Where a peer's reply slot lies in a memory file. It has a page to itself, which no other peer maps.
+fn offset(peer_index: usize) -> u64 {
+    (size_of::<Segment>().next_multiple_of(page_size()) + peer_index * page_size()) as u64
 }
 
-/// Where the batons end in a memory file.
-pub(super) fn end_of_batons() -> u64 {
+/// Where the reply slots end in a memory file.
+pub(super) fn end_of_reply_slots() -> u64 {
     offset(MAX_PEERS)
 }
 
-impl Baton {
+impl ReplySlot {
     /// The side in whose file it lies holds it first.
-    pub fn host(own_file: impl AsFd, seat: usize) -> io::Result<Self> {
-        let baton = Self::map(own_file, seat, GUEST_LAP)?;
-        baton.line.clear();
-        Ok(baton)
+    pub fn host(own_file: impl AsFd, peer_index: usize) -> io::Result<Self> {
+        let reply_slot = Self::map(own_file, peer_index, GUEST_LAP)?;
+        reply_slot.line.clear();
+        Ok(reply_slot)
     }
 
-    pub fn guest(host_file: impl AsFd, seat: usize) -> io::Result<Self> {
-        Self::map(host_file, seat, HOST_LAP)
+    pub fn guest(host_file: impl AsFd, peer_index: usize) -> io::Result<Self> {
+        Self::map(host_file, peer_index, HOST_LAP)
     }
 
-    fn map(file: impl AsFd, seat: usize, lap: u64) -> io::Result<Self> {
+    fn map(file: impl AsFd, peer_index: usize, lap: u64) -> io::Result<Self> {
         Ok(Self {
-            line: Mapped::at(file, offset(seat))?,
+            line: Mapped::at(file, offset(peer_index))?,
             lap,
             state: if lap == GUEST_LAP {
                 State::Held
             } else {
                 State::Away
             },
-            restraint: Restraint::default(),
+            backoff: Backoff::default(),
             is_agreed: false,
         })
     }
@@ -105,13 +105,13 @@ impl Baton {
     pub fn give_time(&mut self) {
         if self.state == State::Passed {
             self.state = State::Away;
-            stand_by(self.restraint.begin_wait());
+            delay(self.backoff.begin_wait());
         }
     }
 
     #[inline(always)]
     pub fn found_nothing(&mut self) {
-        self.restraint.found_nothing();
+        self.backoff.found_nothing();
     }
 
     /// The peer's frame, if it is the one that follows `consumed` others.
@@ -121,12 +121,12 @@ impl Baton {
             return None;
         }
         let number = Slot::new().with_number(consumed as u16).number();
-        spsc::peek::<Lane, _, _>(claim(&self.line.head), self.lap, 1)
+        spsc::peek::<Fifo, _, _>(claim(&self.line.head), self.lap, 1)
             .filter(|entry| entry.number() == number)
             .inspect(|entry| {
                 if takes_two_lines(entry.length().into()) {
                     std::hint::cold_path();
-                    Landing::of(&*self.line).skip(LINE).prefetch();
+                    DestBuf::of(&*self.line).skip(LINE).prefetch();
                 }
             })
     }
@@ -137,12 +137,12 @@ impl Baton {
         self.state = State::Held;
     }
 
-    /// Publishes the frame that follows `written` others. The baton must be writable.
+    /// Publishes the frame that follows `written` others. The reply slot must be writable.
     #[inline(always)]
     pub fn pass(&mut self, entry: Slot, written: u64) {
         let entry = entry.with_number(written as u16);
-        spsc::publish::<Lane, _, _>(&self.line.head, entry, self.lap ^ 1, 1);
+        spsc::publish::<Fifo, _, _>(&self.line.head, entry, self.lap ^ 1, 1);
         self.state = State::Passed;
-        self.restraint.passed();
+        self.backoff.passed();
     }
 }

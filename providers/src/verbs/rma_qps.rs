@@ -1,7 +1,7 @@
 //! One-sided operations, and the queue pairs that carry them.
 
-use tautline_hw::shared::Payload;
-use tautline_transport::{Atomic, Frame, Loss, OneSided, PeerId, Remote, Sink, Started, Width};
+use tautline_hw::shared::SourceBuf;
+use tautline_transport::{Atomic, Frame, Loss, OneSided, PeerId, RemoteKey, Sink, Started, Width};
 
 use super::completions::CONTROL;
 use super::pairs::{Pair, refused_post};
@@ -10,10 +10,10 @@ use super::{Connected, Failure, Purpose, Queues, Request};
 use crate::rdma::abi::*;
 use crate::rdma::{Operation, target_of};
 
-/// The way for this endpoint's operations on one peer. It is made when the peer first exposes
+/// The way for this endpoint's operations on one peer. It is made when the peer first registers
 /// memory, and again after a refusal has broken it.
 #[derive(Debug)]
-pub(super) enum Lane<Q: Queues> {
+pub(super) enum RmaQp<Q: Queues> {
     Absent,
     /// The peer has been asked for the other end.
     Asked(Pair<Q, Operation>),
@@ -22,7 +22,7 @@ pub(super) enum Lane<Q: Queues> {
     Impossible,
 }
 
-impl<Q: Queues> Lane<Q> {
+impl<Q: Queues> RmaQp<Q> {
     pub fn into_pair(self) -> Option<Pair<Q, Operation>> {
         match self {
             Self::Asked(pair) | Self::Open(pair) => Some(pair),
@@ -32,7 +32,11 @@ impl<Q: Queues> Lane<Q> {
 }
 
 /// The request for an operation, or what ends it at once.
-fn request_for(remote: Remote, offset: u64, operation: OneSided<'_>) -> Result<Request, Started> {
+fn request_for(
+    remote: RemoteKey,
+    offset: u64,
+    operation: OneSided<'_>,
+) -> Result<Request, Started> {
     let (address, key) = target_of(remote, offset, operation)?;
     let has_atomics =
         remote.key & IBV_ACCESS_REMOTE_ATOMIC as u64 != 0 && address.is_multiple_of(8);
@@ -65,7 +69,7 @@ impl<Q: Queues> Connected<Q> {
     pub(super) unsafe fn start(
         &mut self,
         peer: PeerId,
-        remote: Remote,
+        remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
         token: u64,
@@ -84,14 +88,18 @@ impl<Q: Queues> Connected<Q> {
         let Some(connection) = self.connections.get_mut(peer).filter(|it| it.is_open()) else {
             return Started::Busy;
         };
-        let lane = match &mut connection.lane {
-            Lane::Open(lane) if lane.reserved < limits::LANE_DEPTH && self.pairs.has_room() => lane,
-            Lane::Open(_) | Lane::Asked(_) => return Started::Busy,
-            Lane::Impossible => return Started::Unsupported,
-            Lane::Absent => return self.ask_for_lane(peer),
+        let rma_qp = match &mut connection.rma_qp {
+            RmaQp::Open(rma_qp)
+                if rma_qp.reserved < limits::RMA_QP_DEPTH && self.pairs.has_room() =>
+            {
+                rma_qp
+            }
+            RmaQp::Open(_) | RmaQp::Asked(_) => return Started::Busy,
+            RmaQp::Impossible => return Started::Unsupported,
+            RmaQp::Absent => return self.ask_for_rma_qp(peer),
         };
         let (piece, operation) = if len <= limits::BUFFER_SIZE {
-            let Some(buffer) = self.pairs.take_buffer(lane) else {
+            let Some(buffer) = self.pairs.take_buffer(rma_qp) else {
                 return Started::Busy;
             };
             // SAFETY: the caller keeps the memory valid until the operation is reported.
@@ -107,13 +115,13 @@ impl<Q: Queues> Connected<Q> {
             };
             pinned
         };
-        self.pairs.reserve(lane, 1);
-        lane.signalled.push_back(operation);
+        self.pairs.reserve(rma_qp, 1);
+        rma_qp.signalled.push_back(operation);
         // SAFETY: the memory stays valid as above, and `reserved` was below the depth.
         if let Err(error) = unsafe {
             self.pairs
                 .queues
-                .post(&mut lane.sender, request, piece, false)
+                .post(&mut rma_qp.sender, request, piece, false)
         } {
             self.lose(peer, refused_post(error));
         }
@@ -121,30 +129,32 @@ impl<Q: Queues> Connected<Q> {
     }
 
     pub(super) fn finish_operation(&mut self, peer: PeerId, sink: &mut impl Sink) {
-        let Some(Lane::Open(lane)) = self.connections.get_mut(peer).map(|it| &mut it.lane) else {
+        let Some(RmaQp::Open(rma_qp)) = self.connections.get_mut(peer).map(|it| &mut it.rma_qp)
+        else {
             return;
         };
-        let Some(operation) = lane.signalled.pop_front() else {
+        let Some(operation) = rma_qp.signalled.pop_front() else {
             return;
         };
         let is_staged = operation.is_staged();
-        let buffer = lane.buffers.front().map_or(Payload::EMPTY, |buffer| {
-            self.pairs.outgoing.get(*buffer).payload()
+        let buffer = rma_qp.buffers.front().map_or(SourceBuf::EMPTY, |buffer| {
+            self.pairs.outgoing.get(*buffer).as_source()
         });
         let (token, outcome) = operation.finish(buffer);
-        self.pairs.release(lane, 1, is_staged);
+        self.pairs.release(rma_qp, 1, is_staged);
         sink.finished(token, outcome);
     }
 
-    /// Ends a lane whose oldest operation has failed. The engine repeats the others with frames.
-    pub(super) fn abandon_lane(&mut self, peer: PeerId, failure: Failure, sink: &mut impl Sink) {
+    /// Ends an RMA queue pair whose oldest operation has failed. The engine repeats the others with frames.
+    pub(super) fn abandon_rma_qp(&mut self, peer: PeerId, failure: Failure, sink: &mut impl Sink) {
         let Some(connection) = self.connections.get_mut(peer) else {
             return;
         };
-        let Some(lane) = std::mem::replace(&mut connection.lane, Lane::Absent).into_pair() else {
+        let Some(rma_qp) = std::mem::replace(&mut connection.rma_qp, RmaQp::Absent).into_pair()
+        else {
             return;
         };
-        let mut operations = self.pairs.retire(lane);
+        let mut operations = self.pairs.retire(rma_qp);
         if failure == Failure::Forbidden {
             // The peer's NIC has run nothing that came after it.
             if let Some(operation) = operations.pop_front() {
@@ -157,11 +167,11 @@ impl<Q: Queues> Connected<Q> {
         for operation in operations {
             sink.finished(operation.abandon(), Started::Unsupported);
         }
-        // The peer must poll for those frames, and so replaces the lane in the same go.
-        self.ask_for_lane(peer);
+        // The peer must poll for those frames, and so replaces the RMA queue pair in the same go.
+        self.ask_for_rma_qp(peer);
     }
 
-    /// Has a peer open its lane now, so that its operations will not have to wait for us to poll.
+    /// Has a peer open its RMA queue pair now, so that its operations will not have to wait for us to poll.
     pub(super) fn invite(&mut self, peer: PeerId) {
         if let Some(connection) = self.connections.get_mut(peer)
             && !std::mem::replace(&mut connection.is_invited, true)
@@ -171,20 +181,20 @@ impl<Q: Queues> Connected<Q> {
     }
 
     #[cold]
-    fn ask_for_lane(&mut self, peer: PeerId) -> Started {
+    fn ask_for_rma_qp(&mut self, peer: PeerId) -> Started {
         let Some(connection) = self.connections.get_mut(peer).filter(|it| it.is_open()) else {
             return Started::Busy;
         };
-        match self.pairs.create(peer, Purpose::Lane) {
-            Ok(lane) => {
-                let end = lane.end;
-                connection.lane = Lane::Asked(lane);
-                self.owe(peer, Control::OPEN_LANE, end);
+        match self.pairs.create(peer, Purpose::RmaQp) {
+            Ok(rma_qp) => {
+                let end = rma_qp.end;
+                connection.rma_qp = RmaQp::Asked(rma_qp);
+                self.owe(peer, Control::OPEN_RMA_QP, end);
                 Started::Busy
             }
             Err(loss) => {
                 warn_of_frames(&loss.detail);
-                connection.lane = Lane::Impossible;
+                connection.rma_qp = RmaQp::Impossible;
                 Started::Unsupported
             }
         }
@@ -205,10 +215,10 @@ impl<Q: Queues> Connected<Q> {
                 .join(&self.nic, pair, ours, theirs)
                 .map_err(|error| Loss::os("connecting a queue pair", error))
         };
-        match (control, &connection.lane) {
-            (Control::INVITATION, Lane::Absent) => _ = self.ask_for_lane(peer),
+        match (control, &connection.rma_qp) {
+            (Control::INVITATION, RmaQp::Absent) => _ = self.ask_for_rma_qp(peer),
             (Control::INVITATION, _) => {}
-            (Control::OPEN_LANE, _) => {
+            (Control::OPEN_RMA_QP, _) => {
                 connection.target = None;
                 let mut ours = End::new();
                 match self.pairs.create::<()>(peer, Purpose::Target) {
@@ -218,16 +228,16 @@ impl<Q: Queues> Connected<Q> {
                     }
                     Err(loss) => warn_of_frames(&loss.detail),
                 }
-                self.owe(peer, Control::LANE_OPENED, ours);
+                self.owe(peer, Control::RMA_QP_OPENED, ours);
             }
-            (Control::LANE_OPENED, Lane::Asked(lane)) => {
+            (Control::RMA_QP_OPENED, RmaQp::Asked(rma_qp)) => {
                 let is_possible = theirs.queue_pair() != 0;
                 if is_possible {
-                    join(&lane.queue_pair, lane.end)?;
+                    join(&rma_qp.queue_pair, rma_qp.end)?;
                 }
-                match std::mem::replace(&mut connection.lane, Lane::Impossible).into_pair() {
-                    Some(lane) if is_possible => connection.lane = Lane::Open(lane),
-                    lane => drop(lane.map(|lane| self.pairs.retire(lane))),
+                match std::mem::replace(&mut connection.rma_qp, RmaQp::Impossible).into_pair() {
+                    Some(rma_qp) if is_possible => connection.rma_qp = RmaQp::Open(rma_qp),
+                    rma_qp => drop(rma_qp.map(|rma_qp| self.pairs.retire(rma_qp))),
                 }
             }
             _ => return Err(Loss::misbehaved("an unexpected control frame")),
@@ -256,7 +266,7 @@ impl<Q: Queues> Connected<Q> {
                 kind,
                 word: u64::from_le_bytes(zerocopy::transmute!(end)),
                 head: &[],
-                body: Payload::EMPTY,
+                body: SourceBuf::EMPTY,
             };
             match connection.send(
                 &mut self.pairs,

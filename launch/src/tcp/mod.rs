@@ -1,8 +1,8 @@
 //! A job without a launcher: rank 0 is a hub that the other ranks dial over TCP.
 
+mod acceptor;
 mod frame;
 mod hub;
-mod lobby;
 mod member;
 #[cfg(test)]
 mod tests;
@@ -39,7 +39,7 @@ pub(super) fn join(
         Place { size: 1, .. } => Box::new(Alone),
         Place { rank: 0, size } => {
             let listener = listen(address, deadline)?;
-            Box::new(lobby::admit_all(listener, size, token, deadline)?)
+            Box::new(acceptor::admit_all(listener, size, token, deadline)?)
         }
         _ => Box::new(member::Member::join(address, place, token, deadline)?),
     })

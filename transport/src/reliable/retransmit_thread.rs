@@ -13,24 +13,24 @@ use super::Shared;
 use crate::datagram::Datagram;
 
 /// How often it looks whether the application has polled.
-const PATIENCE: Duration = Duration::from_millis(20);
+const TIMEOUT: Duration = Duration::from_millis(20);
 /// Its pause while packets are moving. The pause doubles when none do.
 const BRISK: Duration = Duration::from_micros(100);
 
 pub(super) fn spawn<D: Datagram>(shared: Arc<Shared<D>>) -> io::Result<JoinHandle<()>> {
-    crate::os::spawn_deaf("tautline-minder", move || {
-        let mut pause = PATIENCE;
+    crate::os::spawn_with_signals_blocked("tautline-retx", move || {
+        let mut pause = TIMEOUT;
         loop {
             thread::park_timeout(pause);
             if shared.is_closing.load(Relaxed) {
                 return;
             }
             pause = if shared.is_attended.swap(false, Relaxed) {
-                PATIENCE
+                TIMEOUT
             } else if shared.mind() {
                 BRISK
             } else {
-                (2 * pause).min(PATIENCE)
+                (2 * pause).min(TIMEOUT)
             };
         }
     })
