@@ -6,11 +6,13 @@ mod borrowed;
 mod completions;
 mod deadlines;
 mod descriptor;
+mod knock;
 mod messages;
 mod posting;
 mod raw;
 mod scope;
 mod server;
+mod waiter;
 mod waiting;
 mod windows;
 
@@ -22,14 +24,16 @@ use tautline_transport::{Address, Caps, Spec, Transport};
 
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::AsyncEndpoint;
-pub use self::completions::{Completion, Event, Ticket};
+pub use self::completions::Ticket;
+use self::knock::Server;
 pub use self::messages::Claim;
 pub use self::raw::RawBytes;
 pub use self::scope::{Scope, Scoped};
-use self::server::Server;
-use self::waiting::Waiter;
+use self::waiter::Waiter;
 pub use self::windows::{Key, Target};
+use crate::counters::Counters;
 use crate::engine::{Engine, OWN, OWN_ROUTE, OpId};
+pub use crate::event::{Completion, Event};
 use crate::select::Report;
 use crate::{Auto, Config, Error, Peer, Result, Stall};
 
@@ -69,39 +73,6 @@ pub struct Route {
     pub max_try_send: usize,
     /// The longest message that is normally sent before a receive has asked for it.
     pub max_eager: usize,
-}
-
-/// What an endpoint has done since it was opened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Messages handed to a link.
-    pub messages_sent: u64,
-    /// Their bytes.
-    pub bytes_sent: u64,
-    /// Messages that a receive has taken.
-    pub messages_received: u64,
-    /// Their bytes.
-    pub bytes_received: u64,
-    /// Messages that arrived before their receive.
-    pub unexpected: u64,
-    /// Messages that were announced and waited for their receive.
-    pub rendezvous: u64,
-    /// Puts, gets and atomics that were started.
-    pub one_sided: u64,
-    /// Times that `try_send` found no room.
-    pub retries: u64,
-    /// Packets that a lossy link sent again.
-    pub retransmits: u64,
-    /// Times that a slower way was taken: a peer on the fallback provider, or a direct copy that
-    /// the kernel or the device would not make.
-    pub fallbacks: u64,
-    /// Connections and packets that were refused as stray, corrupt or lacking the secret.
-    pub rejected: u64,
-    /// Times that a blocking call slept.
-    pub sleeps: u64,
-    /// Arrivals and departures that were forgotten because nobody read the events.
-    pub events_dropped: u64,
 }
 
 impl Endpoint {

@@ -54,10 +54,12 @@ pub mod select;
 
 mod buffer;
 mod config;
+mod counters;
 mod debug;
 mod endpoint;
 mod engine;
 mod error;
+mod event;
 mod line;
 mod matching;
 mod message;
@@ -72,11 +74,11 @@ mod shared_buffer;
 
 pub use buffer::Buffer;
 pub use config::{Config, Wait};
+pub use counters::Counters;
 #[cfg(feature = "tokio")]
 pub use endpoint::AsyncEndpoint;
 pub use endpoint::{
-    Claim, Completion, Counters, Endpoint, Event, Key, RawBytes, Route, Scope, Scoped, Target,
-    Ticket,
+    Claim, Completion, Endpoint, Event, Key, RawBytes, Route, Scope, Scoped, Target, Ticket,
 };
 pub use error::{Denial, Error, Gone, Result, Stall};
 pub use message::{Filter, Label, Level, Message, Peer};

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use super::{Error, Result};
+use crate::error::{Error, Result};
 
 #[derive(Clone, Copy)]
 pub(super) struct Deadline {

@@ -5,7 +5,8 @@ use std::os::fd::RawFd;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{DEFAULT_TIMEOUT, Error, Place, Result};
+use crate::backend::{DEFAULT_TIMEOUT, Place};
+use crate::error::{Error, Result};
 
 /// The variables that hold a rank and a size.
 struct Numbering {

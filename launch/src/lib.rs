@@ -16,8 +16,10 @@
 //! # Ok::<(), tautline_launch::Error>(())
 //! ```
 
+mod backend;
 mod deadline;
 mod environment;
+mod error;
 mod pmi;
 #[cfg(feature = "pmix")]
 mod pmix;
@@ -28,111 +30,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fmt, io, process, thread};
 
+use backend::{Alone, Backend, Place};
+pub use backend::{DEFAULT_TIMEOUT, MAX_GATHER_LEN, MAX_RANKS};
 use deadline::Deadline;
 use environment::Launcher;
+pub use error::{Error, Result};
 #[cfg(feature = "pmix")]
 #[doc(hidden)]
 pub use pmix::abi::c_conditions;
 use rustix::fs::{FileType, fstat};
 use rustix::io::ioctl_fionread;
-
-/// The most bytes that one rank may give to [`Job::all_gather`].
-pub const MAX_GATHER_LEN: usize = 16 << 10;
-
-/// The most ranks in a job.
-pub const MAX_RANKS: usize = 1 << 20;
-
-/// How long a step may block, unless `TAUTLINE_LAUNCH_TIMEOUT` or the caller says otherwise.
-pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
-
-const IN_STEP: &str = "every rank must make the same calls in the same order";
-
-/// Why a job could not be joined, or could not go on.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// A variable or an argument is wrong.
-    #[error("{0}")]
-    Invalid(String),
-    /// A launcher started this process, but offers no interface that can be used.
-    #[error("{0}")]
-    NoInterface(String),
-    /// A step did not finish by its deadline.
-    #[error("{0}")]
-    TimedOut(String),
-    /// The launcher, the network or another rank failed.
-    #[error("{0}")]
-    Failed(String),
-}
-
-impl Error {
-    /// Explains a failure to fetch what `rank` should have stored with the launcher.
-    fn reading_from(self, rank: usize) -> Self {
-        match self {
-            Self::Failed(cause) => Self::Failed(format!(
-                "found nothing from rank {rank} ({cause}): {IN_STEP}"
-            )),
-            other => other,
-        }
-    }
-}
-
-/// The result of a step of a [`Job`].
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// One way to reach the other ranks.
-trait Backend: Send {
-    fn all_gather(&mut self, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>>;
-
-    fn barrier(&mut self, deadline: Deadline) -> Result<()>;
-
-    /// Tells the launcher that this rank ended well.
-    fn finalize(&mut self, _deadline: Deadline) -> Result<()> {
-        Ok(())
-    }
-
-    /// Asks the launcher to end every rank.
-    fn abort(&mut self, _deadline: Deadline) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// A job of one rank, which needs no launcher.
-struct Alone;
-
-impl Backend for Alone {
-    fn all_gather(&mut self, mine: &[u8], _: Deadline) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![mine.to_vec()])
-    }
-
-    fn barrier(&mut self, _: Deadline) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// A process's position in its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Place {
-    rank: usize,
-    size: usize,
-}
-
-impl Place {
-    fn new(rank: usize, size: usize) -> Result<Self> {
-        if !(1..=MAX_RANKS).contains(&size) {
-            Err(Error::Invalid(format!(
-                "a job has 1 to {MAX_RANKS} ranks, not {size}"
-            )))
-        } else if rank >= size {
-            Err(Error::Invalid(format!(
-                "rank {rank} is outside a job of size {size}: ranks run from 0 to {}",
-                size - 1
-            )))
-        } else {
-            Ok(Self { rank, size })
-        }
-    }
-}
 
 /// This process's membership of a parallel job.
 ///

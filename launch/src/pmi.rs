@@ -9,7 +9,8 @@ use rustix::net::{SocketType, sockopt};
 
 use super::deadline::Deadline;
 use super::stream::{Stream, malformed};
-use super::{Backend, Error, MAX_GATHER_LEN, Place, Result};
+use crate::backend::{Backend, MAX_GATHER_LEN, Place};
+use crate::error::{Error, Result};
 
 /// Launchers read a request in one piece of 1024 bytes, which must also hold a store's name
 /// (up to 256 bytes) and a key.

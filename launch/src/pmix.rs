@@ -12,7 +12,8 @@ use tautline_abi::Library;
 
 use self::abi::*;
 use super::deadline::Deadline;
-use super::{Backend, Error, Place, Result};
+use crate::backend::{Backend, Place};
+use crate::error::{Error, Result};
 
 const JOB_SIZE: &CStr = c"pmix.job.size";
 const COLLECT_DATA: &[u8] = b"pmix.collect";

@@ -1,8 +1,10 @@
 //! A libfabric domain: its endpoints, and the objects that they share.
 
 mod atomics;
+mod books;
 mod call;
 mod endpoint;
+mod members;
 mod memory;
 mod messages;
 mod operations;

@@ -12,12 +12,9 @@ mod name;
 mod selection;
 mod status;
 
-use std::ffi::CStr;
-
+use name::NAME;
 use tautline_abi::libfabric::{fi_context, fi_provider, version};
 use tracing::level_filters::LevelFilter;
-
-const NAME: &CStr = c"tautline";
 
 const fn number(digits: &str) -> u32 {
     match u32::from_str_radix(digits, 10) {

@@ -1,5 +1,6 @@
 //! The addresses that libfabric programs hold.
 
+use std::ffi::CStr;
 use std::fmt;
 use std::net::SocketAddr;
 
@@ -57,6 +58,8 @@ impl fmt::Display for Name {
         }
     }
 }
+
+pub(super) const NAME: &CStr = c"tautline";
 
 #[cfg(test)]
 mod tests {

@@ -14,11 +14,16 @@ mod library;
 mod memory;
 mod nic;
 mod outbox;
+mod path;
 mod reports;
 mod target;
 
 #[doc(hidden)]
 pub use library::c_conditions;
+
+use self::library::unusable;
+use self::path::NO_FLOW;
+pub use self::path::Path;
 
 tautline_transport::driver!(Cxi, builtin = "cxi-direct");
 
@@ -43,24 +48,8 @@ use self::nic::{Nic, PortalIndex};
 use self::outbox::Outbox;
 use self::spec::{EventType, IfaceAddress, Note, Purpose, SPEC, limits};
 
-/// The flow of a path to a stranger.
-const NO_FLOW: usize = usize::MAX;
 /// How long a closing endpoint waits for its last packets to be taken.
 const LINGER: Duration = Duration::from_secs(1);
-
-/// The way to an endpoint.
-#[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
-pub struct Path {
-    place: Place,
-    flow: usize,
-}
-
-impl PartialEq for Path {
-    fn eq(&self, other: &Self) -> bool {
-        self.place == other.place
-    }
-}
 
 /// The `cxi-direct` provider.
 pub struct Cxi {
@@ -79,13 +68,6 @@ pub struct Cxi {
     incarnation: u32,
     // Last, because it owns what the others point into.
     nic: Nic,
-}
-
-/// Describes a queue from libcxi that does not suit the spec.
-fn unusable(cause: impl std::fmt::Display) -> OpenError {
-    OpenError(format!(
-        "a queue from libcxi is unusable: {cause}; use the cxi provider"
-    ))
 }
 
 impl fmt::Debug for Cxi {

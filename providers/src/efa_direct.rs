@@ -25,7 +25,7 @@ pub use paths::Path;
 #[doc(hidden)]
 pub use rings::Rings;
 use tautline_hw::shared::{DestBuf, SourceBuf};
-use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header, MIN_BODY};
+use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
     Access, Address, Arm, Bulk, Busy, Caps, Described, Driver, Link, Loss, Memory, Mr, OneSided,
     OpenError, PeerId, RemoteKey, Rma, Route, Setup, Started, Wait,
@@ -33,13 +33,12 @@ use tautline_transport::{
 use zerocopy::IntoBytes;
 
 use self::abi::{EFADV_DEVICE_ATTR_CAPS_RDMA_READ, EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE};
-use self::paths::Paths;
+use self::paths::{MIN_PACKET, Paths};
 use self::rma_qp::RmaQp;
 use self::spec::{IfaceAddress, Queue, Request, limits};
 use crate::rdma::abi::{IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE};
 use crate::rdma::{Buffers, Channel, MrTable, queue_key, target_of};
 
-const MIN_PACKET: usize = HEADER + MIN_BODY;
 /// A path may have one packet in flight for each this many requests that are free, so that
 /// stalled peers leave some for the others.
 const FREE_PER_HELD: usize = 4;

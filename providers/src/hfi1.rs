@@ -4,6 +4,7 @@
 //! kernel takes part only in attaching, sleeping and restarting a context that has halted.
 
 mod context;
+mod packet;
 mod port;
 mod receiver;
 mod sender;
@@ -22,34 +23,12 @@ use tautline_transport::{
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::context::Context;
+use self::packet::BLOCK;
+pub use self::packet::Path;
 use self::port::Port;
 use self::receiver::Receiver;
 use self::sender::Sender;
-use self::spec::{IfaceAddress, Packet, SPEC, limits};
-
-/// The unit of sending, of credit and of space in an eager buffer.
-const BLOCK: usize = Packet::SIZE;
-/// The unit of the lengths in headers.
-const DWORD: usize = 4;
-/// The start of a packet's first block, which is not sent.
-const PBC: usize = Packet::CLASS_LOW.offset;
-/// The end of a packet on the wire, which the NIC adds and removes.
-const CRC: usize = 4;
-
-/// A context on some port of the fabric.
-#[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
-pub struct Path {
-    lid: u16,
-    context: u8,
-    max_body: usize,
-}
-
-impl PartialEq for Path {
-    fn eq(&self, other: &Self) -> bool {
-        (self.lid, self.context) == (other.lid, other.context)
-    }
-}
+use self::spec::{IfaceAddress, SPEC, limits};
 
 /// The `hfi1-direct` provider.
 pub struct Hfi1 {

@@ -7,13 +7,16 @@ pub mod abi;
 
 mod memory;
 mod nic;
+mod object;
 mod objects;
 mod operation;
 
 pub use memory::{Buffers, IbvMr, MrTable, Sge};
 pub use nic::{Nic, Port, queue_key};
-pub use objects::{AddressHandle, Channel, CompletionQueue, Object, QueuePair, check};
+pub use objects::{AddressHandle, Channel, CompletionQueue, QueuePair};
 pub use operation::{Operation, target_of};
+
+pub use self::object::{Object, check};
 
 /// Adds the remedy to the failure to load a library that rdma-core has had whole since `release`.
 pub(crate) fn needs(release: u32, cause: &str) -> tautline_transport::OpenError {

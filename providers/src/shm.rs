@@ -18,6 +18,7 @@ mod outbound;
 mod reach;
 mod reply_slot;
 mod segment;
+mod token;
 
 tautline_transport::driver!(Shm, builtin = "shm");
 
@@ -40,12 +41,12 @@ use tautline_transport::{
 
 use self::chooser::Method;
 use self::connection::Connection;
-use self::connections::Token;
 use self::free_list::FreeList;
 use self::grants::Grants;
 use self::handshake::Arrival;
 use self::segment::{BELL_BITS, Segment};
 use self::spec::{Slot, limits};
+use self::token::Token;
 
 /// FIFOs stay hot while there are no more than this, however idle.
 const ALWAYS_HOT: usize = 4;

@@ -4,6 +4,7 @@ pub(crate) mod framing;
 mod inbox;
 mod message;
 mod outbox;
+mod path;
 mod port;
 
 tautline_transport::driver!(Udp, builtin = "udp");
@@ -20,6 +21,7 @@ use tautline_transport::{
 
 use self::framing::LEAD;
 use self::inbox::Inbox;
+pub use self::path::Path;
 use self::port::Port;
 use self::spec::limits;
 
@@ -27,37 +29,6 @@ use self::spec::limits;
 const QUIET_POLLS: u32 = 64;
 /// How soon to try again when the kernel has no room for a packet.
 const RETRY: Duration = Duration::from_micros(100);
-
-/// The way to a peer. Paths to one socket address are equal.
-#[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
-pub struct Path {
-    pub(crate) to: SocketAddr,
-    /// The longest body that crossed it whole when it was made.
-    max_body: usize,
-    /// The same, as last measured.
-    pub(crate) fits: usize,
-    /// The count of "too big" reports at that time.
-    measured_at: u32,
-}
-
-impl PartialEq for Path {
-    fn eq(&self, other: &Self) -> bool {
-        (self.to.ip(), self.to.port()) == (other.to.ip(), other.to.port())
-    }
-}
-
-impl From<SocketAddr> for Path {
-    /// A path for the shortest packets only.
-    fn from(to: SocketAddr) -> Self {
-        Self {
-            to,
-            max_body: MIN_BODY,
-            fits: MIN_BODY,
-            measured_at: 0,
-        }
-    }
-}
 
 /// The `udp` provider.
 #[derive(Debug)]

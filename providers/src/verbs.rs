@@ -30,7 +30,8 @@ use foldhash::HashMap;
 #[doc(hidden)]
 pub use library_queues::{LibraryQueues, Sender};
 #[doc(hidden)]
-pub use pairs::{End, PathInfo, Purpose};
+pub use pairs::End;
+pub use pairs::PathInfo;
 #[doc(hidden)]
 pub use queues::{Completion, Failure, Queues, Request, Shared};
 use tautline_hw::shared::{DestBuf, SourceBuf};
@@ -44,14 +45,12 @@ use zerocopy::IntoBytes;
 
 use self::connection::Connection;
 use self::pairs::Pairs;
+pub use self::queues::{Purpose, WORD};
 use self::spec::limits;
 use self::ud_qp::UdQp;
 use crate::rdma::abi::*;
 use crate::rdma::{Channel, MrTable, Nic};
 
-/// The bytes of a frame's word, which precedes its payload.
-#[doc(hidden)]
-pub const WORD: usize = size_of::<u64>();
 const CHECK_INTERVAL: Duration = Duration::from_millis(limits::CHECK_INTERVAL_MS as u64);
 /// How soon a sleeper looks again at a handshake or a retired queue pair.
 const CHORE_INTERVAL: Duration = Duration::from_millis(20);

@@ -3,7 +3,7 @@
 use crate::diagnostic::Sink;
 use crate::reader::Value;
 use crate::tree::{Data, Node};
-use crate::{Errors, Source, Spec, inherit};
+use crate::{Errors, Source, Spec, builtin, inherit};
 
 /// Checks each spec, and that no two share a name or a priority. Returns them in the order given.
 ///
@@ -52,4 +52,15 @@ fn check_distinct(roots: &[Node], errors: &Sink) {
             }
         }
     }
+}
+
+/// Every built-in spec in selection order: highest priority first.
+///
+/// # Errors
+///
+/// Every fault in the files under `specs/`.
+pub fn builtins() -> Result<Vec<Spec>, Errors> {
+    let mut specs = check(builtin::sources())?;
+    specs.sort_by_key(|spec| std::cmp::Reverse(spec.priority));
+    Ok(specs)
 }

@@ -1,8 +1,12 @@
 //! Errors in specs, and their collection.
 
-use std::{cell::RefCell, fmt};
+use std::cell::RefCell;
+use std::fmt;
 
-use crate::{Location, Name};
+use crate::Location;
+
+/// The longest name, and so the most of a text that a message repeats.
+pub(crate) const MAX_NAME_LEN: usize = 64;
 
 /// One thing wrong with a spec.
 #[derive(Clone, Debug)]
@@ -119,7 +123,7 @@ impl Sink {
 
 /// Text from a spec as a message shows it: in backticks, escaped and short.
 pub(crate) fn quoted(text: &str) -> String {
-    let shown = &text[..text.floor_char_boundary(Name::MAX_LEN)];
+    let shown = &text[..text.floor_char_boundary(MAX_NAME_LEN)];
     let cut = if shown.len() < text.len() { "..." } else { "" };
     format!("`{}{cut}`", shown.escape_debug())
 }
@@ -132,9 +136,9 @@ pub(crate) fn unknown<'a>(
 ) -> String {
     let known: Vec<_> = known
         .into_iter()
-        .filter(|known| known.len() <= Name::MAX_LEN)
+        .filter(|known| known.len() <= MAX_NAME_LEN)
         .collect();
-    let typed = name[..name.floor_char_boundary(Name::MAX_LEN)]
+    let typed = name[..name.floor_char_boundary(MAX_NAME_LEN)]
         .trim()
         .to_lowercase();
     let nearest = known

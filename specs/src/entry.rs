@@ -1,6 +1,6 @@
 //! `[entries.NAME]`: a layout in memory or on the wire.
 
-use crate::field::Position;
+use crate::field::{MAX_ENTRY_SIZE, Position};
 use crate::reader::{Section, Value};
 use crate::{Endian, Enum, Field, Name};
 
@@ -18,13 +18,10 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The largest entry, in bytes.
-    pub const MAX_SIZE: usize = 4096;
-
     pub(crate) fn read(name: &Name, value: Value, enums: &Section<Enum>) -> Option<Self> {
         value.table(|table| {
             let doc = table.doc();
-            let size = table.required("size").and_then(|v| v.integer(1..=Self::MAX_SIZE as u64));
+            let size = table.required("size").and_then(|v| v.integer(1..=MAX_ENTRY_SIZE as u64));
             let endian = table.required("endian").and_then(Endian::read).unwrap_or(Endian::Little);
             let (fields, sound) =
                 Field::read_list(table.required("fields")?, enums, |field| Position::in_entry(field, endian));

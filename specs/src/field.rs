@@ -3,7 +3,10 @@
 use crate::diagnostic::{Sink, quoted};
 use crate::names::Scope;
 use crate::reader::{Section, Table, Value};
-use crate::{Entry, Enum, Name};
+use crate::{Enum, Name};
+
+/// The largest entry, in bytes.
+pub(crate) const MAX_ENTRY_SIZE: usize = 4096;
 
 /// The order of a word's bytes in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -102,7 +105,7 @@ impl Position {
             endian.error("a byte array has no byte order");
         }
         let endian = endian.map_or(Some(default), Endian::read);
-        let max = Entry::MAX_SIZE as u64;
+        let max = MAX_ENTRY_SIZE as u64;
         match (offset, size, bits, bytes, bit, width) {
             (Some(offset), Some(size), bits, None, None, None) => {
                 let (offset, size) = (offset.integer(0..=max), size.integer(1..=8));

@@ -33,9 +33,9 @@ mod spec;
 mod tree;
 
 pub use block::{Access, Barrier, Block, Register};
-pub use builtin::{builtin_source, builtins};
+pub use builtin::builtin_source;
 pub use caps::{CAPABILITIES, Capability};
-pub use check::{check, check_one};
+pub use check::{builtins, check, check_one};
 pub use diagnostic::{Diagnostic, Errors};
 pub use doorbell::Doorbell;
 pub use entry::Entry;

@@ -1,9 +1,11 @@
 //! Names in a spec. Most become Rust identifiers, so they must be valid and distinct as such.
 
-use std::{collections::HashMap, fmt, ops::Deref};
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Deref;
 
 use crate::Location;
-use crate::diagnostic::{Sink, quoted};
+use crate::diagnostic::{MAX_NAME_LEN, Sink, quoted};
 
 /// A name, and where the spec gives it.
 #[derive(Clone, Debug)]
@@ -14,8 +16,6 @@ pub struct Name {
 }
 
 impl Name {
-    pub(crate) const MAX_LEN: usize = 64;
-
     pub(crate) fn new(text: &str, at: Location) -> Self {
         Self {
             text: text.to_owned(),
@@ -31,8 +31,8 @@ impl Name {
                     .bytes()
                     .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit())
         };
-        let cause = if self.len() > Self::MAX_LEN {
-            format!("it is longer than {} characters", Self::MAX_LEN)
+        let cause = if self.len() > MAX_NAME_LEN {
+            format!("it is longer than {} characters", MAX_NAME_LEN)
         } else if !self.starts_with(|c: char| c.is_ascii_lowercase())
             || !self.split(separator).all(is_word)
         {

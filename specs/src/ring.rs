@@ -1,5 +1,6 @@
 //! `[rings.NAME]`: a circular queue of entries.
 
+use crate::field::MAX_ENTRY_SIZE;
 use crate::reader::{Section, Table, Value};
 use crate::{Barrier, Block, Doorbell, Entry, Name, Ownership};
 
@@ -178,7 +179,7 @@ fn find_entry<'a>(entries: &'a Section<Entry>, reference: Value) -> Option<&'a E
 
 fn read_slot(table: &mut Table, entry: Option<&Entry>) -> Option<usize> {
     let value = table.required("slot")?;
-    let slot: usize = value.integer(8..=Entry::MAX_SIZE as u64)?;
+    let slot: usize = value.integer(8..=MAX_ENTRY_SIZE as u64)?;
     if !slot.is_multiple_of(8) || slot < entry?.size {
         return value.refuse(format!(
             "`slot` must be a multiple of 8 and hold the entry's {} bytes",

@@ -1,7 +1,11 @@
 //! Spec files, and places in them.
 
+use std::fmt;
+use std::fs::File;
 use std::io::{self, Read};
-use std::{fmt, fs::File, ops::Range, path::Path, sync::Arc};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
 
 /// The text of one spec, with the path that errors show for it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::loss::OpenError;
 use crate::os::Clock;
 use crate::{Caps, Device, Identity, Spec};
 
@@ -23,18 +24,6 @@ pub struct Setup {
     pub silence: Duration,
     /// Where the time comes from.
     pub clock: Clock,
-}
-
-/// Why a provider did not open: the cause, and the remedy where there is one.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct OpenError(pub String);
-
-impl OpenError {
-    /// Describes a failed system call, naming the limit if one was reached.
-    pub fn os(doing: &str, error: impl Into<std::io::Error>) -> Self {
-        Self(crate::os::explain(doing, &error.into()))
-    }
 }
 
 /// A link of either kind that an endpoint can open.

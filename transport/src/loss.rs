@@ -83,3 +83,15 @@ impl fmt::Display for Loss {
         write!(f, "{what}: {}", self.detail)
     }
 }
+
+/// Why a provider did not open: the cause, and the remedy where there is one.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct OpenError(pub String);
+
+impl OpenError {
+    /// Describes a failed system call, naming the limit if one was reached.
+    pub fn os(doing: &str, error: impl Into<std::io::Error>) -> Self {
+        Self(crate::os::explain(doing, &error.into()))
+    }
+}

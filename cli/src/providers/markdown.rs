@@ -2,7 +2,7 @@
 
 use tautline::select::{Caps, Profile, Spec};
 
-use super::{devices, setting, support};
+use super::cells::{devices, setting, support};
 
 pub fn page(specs: &[Spec]) -> String {
     let providers = specs.iter().map(|spec| {

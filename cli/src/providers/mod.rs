@@ -1,5 +1,6 @@
 //! `tautline providers`: the generated table, filtered, side by side or as Markdown.
 
+mod cells;
 mod markdown;
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use serde_json::{Map, Value, json};
 use tautline::select::{self, Caps, Fabric, Profile, Spec, Status, Variable};
 use tautline::{Registry, is_compiled};
 
+use self::cells::{devices, setting, support};
 use crate::exit::NoMatch;
 use crate::output::{Output, columns};
 use crate::selection::profile_help;
@@ -186,25 +188,4 @@ fn built<R: Registry>(spec: &Spec) -> String {
         true => "yes".into(),
         false => format!("no (feature {})", spec.select.feature.unwrap_or_default()),
     }
-}
-
-fn support(spec: &Spec, cap: Caps) -> &'static str {
-    match (spec.caps.contains(cap), Caps::EMULATED.contains(cap)) {
-        (true, true) => "native",
-        (false, true) => "emulated",
-        (true, false) => "yes",
-        (false, false) => "no",
-    }
-}
-
-fn devices(spec: &Spec) -> Vec<String> {
-    let if_named = spec.select.fabrics_if_named.iter();
-    let fabrics = spec.select.fabrics.iter().map(Fabric::to_string);
-    fabrics
-        .chain(if_named.map(|fabric| format!("{fabric} if named")))
-        .collect()
-}
-
-fn setting(Variable { name, value, .. }: &Variable) -> String {
-    value.map_or(name.to_string(), |value| format!("{name}={value}"))
 }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::{Error, Test, Traffic, WINDOW};
+use super::test::{Error, Test, Traffic, WINDOW};
 use crate::{Endpoint, Filter, Label, Peer, RawBytes, SharedBuffer, Ticket, Transport, pattern};
 
 const TAG: u64 = 1;

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use std::{fmt, vec};
 
 use super::cases::{self, Case};
+use super::options::{Error, Options, Ranks};
 use super::side::{Check, Failure, Fault, Side};
 use super::sizes::{self, Sizes};
-use super::{Error, Options, Outcome, Ranks, Summary, Verdict};
+use super::{Outcome, Summary, Verdict};
 use crate::select::Report;
 use crate::{Address, Caps, Config, Endpoint, Transport, Wait};
 

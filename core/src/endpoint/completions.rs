@@ -1,13 +1,12 @@
 //! Learning how posted operations ended, and who came and went.
 
-use std::sync::Arc;
-
 use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;
 use crate::engine::{OpId, Reporting, STALE_TICKET, State};
-use crate::{Buffer, Error, Gone, Message, Peer, Result};
+use crate::event::{Completion, Event};
+use crate::{Message, Result};
 
 /// Names a posted operation. It owns nothing, so losing it is safe; the operation's buffer then
 /// stays with the endpoint.
@@ -22,47 +21,6 @@ impl Ticket {
     pub fn index(self) -> usize {
         self.0.index as usize
     }
-}
-
-/// How a posted operation ended.
-#[derive(Debug)]
-#[must_use = "the operation may have failed: look at `result`"]
-#[non_exhaustive]
-pub struct Completion {
-    /// The message that was sent or received. A one-sided operation gives its peer and length.
-    pub result: Result<Message>,
-    /// The buffer that was posted, whatever the result.
-    pub buffer: Buffer,
-    /// The value before an atomic operation.
-    pub fetched: u64,
-}
-
-impl Completion {
-    #[cold]
-    pub(super) fn failed(error: Error) -> Self {
-        Self {
-            result: Err(error),
-            buffer: Buffer::Empty,
-            fetched: 0,
-        }
-    }
-}
-
-/// Something for an event loop to act on.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Event {
-    /// An operation that was [enqueued](Endpoint::enqueue) has ended.
-    Done {
-        /// The number that it was enqueued with.
-        context: u64,
-        /// How it ended.
-        completion: Completion,
-    },
-    /// A peer has connected to this endpoint.
-    Arrived(Peer),
-    /// A peer has gone. The events of its operations come first.
-    Gone(Arc<Gone>),
 }
 
 #[inline]

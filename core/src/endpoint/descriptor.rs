@@ -11,7 +11,7 @@ use tautline_transport::os::Interest;
 use tautline_transport::{Arm, Transport};
 
 use super::Endpoint;
-use super::waiting::MAX_AUDIT_GAP;
+use super::waiter::MAX_AUDIT_GAP;
 use crate::{Error, Result, Wait};
 
 impl<T: Transport> Endpoint<T> {

@@ -12,109 +12,19 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::SocketType;
-use subtle::ConstantTimeEq;
-use tautline_transport::os::{Interest, Listener, Socket, Verdict};
-use tautline_transport::{Address, Sink, Transport, ip};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use tautline_transport::os::{Interest, Listener, Socket};
+use tautline_transport::{Address, Transport, ip};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::Endpoint;
-use crate::engine::State;
+use super::knock::{Answer, Knock, MAGIC, Server};
 use crate::{Error, Peer, Result};
 
-const MAGIC: [u8; 8] = *b"tautline";
 /// How long `dial` keeps trying when no timeout or deadline is set.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one of a host's addresses may stay silent before the next is tried.
 const TIMEOUT_PER_TRY: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-
-#[derive(Debug, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Knock {
-    magic: [u8; 8],
-    token_len: u8,
-    token: [u8; 255],
-}
-
-impl Knock {
-    /// A token read from a file or a variable often ends in a line break.
-    fn new(token: Option<&str>) -> Result<Self> {
-        let token = token
-            .unwrap_or("")
-            .trim_start_matches('\u{feff}')
-            .trim()
-            .as_bytes();
-        let mut knock = Self {
-            magic: MAGIC,
-            ..Self::new_zeroed()
-        };
-        let room = knock.token.get_mut(..token.len());
-        room.ok_or(Error::Invalid("a token may have 255 bytes at most"))?
-            .copy_from_slice(token);
-        knock.token_len = token.len() as u8;
-        Ok(knock)
-    }
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Answer {
-    magic: [u8; 8],
-    admitted: u8,
-    address: [u8; Address::SIZE],
-}
-
-#[derive(Debug)]
-pub(super) struct Server {
-    listener: Listener,
-    expected: Knock,
-}
-
-impl Server {
-    pub fn rejected(&self) -> u64 {
-        self.listener.rejected()
-    }
-
-    pub fn retry_after(&self) -> Option<Duration> {
-        self.listener.retry_after()
-    }
-
-    pub fn answer(&mut self, now: Duration, state: &mut State) {
-        let (expected, address) = (&self.expected, state.peers.own_address().to_bytes());
-        let (_, short) = self.listener.answer(now, |socket, heard| {
-            match socket.gather(heard, size_of::<Knock>()) {
-                Ok(_) if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) => {
-                    return Verdict::Reject;
-                }
-                Ok(true) => {}
-                Ok(false) => return Verdict::Wait,
-                Err(_) => return Verdict::Reject,
-            }
-            let admitted = expected.token_len == 0 || bool::from(heard.ct_eq(expected.as_bytes()));
-            let address = if admitted {
-                address
-            } else {
-                [0; Address::SIZE]
-            };
-            let _ = socket.send(
-                Answer {
-                    magic: MAGIC,
-                    admitted: admitted.into(),
-                    address,
-                }
-                .as_bytes(),
-            );
-            if admitted {
-                Verdict::Accept(())
-            } else {
-                Verdict::Reject
-            }
-        });
-        if let Some(why) = short {
-            state.out_of_resources(why);
-        }
-    }
-}
 
 /// Why one try at a server failed.
 enum Failure {

@@ -7,9 +7,9 @@ use std::num::NonZero;
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{PeerId, Received, RemoteKey};
 
-use super::State;
-use super::inflow::{Destination, Inflow};
 use super::ops::{Reporting, Stage};
+use super::state::State;
+use super::stream::{Destination, Inflow};
 use super::unexpected::Body;
 use super::wire::{self, MAX_EAGER, MESSAGE_COST, SHORT_FRAME, Violation};
 use crate::matching::{Envelope, Waiting};

@@ -4,10 +4,11 @@
 
 use tautline_transport::Transport;
 
-use super::inflow::Destination;
 use super::ops::{OpId, Stage};
+use super::state::State;
+use super::stream::Destination;
 use super::unexpected::{Body, Unexpected};
-use super::{Engine, OWN, State, wire};
+use super::{Engine, OWN, wire};
 use crate::matching::Envelope;
 use crate::{Error, Peer, Stall};
 

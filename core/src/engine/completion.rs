@@ -2,18 +2,10 @@
 
 #![forbid(unsafe_code)]
 
-use super::State;
 use super::ops::{Op, OpId, Reporting, Stage, Task, Transfer};
+use super::state::State;
 use crate::line::Line;
-use crate::{Completion, Counters, Error};
-
-impl Counters {
-    #[inline(always)]
-    pub(super) fn count_received(&mut self, messages: usize, bytes: usize) {
-        self.messages_received += messages as u64;
-        self.bytes_received += bytes as u64;
-    }
-}
+use crate::{Completion, Error};
 
 impl Op {
     /// Queues its event, if it has one. False if nobody is to learn of its end.

@@ -9,9 +9,8 @@ use tautline_transport::connection::Liveness;
 use tautline_transport::{Access, Frame, Loss, RemoteKey, Route};
 
 use super::extents::Extents;
-use super::inflow::Inflow;
 use super::ops::OpId;
-use super::outflow::Outflow;
+use super::stream::{Inflow, Outflow};
 use super::wire::{self, FIRST_CREDIT, MAX_EAGER};
 use crate::Denial;
 

@@ -11,9 +11,10 @@ use zerocopy::little_endian::U64;
 use super::connection::Control;
 use super::memory::{View, start_one_sided};
 use super::ops::{OpId, Stage, Task};
-use super::outflow::{Outflow, Source};
+use super::state::State;
+use super::stream::{Outflow, Source};
 use super::wire::{SHORT_FRAME, Violation};
-use super::{Engine, OWN, Pass, State, wire};
+use super::{Engine, OWN, Pass, wire};
 
 /// Bytes copied for one peer before the others, and incoming frames, get a turn.
 const BUDGET: usize = 256 << 10;

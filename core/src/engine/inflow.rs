@@ -2,57 +2,16 @@
 
 #![forbid(unsafe_code)]
 
-use std::num::NonZero;
-
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Access, PeerId};
 
 use super::ops::{OpId, Stage, Task};
+use super::state::State;
+use super::stream::{Destination, Inflow};
 use super::unexpected::Body;
+use super::wire;
 use super::wire::{SHORT_FRAME, Violation};
-use super::{State, wire};
-use crate::{Denial, Error};
-
-/// Where a stream's bytes go. It is looked up for each piece, since it may have gone meanwhile.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Destination {
-    /// A receive, whose whole message this is.
-    Message(OpId),
-    /// Part of a receive that asked for it, or all of a get.
-    Part(OpId),
-    Unexpected(u32),
-    /// A put, with how it has gone so far. A list's offsets are positions in the connection's.
-    Window {
-        key: u64,
-        is_list: bool,
-        theirs: u64,
-        denial: Option<Denial>,
-    },
-    Nowhere,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Inflow {
-    pub destination: Destination,
-    /// Where in the destination the next byte goes.
-    pub offset: usize,
-    /// The sender's operation, if it waits to hear that the stream has arrived.
-    pub confirm: Option<NonZero<u64>>,
-    left: usize,
-    len: usize,
-}
-
-impl Inflow {
-    pub fn new(destination: Destination, offset: usize, len: usize) -> Self {
-        Self {
-            destination,
-            offset,
-            confirm: None,
-            left: len,
-            len,
-        }
-    }
-}
+use crate::Error;
 
 impl State {
     fn inflow(&mut self, from: PeerId) -> Option<&mut Inflow> {

@@ -11,13 +11,11 @@ use tautline_transport::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Trans
 use super::connection::{Connection, Sizes};
 use super::loopback::Loopback;
 use super::ops::Stage;
-use super::peers::{MAX_PEERS, OWN, STALE, Standing};
+use super::peers::{MAX_PEERS, OWN, OWN_ROUTE, STALE, Standing};
+use super::state::State;
 use super::unexpected::Body;
-use super::{Engine, State, wire};
+use super::{Engine, wire};
 use crate::{Error, Event, Gone, Peer, Result};
-
-/// The name of the route from an endpoint to itself.
-pub(crate) const OWN_ROUTE: &str = "self";
 
 fn providers_in(address: &Address) -> String {
     let name = |(wire_id, _)| {

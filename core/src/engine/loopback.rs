@@ -4,9 +4,9 @@
 
 use tautline_transport::{Frame, Sink};
 
+use super::OWN;
 use super::connection::Sizes;
 use super::wire::MAX_EAGER;
-use super::{OWN, State};
 
 const FRAME: usize = 32 << 10;
 const MAX_BYTES: usize = 4 * FRAME;
@@ -35,12 +35,12 @@ impl Loopback {
         fits
     }
 
-    pub fn deliver(&mut self, state: &mut State) -> bool {
+    pub fn deliver(&mut self, sink: &mut impl Sink) -> bool {
         let any = !self.frames.is_empty();
         let mut rest = &self.payloads[..];
         for (kind, word, len) in self.frames.drain(..) {
             let (payload, after) = rest.split_at(len);
-            state.frame(OWN, kind, word, payload.into());
+            sink.frame(OWN, kind, word, payload.into());
             rest = after;
         }
         self.payloads.clear();

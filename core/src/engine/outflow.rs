@@ -7,9 +7,11 @@ use std::ops::Range;
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Access, Frame, PeerId, Transport};
 
-use super::ops::{OpId, Stage};
+use super::ops::Stage;
+use super::state::State;
+use super::stream::{Outflow, Source};
 use super::wire::{self, Head};
-use super::{Engine, Pass, State};
+use super::{Engine, Pass};
 use crate::Denial;
 
 /// Bytes streamed to one peer before the others, and incoming frames, get a turn.
@@ -18,24 +20,6 @@ const BUDGET: usize = 4 << 20;
 /// Pieces shorter than this are joined, up to the second length, since a frame costs more than the copy.
 const MIN_PIECE: usize = 4 << 10;
 const MAX_GATHERED: usize = 64 << 10;
-
-/// Where a stream's bytes come from. It is looked up for each piece.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Source {
-    Op(OpId),
-    Window(u64),
-    /// The first of the connection's `get_lists`, in this window.
-    List(u64),
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Outflow {
-    pub source: Source,
-    /// What is left, as offsets into the source.
-    pub range: Range<usize>,
-    /// The operation that asked for it.
-    pub theirs: u64,
-}
 
 impl State {
     /// The next piece of a stream, or why its source is gone.

@@ -252,3 +252,6 @@ impl Peers {
         self.gone.push_back(id);
     }
 }
+
+/// The name of the route from an endpoint to itself.
+pub(crate) const OWN_ROUTE: &str = "self";

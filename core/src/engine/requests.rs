@@ -10,9 +10,11 @@ use tautline_transport::{Access, Frame, PeerId, Transport};
 use super::connection::KnownWindow;
 use super::memory::Lent;
 use super::ops::{Op, OpId, Stage, Task};
-use super::outflow::{Source, lead};
+use super::outflow::lead;
+use super::state::State;
+use super::stream::Source;
 use super::wire::{self, Head, MAX_REQUESTS, SHORT_FRAME, Violation};
-use super::{Engine, Pass, State};
+use super::{Engine, Pass};
 use crate::engine::OWN;
 use crate::{Error, Label, Piece, Target};
 

@@ -9,9 +9,11 @@ use zerocopy::little_endian::U64;
 use super::connection::Shortage;
 use super::memory::Lent;
 use super::ops::{OpId, Stage, Task};
-use super::outflow::{Outflow, Source, lead};
+use super::outflow::lead;
+use super::state::State;
+use super::stream::{Outflow, Source};
 use super::wire::{self, Head, MESSAGE_COST};
-use super::{Engine, Pass, State};
+use super::{Engine, Pass};
 use crate::{Error, Label, Level, Peer, Result};
 
 impl State {

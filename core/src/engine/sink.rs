@@ -5,8 +5,8 @@
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 
-use super::State;
 use super::peers::{OWN, Standing};
+use super::state::State;
 use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
 use crate::engine::wire::Violation;
 use crate::{Error, Event};

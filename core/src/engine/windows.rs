@@ -4,50 +4,18 @@
 
 use std::collections::hash_map::Entry;
 
-use foldhash::HashMap;
-use tautline_hw::shared::{DestBuf, SourceBuf};
-use tautline_transport::{Access, Mr, PeerId, Transport};
+use tautline_hw::shared::SourceBuf;
+use tautline_transport::{Access, PeerId, Transport};
 
 use super::connection::Control;
 use super::extents::Extents;
-use super::inflow::{Destination, Inflow};
 use super::memory::View;
-use super::outflow::{Outflow, Source};
+use super::state::State;
+use super::stream::{Destination, Inflow, Outflow, Source};
+use super::window_table::Window;
 use super::wire::{SHORT_FRAME, Violation};
-use super::{Engine, OWN, State, wire};
+use super::{Engine, OWN, wire};
 use crate::{Denial, SharedBuffer};
-
-#[derive(Debug)]
-struct Window {
-    memory: View,
-    access: Access,
-    /// Keeps library memory alive.
-    _owner: Option<SharedBuffer>,
-    /// One for each link that has opened it, for all of that link's peers.
-    mrs: Vec<Mr>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Windows(HashMap<u64, Window>);
-
-impl Windows {
-    pub fn range(
-        &self,
-        key: u64,
-        offset: u64,
-        len: u64,
-        needed: Access,
-    ) -> Result<DestBuf<'static>, Denial> {
-        let window = self.0.get(&key).ok_or(Denial::Key)?;
-        if !window.access.allows(needed) {
-            return Err(Denial::Access);
-        }
-        let all = window.memory.dest_buf();
-        let window = all.len() as u64;
-        all.range(offset as usize, len as usize)
-            .ok_or(Denial::Range { window })
-    }
-}
 
 impl State {
     pub(super) fn reply(

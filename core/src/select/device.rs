@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 
 use tautline_transport::{Device, Fabric, Selection};
 
-use super::input::{DeviceName, InputError, unknown};
+use super::input::{DeviceName, InputError};
 use super::inventory::{Backing, Inventory, Port};
 use super::request::Request;
+use super::spelling::unknown;
 
 /// A port this many times slower than another loses to it even from the caller's NUMA node.
 const MUCH_SLOWER: u64 = 4;

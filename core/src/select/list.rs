@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use tautline_transport::Spec;
 
-use super::input::unknown;
+use super::spelling::unknown;
 
 /// libfabric's utility providers. The engine does their work, so they select nothing.
 const LAYERS: [&str; 3] = ["rxm", "rxd", "mrail"];

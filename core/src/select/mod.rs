@@ -26,6 +26,7 @@ mod policy;
 mod profile;
 mod report;
 mod request;
+mod spelling;
 
 pub use tautline_transport::{
     Caps, Device, Fabric, PROVIDERS, Profile, Selection, Spec, Status, Variable,

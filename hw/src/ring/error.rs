@@ -1,26 +1,5 @@
 //! What can go wrong with a ring.
 
-use super::Memory;
-
-/// Memory that cannot hold a ring.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot use {slots} slots of {stride} bytes as a ring: {cause}")]
-pub struct BadMemory {
-    slots: u32,
-    stride: usize,
-    cause: String,
-}
-
-impl BadMemory {
-    pub(super) fn new(memory: Memory, cause: impl Into<String>) -> Self {
-        Self {
-            slots: memory.slots,
-            stride: memory.stride,
-            cause: cause.into(),
-        }
-    }
-}
-
 /// Why an entry was not pushed. The ring is unchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PushError {

@@ -1,5 +1,7 @@
 //! What a spec says of a ring.
 
+use zerocopy::IntoBytes;
+
 use super::Stamp;
 use crate::register::Writable;
 use crate::{Entry, Field};
@@ -87,4 +89,39 @@ pub trait Doorbell: RingLayout {
     /// If present, the value is the next slot's offset in units of this many bytes. Otherwise it is
     /// the count of slots used so far, cut to the field's width.
     const OFFSET_UNIT: Option<usize>;
+}
+
+/// A ring owned by owner bit, phase or sequence.
+///
+/// `index` counts entries from 0 and never wraps; `entries` is the number of slots.
+#[diagnostic::on_unimplemented(
+    message = "ring `{Self}` is not owned by `owner_bit`, `phase` or `sequence`"
+)]
+pub trait Stamped: RingLayout {
+    /// The field that the producer writes last and the consumer reads first.
+    const STAMP: Field = stamp_of::<Self>().field;
+
+    /// Marks `entry` as the ready entry number `index`.
+    #[inline(always)]
+    fn stamp(mut entry: Self::Entry, index: u64, entries: u32) -> Self::Entry {
+        let stamp = const { stamp_of::<Self>() };
+        stamp
+            .field
+            .set(entry.as_mut_bytes(), stamp.values.at(index, entries));
+        entry
+    }
+
+    /// Whether `entry` is entry number `index`, rather than what its slot held before.
+    #[inline(always)]
+    fn is_ready(entry: &Self::Entry, index: u64, entries: u32) -> bool {
+        let stamp = const { stamp_of::<Self>() };
+        stamp.matches(entry.as_bytes(), stamp.values.at(index, entries))
+    }
+}
+
+pub(super) const fn stamp_of<R: RingLayout + ?Sized>() -> Stamp {
+    match R::OWNERSHIP {
+        Ownership::Stamp(stamp) => stamp,
+        _ => panic!("only a ring with a stamp may implement `Stamped`"),
+    }
 }

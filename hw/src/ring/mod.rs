@@ -20,11 +20,14 @@ pub mod spsc;
 mod stamp;
 
 pub use consumer::Consumer;
-pub use error::{BadIndex, BadMemory, PushError};
+pub use error::{BadIndex, PushError};
 pub use indexed::{IndexConsumer, IndexProducer, Indices};
 pub use layout::{
     Doorbell, FromDevice, Indexed, Ownership, RingLayout, Shape, ToDevice, Unindexed, Variable,
 };
 pub use producer::Producer;
 pub use slots::Memory;
-pub use stamp::{Stamp, Stamped, Stamping};
+pub use stamp::{Stamp, Stamping};
+
+pub use self::layout::Stamped;
+pub use self::slots::BadMemory;

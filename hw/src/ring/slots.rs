@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{BadMemory, Doorbell, Ownership, RingLayout, Stamp, Stamping};
+use super::{Doorbell, Ownership, RingLayout, Stamp, Stamping};
 use crate::Field;
 use crate::shared::{DestBuf, SourceBuf};
 
@@ -428,4 +428,23 @@ pub(super) fn total_len<const N: usize>(parts: [&[u8]; N]) -> usize {
 #[inline(always)]
 pub(super) const fn word_of(field: Field) -> usize {
     field.offset / WORD
+}
+
+/// Memory that cannot hold a ring.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cannot use {slots} slots of {stride} bytes as a ring: {cause}")]
+pub struct BadMemory {
+    pub(super) slots: u32,
+    pub(super) stride: usize,
+    pub(super) cause: String,
+}
+
+impl BadMemory {
+    pub(super) fn new(memory: Memory, cause: impl Into<String>) -> Self {
+        Self {
+            slots: memory.slots,
+            stride: memory.stride,
+            cause: cause.into(),
+        }
+    }
 }

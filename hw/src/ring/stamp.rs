@@ -1,8 +1,5 @@
 //! Entries that say themselves that they are ready: by owner bit, phase or sequence.
 
-use zerocopy::IntoBytes;
-
-use super::{Ownership, RingLayout};
 use crate::Field;
 
 /// The values that a stamp takes.
@@ -69,40 +66,5 @@ impl Stamp {
             None => true,
         };
         valid && self.field.get(entry) == expected
-    }
-}
-
-/// A ring owned by owner bit, phase or sequence.
-///
-/// `index` counts entries from 0 and never wraps; `entries` is the number of slots.
-#[diagnostic::on_unimplemented(
-    message = "ring `{Self}` is not owned by `owner_bit`, `phase` or `sequence`"
-)]
-pub trait Stamped: RingLayout {
-    /// The field that the producer writes last and the consumer reads first.
-    const STAMP: Field = stamp_of::<Self>().field;
-
-    /// Marks `entry` as the ready entry number `index`.
-    #[inline(always)]
-    fn stamp(mut entry: Self::Entry, index: u64, entries: u32) -> Self::Entry {
-        let stamp = const { stamp_of::<Self>() };
-        stamp
-            .field
-            .set(entry.as_mut_bytes(), stamp.values.at(index, entries));
-        entry
-    }
-
-    /// Whether `entry` is entry number `index`, rather than what its slot held before.
-    #[inline(always)]
-    fn is_ready(entry: &Self::Entry, index: u64, entries: u32) -> bool {
-        let stamp = const { stamp_of::<Self>() };
-        stamp.matches(entry.as_bytes(), stamp.values.at(index, entries))
-    }
-}
-
-const fn stamp_of<R: RingLayout + ?Sized>() -> Stamp {
-    match R::OWNERSHIP {
-        Ownership::Stamp(stamp) => stamp,
-        _ => panic!("only a ring with a stamp may implement `Stamped`"),
     }
 }

@@ -5,12 +5,12 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::fd::AsFd;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
 use super::DestBuf;
+use super::view::Atomics;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -76,21 +76,6 @@ impl Drop for Mapping {
         let _ = unsafe { munmap(self.start.cast(), self.len) };
     }
 }
-
-/// A type that another process may overwrite.
-///
-/// # Safety
-///
-/// Every byte of it must belong to an atomic integer or be padding, and its alignment must not
-/// exceed 4096.
-pub unsafe trait Atomics: Sync {}
-
-// SAFETY: it is one.
-unsafe impl Atomics for AtomicU64 {}
-// SAFETY: an array has no bytes but its elements'.
-unsafe impl<T: Atomics, const N: usize> Atomics for [T; N] {}
-// SAFETY: as above.
-unsafe impl<T: Atomics> Atomics for [T] {}
 
 /// A structure of atomics in a memory file.
 #[derive(Debug)]

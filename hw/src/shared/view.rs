@@ -1,10 +1,10 @@
 //! Views of bytes that never become slices.
 
 use std::marker::PhantomData;
+use std::sync::atomic::AtomicU64;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Atomics;
 use super::atomic::{Atomic, Width};
 use super::copy::{copy, copy_past_caches, load};
 use super::lines::{LINE, prefetch_for_read, prefetch_for_write};
@@ -226,6 +226,23 @@ impl<'a> From<&'a mut [u8]> for DestBuf<'a> {
         unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
     }
 }
+
+/// A type that another process may overwrite.
+///
+/// # Safety
+///
+/// Every byte of it must belong to an atomic integer or be padding, and its alignment must not
+/// exceed 4096.
+pub unsafe trait Atomics: Sync {}
+
+// SAFETY: it is one.
+unsafe impl Atomics for AtomicU64 {}
+
+// SAFETY: an array has no bytes but its elements'.
+unsafe impl<T: Atomics, const N: usize> Atomics for [T; N] {}
+
+// SAFETY: as above.
+unsafe impl<T: Atomics> Atomics for [T] {}
 
 #[cfg(test)]
 mod tests {

@@ -12,9 +12,10 @@ use tautline_transport::os::{self, Listener, Socket, Verdict};
 
 use super::frame::{Frame, MAX_HELLO_LEN};
 use super::hub::{self, Hub};
+use crate::backend::Place;
 use crate::deadline::Deadline;
+use crate::error::{Error, Result};
 use crate::stream::Stream;
-use crate::{Error, Place, Result};
 
 /// How long descriptors may be short. By then the listener has taken back those of silent callers.
 const SHORTAGE_LIMIT: Duration = Duration::from_secs(1);

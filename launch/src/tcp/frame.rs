@@ -5,9 +5,8 @@ use std::io;
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::MAX_TOKEN_LEN;
+use crate::backend::{MAX_GATHER_LEN, Place};
 use crate::stream::malformed;
-use crate::{MAX_GATHER_LEN, Place};
 
 /// The last byte is the protocol's version.
 const MAGIC: [u8; 7] = *b"tautrv1";
@@ -111,3 +110,5 @@ impl Frame {
         Ok(Some((frame, size_of::<Header>() + len)))
     }
 }
+
+pub(super) const MAX_TOKEN_LEN: usize = 1024;

@@ -8,9 +8,10 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 
 use super::frame::Frame;
+use crate::backend::Backend;
 use crate::deadline::Deadline;
+use crate::error::{Error, IN_STEP, Result};
 use crate::stream::{self, Stream};
-use crate::{Backend, Error, IN_STEP, Result};
 
 pub(super) struct Hub {
     /// Every rank but 0.

@@ -1,14 +1,15 @@
 //! A rank other than 0.
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
 
 use super::frame::Frame;
+use crate::backend::{Backend, Place};
 use crate::deadline::Deadline;
+use crate::error::{Error, Result};
 use crate::stream::{Stream, malformed};
-use crate::{Backend, Error, Place, Result};
 
 /// How long past its deadline a member waits to be told who is missing.
 const GRACE: Duration = Duration::from_secs(2);
@@ -134,4 +135,16 @@ fn connect(address: SocketAddr, deadline: Deadline) -> io::Result<Stream> {
     }
     socket.set_nodelay(true)?;
     Ok(Stream::new(socket))
+}
+
+pub(super) fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAddr>> {
+    if let Ok(numeric) = address.parse() {
+        return Ok(vec![numeric]);
+    }
+    let name = address.to_owned();
+    deadline
+        .run(&format!("a look-up of {address}"), move || {
+            name.to_socket_addrs().map(Vec::from_iter)
+        })?
+        .map_err(|error| Error::Failed(format!("cannot resolve {address}: {error}")))
 }

@@ -7,12 +7,13 @@ mod member;
 #[cfg(test)]
 mod tests;
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::TcpListener;
 
+use self::frame::MAX_TOKEN_LEN;
+use self::member::resolve;
 use super::deadline::Deadline;
-use super::{Alone, Backend, Error, Place, Result};
-
-const MAX_TOKEN_LEN: usize = 1024;
+use crate::backend::{Alone, Backend, Place};
+use crate::error::{Error, Result};
 
 pub(super) fn join(
     address: &str,
@@ -55,16 +56,4 @@ fn listen(address: &str, deadline: Deadline) -> Result<TcpListener> {
             "rank 0 cannot listen at {address} ({error}): {remedy}"
         ))
     })
-}
-
-fn resolve(address: &str, deadline: Deadline) -> Result<Vec<SocketAddr>> {
-    if let Ok(numeric) = address.parse() {
-        return Ok(vec![numeric]);
-    }
-    let name = address.to_owned();
-    deadline
-        .run(&format!("a look-up of {address}"), move || {
-            name.to_socket_addrs().map(Vec::from_iter)
-        })?
-        .map_err(|error| Error::Failed(format!("cannot resolve {address}: {error}")))
 }

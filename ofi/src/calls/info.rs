@@ -7,9 +7,9 @@ use tautline_abi::libfabric::*;
 
 use super::{code, name_at, text};
 use crate::attributes::Attributes;
-use crate::name::Name;
+use crate::name::{NAME, Name};
+use crate::selection;
 use crate::status::{Status, ensure};
-use crate::{NAME, selection};
 
 /// libfabric copies and frees results at the size of its own structures, which may be newer.
 const ROOM: usize = 1024;

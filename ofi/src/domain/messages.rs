@@ -6,21 +6,12 @@ use tautline_hw::shared::SourceBuf;
 
 use super::call::{Call, OpClass};
 use super::operations::Session;
-use super::pending::{CqInfo, Kind};
+use super::pending::{CqInfo, Kind, Pool};
 use crate::attributes::INJECT_SIZE;
 use crate::status::{self, Status, ensure};
 
 /// A tag with the bits of it to ignore, or `None` for an untagged message.
 pub type Tag = Option<(u64, u64)>;
-
-/// A multi-receive buffer. The engine has one receive at a time, for what is left of it.
-pub(super) struct Pool {
-    report: CqInfo,
-    filter: Filter,
-    rest: RawBytes,
-    /// `None` while an older buffer for the same source is being filled.
-    ticket: Option<Ticket>,
-}
 
 #[inline(always)]
 fn class(tag: Tag) -> u64 {

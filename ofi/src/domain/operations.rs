@@ -8,8 +8,8 @@ use tautline::{Error, Event, Message, Peer, Ticket};
 use tautline_abi::libfabric::*;
 use tracing::Level;
 
+use super::books::Books;
 use super::call::{Call, OpClass};
-use super::endpoint::Books;
 use super::pending::{CqInfo, Kind, Pending};
 use super::{Entry, Outputs, Reader, Vector};
 use crate::name::Name;

@@ -6,11 +6,10 @@ use tautline_hw::ring::{Memory, Producer};
 use tautline_hw::{Barrier, Registers};
 use tautline_transport::{Busy, OpenError};
 
-use super::nic::SLOT;
+use super::library::{SLOT, unusable};
 use super::spec::{
     CommandQueueInfo, CommandStatus, CommandStatusWord, Commands, Launch, LaunchWritePointer,
 };
-use super::unusable;
 
 /// The length of a low-latency window. A command goes where it lies in the queue, modulo this.
 const WINDOW: usize = 16 * SLOT;

@@ -9,13 +9,11 @@ use tautline_hw::{Barrier, Registers};
 use tautline_transport::OpenError;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::library::{Handle, read};
-use super::nic::SLOT;
+use super::library::{Handle, SLOT, read, unusable};
 use super::spec::{
     Code, Event, EventQueueInfo, EventState, EventStateWord, EventStatus, EventStatusWord,
     EventType, Events, TargetEvent, limits,
 };
-use super::unusable;
 
 /// How long the NIC may take over anything. Its retry handler gives up on a peer sooner.
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -120,3 +120,13 @@ impl<E> Argument<E> {
         std::ptr::from_mut(self).cast()
     }
 }
+
+/// Describes a queue from libcxi that does not suit the spec.
+pub(super) fn unusable(cause: impl std::fmt::Display) -> OpenError {
+    OpenError(format!(
+        "a queue from libcxi is unusable: {cause}; use the cxi provider"
+    ))
+}
+
+/// The unit in which queues are measured.
+pub const SLOT: usize = 64;

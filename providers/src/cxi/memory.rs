@@ -16,9 +16,10 @@ use super::commands::CommandQueue;
 use super::events::{EventQueue, WholeEvent};
 use super::nic::{Nic, Pages, Pinned, Portal, PortalIndex};
 use super::outbox::Outbox;
+use super::path::Path;
 use super::spec::limits::{MAX_COPY, MAX_MRS, MAX_OPERATIONS, MAX_STAGED_COPY};
 use super::spec::{Code, EventType, ListChange, Opcode};
-use super::{Path, target};
+use super::target;
 
 /// The number of the empty buffer that answers probes. Registered memory takes the lower ones.
 const PRESENCE: u16 = MAX_MRS as u16;

@@ -10,15 +10,12 @@ use tautline_transport::{Access, OpenError};
 use super::commands::CommandQueue;
 use super::events::EventQueue;
 use super::job::Job;
-use super::library::{Argument, Destructor, Functions, Handle, Object, create, read};
+use super::library::{Argument, Destructor, Functions, Handle, Object, SLOT, create, read};
 use super::spec::{
     CommandQueueOptions, DeviceInfo, DomainInfo, EventQueueOptions, IfaceAddress, List, MapFlag,
     MemoryInfo, Pid, PortalInfo, PortalOptions, ProfileInfo, TrafficClass, TrafficType,
     UpdatePolicy, limits,
 };
-
-/// The unit in which queues are measured.
-pub const SLOT: usize = 64;
 
 /// An endpoint's two portals, numbered within its domain.
 #[derive(Clone, Copy)]

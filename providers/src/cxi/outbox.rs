@@ -11,7 +11,8 @@ use zerocopy::IntoBytes;
 use super::commands::{CommandQueue, size_code};
 use super::events::EventQueue;
 use super::flows::Place;
-use super::nic::{Nic, Pages, PortalIndex, SLOT};
+use super::library::SLOT;
+use super::nic::{Nic, Pages, PortalIndex};
 use super::spec::limits::{MAX_INLINE, MAX_PACKET, SEND_SLOTS};
 use super::spec::{CommandType, InlineState, Message, Note, Opcode, Transfer};
 

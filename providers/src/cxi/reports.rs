@@ -8,8 +8,9 @@ use zerocopy::FromBytes;
 use super::events::WholeEvent;
 use super::flows::Place;
 use super::memory::Ended;
+use super::path::{NO_FLOW, Path};
 use super::spec::{Code, EventType, Note, Purpose, TargetEvent};
-use super::{Cxi, NO_FLOW, Path, target};
+use super::{Cxi, target};
 
 /// How often a packet is sent again when no path leads to its target any more.
 const ORPHAN_TRIES: u32 = 100;

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use slab::Slab;
+use tautline_transport::datagram::{HEADER, MIN_BODY};
 use tautline_transport::{Address, Loss};
 use zerocopy::FromBytes;
 
@@ -120,3 +121,5 @@ impl Paths {
         self.forget(index);
     }
 }
+
+pub(super) const MIN_PACKET: usize = HEADER + MIN_BODY;

@@ -13,7 +13,7 @@ use tautline_hw::Registers;
 use tautline_transport::OpenError;
 use zerocopy::IntoBytes;
 
-use super::BLOCK;
+use super::packet::BLOCK;
 use super::port::Port;
 use super::spec::{
     Assignment, BaseInfo, Chip, ContextInfo, Event, EventWord, Interface, Ioctl, Partition, Status,

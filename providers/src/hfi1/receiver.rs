@@ -8,8 +8,8 @@ use tautline_transport::datagram::{Arrivals, MIN_BODY};
 use zerocopy::IntoBytes;
 
 use super::context::{Context, unusable};
+use super::packet::{BLOCK, CRC, DWORD, PBC, Path};
 use super::spec::{HeaderQueue, Opcode, Packet, Receipt, ReceiveType, User, UserEagerHead, limits};
-use super::{BLOCK, CRC, DWORD, PBC, Path};
 
 /// The receive context.
 pub struct Receiver {

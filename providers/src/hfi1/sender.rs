@@ -7,11 +7,11 @@ use tautline_transport::datagram::Header;
 use tautline_transport::{Busy, OpenError};
 
 use super::context::{Context, unusable};
+use super::packet::{BLOCK, CRC, DWORD, PBC, Path};
 use super::port::Settings;
 use super::spec::{
     Credit, CreditWord, IfaceAddress, Kdeth, NextHeader, Opcode, Packet, SendBlocks,
 };
-use super::{BLOCK, CRC, DWORD, PBC, Path};
 
 /// The send context.
 pub struct Sender {

@@ -11,7 +11,7 @@ use tautline_transport::{Device, Identity, OpenError};
 
 use super::Object;
 use super::abi::*;
-use super::objects::check;
+use super::object::check;
 
 const HOP_LIMIT: u8 = 64;
 

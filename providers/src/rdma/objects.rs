@@ -1,73 +1,14 @@
 //! Owners of verbs objects. Each keeps what it was made from alive.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{NonNull, null_mut};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::abi::*;
+use super::object::{Object, check};
 use super::{Nic, Port};
-
-/// Turns a verb's result, which is zero or an error number, into an `io::Result`.
-///
-/// # Errors
-///
-/// That number.
-pub fn check(code: c_int) -> io::Result<()> {
-    match code {
-        0 => Ok(()),
-        ..0 => Err(io::Error::last_os_error()),
-        _ => Err(io::Error::from_raw_os_error(code)),
-    }
-}
-
-/// A verbs object, destroyed on drop.
-#[derive(Debug)]
-pub struct Object<T = c_void> {
-    raw: NonNull<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> c_int,
-}
-
-// SAFETY: verbs objects belong to no thread, and libibverbs locks what threads may share.
-unsafe impl<T> Send for Object<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Object<T> {}
-
-impl<T> Object<T> {
-    /// Takes what a verb has just returned.
-    ///
-    /// # Safety
-    ///
-    /// `raw` must be null or a new object that `destroy` ends, and whatever it was made from must
-    /// outlive the result.
-    ///
-    /// # Errors
-    ///
-    /// `errno`, if `raw` is null.
-    pub unsafe fn new(
-        raw: *mut T,
-        destroy: unsafe extern "C" fn(*mut T) -> c_int,
-    ) -> io::Result<Self> {
-        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
-        Ok(Self { raw, destroy })
-    }
-
-    /// The library's pointer.
-    #[inline(always)]
-    pub fn raw(&self) -> *mut T {
-        self.raw.as_ptr()
-    }
-}
-
-impl<T> Drop for Object<T> {
-    fn drop(&mut self) {
-        // SAFETY: `new`'s caller paired the object with this function.
-        if let Err(error) = check(unsafe { (self.destroy)(self.raw()) }) {
-            tracing::warn!(%error, "the kernel would not destroy a verbs object");
-        }
-    }
-}
 
 /// The descriptor that becomes readable when an armed completion queue gets an entry.
 #[derive(Debug)]

@@ -16,40 +16,10 @@ use super::handshake::{self, Arrival, Heard};
 use super::reply_slot::ReplySlot;
 use super::spec::PrivateData;
 use super::spec::limits::{MAX_PEERS, WIDE_SLOTS};
+use super::token::Token;
 
 /// Enough rounds of reading to empty any FIFOs that a peer can leave behind.
 const FINAL_DRAINS: usize = 4 * WIDE_SLOTS;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Token {
-    Listener,
-    Parting,
-    Socket(PeerId),
-    Process(PeerId),
-}
-
-impl From<Token> for u64 {
-    fn from(token: Token) -> u64 {
-        match token {
-            Token::Listener => 0,
-            Token::Parting => 1,
-            Token::Socket(peer) => 2 | u64::from(peer.0) << 2,
-            Token::Process(peer) => 3 | u64::from(peer.0) << 2,
-        }
-    }
-}
-
-impl From<u64> for Token {
-    fn from(bits: u64) -> Token {
-        let peer = PeerId((bits >> 2) as u32);
-        [
-            Token::Listener,
-            Token::Parting,
-            Token::Socket(peer),
-            Token::Process(peer),
-        ][bits as usize & 3]
-    }
-}
 
 impl Shm {
     pub(super) fn dial(&mut self, peer: PeerId, to: &Address, own: &Address) -> Result<(), Loss> {

@@ -10,7 +10,7 @@ use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Atomics, DestBuf, Mapped};
 
 use super::spec::limits::{
-    BLOCK_SIZE, BLOCKS, MAX_FRAME, MAX_PEERS, MAX_STREAM_FRAME, MAX_MRS, NARROW_SLOTS, WIDE_FIFOS,
+    BLOCK_SIZE, BLOCKS, MAX_FRAME, MAX_MRS, MAX_PEERS, MAX_STREAM_FRAME, NARROW_SLOTS, WIDE_FIFOS,
     WIDE_SLOTS,
 };
 use super::spec::{Fifo, Grant, Slot};

@@ -9,9 +9,9 @@ use tautline_transport::datagram::Arrivals;
 use tautline_transport::{Loss, LossKind};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::Path;
 use super::framing::{self, LEAD, Lead};
 use super::message::{self, Incoming};
+use super::path::Path;
 use super::spec::limits::RECEIVE_BATCH;
 
 /// The kernel may join a train of packets into one message of this length.

@@ -9,9 +9,9 @@ use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::Header;
 use zerocopy::IntoBytes;
 
-use super::Path;
 use super::framing::{LEAD, Lead};
 use super::message::{self, Outgoing};
+use super::path::Path;
 use super::spec::limits::SEND_BATCH;
 
 /// The limits of a train, in every kernel that has `UDP_SEGMENT`.

@@ -10,10 +10,10 @@ use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Header};
 use tautline_transport::{Busy, OpenError, Setup, ip};
 
-use super::Path;
 use super::inbox::Inbox;
 use super::message::set_option;
 use super::outbox::Outbox;
+use super::path::Path;
 use super::spec::limits::SOCKET_BUFFER;
 
 /// How many polls read a socket after it was used.

@@ -4,10 +4,10 @@ use tautline_transport::connection::StateMachine;
 use tautline_transport::{Address, Busy, Frame, Loss};
 
 use super::pairs::{Pair, Pairs, refused_post};
-use super::rma_qps::RmaQp;
+use super::queues::WORD;
 use super::spec::{End, IfaceAddress, Immediate, limits};
-use super::{PathInfo, Queues, Request, WORD};
-use crate::rdma::{QueuePair, Sge};
+use super::{PathInfo, Queues, Request};
+use crate::rdma::{Operation, QueuePair, Sge};
 
 /// No queue pair has this number.
 const NO_PAIR: u32 = u32::MAX;
@@ -201,3 +201,24 @@ impl<Q: Queues> Connection<Q> {
 
 const _: () =
     assert!(limits::UNSIGNALLED < limits::SEND_DEPTH && limits::UNSIGNALLED < u8::MAX as usize);
+
+/// The way for this endpoint's operations on one peer. It is made when the peer first registers
+/// memory, and again after a refusal has broken it.
+#[derive(Debug)]
+pub(super) enum RmaQp<Q: Queues> {
+    Absent,
+    /// The peer has been asked for the other end.
+    Asked(Pair<Q, Operation>),
+    Open(Pair<Q, Operation>),
+    /// One side could not make its end.
+    Impossible,
+}
+
+impl<Q: Queues> RmaQp<Q> {
+    pub fn into_pair(self) -> Option<Pair<Q, Operation>> {
+        match self {
+            Self::Asked(pair) | Self::Open(pair) => Some(pair),
+            Self::Absent | Self::Impossible => None,
+        }
+    }
+}

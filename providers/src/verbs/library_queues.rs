@@ -6,8 +6,9 @@ use std::ptr::null_mut;
 use tautline_hw::shared::DestBuf;
 use tautline_transport::{Frame, OpenError, Spec};
 
+use super::queues::WORD;
 use super::spec::{self, limits};
-use super::{Completion, Failure, Purpose, Queues, Request, Shared, WORD};
+use super::{Completion, Failure, Purpose, Queues, Request, Shared};
 use crate::rdma::abi::*;
 use crate::rdma::{QueuePair, Sge, check};
 

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use tautline_transport::os::coarse_now;
 use tautline_transport::{Loss, LossKind, PeerId};
 
+use super::queues::Purpose;
 pub use super::spec::End;
 use super::spec::limits;
 use super::{Failure, Queues};
@@ -26,28 +27,6 @@ const FREE_PER_HELD: usize = 8;
 const PROBE_ROOM: usize = 256;
 /// About how much locked memory a request takes in a send queue.
 const REQUEST_BYTES: usize = 256;
-
-/// What a queue pair is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    /// Frames, both ways.
-    Messages,
-    /// This endpoint's one-sided operations.
-    RmaQp,
-    /// A peer's one-sided operations.
-    Target,
-}
-
-impl Purpose {
-    /// How many requests may be in flight.
-    pub fn depth(self) -> usize {
-        match self {
-            Self::Messages => limits::SEND_DEPTH,
-            Self::RmaQp => limits::RMA_QP_DEPTH,
-            Self::Target => 1,
-        }
-    }
-}
 
 /// The way to a peer's NIC, and what both NICs can do.
 #[derive(Clone, Copy, Debug)]

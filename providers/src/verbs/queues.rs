@@ -8,7 +8,6 @@ use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Frame, OpenError, Spec};
 
 use super::spec::limits;
-use super::{Purpose, WORD};
 use crate::rdma::abi::*;
 use crate::rdma::{Buffers, Channel, CompletionQueue, Nic, Object, QueuePair, Sge};
 
@@ -263,4 +262,30 @@ pub unsafe trait Queues: Debug + Send + Sized {
 
     /// Learns that such an event came.
     fn note_event(&mut self) {}
+}
+
+/// The bytes of a frame's word, which precedes its payload.
+#[doc(hidden)]
+pub const WORD: usize = size_of::<u64>();
+
+/// What a queue pair is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Frames, both ways.
+    Messages,
+    /// This endpoint's one-sided operations.
+    RmaQp,
+    /// A peer's one-sided operations.
+    Target,
+}
+
+impl Purpose {
+    /// How many requests may be in flight.
+    pub fn depth(self) -> usize {
+        match self {
+            Self::Messages => limits::SEND_DEPTH,
+            Self::RmaQp => limits::RMA_QP_DEPTH,
+            Self::Target => 1,
+        }
+    }
 }

@@ -4,32 +4,12 @@ use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Atomic, Frame, Loss, OneSided, PeerId, RemoteKey, Sink, Started, Width};
 
 use super::completions::CONTROL;
-use super::pairs::{Pair, refused_post};
+use super::connection::RmaQp;
+use super::pairs::refused_post;
 use super::spec::{Control, End, Immediate, limits};
 use super::{Connected, Failure, Purpose, Queues, Request};
 use crate::rdma::abi::*;
 use crate::rdma::{Operation, target_of};
-
-/// The way for this endpoint's operations on one peer. It is made when the peer first registers
-/// memory, and again after a refusal has broken it.
-#[derive(Debug)]
-pub(super) enum RmaQp<Q: Queues> {
-    Absent,
-    /// The peer has been asked for the other end.
-    Asked(Pair<Q, Operation>),
-    Open(Pair<Q, Operation>),
-    /// One side could not make its end.
-    Impossible,
-}
-
-impl<Q: Queues> RmaQp<Q> {
-    pub fn into_pair(self) -> Option<Pair<Q, Operation>> {
-        match self {
-            Self::Asked(pair) | Self::Open(pair) => Some(pair),
-            Self::Absent | Self::Impossible => None,
-        }
-    }
-}
 
 /// The request for an operation, or what ends it at once.
 fn request_for(

@@ -7,7 +7,7 @@ use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::{Address, Arm, Busy, Driver, Link, Loss, OpenError, Route, Setup};
 
-use super::World;
+use super::network::World;
 
 const POLL_BATCH: usize = 64;
 /// In packets, so that short packets reach every protocol with short messages.

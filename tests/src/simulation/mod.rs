@@ -16,7 +16,7 @@ use tautline_transport::{Device, Identity, Setup};
 
 pub use self::link::Wire;
 use self::network::Network;
-pub use self::network::{Conditions, Tally};
+pub use self::network::{Conditions, Tally, World};
 
 /// A link that loses, repeats and corrupts packets, as Ethernet may.
 pub type Lossy = Wire<false, false>;
@@ -24,10 +24,6 @@ pub type Lossy = Wire<false, false>;
 pub type Checked = Wire<false, true>;
 /// A link that only reorders, as EFA does.
 pub type Unordered = Wire<true, true>;
-
-/// A simulated cluster. Hosts are numbered from 0, and each runs at most one endpoint.
-#[derive(Clone)]
-pub struct World(Arc<Mutex<Network>>);
 
 /// An endpoint in a [`World`].
 pub struct Node<D: Datagram> {

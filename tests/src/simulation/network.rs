@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -218,3 +219,7 @@ impl Network {
         coming.pop().map(|Reverse(packet)| packet)
     }
 }
+
+/// A simulated cluster. Hosts are numbered from 0, and each runs at most one endpoint.
+#[derive(Clone)]
+pub struct World(pub(super) Arc<Mutex<Network>>);

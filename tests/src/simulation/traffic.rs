@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tautline::Event;
 
-use super::{Conditions, Lossy, Node, World};
+use super::network::World;
+use super::{Conditions, Lossy, Node};
 
 const SILENCE: Duration = Duration::from_secs(300);
 /// How often every endpoint polls.

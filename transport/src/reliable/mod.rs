@@ -2,18 +2,20 @@
 
 mod protocol;
 mod retransmit_thread;
+mod shared;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use self::protocol::{Away, ConnectionTable, NEVER, Nanos};
+use self::protocol::{ConnectionTable, NEVER};
+use self::shared::{Shared, State};
 use crate::datagram::Datagram;
 use crate::os::FineClock;
 use crate::{
@@ -38,60 +40,6 @@ pub struct Reliable<D: Datagram> {
     retransmit_thread: Option<JoinHandle<()>>,
     /// The peer of the last send, if that left no backlog. Only another send can make one.
     cleared: Option<PeerId>,
-}
-
-struct Shared<D: Datagram> {
-    state: Mutex<State<D>>,
-    /// Set by every poll, and cleared by the retransmit thread.
-    is_attended: AtomicBool,
-    is_closing: AtomicBool,
-    /// Wakes an application whose packets the retransmit thread took while it slept.
-    bell: Option<OwnedFd>,
-}
-
-struct State<D: Datagram> {
-    link: D,
-    board: ConnectionTable<D>,
-    clock: FineClock,
-    source: crate::os::Clock,
-    is_armed: bool,
-    /// Whether the retransmit thread has taken packets since the last poll.
-    was_minded: bool,
-    has_rung: bool,
-}
-
-impl<D: Datagram> State<D> {
-    #[inline(always)]
-    fn now(&mut self) -> Nanos {
-        self.clock.now(|| self.source.fine().as_nanos() as Nanos)
-    }
-}
-
-impl<D: Datagram> Shared<D> {
-    /// A panic under the lock comes from the engine's sink, which runs between whole steps.
-    #[inline(always)]
-    fn lock(&self) -> MutexGuard<'_, State<D>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn mind(&self) -> bool {
-        let state = &mut *self.lock();
-        let now = state.now();
-        let State { link, board, .. } = state;
-        link.tick(Duration::from_nanos(now), &mut board.intake(Away, now));
-        let moved = link.poll(&mut board.intake(Away, now));
-        board.advance(link, now);
-        board.keep_up(link, now);
-        board.prepare_to_rest(link, now);
-        state.was_minded |= moved || board.has_reports();
-        if let Some(bell) = &self.bell
-            && state.was_minded
-            && state.is_armed
-        {
-            state.has_rung |= rustix::io::write(bell, &1u64.to_ne_bytes()).is_ok();
-        }
-        moved
-    }
 }
 
 impl<D: Datagram> Reliable<D> {

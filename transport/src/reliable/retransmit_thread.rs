@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::Shared;
+use super::shared::Shared;
 use crate::datagram::Datagram;
 
 /// How often it looks whether the application has polled.

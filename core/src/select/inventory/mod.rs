@@ -1,6 +1,7 @@
 //! What a host has: its ports, where the caller runs, and its environment.
 
 mod cray;
+mod details;
 mod interfaces;
 mod netdev;
 mod numa;

@@ -88,18 +88,6 @@ impl Port {
         self.dir.as_ref().filter(is_own)
     }
 
-    /// Reads the port's addresses on the fabric, its MTU and its counters, as they are now.
-    pub fn details(&self) -> Details {
-        match self.own_dir() {
-            None => Details::default(),
-            Some(dir) if self.fabric.is_netdev() => super::netdev::details(dir),
-            Some(dir) => match self.number {
-                Some(number) => super::rdma::details(dir, number),
-                None => super::cray::details(dir),
-            },
-        }
-    }
-
     /// Orders `eth2` before `eth10`.
     pub(in crate::select) fn name_order(&self) -> impl Ord + '_ {
         let stem = self.name.trim_end_matches(|c: char| c.is_ascii_digit());

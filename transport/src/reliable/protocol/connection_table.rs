@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::connection::{Common, Connection};
 use super::pool::{MAX_BODY, weight};
-use super::upkeep::Upkeep;
+use super::round::Upkeep;
 use super::wire::SLOTS;
 use super::{MILLISECOND, NEVER, Nanos, WINDOW, WINDOW_BYTES};
 use crate::connection::{Delivery, Hello, Manager};

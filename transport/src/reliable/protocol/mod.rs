@@ -10,6 +10,7 @@ mod greetings;
 mod packet;
 mod pool;
 mod receiver;
+mod round;
 mod sender;
 mod upkeep;
 mod wire;

@@ -11,35 +11,6 @@ const ROUND: Nanos = 200 * MILLISECOND;
 /// A round visits [`VISITS`] connections this often, so that many idle peers cost little.
 const STEP: Nanos = 25 * MILLISECOND;
 const VISITS: usize = 32;
-/// How many strangers are told in each round that they are.
-const DENIALS: u32 = 256;
-/// How many callers may be waiting to complete their handshake.
-const MAX_CALLERS: usize = 16_384;
-
-#[derive(Debug, Default)]
-pub struct Upkeep {
-    pub next_at: Nanos,
-    round_began: Nanos,
-    cursor: usize,
-    denials: u32,
-    /// Unfinished handshakes: those that the last round found, and any begun since.
-    callers: usize,
-    callers_found: usize,
-}
-
-impl Upkeep {
-    pub fn admit_denial(&mut self) -> bool {
-        self.denials = self.denials.saturating_add(1);
-        self.denials <= DENIALS
-    }
-
-    /// One that is turned away repeats its hello.
-    pub fn admit_caller(&mut self) -> bool {
-        let has_room = self.callers < MAX_CALLERS;
-        self.callers += usize::from(has_room);
-        has_room
-    }
-}
 
 impl<D: Datagram> ConnectionTable<D> {
     /// Takes the next step of the round, if it is due.

@@ -1,0 +1,103 @@
+//! The listening side of the exchange of addresses that `dial` begins.
+
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use subtle::ConstantTimeEq;
+use tautline_transport::os::{Listener, Verdict};
+use tautline_transport::{Address, Sink};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::engine::State;
+use crate::{Error, Result};
+
+pub(super) const MAGIC: [u8; 8] = *b"tautline";
+
+#[derive(Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Knock {
+    pub(super) magic: [u8; 8],
+    pub(super) token_len: u8,
+    pub(super) token: [u8; 255],
+}
+
+impl Knock {
+    /// A token read from a file or a variable often ends in a line break.
+    pub(super) fn new(token: Option<&str>) -> Result<Self> {
+        let token = token
+            .unwrap_or("")
+            .trim_start_matches('\u{feff}')
+            .trim()
+            .as_bytes();
+        let mut knock = Self {
+            magic: MAGIC,
+            ..Self::new_zeroed()
+        };
+        let room = knock.token.get_mut(..token.len());
+        room.ok_or(Error::Invalid("a token may have 255 bytes at most"))?
+            .copy_from_slice(token);
+        knock.token_len = token.len() as u8;
+        Ok(knock)
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Answer {
+    pub(super) magic: [u8; 8],
+    pub(super) admitted: u8,
+    pub(super) address: [u8; Address::SIZE],
+}
+
+#[derive(Debug)]
+pub(super) struct Server {
+    pub(super) listener: Listener,
+    pub(super) expected: Knock,
+}
+
+impl Server {
+    pub fn rejected(&self) -> u64 {
+        self.listener.rejected()
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.listener.retry_after()
+    }
+
+    pub fn answer(&mut self, now: Duration, state: &mut State) {
+        let (expected, address) = (&self.expected, state.peers.own_address().to_bytes());
+        let (_, short) = self.listener.answer(now, |socket, heard| {
+            match socket.gather(heard, size_of::<Knock>()) {
+                Ok(_) if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) => {
+                    return Verdict::Reject;
+                }
+                Ok(true) => {}
+                Ok(false) => return Verdict::Wait,
+                Err(_) => return Verdict::Reject,
+            }
+            let admitted = expected.token_len == 0 || bool::from(heard.ct_eq(expected.as_bytes()));
+            let address = if admitted {
+                address
+            } else {
+                [0; Address::SIZE]
+            };
+            let _ = socket.send(
+                Answer {
+                    magic: MAGIC,
+                    admitted: admitted.into(),
+                    address,
+                }
+                .as_bytes(),
+            );
+            if admitted {
+                Verdict::Accept(())
+            } else {
+                Verdict::Reject
+            }
+        });
+        if let Some(why) = short {
+            state.out_of_resources(why);
+        }
+    }
+}

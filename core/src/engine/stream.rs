@@ -1,0 +1,68 @@
+//! Where a stream of frames comes from or goes to, and how far it has got.
+
+#![forbid(unsafe_code)]
+
+use std::num::NonZero;
+use std::ops::Range;
+
+use super::ops::OpId;
+use crate::Denial;
+
+/// Where a stream's bytes go. It is looked up for each piece, since it may have gone meanwhile.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Destination {
+    /// A receive, whose whole message this is.
+    Message(OpId),
+    /// Part of a receive that asked for it, or all of a get.
+    Part(OpId),
+    Unexpected(u32),
+    /// A put, with how it has gone so far. A list's offsets are positions in the connection's.
+    Window {
+        key: u64,
+        is_list: bool,
+        theirs: u64,
+        denial: Option<Denial>,
+    },
+    Nowhere,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Inflow {
+    pub destination: Destination,
+    /// Where in the destination the next byte goes.
+    pub offset: usize,
+    /// The sender's operation, if it waits to hear that the stream has arrived.
+    pub confirm: Option<NonZero<u64>>,
+    pub(super) left: usize,
+    pub(super) len: usize,
+}
+
+impl Inflow {
+    pub fn new(destination: Destination, offset: usize, len: usize) -> Self {
+        Self {
+            destination,
+            offset,
+            confirm: None,
+            left: len,
+            len,
+        }
+    }
+}
+
+/// Where a stream's bytes come from. It is looked up for each piece.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Source {
+    Op(OpId),
+    Window(u64),
+    /// The first of the connection's `get_lists`, in this window.
+    List(u64),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Outflow {
+    pub source: Source,
+    /// What is left, as offsets into the source.
+    pub range: Range<usize>,
+    /// The operation that asked for it.
+    pub theirs: u64,
+}

@@ -1,0 +1,31 @@
+//! What the plug-in keeps for an endpoint, beside the engine's own.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use tautline::{Claim, Peer};
+
+use super::outputs::Outlet;
+use super::pending::{Pendings, Pool};
+
+/// What libfabric keeps for an endpoint beside the engine's own state.
+#[derive(Default)]
+pub struct Books {
+    pub(super) index: u32,
+    pub(super) caps: u64,
+    pub transmit_flags: u64,
+    pub receive_flags: u64,
+    pub min_multi_recv: usize,
+    /// By [`OpClass`].
+    pub(super) outlets: [Outlet; 4],
+    pub(super) vector: Option<usize>,
+    /// The engine's handles, by address, once they have been used.
+    pub(super) peers: Vec<Option<Peer>>,
+    pub(super) pending: Pendings,
+    /// How many of those hold a copy of the program's buffer.
+    pub(super) copies: usize,
+    /// Multi-receive buffers, oldest first.
+    pub(super) pools: VecDeque<Pool>,
+    /// By the address of the context that claimed them.
+    pub(super) claims: HashMap<usize, Claim>,
+}
