@@ -6,7 +6,7 @@ mod borrowed;
 mod completions;
 mod deadlines;
 mod descriptor;
-mod knock;
+mod listening;
 mod messages;
 mod posting;
 mod raw;
@@ -25,7 +25,7 @@ use tautline_transport::{Address, Caps, Spec, Transport};
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::AsyncEndpoint;
 pub use self::completions::Ticket;
-use self::knock::Server;
+use self::listening::Server;
 pub use self::messages::Claim;
 pub use self::raw::RawBytes;
 pub use self::scope::{Scope, Scoped};

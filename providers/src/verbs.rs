@@ -67,7 +67,7 @@ pub struct Connected<Q: Queues> {
     /// Peers with frames that were sent with `more`.
     unrung: Vec<PeerId>,
     /// Peers that wait for a handshake, for room for a control frame, or to be reported lost.
-    unsettled: Vec<PeerId>,
+    pending: Vec<PeerId>,
     by_identity: HashMap<u64, PeerId>,
     manager: Manager,
     next_check: Duration,
@@ -96,7 +96,7 @@ impl<Q: Queues> Driver for Connected<Q> {
             ud_qp: UdQp::new(&nic, &channel, setup.identity).map_err(failed)?,
             pairs: Pairs::new(Q::open(shared)?).map_err(failed)?,
             unrung: Vec::new(),
-            unsettled: Vec::new(),
+            pending: Vec::new(),
             by_identity: HashMap::default(),
             manager: Manager::new(setup, Delivery::Packets),
             next_check: Duration::ZERO,
@@ -120,13 +120,13 @@ impl<Q: Queues> Connected<Q> {
         if let Some(connection) = self.connections.get_mut(peer) {
             connection.state.fail(loss);
             connection.follow_state();
-            self.unsettle(peer);
+            self.mark_pending(peer);
         }
     }
 
-    fn unsettle(&mut self, peer: PeerId) {
-        if !self.unsettled.contains(&peer) {
-            self.unsettled.push(peer);
+    fn mark_pending(&mut self, peer: PeerId) {
+        if !self.pending.contains(&peer) {
+            self.pending.push(peer);
         }
     }
 
@@ -173,9 +173,9 @@ impl<Q: Queues> Connected<Q> {
     }
 
     #[cold]
-    fn attend_to_unflushed(&mut self, sink: &mut impl Sink) -> bool {
+    fn attend_to_pending(&mut self, sink: &mut impl Sink) -> bool {
         let mut moved = self.read_hellos(sink);
-        for peer in std::mem::take(&mut self.unsettled) {
+        for peer in std::mem::take(&mut self.pending) {
             self.send_controls(peer);
             let Some(connection) = self.connections.get(peer) else {
                 continue;
@@ -192,7 +192,7 @@ impl<Q: Queues> Connected<Q> {
             } else if !connection.state.is_over()
                 && (!connection.is_open() || connection.owes_control())
             {
-                self.unsettle(peer);
+                self.mark_pending(peer);
             }
         }
         moved
@@ -216,7 +216,7 @@ impl<Q: Queues> Connected<Q> {
             connection.follow_state();
             due.extend(connection.state.has_report().then_some(peer));
         }
-        due.into_iter().for_each(|peer| self.unsettle(peer));
+        due.into_iter().for_each(|peer| self.mark_pending(peer));
     }
 }
 
@@ -293,21 +293,21 @@ impl<Q: Queues> Transport for Connected<Q> {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let moved = self.pairs.queues.is_ready() && self.take_completions(sink) > 0;
-        if self.unsettled.is_empty() {
+        if self.pending.is_empty() {
             moved
         } else {
-            self.attend_to_unflushed(sink) | moved
+            self.attend_to_pending(sink) | moved
         }
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
-        self.attend_to_unflushed(sink);
+        self.attend_to_pending(sink);
         if now >= self.next_check {
             self.next_check = now + CHECK_INTERVAL;
             self.check_liveness(now);
             self.registry.tidy();
         }
-        for peer in self.unsettled.clone() {
+        for peer in self.pending.clone() {
             self.greet(peer, now);
         }
         if self.pairs.has_retired_since(now) {
@@ -354,9 +354,9 @@ impl<Q: Queues> Wait for Connected<Q> {
                 .get(*peer)
                 .is_some_and(|it| it.state.has_report())
         };
-        if !is_quiet || self.unsettled.iter().any(has_ended) {
+        if !is_quiet || self.pending.iter().any(has_ended) {
             Arm::Ready
-        } else if !self.unsettled.is_empty() || self.pairs.has_retired() {
+        } else if !self.pending.is_empty() || self.pairs.has_retired() {
             Arm::Sleep(Some(CHORE_INTERVAL))
         } else {
             let until_check = self

@@ -17,7 +17,7 @@ use tautline_transport::{Address, Transport, ip};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Endpoint;
-use super::knock::{Answer, Knock, MAGIC, Server};
+use super::listening::{Answer, DialRequest, MAGIC, Server};
 use crate::{Error, Peer, Result};
 
 /// How long `dial` keeps trying when no timeout or deadline is set.
@@ -61,7 +61,7 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// [`Error::System`] if the port cannot be had, or [`Error::Invalid`] for a blank token.
     pub fn listen(&mut self, at: impl ToSocketAddrs, token: Option<&str>) -> Result<SocketAddr> {
-        let expected = Knock::new(token)?;
+        let expected = DialRequest::new(token)?;
         if token.is_some() && expected.token_len == 0 {
             return Err(Error::Invalid(
                 "the token is blank, which would admit anyone; pass None for that",
@@ -93,13 +93,13 @@ impl<T: Transport> Endpoint<T> {
     /// [`Error::Dial`] if it does not answer or refuses the token, [`Error::NoRoute`], or
     /// [`Error::PeerGone`] if its data port cannot be reached.
     pub fn dial(&mut self, server: impl ToSocketAddrs, token: Option<&str>) -> Result<Peer> {
-        let knock = Knock::new(token)?;
+        let request = DialRequest::new(token)?;
         let unresolved =
             |error| Error::Dial(format!("the server's HOST:PORT does not resolve: {error}").into());
         let places: Vec<SocketAddr> = server.to_socket_addrs().map_err(unresolved)?.collect();
         let timeout = self.time_left().unwrap_or(DEFAULT_TIMEOUT);
         self.within(timeout, |endpoint| {
-            let address = endpoint.ask_around(&places, &knock)?;
+            let address = endpoint.ask_around(&places, &request)?;
             let peer = endpoint.engine.add_peer(&address, false)?;
             endpoint.engine.ping(peer)?;
             let answered = endpoint.block_politely(None, |engine| !matches!(engine.has_answered(peer), Ok(false)));
@@ -115,9 +115,9 @@ impl<T: Transport> Endpoint<T> {
         })
     }
 
-    fn ask_around(&mut self, places: &[SocketAddr], knock: &Knock) -> Result<Address> {
+    fn ask_around(&mut self, places: &[SocketAddr], request: &DialRequest) -> Result<Address> {
         for &at in places.iter().cycle() {
-            let why = match self.within(TIMEOUT_PER_TRY, |endpoint| endpoint.ask(at, knock)) {
+            let why = match self.within(TIMEOUT_PER_TRY, |endpoint| endpoint.ask(at, request)) {
                 Ok(address) => {
                     return Address::from_bytes(&address)
                         .map_err(|why| Error::Dial(format!("{at}: {why}").into()));
@@ -144,14 +144,18 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// This endpoint keeps polling meanwhile, as the server may be dialling it too.
-    fn ask(&mut self, at: SocketAddr, knock: &Knock) -> Result<[u8; Address::SIZE], Failure> {
+    fn ask(
+        &mut self,
+        at: SocketAddr,
+        request: &DialRequest,
+    ) -> Result<[u8; Address::SIZE], Failure> {
         let absent = |errno: Errno| Failure::Absent(errno.into());
         let socket = Socket::new(ip::family(at.ip()), SocketType::STREAM).map_err(absent)?;
         match rustix::net::connect(&socket, &at) {
             Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
             Err(errno) => return Err(absent(errno)),
         }
-        let (mut unsent, mut heard, mut step) = (knock.as_bytes(), Vec::new(), Ok(false));
+        let (mut unsent, mut heard, mut step) = (request.as_bytes(), Vec::new(), Ok(false));
         let waited = self.block_politely(None, |_| {
             if step == Ok(false) {
                 let sent = if unsent.is_empty() {

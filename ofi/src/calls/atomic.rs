@@ -125,50 +125,30 @@ unsafe fn start_message(
     start(ep, call, place, (message.datatype, message.op), buffers)
 }
 
-unsafe extern "C" fn write(
-    ep: Ep,
-    value: Bytes,
-    count: usize,
-    _: Void,
-    to: fi_addr_t,
-    at: u64,
-    key: u64,
-    datatype: c_int,
-    op: c_int,
-    context: Void,
-) -> isize {
-    start(
-        ep,
-        Call::plain(to, context),
-        (at, key),
-        (datatype, op),
-        (one(value, count), None, None),
-    )
+/// Defines calls that differ only in their buffers, whose arguments come before a common tail.
+macro_rules! calls {
+    ($($name:ident($($argument:tt: $type:ty),*) => $buffers:expr;)*) => {$(
+        unsafe extern "C" fn $name(
+            ep: Ep, $($argument: $type,)* to: fi_addr_t, at: u64, key: u64, datatype: c_int, op: c_int, context: Void,
+        ) -> isize {
+            start(ep, Call::plain(to, context), (at, key), (datatype, op), $buffers)
+        }
+    )*};
 }
 
-unsafe extern "C" fn writev(
-    ep: Ep,
-    values: Iocs,
-    _: Descs,
-    len: usize,
-    to: fi_addr_t,
-    at: u64,
-    key: u64,
-    datatype: c_int,
-    op: c_int,
-    context: Void,
-) -> isize {
-    start(
-        ep,
-        Call::plain(to, context),
-        (at, key),
-        (datatype, op),
-        (only(values, len), None, None),
-    )
-}
-
-unsafe extern "C" fn writemsg(ep: Ep, message: *const fi_msg_atomic, flags: u64) -> isize {
-    start_message(ep, &*message, flags, None, None)
+calls! {
+    write(value: Bytes, count: usize, _: Void) => (one(value, count), None, None);
+    writev(values: Iocs, _: Descs, len: usize) => (only(values, len), None, None);
+    readwrite(value: Bytes, count: usize, _: Void, result: Void, _: Void)
+        => (one(value, count), None, Some(one(result, count)));
+    readwritev(values: Iocs, _: Descs, len: usize, results: Iocs, _: Descs, results_len: usize)
+        => (only(values, len), None, Some(only(results, results_len)));
+    compwrite(value: Bytes, count: usize, _: Void, expected: Bytes, _: Void, result: Void, _: Void)
+        => (one(value, count), Some(one(expected, count)), Some(one(result, count)));
+    compwritev(
+        values: Iocs, _: Descs, len: usize, expected: Iocs, _: Descs, expected_len: usize,
+        results: Iocs, _: Descs, results_len: usize
+    ) => (only(values, len), Some(only(expected, expected_len)), Some(only(results, results_len)));
 }
 
 unsafe extern "C" fn inject(
@@ -190,53 +170,8 @@ unsafe extern "C" fn inject(
     )
 }
 
-unsafe extern "C" fn readwrite(
-    ep: Ep,
-    value: Bytes,
-    count: usize,
-    _: Void,
-    result: Void,
-    _: Void,
-    to: fi_addr_t,
-    at: u64,
-    key: u64,
-    datatype: c_int,
-    op: c_int,
-    context: Void,
-) -> isize {
-    let buffers = (one(value, count), None, Some(one(result, count)));
-    start(
-        ep,
-        Call::plain(to, context),
-        (at, key),
-        (datatype, op),
-        buffers,
-    )
-}
-
-unsafe extern "C" fn readwritev(
-    ep: Ep,
-    values: Iocs,
-    _: Descs,
-    len: usize,
-    results: Iocs,
-    _: Descs,
-    results_len: usize,
-    to: fi_addr_t,
-    at: u64,
-    key: u64,
-    datatype: c_int,
-    op: c_int,
-    context: Void,
-) -> isize {
-    let buffers = (only(values, len), None, Some(only(results, results_len)));
-    start(
-        ep,
-        Call::plain(to, context),
-        (at, key),
-        (datatype, op),
-        buffers,
-    )
+unsafe extern "C" fn writemsg(ep: Ep, message: *const fi_msg_atomic, flags: u64) -> isize {
+    start_message(ep, &*message, flags, None, None)
 }
 
 unsafe extern "C" fn readwritemsg(
@@ -248,64 +183,6 @@ unsafe extern "C" fn readwritemsg(
     flags: u64,
 ) -> isize {
     start_message(ep, &*message, flags, None, Some(only(results, len)))
-}
-
-unsafe extern "C" fn compwrite(
-    ep: Ep,
-    value: Bytes,
-    count: usize,
-    _: Void,
-    expected: Bytes,
-    _: Void,
-    result: Void,
-    _: Void,
-    to: fi_addr_t,
-    at: u64,
-    key: u64,
-    datatype: c_int,
-    op: c_int,
-    context: Void,
-) -> isize {
-    let buffers = (
-        one(value, count),
-        Some(one(expected, count)),
-        Some(one(result, count)),
-    );
-    start(
-        ep,
-        Call::plain(to, context),
-        (at, key),
-        (datatype, op),
-        buffers,
-    )
-}
-
-unsafe extern "C" fn compwritev(
-    ep: Ep,
-    values: Iocs,
-    _: Descs,
-    len: usize,
-    expected: Iocs,
-    _: Descs,
-    expected_len: usize,
-    results: Iocs,
-    _: Descs,
-    results_len: usize,
-    to: fi_addr_t,
-    at: u64,
-    key: u64,
-    datatype: c_int,
-    op: c_int,
-    context: Void,
-) -> isize {
-    let (expected, result) = (only(expected, expected_len), only(results, results_len));
-    start(
-        ep,
-        Call::plain(to, context),
-        (at, key),
-        (datatype, op),
-        (only(values, len), Some(expected), Some(result)),
-    )
 }
 
 unsafe extern "C" fn compwritemsg(

@@ -83,9 +83,9 @@ pub(super) unsafe extern "C" fn open(
             fid: base(FI_CLASS_EP, context, &BASE),
             ops: &OPS,
             cm: &NAMING,
-            msg: &messages::UNTAGGED,
+            msg: &messages::untagged::OPS,
             rma: &rma::OPS,
-            tagged: &messages::TAGGED,
+            tagged: &messages::tagged::OPS,
             atomic: &atomic::OPS,
             collective: &COLLECTIVES,
         };

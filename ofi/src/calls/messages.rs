@@ -10,40 +10,85 @@ use crate::domain::{Call, Session, Tag};
 type Ep = *mut fid_ep;
 type Vector = *const iovec;
 
-pub(super) static UNTAGGED: fi_ops_msg = fi_ops_msg {
-    size: size_of::<fi_ops_msg>(),
-    recv,
-    recvv,
-    recvmsg,
-    send,
-    sendv,
-    sendmsg,
-    inject,
-    senddata,
-    injectdata,
-};
-pub(super) static TAGGED: fi_ops_tagged = fi_ops_tagged {
-    size: size_of::<fi_ops_tagged>(),
-    recv: trecv,
-    recvv: trecvv,
-    recvmsg: trecvmsg,
-    send: tsend,
-    sendv: tsendv,
-    sendmsg: tsendmsg,
-    inject: tinject,
-    senddata: tsenddata,
-    injectdata: tinjectdata,
-};
+/// Defines a table's calls. The tagged ones take more arguments, and are otherwise the same.
+macro_rules! calls {
+    ($table:ident, $message:ident $(, $tag:ident, $ignore:ident)?) => {
+        use super::*;
 
-/// A macro, so that the arguments are put together inside the closure; see `Member::shield`.
-macro_rules! one {
-    ($ep:expr, $operation:ident, $call:expr, $tag:expr, $start:expr, $len:expr $(,)?) => {
-        post(
-            $ep,
-            #[inline(always)]
-            move |session| session.$operation($call, $tag, &[piece($start, $len)]),
-        )
+        pub static OPS: $table = $table {
+            size: size_of::<$table>(),
+            recv, recvv, recvmsg, send, sendv, sendmsg, inject, senddata, injectdata,
+        };
+
+        unsafe extern "C" fn recv(
+            ep: Ep, to: Void, len: usize, _: Void, from: fi_addr_t, $($tag: u64, $ignore: u64,)? context: Void,
+        ) -> isize {
+            receive_one(ep, move || Call::plain(from, context), tag!($($tag, $ignore)?), to, len)
+        }
+
+        unsafe extern "C" fn recvv(
+            ep: Ep, to: Vector, _: Descs, len: usize, from: fi_addr_t, $($tag: u64, $ignore: u64,)? context: Void,
+        ) -> isize {
+            receive_many(ep, Call::plain(from, context), tag!($($tag, $ignore)?), to, len)
+        }
+
+        unsafe extern "C" fn recvmsg(ep: Ep, message: *const $message, flags: u64) -> isize {
+            let $message { msg_iov, iov_count, addr, context, $($tag, $ignore,)? .. } = *message;
+            // Programs leave the vector of a peek unset.
+            let len = if flags & (FI_PEEK | FI_DISCARD) == 0 { iov_count } else { 0 };
+            receive_many(ep, Call::flagged(addr, context, flags, 0), tag!($($tag, $ignore)?), msg_iov, len)
+        }
+
+        unsafe extern "C" fn send(
+            ep: Ep, from: Bytes, len: usize, _: Void, to: fi_addr_t, $($tag: u64,)? context: Void,
+        ) -> isize {
+            send_one(ep, move || Call::plain(to, context), tag!($($tag, 0)?), from, len)
+        }
+
+        unsafe extern "C" fn sendv(
+            ep: Ep, from: Vector, _: Descs, len: usize, to: fi_addr_t, $($tag: u64,)? context: Void,
+        ) -> isize {
+            send_many(ep, Call::plain(to, context), tag!($($tag, 0)?), from, len)
+        }
+
+        unsafe extern "C" fn sendmsg(ep: Ep, message: *const $message, flags: u64) -> isize {
+            let $message { msg_iov, iov_count, addr, context, data, $($tag,)? .. } = *message;
+            send_many(ep, Call::flagged(addr, context, flags, data), tag!($($tag, 0)?), msg_iov, iov_count)
+        }
+
+        unsafe extern "C" fn senddata(
+            ep: Ep, from: Bytes, len: usize, _: Void, data: u64, to: fi_addr_t, $($tag: u64,)? context: Void,
+        ) -> isize {
+            send_one(ep, move || Call::plain(to, context).with_data(data), tag!($($tag, 0)?), from, len)
+        }
+
+        unsafe extern "C" fn inject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, $($tag: u64)?) -> isize {
+            inject_one(ep, to, tag!($($tag, 0)?), None, from, len)
+        }
+
+        unsafe extern "C" fn injectdata(
+            ep: Ep, from: Bytes, len: usize, data: u64, to: fi_addr_t, $($tag: u64)?
+        ) -> isize {
+            inject_one(ep, to, tag!($($tag, 0)?), Some(data), from, len)
+        }
     };
+}
+
+macro_rules! tag {
+    () => {
+        None
+    };
+    ($tag:expr, $ignore:expr) => {
+        Some(($tag, $ignore))
+    };
+}
+
+pub(super) mod untagged {
+    calls!(fi_ops_msg, fi_msg);
+}
+
+pub(super) mod tagged {
+    calls!(fi_ops_tagged, fi_msg_tagged, tag, ignore);
 }
 
 /// The short way for the calls that MPI moves small messages with. False leaves it to the long way.
@@ -65,18 +110,70 @@ unsafe fn at_once(ep: Ep, start: impl FnOnce(&mut Session<'_>) -> bool) -> bool 
     )
 }
 
+/// The call is put together inside the closure; see `Member::shield`.
 #[inline(always)]
-unsafe fn inject_at_once(
+unsafe fn send_one(
     ep: Ep,
-    (from, len): (Bytes, usize),
-    to: fi_addr_t,
-    label: impl FnOnce() -> Label,
-) -> bool {
-    let bytes = std::slice::from_raw_parts(piece(from, len).start, len);
-    at_once(
+    call: impl FnOnce() -> Call,
+    tag: Tag,
+    from: Bytes,
+    len: usize,
+) -> isize {
+    post(
         ep,
         #[inline(always)]
-        move |session| session.inject_at_once(to, label(), bytes),
+        move |session| session.send(call(), tag, &[piece(from, len)]),
+    )
+}
+
+#[inline(always)]
+unsafe fn inject_one(
+    ep: Ep,
+    to: fi_addr_t,
+    tag: Tag,
+    data: Option<u64>,
+    from: Bytes,
+    len: usize,
+) -> isize {
+    let bytes = std::slice::from_raw_parts(piece(from, len).start, len);
+    if let Some((tag, _)) = tag
+        && at_once(
+            ep,
+            #[inline(always)]
+            move |session| {
+                let label = Label::tag(tag);
+                session.inject_at_once(to, data.map_or(label, |data| label.with_data(data)), bytes)
+            },
+        )
+    {
+        return 0;
+    }
+    let call = move || data.map_or(Call::inject(to), |data| Call::inject(to).with_data(data));
+    send_one(ep, call, tag, from, len)
+}
+
+#[inline(always)]
+unsafe fn receive_one(
+    ep: Ep,
+    call: impl Fn() -> Call + Copy,
+    tag: Tag,
+    to: Void,
+    len: usize,
+) -> isize {
+    let into = piece(to, len);
+    if let Some((tag, ignore)) = tag
+        && at_once(
+            ep,
+            #[inline(always)]
+            move |session| session.receive_at_once(call(), Filter::tag(tag).ignoring(ignore), into),
+        )
+    {
+        return 0;
+    }
+    post(
+        ep,
+        #[inline(always)]
+        move |session| session.receive(call(), tag, &[piece(to, len)]),
     )
 }
 
@@ -92,266 +189,4 @@ unsafe fn receive_many(ep: Ep, call: Call, tag: Tag, vector: Vector, len: usize)
     post_vector(ep, (vector, len), |session, pieces| {
         session.receive(call, tag, pieces)
     })
-}
-
-unsafe extern "C" fn recv(
-    ep: Ep,
-    to: Void,
-    len: usize,
-    _: Void,
-    from: fi_addr_t,
-    context: Void,
-) -> isize {
-    one!(ep, receive, Call::plain(from, context), None, to, len)
-}
-
-unsafe extern "C" fn recvv(
-    ep: Ep,
-    to: Vector,
-    _: Descs,
-    len: usize,
-    from: fi_addr_t,
-    context: Void,
-) -> isize {
-    receive_many(ep, Call::plain(from, context), None, to, len)
-}
-
-unsafe extern "C" fn recvmsg(ep: Ep, message: *const fi_msg, flags: u64) -> isize {
-    let fi_msg {
-        msg_iov,
-        iov_count,
-        addr,
-        context,
-        ..
-    } = *message;
-    receive_many(
-        ep,
-        Call::flagged(addr, context, flags, 0),
-        None,
-        msg_iov,
-        iov_count,
-    )
-}
-
-unsafe extern "C" fn send(
-    ep: Ep,
-    from: Bytes,
-    len: usize,
-    _: Void,
-    to: fi_addr_t,
-    context: Void,
-) -> isize {
-    one!(ep, send, Call::plain(to, context), None, from, len)
-}
-
-unsafe extern "C" fn sendv(
-    ep: Ep,
-    from: Vector,
-    _: Descs,
-    len: usize,
-    to: fi_addr_t,
-    context: Void,
-) -> isize {
-    send_many(ep, Call::plain(to, context), None, from, len)
-}
-
-unsafe extern "C" fn sendmsg(ep: Ep, message: *const fi_msg, flags: u64) -> isize {
-    let fi_msg {
-        msg_iov,
-        iov_count,
-        addr,
-        context,
-        data,
-        ..
-    } = *message;
-    send_many(
-        ep,
-        Call::flagged(addr, context, flags, data),
-        None,
-        msg_iov,
-        iov_count,
-    )
-}
-
-unsafe extern "C" fn inject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t) -> isize {
-    one!(ep, send, Call::inject(to), None, from, len)
-}
-
-unsafe extern "C" fn senddata(
-    ep: Ep,
-    from: Bytes,
-    len: usize,
-    _: Void,
-    data: u64,
-    to: fi_addr_t,
-    context: Void,
-) -> isize {
-    one!(
-        ep,
-        send,
-        Call::plain(to, context).with_data(data),
-        None,
-        from,
-        len,
-    )
-}
-
-unsafe extern "C" fn injectdata(
-    ep: Ep,
-    from: Bytes,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-) -> isize {
-    one!(ep, send, Call::inject(to).with_data(data), None, from, len)
-}
-
-unsafe extern "C" fn trecv(
-    ep: Ep,
-    to: Void,
-    len: usize,
-    _: Void,
-    from: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: Void,
-) -> isize {
-    let (filter, into) = (Filter::tag(tag).ignoring(ignore), piece(to, len));
-    if at_once(
-        ep,
-        #[inline(always)]
-        move |session| session.receive_at_once(Call::plain(from, context), filter, into),
-    ) {
-        return 0;
-    }
-    one!(
-        ep,
-        receive,
-        Call::plain(from, context),
-        Some((tag, ignore)),
-        to,
-        len
-    )
-}
-
-unsafe extern "C" fn trecvv(
-    ep: Ep,
-    to: Vector,
-    _: Descs,
-    len: usize,
-    from: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: Void,
-) -> isize {
-    receive_many(ep, Call::plain(from, context), Some((tag, ignore)), to, len)
-}
-
-unsafe extern "C" fn trecvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    let message = &*message;
-    let call = Call::flagged(message.addr, message.context, flags, 0);
-    // Programs leave the vector of a peek unset.
-    let len = if flags & (FI_PEEK | FI_DISCARD) == 0 {
-        message.iov_count
-    } else {
-        0
-    };
-    receive_many(
-        ep,
-        call,
-        Some((message.tag, message.ignore)),
-        message.msg_iov,
-        len,
-    )
-}
-
-unsafe extern "C" fn tsend(
-    ep: Ep,
-    from: Bytes,
-    len: usize,
-    _: Void,
-    to: fi_addr_t,
-    tag: u64,
-    context: Void,
-) -> isize {
-    one!(
-        ep,
-        send,
-        Call::plain(to, context),
-        Some((tag, 0)),
-        from,
-        len
-    )
-}
-
-unsafe extern "C" fn tsendv(
-    ep: Ep,
-    from: Vector,
-    _: Descs,
-    len: usize,
-    to: fi_addr_t,
-    tag: u64,
-    context: Void,
-) -> isize {
-    send_many(ep, Call::plain(to, context), Some((tag, 0)), from, len)
-}
-
-unsafe extern "C" fn tsendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) -> isize {
-    let message = &*message;
-    let call = Call::flagged(message.addr, message.context, flags, message.data);
-    send_many(
-        ep,
-        call,
-        Some((message.tag, 0)),
-        message.msg_iov,
-        message.iov_count,
-    )
-}
-
-unsafe extern "C" fn tinject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, tag: u64) -> isize {
-    if inject_at_once(ep, (from, len), to, move || Label::tag(tag)) {
-        return 0;
-    }
-    one!(ep, send, Call::inject(to), Some((tag, 0)), from, len)
-}
-
-unsafe extern "C" fn tsenddata(
-    ep: Ep,
-    from: Bytes,
-    len: usize,
-    _: Void,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-    context: Void,
-) -> isize {
-    one!(
-        ep,
-        send,
-        Call::plain(to, context).with_data(data),
-        Some((tag, 0)),
-        from,
-        len,
-    )
-}
-
-unsafe extern "C" fn tinjectdata(
-    ep: Ep,
-    from: Bytes,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-) -> isize {
-    if inject_at_once(ep, (from, len), to, move || Label::tag(tag).with_data(data)) {
-        return 0;
-    }
-    one!(
-        ep,
-        send,
-        Call::inject(to).with_data(data),
-        Some((tag, 0)),
-        from,
-        len,
-    )
 }

@@ -7,14 +7,10 @@ use tautline_hw::{Barrier, Registers};
 use tautline_transport::{Busy, OpenError};
 
 use super::library::{SLOT, unusable};
+use super::spec::limits::{MAX_COMMAND, WINDOW_BYTES};
 use super::spec::{
     CommandQueueInfo, CommandStatus, CommandStatusWord, Commands, Launch, LaunchWritePointer,
 };
-
-/// The length of a low-latency window. A command goes where it lies in the queue, modulo this.
-const WINDOW: usize = 16 * SLOT;
-/// The longest command.
-const LONGEST: usize = 4 * SLOT;
 
 /// A command's `size_code`.
 #[inline(always)]
@@ -51,7 +47,7 @@ impl CommandQueue {
             slots: info.slots(),
             stride: SLOT,
         };
-        if !(info.slots() as usize).is_multiple_of(LONGEST / SLOT) {
+        if !(info.slots() as usize).is_multiple_of(MAX_COMMAND / SLOT) {
             return Err(unusable("a command could straddle its end"));
         }
         // SAFETY: the caller vouches for the addresses, and the NIC reads nothing until it is told.
@@ -82,7 +78,7 @@ impl CommandQueue {
             self.reclaim(slots)?;
         }
         if padding > 0 {
-            let no_ops = &[0; LONGEST][..padding];
+            let no_ops = &[0; MAX_COMMAND][..padding];
             self.ring.push_parts([no_ops]).map_err(|_| Busy)?;
         }
         self.last = (self.ring.offset(), command.len());
@@ -132,7 +128,7 @@ impl CommandQueue {
             // window. `push`'s caller vouched for it.
             unsafe {
                 let words = self.start.add(at).cast::<[u64; SLOT / 8]>().read();
-                let to = window.add(at % WINDOW).cast::<u64>();
+                let to = window.add(at % WINDOW_BYTES).cast::<u64>();
                 for (index, word) in words.into_iter().enumerate() {
                     to.add(index).write_volatile(word);
                 }

@@ -44,11 +44,10 @@ impl Functions {
     /// The functions, loaded on first use.
     pub fn get() -> Result<&'static Self, OpenError> {
         const FILE: &str = SPEC.select.library.expect("the spec names the library");
-        static LOADED: LazyLock<Result<Functions, String>> =
+        static LOADED: LazyLock<Result<Functions, String>> = LazyLock::new(|| {
             // SAFETY: the file is the vendor's library.
-            LazyLock::new(|| {
-                unsafe { tautline_abi::Library::open(FILE) }.and_then(Functions::find_in)
-            });
+            unsafe { tautline_abi::Library::open(FILE) }.and_then(Functions::find_in)
+        });
         LOADED.as_ref().map_err(|cause| {
             OpenError(format!(
                 "loading {FILE}: {cause}; install the host's libcxi, or bind it into the container"
@@ -129,4 +128,6 @@ pub(super) fn unusable(cause: impl std::fmt::Display) -> OpenError {
 }
 
 /// The unit in which queues are measured.
-pub const SLOT: usize = 64;
+pub const SLOT: usize = <super::spec::Commands as tautline_hw::ring::RingLayout>::SHAPE
+    .variable_slot
+    .expect("commands vary in length");

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use tautline_transport::OpenError;
 
 use crate::rdma::abi::*;
-use crate::rdma::needs;
+use crate::rdma::{load, needs};
 
 tautline_abi::mirror! {
     const u32 {
@@ -57,10 +57,7 @@ tautline_abi::mirror! {
 impl Efadv {
     pub(super) fn get() -> Result<&'static Self, OpenError> {
         static LOADED: LazyLock<Result<Efadv, String>> =
-            // SAFETY: the file is the vendor's library.
-            LazyLock::new(|| {
-                unsafe { tautline_abi::Library::open("libefa.so.1") }.and_then(Efadv::find_in)
-            });
+            LazyLock::new(|| load(&super::spec::SPEC).and_then(Efadv::find_in));
         LOADED.as_ref().map_err(|cause| needs(59, cause))
     }
 }

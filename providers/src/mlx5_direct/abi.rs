@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use tautline_transport::OpenError;
 
 use crate::rdma::abi::*;
-use crate::rdma::{Nic, Object, QueuePair, check, needs};
+use crate::rdma::{Nic, Object, QueuePair, check, load, needs};
 use crate::verbs::Shared;
 
 tautline_abi::mirror! {
@@ -126,10 +126,7 @@ impl ThreadDomain {
 impl Mlx5dv {
     pub(super) fn get() -> Result<&'static Self, OpenError> {
         static LOADED: LazyLock<Result<Mlx5dv, String>> =
-            // SAFETY: the file is the vendor's library.
-            LazyLock::new(|| {
-                unsafe { tautline_abi::Library::open("libmlx5.so.1") }.and_then(Mlx5dv::find_in)
-            });
+            LazyLock::new(|| load(&super::spec::SPEC).and_then(Mlx5dv::find_in));
         LOADED.as_ref().map_err(|cause| needs(32, cause))
     }
 

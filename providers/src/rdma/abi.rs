@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use tautline_transport::OpenError;
 
-use super::needs;
+use super::library::{load_verbs, needs};
 
 /// An object whose members are of no concern.
 pub type Opaque = *mut c_void;
@@ -289,10 +289,7 @@ impl Ibverbs {
     /// The functions, loaded on first use.
     pub fn get() -> Result<&'static Self, OpenError> {
         static LOADED: LazyLock<Result<Ibverbs, String>> =
-            // SAFETY: the file is the vendor's library.
-            LazyLock::new(|| {
-                unsafe { tautline_abi::Library::open("libibverbs.so.1") }.and_then(Ibverbs::find_in)
-            });
+            LazyLock::new(|| load_verbs().and_then(Ibverbs::find_in));
         LOADED.as_ref().map_err(|cause| needs(32, cause))
     }
 }

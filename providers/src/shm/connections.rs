@@ -24,12 +24,12 @@ const FINAL_DRAINS: usize = 4 * WIDE_SLOTS;
 impl Shm {
     pub(super) fn dial(&mut self, peer: PeerId, to: &Address, own: &Address) -> Result<(), Loss> {
         let state = self.manager.connect(to, own);
-        self.peer_index(peer, state)?;
+        self.add_peer(peer, state)?;
         self.greet_all();
         Ok(())
     }
 
-    fn peer_index(&mut self, peer: PeerId, state: StateMachine) -> Result<(), Loss> {
+    fn add_peer(&mut self, peer: PeerId, state: StateMachine) -> Result<(), Loss> {
         if self.peer_indexes.len() == MAX_PEERS {
             let why = format!("shm serves at most {MAX_PEERS} peers an endpoint; disconnect some");
             return Err(Loss::new(LossKind::Limit, why));
@@ -97,10 +97,10 @@ impl Shm {
     }
 
     pub(super) fn tend_connections(&mut self, now: Duration, sink: &mut impl Sink) {
-        let mut knocked = self.listener.retry_after().is_some();
+        let mut has_callers = self.listener.retry_after().is_some();
         for token in self.poller.wait(Duration::ZERO) {
             match token.into() {
-                Token::Listener => knocked = true,
+                Token::Listener => has_callers = true,
                 Token::Parting => self.free_parted(),
                 Token::Socket(peer) => {
                     if let Some(connection) = self.peers.get_mut(peer) {
@@ -122,7 +122,7 @@ impl Shm {
             .filter(|(_, connection)| connection.state.is_over());
         let ended: Vec<PeerId> = ended.map(|(peer, _)| peer).collect();
         // A peer that has gone may have left a connection, and so frames, at the listener.
-        if knocked || !ended.is_empty() {
+        if has_callers || !ended.is_empty() {
             self.answer_listener(now, sink);
         }
         for arrival in std::mem::take(&mut self.arrivals) {
@@ -176,7 +176,7 @@ impl Shm {
         };
         if self.peers.get(peer).is_none()
             && let state = self.manager.accept(&arrival.address)
-            && let Err(loss) = self.peer_index(peer, state)
+            && let Err(loss) = self.add_peer(peer, state)
         {
             handshake::refuse(&arrival.socket, &arrival.introduction.hello);
             return sink.lost(peer, loss);

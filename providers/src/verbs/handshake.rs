@@ -52,12 +52,12 @@ impl<Q: Queues> Connected<Q> {
             peer,
             Connection::new(messages, way, state, (*address, iface_address)),
         );
-        self.unsettle(peer);
+        self.mark_pending(peer);
         Ok(())
     }
 
     pub(super) fn hang_up(&mut self, peer: PeerId) {
-        self.unsettled.retain(|other| *other != peer);
+        self.pending.retain(|other| *other != peer);
         let Some(connection) = self.connections.remove(peer) else {
             return;
         };
@@ -148,7 +148,7 @@ impl<Q: Queues> Connected<Q> {
             Outcome::Taken | Outcome::Later => {}
         }
         connection.follow_state();
-        self.unsettle(peer);
+        self.mark_pending(peer);
         self.greet(peer, self.setup.clock.coarse());
         Some(())
     }

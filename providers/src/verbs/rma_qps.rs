@@ -228,7 +228,7 @@ impl<Q: Queues> Connected<Q> {
     fn owe(&mut self, peer: PeerId, control: Control, end: End) {
         if let Some(connection) = self.connections.get_mut(peer) {
             connection.owed[usize::from(control.0)] = Some(end);
-            self.unsettle(peer);
+            self.mark_pending(peer);
             self.send_controls(peer);
         }
     }

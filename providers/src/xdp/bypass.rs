@@ -16,18 +16,12 @@ use tautline_transport::{Arm, Busy, OpenError};
 use super::headers::{Station, datagram_offset, put};
 use super::program::{Attachment, Program};
 use super::queue::{self, Queue, Sizes};
+use super::spec::limits::{HEADROOM, LARGE_FRAME, MAX_PLAIN_MTU, SMALL_FRAME};
 use super::spec::{Ethernet, limits};
 use super::tables::{Interface, Mac, NextHop, Tables};
 use crate::udp;
 use crate::udp::framing::{self, LEAD, Lead};
 
-/// The frame sizes that every kernel takes.
-const SMALL_FRAME: usize = 2048;
-const LARGE_FRAME: usize = 4096;
-/// What the kernel keeps free at the start of a frame.
-const HEADROOM: usize = 256;
-/// Drivers may need several buffers for a packet above this MTU.
-const MAX_PLAIN_MTU: usize = 3000;
 /// The kernel frees a queue some time after the socket on it has closed.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
 /// How soon to try again when the device has no room for a packet.

@@ -50,7 +50,7 @@ impl<D: Datagram> Reliable<D> {
         let shared = Arc::downgrade(&reliable.shared);
         let mind = move || {
             if let Some(shared) = shared.upgrade() {
-                shared.mind();
+                shared.poll_for_application();
             }
         };
         (reliable, mind)
@@ -61,7 +61,7 @@ impl<D: Datagram> Reliable<D> {
             link,
             clock: FineClock::new(setup.clock.is_simulated()),
             source: setup.clock.clone(),
-            board: ConnectionTable::new(setup),
+            table: ConnectionTable::new(setup),
             is_armed: false,
             was_minded: false,
             has_rung: false,
@@ -117,8 +117,8 @@ impl<D: Datagram> Drop for Reliable<D> {
             retransmit_thread.thread().unpark();
             let _ = retransmit_thread.join();
         }
-        let State { link, board, .. } = &mut *self.shared.lock();
-        board.disconnect_all(link);
+        let State { link, table, .. } = &mut *self.shared.lock();
+        table.disconnect_all(link);
     }
 }
 
@@ -131,25 +131,25 @@ impl<D: Datagram> Transport for Reliable<D> {
         let state = &mut *self.shared.lock();
         let now = state.now();
         state
-            .board
+            .table
             .connect(&mut state.link, peer, (address, own), now)
     }
 
     fn disconnect(&mut self, peer: PeerId) {
-        let State { link, board, .. } = &mut *self.shared.lock();
-        board.disconnect(link, peer);
+        let State { link, table, .. } = &mut *self.shared.lock();
+        table.disconnect(link, peer);
     }
 
     fn route(&self, peer: PeerId) -> Route {
-        let State { link, board, .. } = &*self.shared.lock();
-        board.route(link, peer)
+        let State { link, table, .. } = &*self.shared.lock();
+        table.route(link, peer)
     }
 
     #[inline]
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
         let state = &mut *self.shared.lock();
         let now = state.now();
-        let outcome = state.board.send(&mut state.link, to, frame, now);
+        let outcome = state.table.send(&mut state.link, to, frame, now);
         if !more {
             state.link.flush();
         }
@@ -167,12 +167,12 @@ impl<D: Datagram> Transport for Reliable<D> {
         self.shared.is_attended.store(true, Relaxed);
         let state = &mut *self.shared.lock();
         let now = state.now();
-        let State { link, board, .. } = state;
-        let mut moved = link.poll(&mut board.intake(&mut *sink, now));
-        if board.is_active(now, moved) {
-            board.advance(link, now);
-            if board.has_reports() {
-                moved |= board.report(link, sink, now, !moved);
+        let State { link, table, .. } = state;
+        let mut moved = link.poll(&mut table.intake(&mut *sink, now));
+        if table.is_active(now, moved) {
+            table.advance(link, now);
+            if table.has_reports() {
+                moved |= table.report(link, sink, now, !moved);
             }
         }
         moved | std::mem::take(&mut state.was_minded)
@@ -182,24 +182,24 @@ impl<D: Datagram> Transport for Reliable<D> {
         {
             let state = &mut *self.shared.lock();
             let now = state.now();
-            let State { link, board, .. } = state;
-            link.tick(coarse, &mut board.intake(&mut *sink, now));
-            board.keep_up(link, now);
+            let State { link, table, .. } = state;
+            link.tick(coarse, &mut table.intake(&mut *sink, now));
+            table.keep_up(link, now);
         }
         self.poll(sink);
     }
 
     #[inline]
     fn has_backlog(&self, peer: PeerId) -> bool {
-        self.cleared != Some(peer) && self.shared.lock().board.has_backlog(peer)
+        self.cleared != Some(peer) && self.shared.lock().table.has_backlog(peer)
     }
 
     fn is_flushed(&mut self, peer: PeerId) -> bool {
-        self.shared.lock().board.is_flushed(peer)
+        self.shared.lock().table.is_flushed(peer)
     }
 
     fn counters(&self) -> LinkCounters {
-        self.shared.lock().board.counters()
+        self.shared.lock().table.counters()
     }
 }
 
@@ -224,12 +224,12 @@ impl<D: Datagram> crate::Wait for Reliable<D> {
         let state = &mut *self.shared.lock();
         let now = state.now();
         state.is_armed = true;
-        let due = state.board.prepare_to_rest(&mut state.link, now);
+        let due = state.table.prepare_to_rest(&mut state.link, now);
         // A nap would outlast most operations.
-        let is_awaiting = self.fds.is_empty() && state.board.has_operations();
+        let is_awaiting = self.fds.is_empty() && state.table.has_operations();
         let own = if state.was_minded || is_awaiting {
             Arm::Ready
-        } else if state.board.has_reports() {
+        } else if state.table.has_reports() {
             Arm::Sleep(Some(REPORT_PAUSE))
         } else {
             let least = STALL_PAUSE * D::LINK.reliable.into();
@@ -262,14 +262,14 @@ unsafe impl<D: Datagram> crate::Rma for Reliable<D> {
         operation: OneSided<'_>,
         token: u64,
     ) -> Started {
-        let State { link, board, .. } = &mut *self.shared.lock();
-        let Some(path) = board.start_operation(peer, token) else {
+        let State { link, table, .. } = &mut *self.shared.lock();
+        let Some(path) = table.start_operation(peer, token) else {
             return Started::Busy;
         };
         // SAFETY: the caller makes the same promise.
         let started = unsafe { link.one_sided(path, remote, offset, operation, token) };
         if started != Started::Pending {
-            board.end_operation(token);
+            table.end_operation(token);
         }
         started
     }

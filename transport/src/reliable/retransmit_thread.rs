@@ -27,7 +27,7 @@ pub(super) fn spawn<D: Datagram>(shared: Arc<Shared<D>>) -> io::Result<JoinHandl
             }
             pause = if shared.is_attended.swap(false, Relaxed) {
                 TIMEOUT
-            } else if shared.mind() {
+            } else if shared.poll_for_application() {
                 BRISK
             } else {
                 (2 * pause).min(TIMEOUT)

@@ -20,7 +20,7 @@ pub(super) struct Shared<D: Datagram> {
 
 pub(super) struct State<D: Datagram> {
     pub(super) link: D,
-    pub(super) board: ConnectionTable<D>,
+    pub(super) table: ConnectionTable<D>,
     pub(super) clock: FineClock,
     pub(super) source: crate::os::Clock,
     pub(super) is_armed: bool,
@@ -43,16 +43,16 @@ impl<D: Datagram> Shared<D> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn mind(&self) -> bool {
+    pub(super) fn poll_for_application(&self) -> bool {
         let state = &mut *self.lock();
         let now = state.now();
-        let State { link, board, .. } = state;
-        link.tick(Duration::from_nanos(now), &mut board.intake(Away, now));
-        let moved = link.poll(&mut board.intake(Away, now));
-        board.advance(link, now);
-        board.keep_up(link, now);
-        board.prepare_to_rest(link, now);
-        state.was_minded |= moved || board.has_reports();
+        let State { link, table, .. } = state;
+        link.tick(Duration::from_nanos(now), &mut table.intake(Away, now));
+        let moved = link.poll(&mut table.intake(Away, now));
+        table.advance(link, now);
+        table.keep_up(link, now);
+        table.prepare_to_rest(link, now);
+        state.was_minded |= moved || table.has_reports();
         if let Some(bell) = &self.bell
             && state.was_minded
             && state.is_armed

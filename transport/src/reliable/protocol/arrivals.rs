@@ -46,7 +46,7 @@ impl Audience for Away {
 
 /// A connection table that is taking packets.
 pub struct Intake<'a, D: Datagram, A> {
-    board: &'a mut ConnectionTable<D>,
+    table: &'a mut ConnectionTable<D>,
     audience: A,
     now: Nanos,
 }
@@ -55,7 +55,7 @@ impl<D: Datagram> ConnectionTable<D> {
     #[inline(always)]
     pub fn intake<A: Audience>(&mut self, audience: A, now: Nanos) -> Intake<'_, D, A> {
         Intake {
-            board: self,
+            table: self,
             audience,
             now,
         }
@@ -74,8 +74,8 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
     /// left to do but the acknowledgement.
     #[inline(always)]
     fn routine(&mut self, head: Head, body: SourceBuf<'_>) -> Option<()> {
-        let (board, now) = (&mut *self.board, self.now);
-        let connection = board.connections.get_mut(head.slot())?;
+        let (table, now) = (&mut *self.table, self.now);
+        let connection = table.connections.get_mut(head.slot())?;
         let is_up = connection.is_up();
         let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
         let context = Context {
@@ -88,11 +88,11 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let is_well = is_up && sender.is_calm();
         let is_next = head.has_seq(context.seq) && receiver.holds_nothing();
         (is_well && is_next && head.is_genuine(context)).then_some(())?;
-        sender.acknowledge_calmly(context.ack, now, D::LINK, &mut board.common.pool);
+        sender.acknowledge_calmly(context.ack, now, D::LINK, &mut table.common.pool);
         receiver.pass_alone();
         receiver.ack_at = receiver.ack_at.min(now + ACK_DELAY);
         connection.state.heard();
-        (board.timers).set(&mut connection.is_timed, head.slot(), receiver.ack_at);
+        (table.timers).set(&mut connection.is_timed, head.slot(), receiver.ack_at);
         self.audience.frame(peer, head.kind(), head.word(), body);
         Some(())
     }
@@ -108,14 +108,14 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let purpose = head.purpose().filter(|_| body.len() <= MAX_BODY);
         let verdict = match purpose {
             None => None,
-            Some(Purpose::Hello) => self.board.greeting(head, body, origin),
+            Some(Purpose::Hello) => self.table.greeting(head, body, origin),
             Some(purpose) if D::LINK.checked => self.numbered(head, purpose, body, 0),
             Some(purpose) => {
                 // The checksum must be of the very bytes that are used.
-                let mut copy = self.board.common.pool.take(body.len());
+                let mut copy = self.table.common.pool.take(body.len());
                 body.append_to(&mut copy);
                 let verdict = self.numbered(head, purpose, copy[..].into(), sum::<D>(&copy));
-                self.board.common.pool.give(copy);
+                self.table.common.pool.give(copy);
                 verdict
             }
         };
@@ -134,8 +134,8 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         body: SourceBuf<'_>,
         sum: u32,
     ) -> Option<()> {
-        let (board, now) = (&mut *self.board, self.now);
-        let connection = board.connections.get_mut(head.slot())?;
+        let (table, now) = (&mut *self.table, self.now);
+        let connection = table.connections.get_mut(head.slot())?;
         let context = Context {
             key: connection.far.inbound_key,
             seq: head.seq(connection.receiver.next_seq()),
@@ -148,7 +148,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
             return None;
         }
         connection.state.heard();
-        let pool = &mut board.common.pool;
+        let pool = &mut table.common.pool;
         if matches!(purpose, Purpose::Ack | Purpose::Close) {
             let mut bits = [0; MIN_BODY];
             let len = DestBuf::from(&mut bits[..]).copy_from(body);
@@ -161,7 +161,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
             if purpose == Purpose::Close {
                 connection.state.fail(Loss::exited());
             }
-            board.touch(head.slot());
+            table.touch(head.slot());
             return Some(());
         }
         let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
@@ -195,7 +195,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
             body.append_to(&mut held.body);
             receiver.hold(context.seq, held, pool);
         }
-        board.touch(head.slot());
+        table.touch(head.slot());
         verdict
     }
 }
@@ -218,26 +218,26 @@ impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
     #[cold]
     fn bounced(&mut self, path: &D::Path, header: Option<&Header>, loss: Loss) {
         let quote = header.map(Head::of);
-        for (slot, connection) in &mut self.board.connections {
+        for (slot, connection) in &mut self.table.connections {
             if connection.path == *path && quote.is_none_or(|head| connection.has_sent(head)) {
                 connection.state.fail(loss.clone());
                 connection.is_touched = true;
-                self.board.touched.push(slot as u32);
+                self.table.touched.push(slot as u32);
             }
         }
     }
 
     fn rejected(&mut self) {
-        self.board.rejected += 1;
+        self.table.rejected += 1;
     }
 
     #[inline]
     fn finished(&mut self, token: u64, outcome: Started) {
         if A::IS_PRESENT {
-            self.board.end_operation(token);
+            self.table.end_operation(token);
             self.audience.finished(token, outcome);
         } else {
-            self.board.finished.push((token, outcome));
+            self.table.finished.push((token, outcome));
         }
     }
 }

@@ -16,13 +16,13 @@ pub(super) const MAGIC: [u8; 8] = *b"tautline";
 
 #[derive(Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Knock {
+pub(super) struct DialRequest {
     pub(super) magic: [u8; 8],
     pub(super) token_len: u8,
     pub(super) token: [u8; 255],
 }
 
-impl Knock {
+impl DialRequest {
     /// A token read from a file or a variable often ends in a line break.
     pub(super) fn new(token: Option<&str>) -> Result<Self> {
         let token = token
@@ -30,15 +30,15 @@ impl Knock {
             .trim_start_matches('\u{feff}')
             .trim()
             .as_bytes();
-        let mut knock = Self {
+        let mut request = Self {
             magic: MAGIC,
             ..Self::new_zeroed()
         };
-        let room = knock.token.get_mut(..token.len());
+        let room = request.token.get_mut(..token.len());
         room.ok_or(Error::Invalid("a token may have 255 bytes at most"))?
             .copy_from_slice(token);
-        knock.token_len = token.len() as u8;
-        Ok(knock)
+        request.token_len = token.len() as u8;
+        Ok(request)
     }
 }
 
@@ -53,7 +53,7 @@ pub(super) struct Answer {
 #[derive(Debug)]
 pub(super) struct Server {
     pub(super) listener: Listener,
-    pub(super) expected: Knock,
+    pub(super) expected: DialRequest,
 }
 
 impl Server {
@@ -68,7 +68,7 @@ impl Server {
     pub fn answer(&mut self, now: Duration, state: &mut State) {
         let (expected, address) = (&self.expected, state.peers.own_address().to_bytes());
         let (_, short) = self.listener.answer(now, |socket, heard| {
-            match socket.gather(heard, size_of::<Knock>()) {
+            match socket.gather(heard, size_of::<DialRequest>()) {
                 Ok(_) if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) => {
                     return Verdict::Reject;
                 }
