@@ -111,7 +111,21 @@ impl<T: Transport> Endpoint<T> {
     /// # Errors
     ///
     /// If descriptors have run out.
-    pub fn over(link: T, address: Address, config: &Config, clock: Clock) -> Result<Self> {
+    pub fn over(link: T, address: Address, config: &Config) -> Result<Self> {
+        Self::over_with_clock(link, address, config, Clock::default())
+    }
+
+    /// As [`Endpoint::over`], with the time taken from `clock`.
+    ///
+    /// # Errors
+    ///
+    /// If descriptors have run out.
+    pub fn over_with_clock(
+        link: T,
+        address: Address,
+        config: &Config,
+        clock: Clock,
+    ) -> Result<Self> {
         Self::new(link, &[address], Report::default(), config, clock)
     }
 

@@ -62,7 +62,7 @@ impl<T> Drop for Lender<T> {
 /// ```
 pub struct Region<T, E = u8> {
     all: SharedBuffer,
-    holds: PhantomData<fn(T, E) -> (T, E)>,
+    holds: PhantomData<fn(T, E) -> T>,
 }
 
 impl<T: AsMut<[E]> + Send + 'static, E: FromBytes + IntoBytes> Region<T, E> {

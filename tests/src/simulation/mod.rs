@@ -79,7 +79,7 @@ impl World {
             .timeout(Duration::ZERO)
             .unreachable_after(silence);
         Node {
-            endpoint: Endpoint::over(link, address, &config, setup.clock)
+            endpoint: Endpoint::over_with_clock(link, address, &config, setup.clock)
                 .expect("a descriptor is free"),
             mind: Box::new(mind),
         }

@@ -121,6 +121,22 @@ fn library_memory_is_reached_directly_through_any_endpoint_of_the_process() {
     assert_eq!(&memory.to_vec()[8..14], b"direct");
 }
 
+/// A peer may have checked the key just before the window closed, and write much later.
+#[test]
+fn a_buffer_that_a_peer_could_write_is_not_used_again() {
+    let (mut client, mut owner) = (open("shm"), open("shm"));
+    // The neighbour keeps their mapping alive.
+    let [memory, _neighbour] = [(); 2].map(|()| owner.alloc(2000).unwrap());
+    let (start, at) = (
+        memory.as_ptr(),
+        known_window(&mut client, &mut owner, &memory),
+    );
+    assert!(owner.revoke(at.key));
+    drop(memory);
+    let later = [(); 8].map(|()| owner.alloc(2000).unwrap());
+    assert!(later.iter().all(|buffer| buffer.as_ptr() != start));
+}
+
 /// One that the link declines goes by frames, and later ones must not pass it.
 #[test]
 fn atomics_keep_their_order_among_long_gets() {

@@ -95,7 +95,8 @@ fn calls_and_reconnects_end_in_one_connection_whatever_happens_to_packets() {
             match &mut end.machine {
                 None if side == 0 || rng.bool() => end.call(addresses[side]),
                 Some(machine) => {
-                    if machine.watch(&end.manager, now, INTERVAL) {
+                    let is_quiet = machine.watch(&end.manager, now, INTERVAL);
+                    if is_quiet {
                         machine.probe();
                     }
                 }
