@@ -141,7 +141,8 @@ fn a_buffer_that_a_peer_could_write_is_not_used_again() {
 #[test]
 fn atomics_keep_their_order_among_long_gets() {
     let (mut client, mut owner) = (open("shm"), open("shm"));
-    let window = owner.alloc(4 << 20).unwrap();
+    // So long that the first atomic is still behind its get when the owner reads the second.
+    let window = owner.alloc(48 << 20).unwrap();
     let at = known_window(&mut client, &mut owner, &window);
     let mut tickets = Vec::new();
     for value in 1..=3u64 {
