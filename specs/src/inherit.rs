@@ -3,7 +3,7 @@
 use crate::diagnostic::{Sink, quoted};
 use crate::reader::Value;
 use crate::tree::{Data, Node};
-use crate::{builtin, builtin_source, caps};
+use crate::{builtin, builtin_source, caps, retired};
 
 /// What makes a provider itself, and so is never taken from its parent.
 const OWN_KEYS: &[&str] = &[
@@ -33,8 +33,10 @@ pub(crate) fn resolve(root: &Node, given: &[Node], errors: &Sink) -> Option<Node
         }
         lineage.push(parent);
     }
+    let retired = retired::needed_by(&lineage, errors);
     lineage
         .into_iter()
+        .chain(retired)
         .rev()
         .reduce(|parent, child| merge(parent, child, errors))
 }

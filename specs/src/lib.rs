@@ -26,6 +26,7 @@ mod names;
 mod ownership;
 mod profile;
 mod reader;
+mod retired;
 mod ring;
 mod selection;
 mod source;

@@ -511,3 +511,29 @@ fn no_damage_to_a_real_spec_causes_a_panic() {
     }
     assert!(refusals > 200, "only {refusals} were refused");
 }
+
+#[test]
+fn a_stored_heir_may_name_what_its_parent_has_dropped() {
+    let heir = |parent: &str, rest: &str| {
+        let text = format!(
+            "format = 1\nname = 'heir'\ninherits = '{parent}'\nsummary = 'x'\nstatus = 'beta'\n\
+             priority = 1\nwire_id = 200\ntested_on = 'x'\n{rest}"
+        );
+        let spec = tautline_specs::check_one(Source::new("heir.toml", text)).unwrap();
+        Vec::from_iter(spec.entries.iter().map(|entry| entry.name.to_string()))
+    };
+    let field = "[entries.own]\nsize = 1\nendian = 'little'\nfields = [{ name = 'step', offset = 0, size = 1, enum = 'step' }]";
+    assert!(heir("verbs", field).contains(&"own".into()));
+    for (parent, entry) in [
+        ("tcp", "hello"),
+        ("shm", "hello"),
+        ("xdp", "netlink"),
+        ("cxi-direct", "locator"),
+    ] {
+        let ring = format!(
+            "[rings.own]\nentry = '{entry}'\ndirection = 'to_device'\nownership = {{ by = 'driver' }}"
+        );
+        assert!(heir(parent, &ring).contains(&entry.into()));
+        assert!(!heir(parent, "").contains(&entry.into()));
+    }
+}

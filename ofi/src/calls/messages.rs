@@ -63,13 +63,13 @@ macro_rules! calls {
         }
 
         unsafe extern "C" fn inject(ep: Ep, from: Bytes, len: usize, to: fi_addr_t, $($tag: u64)?) -> isize {
-            inject_one(ep, to, tag!($($tag, 0)?), None, from, len)
+            inject_one(ep, to, tag!($($tag, 0)?), || None, from, len)
         }
 
         unsafe extern "C" fn injectdata(
             ep: Ep, from: Bytes, len: usize, data: u64, to: fi_addr_t, $($tag: u64)?
         ) -> isize {
-            inject_one(ep, to, tag!($($tag, 0)?), Some(data), from, len)
+            inject_one(ep, to, tag!($($tag, 0)?), move || Some(data), from, len)
         }
     };
 }
@@ -110,7 +110,8 @@ unsafe fn at_once(ep: Ep, start: impl FnOnce(&mut Session<'_>) -> bool) -> bool 
     )
 }
 
-/// The call is put together inside the closure; see `Member::shield`.
+/// These take closures, so that each caller has a copy of its own, and puts its arguments together
+/// inside the shield; see `Member::shield`.
 #[inline(always)]
 unsafe fn send_one(
     ep: Ep,
@@ -131,7 +132,7 @@ unsafe fn inject_one(
     ep: Ep,
     to: fi_addr_t,
     tag: Tag,
-    data: Option<u64>,
+    data: impl Fn() -> Option<u64> + Copy,
     from: Bytes,
     len: usize,
 ) -> isize {
@@ -142,13 +143,17 @@ unsafe fn inject_one(
             #[inline(always)]
             move |session| {
                 let label = Label::tag(tag);
-                session.inject_at_once(to, data.map_or(label, |data| label.with_data(data)), bytes)
+                session.inject_at_once(
+                    to,
+                    data().map_or(label, |data| label.with_data(data)),
+                    bytes,
+                )
             },
         )
     {
         return 0;
     }
-    let call = move || data.map_or(Call::inject(to), |data| Call::inject(to).with_data(data));
+    let call = move || data().map_or(Call::inject(to), |data| Call::inject(to).with_data(data));
     send_one(ep, call, tag, from, len)
 }
 
