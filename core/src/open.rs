@@ -195,6 +195,7 @@ impl Config {
             &mut try_open,
         )?;
         let (mut links, mut addresses) = (Vec::new(), vec![Address::new(identity)]);
+        let mut crowded = None;
         for Choice { spec, .. } in [report.local(), report.remote(), report.fallback()]
             .into_iter()
             .flatten()
@@ -210,10 +211,16 @@ impl Config {
             } else if report
                 .fallback()
                 .is_some_and(|choice| choice.spec.name == spec.name)
-                && let Some(further) =
-                    Address::new(identity).with_link(spec.wire_id, &iface_address)
             {
-                addresses.push(further);
+                // A datagram link cannot answer a caller whose address does not name it.
+                let further = Address::new(identity)
+                    .with_link(spec.wire_id, &iface_address)
+                    .filter(|_| spec.link.ordered);
+                if further.is_none() {
+                    links.pop();
+                }
+                crowded = Some(further.is_some());
+                addresses.extend(further);
             } else {
                 let (len, limit) = (iface_address.len(), Address::MAX_IFACE_ADDRESS);
                 let why = format!(
@@ -223,8 +230,8 @@ impl Config {
                 return Err(Error::System(why.into()));
             }
         }
-        if addresses.len() > 1 {
-            report.crowd_out_fallback();
+        if let Some(is_kept) = crowded {
+            report.crowd_out_fallback(is_kept);
         }
         Ok(Opened {
             links,

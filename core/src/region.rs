@@ -41,8 +41,9 @@ impl<T> Drop for Lender<T> {
 /// huge pages, or anything else that lends a slice of plain numbers.
 ///
 /// It dereferences to a [`SharedBuffer`], so operations take [slices](SharedBuffer::slice) of it and
-/// [`Endpoint::register`](crate::Endpoint::register) opens windows onto it. A NIC pins it on first
-/// use and keeps it pinned. That gives peers nothing: only a window does.
+/// [`Endpoint::register`](crate::Endpoint::register) opens windows onto it. An endpoint's NIC pins
+/// it on first use and keeps it pinned. That gives peers nothing: only a window does. Over `shm`, a
+/// writable window is served by its owner's polling.
 ///
 /// ```
 /// use tautline::{Access, Config, Region, Target};

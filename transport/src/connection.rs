@@ -11,7 +11,7 @@
 //! ```
 //!
 //! Each end of each connection has a new, higher epoch, and is open once the peer has echoed it. So
-//! a replayed request opens nothing, two ends that call at once get one connection, and a peer that
+//! a replayed packet opens nothing, two ends that call at once get one connection, and a peer that
 //! has reconnected is told from a late packet.
 
 #![forbid(unsafe_code)]

@@ -74,7 +74,7 @@ impl<T: Transport> Engine<T> {
         };
         match (op.stage, op.peer.id()) {
             (Stage::Posted, _) => state.posted.remove(id.index, state.ops[id.index].class),
-            (Stage::Queued, _) => state.dequeue(id),
+            (Stage::Queued, _) if !op.transfer.has_begun => state.dequeue(id),
             (Stage::Rendezvous, peer) => {
                 state.say(peer, wire::RECALL, id.into());
                 return false;
@@ -105,7 +105,7 @@ impl<T: Transport> Engine<T> {
         let Some(op) = state.ops.get(id) else {
             return;
         };
-        let unanswered = Error::TimedOut(Stall::Unanswered);
+        let (unanswered, has_begun) = (Error::TimedOut(Stall::Unanswered), op.transfer.has_begun);
         match (op.stage, op.peer.id()) {
             (Stage::Free | Stage::Done | Stage::Ending, _) => {}
             (Stage::Posted, _) => {
@@ -118,7 +118,7 @@ impl<T: Transport> Engine<T> {
                     state.say(peer, wire::WITHDRAW, id.into());
                 }
                 state.dequeue(id);
-                let unsent = matches!(stage, Stage::Queued | Stage::Streaming);
+                let unsent = matches!(stage, Stage::Queued | Stage::Streaming) && !has_begun;
                 state.fail(
                     id.index,
                     if unsent {

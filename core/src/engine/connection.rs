@@ -141,6 +141,8 @@ pub(super) struct Connection {
     /// The same for each such get in `asked` or `outflow`, oldest first.
     pub get_lists: VecDeque<Extents>,
     pub awaited: bool,
+    /// What `awaited` was at the last check. Silence counts only between two checks that both had it.
+    pub was_awaited: bool,
     pub pong_due: bool,
     pub ponged: bool,
     /// Set once it is lost. Its frames are ignored from then on.

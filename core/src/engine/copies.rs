@@ -164,6 +164,8 @@ impl State {
                 if !unsupported {
                     connection.windows.remove(&theirs);
                 }
+                op.transfer.has_begun =
+                    op.transfer.extents.is_some() || op.len > connection.sizes.copy;
                 op.transfer.copy = 0..op.len;
                 (op.stage, op.transfer.emulated) = (Stage::Queued, true);
                 // An atomic must keep its place before those that have waited for it.

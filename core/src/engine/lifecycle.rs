@@ -248,7 +248,8 @@ impl<T: Transport> Engine<T> {
             let Some(with) = state.peers.connection(id) else {
                 continue;
             };
-            if !std::mem::take(&mut with.awaited) {
+            let is_awaited = std::mem::take(&mut with.awaited);
+            if !(std::mem::replace(&mut with.was_awaited, is_awaited) && is_awaited) {
                 with.liveness.heard();
             }
             let pulse = with.liveness.check(now, limit / 4, limit);

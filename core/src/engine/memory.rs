@@ -42,7 +42,7 @@ impl View {
         to: PeerId,
         access: Access,
     ) -> Option<Mr> {
-        // SAFETY: the engine deregisters a registration before it lets go of the view.
+        // SAFETY: the engine deregisters the MR before it lets go of the view.
         unsafe { link.register_mr(to, self.0, access) }
     }
 }

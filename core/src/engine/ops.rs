@@ -1,5 +1,7 @@
 //! The table of operations in flight.
 
+#![forbid(unsafe_code)]
+
 use std::ops::{Index, IndexMut, Range};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -90,6 +92,8 @@ pub(super) struct Transfer {
     pub extents: Option<Box<Extents>>,
     /// Whether a put or a get turns into an empty send once the bytes are in place.
     pub notifies: bool,
+    /// Whether bytes may have moved, although it is queued again.
+    pub has_begun: bool,
     pub replies_due: u32,
     pub arrival: u64,
     pub remote: Option<RemoteKey>,

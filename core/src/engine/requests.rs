@@ -9,7 +9,7 @@ use tautline_transport::{Access, Frame, PeerId, Transport};
 
 use super::connection::KnownWindow;
 use super::memory::Lent;
-use super::ops::{Op, OpId, Stage, Task};
+use super::ops::{Op, OpId, Stage, Task, Transfer};
 use super::outflow::lead;
 use super::state::State;
 use super::stream::Source;
@@ -28,7 +28,10 @@ impl State {
             return self.end(id.index);
         }
         op.memory.clear();
-        op.transfer = Default::default();
+        op.transfer = Transfer {
+            has_begun: true,
+            ..Transfer::default()
+        };
         self.queue_send(id);
     }
 

@@ -1,5 +1,7 @@
 //! What the engine knows, apart from its transport.
 
+#![forbid(unsafe_code)]
+
 use std::collections::VecDeque;
 
 use tautline_transport::PeerId;

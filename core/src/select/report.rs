@@ -161,13 +161,22 @@ impl Report {
     }
 
     /// Notes that the fallback's entry is left out of the address.
-    pub(crate) fn crowd_out_fallback(&mut self) {
+    pub(crate) fn crowd_out_fallback(&mut self, is_kept: bool) {
+        self.fallback.take_if(|_| !is_kept);
         for candidate in self
             .candidates
             .iter_mut()
             .filter(|c| c.verdict == Verdict::Fallback)
         {
-            candidate.reason += "; the address has no room for it, so peers learn of it on contact";
+            if is_kept {
+                candidate.reason +=
+                    "; the address has no room for it, so peers learn of it on contact";
+            } else {
+                (candidate.verdict, candidate.reason) = (
+                    Verdict::Usable,
+                    "the address has no room for it as a fallback".into(),
+                );
+            }
         }
     }
 

@@ -1,8 +1,8 @@
 //! Memory that peers may read, and the record that tells them whether they still might.
 //!
-//! Closing a libfabric region neither stops an access that has begun nor, on some providers,
+//! Closing a libfabric MR neither stops an access that has begun nor, on some providers,
 //! refuses a later one. So no memory is ever opened for writing, and a reader checks here, after
-//! its read, that the region was open all along.
+//! its read, that the MR was open all along.
 
 use tautline_abi::libfabric::FI_REMOTE_READ;
 use tautline_hw::shared::{DestBuf, Mapping};
@@ -16,7 +16,7 @@ use super::port::Port;
 const LINES: u32 = 512;
 pub(super) const LINE_SIZE: usize = size_of::<u64>();
 
-/// Where in an MR table the number of an open region stands.
+/// Where in an MR table the number of an open MR stands.
 pub(super) fn line_of(region: u32) -> usize {
     (region % LINES) as usize * LINE_SIZE
 }

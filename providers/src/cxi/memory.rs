@@ -131,7 +131,14 @@ impl Memory {
         }
         self.find(nic, memory).or_else(|| {
             // SAFETY: the caller vouches for the memory, and `self` is dropped before the NIC.
-            let pinned = unsafe { nic.pin(memory, access) };
+            let pin = || unsafe { nic.pin(memory, access) };
+            let pinned = pin().or_else(|error| {
+                if self.table.unpin_idle() {
+                    pin()
+                } else {
+                    Err(error)
+                }
+            });
             let fall_back =
                 |error: &_| tracing::debug!(%error, "cannot pin; sending packets instead");
             pinned.inspect_err(fall_back).ok().map(Arc::new)

@@ -12,7 +12,7 @@ use tautline_transport::{Access, Mr, RemoteKey};
 use super::Nic;
 use super::abi::*;
 
-/// The bits of a registered region's address that are drawn at random. The lower ones must match
+/// The bits of an MR's address that are drawn at random. The lower ones must match
 /// the real address for the device to use huge pages.
 const RANDOM_BITS: u64 = (1 << 46) - (1 << 21);
 /// Windows and long messages past this many go by frames.
@@ -179,6 +179,11 @@ impl MrTable {
         self.table.tidy();
     }
 
+    /// As [`Table::unpin_idle`].
+    pub fn unpin_idle(&mut self) -> bool {
+        self.table.unpin_idle()
+    }
+
     /// Names the local memory of an operation, and gives the registration to keep until that is
     /// over. `None` if it cannot be pinned.
     ///
@@ -268,8 +273,15 @@ impl MrTable {
         access: c_int,
     ) -> Option<IbvMr> {
         // SAFETY: the caller vouches for the memory.
-        let region = unsafe { IbvMr::new(&self.nic, memory, known_as, access) };
-        region
+        let register = || unsafe { IbvMr::new(&self.nic, memory, known_as, access) };
+        register()
+            .or_else(|error| {
+                if self.table.unpin_idle() {
+                    register()
+                } else {
+                    Err(error)
+                }
+            })
             .inspect_err(|error| self.warn_of_frames("registering memory", error, memory.len()))
             .ok()
     }

@@ -32,7 +32,7 @@ pub(super) struct Connection<Q: Queues> {
     /// The frames read from the peer, and those sent to it up to the last signalled request.
     pub received: u32,
     sent: u32,
-    /// The peer's `received`, from its goodbye.
+    /// The peer's `received`, from its `Close`.
     pub acknowledged: Option<u32>,
     pub is_unrung: bool,
     /// Whether frames from the peer are dropped, because it has broken the protocol.

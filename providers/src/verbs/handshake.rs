@@ -42,7 +42,10 @@ impl<Q: Queues> Connected<Q> {
                 format!("an endpoint has at most {CONTROL} peers"),
             ));
         }
-        let messages = self.pairs.create(peer, Purpose::Messages)?;
+        let messages = match self.pairs.create(peer, Purpose::Messages) {
+            Err(_) if self.registry.unpin_idle() => self.pairs.create(peer, Purpose::Messages),
+            made => made,
+        }?;
         let way = PathInfo {
             port: port_of(&iface_address),
             ..PathInfo::offered_by(&self.nic)
@@ -121,9 +124,9 @@ impl<Q: Queues> Connected<Q> {
         let private: PrivateData = hello.private();
         match connection.state.receive(&self.manager, hello) {
             Outcome::Foreign => return None,
-            // A queue pair is joined once, and the peer has left the one that ours is joined to.
-            Outcome::Paired if connection.is_joined => connection.state.fail(Loss::exited()),
             Outcome::Paired => {
+                // A queue pair is joined once.
+                connection.state.commit();
                 connection.is_joined = true;
                 connection.label = Immediate::new().with_label(private.label());
                 (connection.way.mtu, connection.way.reads) = (private.mtu(), private.reads());

@@ -21,7 +21,7 @@ use crate::rdma::{
 const DEPTH: u16 = 128;
 /// The routing header that precedes each datagram in its buffer.
 const GRH: usize = 40;
-/// How long the last goodbyes, or one of a burst, may wait for the NIC.
+/// How long the last hellos, or one of a burst, may wait for the NIC.
 const TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The entry for reliable connections in an address.

@@ -116,7 +116,7 @@ fn every_interleaving_of_two_directions_keeps_their_order() {
                 sides.swap(0, 1);
             }
             let [near, far] = &mut sides;
-            // No more are under way than the narrowest lane holds, as one thread drives both.
+            // No more are under way than the narrowest FIFO holds, as one thread drives both.
             match rng.bool() {
                 true => near.send(rng.u64(1..5).min(12 - (near.sent - far.received))),
                 false => near.receive(rng.u64(1..9).min(far.sent - near.received), &mut rng),
@@ -259,7 +259,7 @@ fn calls_that_never_wait_do_not_keep_newcomers_out() {
             b.endpoint.recv(Filter::ANY_TAG, &mut [0; ROOM]).unwrap();
             b.endpoint.flush(b.peer).unwrap();
         };
-        // So would the move to a wide lane.
+        // So would the move to a wide FIFO.
         (0..100).for_each(|_| round(&mut b));
         (0..earlier_flushes).for_each(|_| b.endpoint.flush(b.peer).unwrap());
         assert!(admits_a_newcomer(&mut b, round));

@@ -128,7 +128,7 @@ fn more_busy_shm_peers_than_wide_or_hot_lanes_all_get_through() {
                 spoke.detach(send);
             }
         }
-        // The last spokes have no wide lane until the first have given theirs up.
+        // The last spokes have no wide FIFO until the first have given theirs up.
         for spoke in spokes.iter_mut().rev() {
             let from = Filter::ANY_TAG.from_peer(hub.peer(&spoke.address()).unwrap());
             let mut bytes = [0; BURST as usize];

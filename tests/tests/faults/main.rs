@@ -41,6 +41,7 @@ tautline_tests::roles![
     manners::without_system_calls,
     memory::allocator,
     memory::forking_allocator,
+    memory::limited_allocator,
     misuse::logging_badly,
     servers::client,
     servers::server,

@@ -229,10 +229,56 @@ pub fn forking_allocator(_: &mut Line) {
     }
     kept.iter()
         .for_each(|buffer| assert_eq!(&buffer.to_vec()[..6], b"parent"));
-    assert_eq!(endpoint.alloc(64).unwrap().to_vec(), [0; 64]);
+    // The child could have kept them, and written to them later.
+    let inherited = kept[0].as_ptr();
+    drop(kept);
+    let later = endpoint.alloc(64).unwrap();
+    assert!(later.as_ptr() != inherited && later.to_vec() == [0; 64]);
 }
 
 #[test]
 fn a_forked_child_neither_frees_nor_carves_its_parent_s_memory() {
     Child::spawn(forking_allocator, &[]).finish();
+}
+
+pub fn limited_allocator(_: &mut Line) {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+    let (mut client, mut owner) = (open("shm"), open("shm"));
+    let limit = Rlimit {
+        current: Some(16 << 20),
+        maximum: Some(16 << 20),
+    };
+    setrlimit(Resource::Fsize, limit).unwrap();
+    for round in 0..40 {
+        let memory = owner.alloc(1 << 20).unwrap();
+        let at = known_window(&mut client, &mut owner, &memory);
+        let put = client.post_put(at, vec![round]);
+        complete(&mut client, put, &mut owner).result.unwrap();
+        assert_eq!(memory.to_vec()[..2], [round, 0]);
+        owner.revoke(at.key);
+    }
+}
+
+#[test]
+fn a_limit_on_file_size_does_not_use_up_alloc() {
+    Child::spawn(limited_allocator, &[]).finish();
+}
+
+#[test]
+fn a_put_whose_bytes_have_landed_cannot_be_cancelled() {
+    let (mut client, mut owner) = (open("shm"), open("shm"));
+    let memory = owner.alloc(64).unwrap();
+    let at = known_window(&mut client, &mut owner, &memory);
+    // Its notification must wait for credit.
+    while client.try_send(at.peer, 1, &[]).is_ok() {}
+    let piece = Piece {
+        len: 1,
+        ..Piece::default()
+    };
+    let put = client.post_put_pieces(at, vec![7], [piece], Some(Label::tag(2)));
+    assert_eq!(memory.to_vec()[0], 7);
+    assert!(client.test(put).is_none() && !client.cancel(put));
+    while client.test(put).is_none() {
+        owner.try_recv(1, &mut []).unwrap();
+    }
 }

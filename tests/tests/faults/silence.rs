@@ -52,9 +52,12 @@ fn silence_past_the_deadline_is_unreachable() {
             let mut endpoint = config(&provider).unreachable_after(LIMIT).open().unwrap();
             let (child, peer) = echo::start(&mut endpoint, &provider);
             child.stop();
+            // Time in which nothing waited for it does not count.
+            let _ = endpoint.within(LIMIT / 2, |endpoint| endpoint.recv(2, &mut []));
+            std::thread::sleep(LIMIT / 2);
             let began = Instant::now();
             assert_eq!(loss(call(&mut endpoint, peer)), LossKind::Unreachable);
-            assert!(began.elapsed() > LIMIT / 2);
+            assert!(began.elapsed() > LIMIT * 9 / 10);
         }
     }
 }
@@ -79,7 +82,7 @@ fn a_peer_that_polls_or_is_not_awaited_may_say_nothing() {
 }
 
 #[test]
-fn shm_peers_that_hold_every_block_and_lane_hold_up_nobody() {
+fn shm_peers_that_hold_every_block_and_fifo_hold_up_nobody() {
     let (mut endpoint, mut bystander) = (open("shm"), open("shm"));
     let mut stopped = Vec::from_iter((0..60).map(|_| open("shm")));
     let mut counts = Vec::new();

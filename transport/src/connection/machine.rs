@@ -67,6 +67,7 @@ impl Manager {
             peer_epoch: 0,
             is_open: false,
             is_caller: false,
+            is_committed: false,
             owed: None,
             requested: None,
             liveness: Liveness::default(),
@@ -134,6 +135,7 @@ pub struct StateMachine {
     peer_epoch: u64,
     is_open: bool,
     is_caller: bool,
+    is_committed: bool,
     owed: Option<Step>,
     /// When the first request left, and when the next is due.
     requested: Option<(Duration, Duration)>,
@@ -174,6 +176,11 @@ impl StateMachine {
         }
     }
 
+    /// Keeps the present pairing, for a link that cannot undo one. A later call then ends the connection.
+    pub fn commit(&mut self) {
+        self.is_committed = true;
+    }
+
     /// Notes traffic that only a peer which has this end's epoch could have sent.
     #[inline(always)]
     pub fn heard(&mut self) {
@@ -192,7 +199,14 @@ impl StateMachine {
         let is_newer = hello.epoch() > self.peer_epoch;
         // A request that came as a packet may have been an old copy, until the connection opens.
         let is_unsure = self.peer_epoch == 0 || !(self.is_open || is_stream);
-        let can_pair = is_newer && is_unsure && !self.is_reported;
+        // A refusal has closed our stream, so the peer's own call must begin a connection afresh.
+        let is_refused = is_stream
+            && self
+                .loss
+                .as_ref()
+                .is_some_and(|loss| loss.kind == LossKind::Refused);
+        let can_pair =
+            is_newer && is_unsure && !(self.is_reported || self.is_committed || is_refused);
         match step {
             Some(Step::Request) if is_current && !is_stream => self.owed = Some(Step::Accept),
             Some(Step::Request) if can_pair => {
@@ -224,11 +238,13 @@ impl StateMachine {
             Some(Step::Accept) if is_stream || (is_echo && is_newer) => self.fail(Loss::exited()),
             Some(Step::Confirm) if is_echo && is_current => self.heard(),
             Some(Step::Close) if is_current || (is_echo && is_newer) => self.fail(Loss::exited()),
-            Some(Step::Reject) if is_echo && (!self.is_open || is_current) => self.fail(Loss::new(
-                LossKind::Refused,
-                "the address is stale, or the endpoint takes no more peers; \
-                 get its address again, and see its log",
-            )),
+            Some(Step::Reject) if is_echo && (!self.is_open || is_current) => {
+                let why = "the address is stale, or the endpoint has reached its limit on peers or on \
+           unreceived messages; get its address again, and see its log";
+                // It explains a write that has failed meanwhile.
+                self.loss.take_if(|_| !self.is_reported);
+                self.fail(Loss::new(LossKind::Refused, why));
+            }
             Some(Step::Reset) if is_echo && hello.epoch() == 0 && !self.is_open => {
                 self.fail(Loss::exited())
             }
@@ -295,8 +311,8 @@ impl StateMachine {
             Pulse::Fine | Pulse::Probe => {}
             Pulse::Silent => {
                 let why = format!(
-                    "no packet has come from it for {:?}; check that it runs, and that the network \
-                     and its firewalls let packets through both ways",
+                    "no packet has come from it for {:?}; check that it runs and polls, and that the \
+                     network and its firewalls let packets through both ways",
                     manager.silence
                 );
                 self.fail(Loss::new(LossKind::Unreachable, why));

@@ -197,3 +197,39 @@ fn silence_counts_only_while_this_process_listens() {
         .find(|after| check(hour + after) == Pulse::Silent);
     assert_eq!(silent_at, Some(29_700));
 }
+
+#[test]
+fn a_committed_end_closes_the_first_call_and_leaves_the_second_alone() {
+    let [mut caller, mut called] = pair(Delivery::Packets);
+    for outcome in [Outcome::Paired, Outcome::Later] {
+        caller.call(called.address);
+        let request = caller.say(Duration::ZERO).unwrap();
+        let machine = called
+            .machine
+            .get_or_insert_with(|| called.manager.accept(&caller.address));
+        assert_eq!(machine.receive(&called.manager, &request), outcome);
+        machine.commit();
+    }
+    let close = called.manager.close(called.machine.as_ref().unwrap());
+    assert_eq!(caller.hear(&close), Outcome::Foreign);
+    assert!(!caller.machine.unwrap().is_over());
+}
+
+#[test]
+fn a_refusal_outranks_a_failed_write_and_the_refuser_s_own_call_waits() {
+    let [mut caller, mut called] = pair(Delivery::Stream);
+    caller.call(called.address);
+    let denial = caller.say(Duration::ZERO).unwrap().denial().unwrap();
+    called.call(caller.address);
+    let machine = caller.machine.as_mut().unwrap();
+    machine.fail(crate::Loss::exited());
+    machine.receive(&caller.manager, &denial);
+    assert_eq!(
+        machine.receive(&caller.manager, &called.say(Duration::ZERO).unwrap()),
+        Outcome::Later
+    );
+    assert_eq!(
+        machine.report().map(|loss| loss.kind),
+        Some(LossKind::Refused)
+    );
+}

@@ -3,12 +3,12 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tautline_hw::shared::DestBuf;
 
-use super::heap::Heap;
+use super::heap::{FORKS, Heap};
 use super::regions::{Backing, Entry, Regions};
 use crate::os::memory_file;
 
@@ -59,7 +59,12 @@ impl Domain {
         if let Some(file) = self.file.get() {
             return Ok(file.as_fd());
         }
+        extern "C" fn count_fork() {
+            FORKS.fetch_add(1, Relaxed);
+        }
         let file = memory_file(0)?;
+        // SAFETY: the handler only counts, and glibc forgets it if this library is unloaded.
+        unsafe { libc::pthread_atfork(Some(count_fork), None, None) };
         Ok(self.file.get_or_init(|| file).as_fd())
     }
 
@@ -82,7 +87,7 @@ impl Domain {
     }
 
     /// Keeps library memory from being handed out again after it is freed, because a peer that has
-    /// mapped it may be in the middle of a write. Its pages go with the rest of their mapping.
+    /// mapped it may be in the middle of a write. Its whole pages go back to the system.
     pub fn quarantine(&self, address: usize, len: usize) {
         self.heap().quarantine(address, len);
     }

@@ -5,6 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashSet;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -22,13 +24,18 @@ const MAX_CARVED: usize = 128 << 10;
 /// A device pins a whole chunk, so it stays well under the usual 8 MiB of locked memory.
 const CHUNK: usize = 1 << 20;
 
+/// How often this process has forked. A child may still write to the blocks that it inherited.
+pub(super) static FORKS: AtomicU32 = AtomicU32::new(0);
+
 /// A mapping, cut into blocks of one size. It is a region.
 #[derive(Debug)]
 struct Chunk {
     _entry: Entry,
     mapping: Mapping,
-    offset: u64,
+    backing: Backing,
     block: usize,
+    /// What [`FORKS`] was when it was mapped.
+    forks: u32,
     /// Where the blocks start that were never handed out.
     fresh: usize,
     free: Vec<usize>,
@@ -38,6 +45,18 @@ struct Chunk {
 }
 
 impl Chunk {
+    /// Gives pages back to the system. A peer's late write to them reaches nobody.
+    fn punch(&self, file: BorrowedFd<'_>, at: usize, len: usize) {
+        if let Backing::File(offset) = self.backing {
+            let _ = fallocate(
+                file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                offset + at as u64,
+                len as u64,
+            );
+        }
+    }
+
     fn has_room(&self) -> bool {
         !self.free.is_empty() || self.fresh < self.mapping.view().len()
     }
@@ -97,17 +116,23 @@ impl Heap {
     ) -> io::Result<usize> {
         let len = if block <= MAX_CARVED { CHUNK } else { block };
         // A size that cannot be mapped must be refused before it makes the file grow for good.
-        drop(Mapping::anonymous(len)?);
+        let private = Mapping::anonymous(len)?;
         let offset = self.end;
         let end = offset.checked_add(len as u64).ok_or(Errno::NOMEM)?;
-        grow_memory_file(file, end)?;
-        self.end = end;
-        let mapping = Mapping::sealed(file, offset, len)?;
+        // Past `ulimit -f` the memory is private, and peers reach it as they do the program's own.
+        let (mapping, backing) = if grow_memory_file(file, end).is_ok() {
+            drop(private);
+            self.end = end;
+            (Mapping::sealed(file, offset, len)?, Backing::File(offset))
+        } else {
+            (private, Backing::Host)
+        };
         let address = mapping.view().as_ptr().expose_provenance();
         let chunk = Chunk {
-            _entry: regions.add(address, len, Backing::File(offset)),
+            _entry: regions.add(address, len, backing),
             mapping,
-            offset,
+            backing,
+            forks: FORKS.load(Relaxed),
             block,
             fresh: 0,
             free: Vec::new(),
@@ -130,8 +155,12 @@ impl Heap {
             return;
         };
         chunk.live -= 1;
-        if !chunk.quarantined.remove(&(address - start)) && chunk.block <= MAX_CARVED {
-            chunk.free.push(address - start);
+        let at = address - start;
+        let is_tainted = chunk.quarantined.remove(&at) || chunk.forks != FORKS.load(Relaxed);
+        if chunk.block <= MAX_CARVED && !is_tainted {
+            chunk.free.push(at);
+        } else if (page_size()..=MAX_CARVED).contains(&chunk.block) {
+            chunk.punch(file, at, chunk.block);
         }
         let (block, has_room, is_empty) = (chunk.block, chunk.has_room(), chunk.live == 0);
         if has_room {
@@ -144,8 +173,7 @@ impl Heap {
             && let Some(chunk) = self.chunks.remove(&start)
         {
             self.open.remove(&(block, start));
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fallocate(file, punch, chunk.offset, chunk.mapping.view().len() as u64);
+            chunk.punch(file, 0, chunk.mapping.view().len());
         }
     }
 

@@ -10,7 +10,7 @@ use super::domain::Domain;
 use super::regions::{Cache, RegionInfo};
 use crate::{Mr, RemoteKey};
 
-/// Regions that stay pinned on one link. One more unpins the oldest.
+/// Regions that stay pinned on one link. One more unpins those that are idle.
 const MAX_PINS: usize = 4096;
 
 /// What a link has done to the program's memory. Both halves are bounded.
@@ -55,7 +55,7 @@ impl<Pin, Permit> Table<Pin, Permit> {
         let region = self.region(memory)?;
         if !self.pins.contains_key(&region.id) {
             self.tidy();
-            if self.pins.len() == MAX_PINS {
+            if self.pins.len() == MAX_PINS && !self.unpin_idle() {
                 self.pins.pop_first();
             }
             // SAFETY: the region stands while `memory` is lent from it, and its provenance was exposed.
@@ -66,6 +66,15 @@ impl<Pin, Permit> Table<Pin, Permit> {
                 .insert(region.id, (region, pin(whole).map(Arc::new)));
         }
         self.pins.get(&region.id)?.1.clone()
+    }
+
+    /// Unpins the regions that nothing is using, and forgets refusals, for when locked memory has run
+    /// out. False if there were none.
+    pub fn unpin_idle(&mut self) -> bool {
+        let before = self.pins.len();
+        self.pins
+            .retain(|_, (_, pin)| pin.as_ref().is_some_and(|pin| Arc::strong_count(pin) > 1));
+        self.pins.len() < before
     }
 
     /// Unpins the regions that are gone. Call it now and then.
@@ -147,7 +156,12 @@ mod tests {
         let each = (0..all.len()).map(|at| all.skip(at).take(1));
         // SAFETY: the bytes outlive the entries.
         let _entries = Vec::from_iter(each.clone().map(|byte| unsafe { Domain::get().add(byte) }));
-        each.for_each(|byte| drop(table.pin(byte.as_source(), |_| Some(token.clone()))));
-        assert_eq!(Rc::strong_count(&token), 1 + MAX_PINS);
+        let mut pin = |byte: DestBuf<'_>| table.pin(byte.as_source(), |_| Some(token.clone()));
+        let busy = pin(all.take(1));
+        each.for_each(|byte| drop(pin(byte)));
+        assert_eq!(Rc::strong_count(&token), 1 + 1 + 10);
+        assert!(table.unpin_idle() && !table.unpin_idle());
+        assert_eq!(Rc::strong_count(&token), 2);
+        drop(busy);
     }
 }
