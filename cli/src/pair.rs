@@ -87,8 +87,8 @@ impl Pair {
         let (partner, leads) = if let Some(channel) = meeting::parent()? {
             (Partner::Own(channel, None), false)
         } else if let Some(place) = &args.listen {
-            let patience = args.timeout.unwrap_or(launch::DEFAULT_TIMEOUT);
-            let (channel, local) = meeting::listen(place, &greeting, patience)?;
+            let limit = args.timeout.unwrap_or(launch::DEFAULT_TIMEOUT);
+            let (channel, local) = meeting::listen(place, &greeting, limit)?;
             (Partner::Dialled(channel, local), false)
         } else if let Some(place) = &args.connect {
             let (channel, local) = meeting::connect(place, &greeting, timeout)?;

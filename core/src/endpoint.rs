@@ -209,8 +209,9 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// # Errors
     ///
-    /// The first failure of a [detached](Endpoint::detach) operation with that peer since its last flush,
-    /// [`Error::PeerGone`] if the peer went before it had everything, or [`Error::TimedOut`].
+    /// The first failure of a [detached](Endpoint::detach) operation with that peer since its last
+    /// flush, [`Error::PeerGone`] if the peer went before it had everything, or
+    /// [`Error::TimedOut`].
     pub fn flush(&mut self, peer: Peer) -> Result<()> {
         let flushed = self.flush_quietly(peer);
         self.engine.state.take_unreported(Some(peer)).and(flushed)

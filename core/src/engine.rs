@@ -1,7 +1,7 @@
 //! The protocol: everything between the public calls and a transport, with no waiting.
 //!
 //! A message that fits one frame is sent whole. One up to the route's eager limit is streamed at
-//! once, against credit. A longer one is announced, and moves when a receive has matched it.
+//! once, against credit. A longer one goes by rendezvous, once a receive has matched it.
 //! [`State`] takes what arrives and cannot send, so replies queue on the peer's connection until
 //! [`Engine::serve`] runs.
 

@@ -22,6 +22,8 @@
 //! | send and receive, waiting | [`Endpoint::send`], [`Endpoint::recv`], [`Endpoint::scope`] |
 //! | do so without waiting | [`Endpoint::try_send`], [`Endpoint::post_send`], [`Endpoint::post_recv`] |
 //! | reach a peer's memory | [`Endpoint::register`], [`Endpoint::put`], [`Endpoint::get`], [`Endpoint::atomic`] |
+//! | use memory of your own, or move many pieces | [`Region`], [`Endpoint::put_pieces`] |
+//! | add a provider | [`registry!`] |
 //! | find peers | [`Endpoint::peer`], [`Endpoint::listen`], [`Endpoint::dial`], [`launch`] |
 //! | run an event loop | [`Endpoint::next_event`], [`Endpoint::wait_fd`] |
 //! | choose providers, or learn why one was chosen | [`Config`], [`Endpoint::report`], [`select`] |

@@ -174,7 +174,8 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`], or [`Error::Failed`] if a rank or the launcher has gone or is out of step.
+    /// [`Error::TimedOut`], or [`Error::Failed`] if a rank or the launcher has gone or is out of
+    /// step.
     pub fn barrier(&mut self) -> Result<()> {
         self.step(|backend, deadline| backend.barrier(deadline))
     }

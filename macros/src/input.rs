@@ -74,7 +74,8 @@ impl Input {
     }
 }
 
-/// One compiler error for each of a spec's. rustc can only underline the macro call, so the text gives the place.
+/// One compiler error for each of a spec's. rustc can only underline the macro call, so the text
+/// gives the place.
 pub fn compile_errors(errors: &Errors) -> Error {
     let lines = errors.to_string();
     let mut errors = lines

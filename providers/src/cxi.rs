@@ -258,7 +258,8 @@ impl Driver for Cxi {
     }
 }
 
-// SAFETY: the NIC reaches lent memory only while it is pinned, and `deregister_mr` waits for it or unpins.
+// SAFETY: the NIC reaches lent memory only while it is pinned, and `deregister_mr` waits for it or
+// unpins.
 unsafe impl tautline_transport::Memory for Cxi {
     unsafe fn register_mr(&mut self, _: PeerId, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
         // SAFETY: the caller makes the same promise.

@@ -353,7 +353,8 @@ unsafe impl Memory for EfaDirect {
     }
 }
 
-// SAFETY: only the RMA queue pair touches the application's memory, and `forget` destroys it if it must.
+// SAFETY: only the RMA queue pair touches the application's memory, and `forget` destroys it if it
+// must.
 unsafe impl Rma<Path> for EfaDirect {
     unsafe fn one_sided(
         &mut self,

@@ -1,11 +1,11 @@
 //! InfiniBand and RoCE, over reliable connections.
 //!
-//! A UD queue pair carries the hellos that make a connection. Frames then travel on
-//! one queue pair a peer, into buffers that all peers share. A NIC breaks a queue pair that makes a
-//! forbidden access, so one-sided operations get one of their own, an RMA queue pair, which can be replaced.
+//! A UD queue pair carries the hellos that make a connection. Frames then travel on one queue pair
+//! a peer, into buffers that all peers share. A NIC breaks a queue pair that makes a forbidden
+//! access, so one-sided operations get one of their own, an RMA queue pair, which can be replaced.
 //!
-//! [`Connected`] does all this over either kind of queues: libibverbs's here, and the NIC's own rings in
-//! `mlx5-direct`.
+//! [`Connected`] does all this over either kind of queues: libibverbs's here, and the NIC's own
+//! rings in `mlx5-direct`.
 
 mod completions;
 mod connection;

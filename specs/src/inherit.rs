@@ -18,7 +18,8 @@ const OWN_KEYS: &[&str] = &[
 
 const MAX_ANCESTORS: usize = 8;
 
-/// Merges `root` with its ancestors, which are sought among the files `given` and then the built-in specs.
+/// Merges `root` with its ancestors, which are sought among the files `given` and then the built-in
+/// specs.
 pub(crate) fn resolve(root: &Node, given: &[Node], errors: &Sink) -> Option<Node> {
     let mut lineage = vec![root.clone()];
     while let Some(reference) = lineage.last()?.get("inherits") {

@@ -20,7 +20,8 @@ impl Frame<'_> {
     /// several pieces, or through [`Sink::dest_buf`](crate::Sink::dest_buf), and may change its word.
     pub const STREAM: u8 = 0;
 
-    /// The least that [`Route::max_frame`](crate::Route::max_frame) may be, since the engine's own frames must fit.
+    /// The least that [`Route::max_frame`](crate::Route::max_frame) may be, since the engine's own
+    /// frames must fit.
     pub const MIN_CAPACITY: usize = 128;
 
     /// The length of the payload.
@@ -34,7 +35,8 @@ impl Frame<'_> {
         (left as u64) << u8::BITS | u64::from(hint)
     }
 
-    /// The receiver's [`Plan::hint`](crate::Plan::hint) and the bytes left, from a stream frame's word.
+    /// The receiver's [`Plan::hint`](crate::Plan::hint) and the bytes left, from a stream frame's
+    /// word.
     #[inline(always)]
     pub fn hint(word: u64) -> (u8, usize) {
         (word as u8, (word >> u8::BITS) as usize)

@@ -108,7 +108,8 @@ pub unsafe trait Memory {
     ///
     /// # Safety
     ///
-    /// The memory must stay valid for `access` until [`deregister_mr`](Self::deregister_mr) or the link's drop.
+    /// The memory must stay valid for `access` until [`deregister_mr`](Self::deregister_mr) or the
+    /// link's drop.
     unsafe fn register_mr(&mut self, to: PeerId, memory: DestBuf<'_>, access: Access)
     -> Option<Mr>;
 

@@ -44,8 +44,9 @@ pub trait Transport: Wait + Memory + Rma + Bulk + Send {
     /// Whether every frame accepted for a peer would still arrive if this process exited now.
     fn is_flushed(&mut self, peer: PeerId) -> bool;
 
-    /// A shorter [`poll`](Self::poll), for a link whose frames lie in memory: it looks only at the peer
-    /// that was heard last, `spins` more times if need be, while no other has anything waiting.
+    /// A shorter [`poll`](Self::poll), for a link whose frames lie in memory: it looks only at the
+    /// peer that was heard last, `spins` more times if need be, while no other has anything
+    /// waiting.
     #[inline(always)]
     fn poll_hot(&mut self, _spins: u32, _sink: &mut impl Sink) {}
 

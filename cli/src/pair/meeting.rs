@@ -71,7 +71,7 @@ pub fn parse_place(text: &str) -> Result<String, &'static str> {
 }
 
 /// Waits for the first caller that runs the same command.
-pub fn listen(place: &str, greeting: &str, patience: Duration) -> Result<(Channel, IpAddr)> {
+pub fn listen(place: &str, greeting: &str, limit: Duration) -> Result<(Channel, IpAddr)> {
     let listener = TcpListener::bind(place).with_context(|| {
         format!("cannot listen at {place}; it takes an address of this host and a free port")
     })?;
@@ -81,7 +81,7 @@ pub fn listen(place: &str, greeting: &str, patience: Duration) -> Result<(Channe
         &mut io::stderr(),
         format!("waiting for a peer at {place}\n").as_bytes(),
     );
-    while start.elapsed() < patience {
+    while start.elapsed() < limit {
         match listener.accept() {
             Ok((stream, caller)) => match greet(stream, greeting, GREETING_TIME) {
                 Ok(met) => return Ok(met),
@@ -92,22 +92,22 @@ pub fn listen(place: &str, greeting: &str, patience: Duration) -> Result<(Channe
             Err(error) => return Err(error).context("cannot accept a peer"),
         }
     }
-    bail!("no peer came to {place} in {patience:?}; start it with --connect, or raise --timeout")
+    bail!("no peer came to {place} in {limit:?}; start it with --connect, or raise --timeout")
 }
 
 /// Dials until the peer listens, so that the two may start in either order.
-pub fn connect(place: &str, greeting: &str, patience: Duration) -> Result<(Channel, IpAddr)> {
+pub fn connect(place: &str, greeting: &str, limit: Duration) -> Result<(Channel, IpAddr)> {
     let addresses = place.to_socket_addrs();
     let addresses = Vec::from_iter(addresses.with_context(|| format!("cannot resolve {place}"))?);
     let (start, mut failure) = (Instant::now(), io::Error::from(ErrorKind::TimedOut));
     for address in addresses.iter().cycle() {
-        let left = patience.saturating_sub(start.elapsed());
+        let left = limit.saturating_sub(start.elapsed());
         if left.is_zero() {
             break;
         }
         match TcpStream::connect_timeout(address, (left / addresses.len() as u32).max(RETRY)) {
             Ok(stream) => {
-                return greet(stream, greeting, patience)
+                return greet(stream, greeting, limit)
                     .with_context(|| format!("cannot pair with {place}"));
             }
             Err(error) => failure = error,
@@ -115,7 +115,7 @@ pub fn connect(place: &str, greeting: &str, patience: Duration) -> Result<(Chann
         thread::sleep(RETRY);
     }
     bail!(
-        "found no peer at {place} in {patience:?} ({failure}); \
+        "found no peer at {place} in {limit:?} ({failure}); \
          start it there with --listen, or raise --timeout"
     )
 }

@@ -140,8 +140,8 @@ impl Host {
         }
     }
 
-    /// Takes the device that has an address, unless one is named or that would cost a better provider,
-    /// as when two hosts with RDMA meet over their management network.
+    /// Takes the device that has an address, unless one is named or that would cost a better
+    /// provider, as when two hosts with RDMA meet over their management network.
     fn on_device_of(&self, address: Option<IpAddr>, request: &Request) -> Request {
         let Some(address) = address.filter(|_| !request.names_device()) else {
             return request.clone();

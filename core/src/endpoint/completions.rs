@@ -144,8 +144,8 @@ impl<T: Transport> Endpoint<T> {
         Some((context, message))
     }
 
-    /// Polls the peer that was heard last, and gives what [`Endpoint::take_success`] then would. It is the quickest
-    /// way to learn of an answer.
+    /// Polls the peer that was heard last, and gives what [`Endpoint::take_success`] then would. It
+    /// is the quickest way to learn of an answer.
     ///
     /// It gives `None` while any [`Event::Done`] is waiting, and it does not keep the endpoint going,
     /// so follow `None` with [`Endpoint::progress`] and [`Endpoint::take_success`].

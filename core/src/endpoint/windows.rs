@@ -204,8 +204,8 @@ impl<T: Transport> Endpoint<T> {
         self.see_through(id).map(drop)
     }
 
-    /// Fills [pieces](Piece) of `into` from a peer's window as one operation. With `notify`, one empty
-    /// message tells the peer when all have been read.
+    /// Fills [pieces](Piece) of `into` from a peer's window as one operation. With `notify`, one
+    /// empty message tells the peer when all have been read.
     ///
     /// # Errors
     ///

@@ -17,7 +17,8 @@ use crate::Denial;
 /// Bytes streamed to one peer before the others, and incoming frames, get a turn.
 const BUDGET: usize = 4 << 20;
 
-/// Pieces shorter than this are joined, up to the second length, since a frame costs more than the copy.
+/// Pieces shorter than this are joined, up to the second length, since a frame costs more than the
+/// copy.
 const MIN_PIECE: usize = 4 << 10;
 const MAX_GATHERED: usize = 64 << 10;
 

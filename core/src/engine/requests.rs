@@ -150,7 +150,8 @@ impl<T: Transport> Engine<T> {
                     let (to, pass) = (at.peer.id(), &mut Pass::default());
                     engine.send_requests(to, pass);
                     engine.make_copies(to, pass);
-                    // One that the link performed, or that went in one frame, leaves nothing to serve.
+                    // One that the link performed, or that went in one frame, leaves nothing to
+                    // serve.
                     let has_more =
                         engine.state.peers.connection(to).is_some_and(|with| {
                             with.outflow.is_some() || !with.requests.is_empty()

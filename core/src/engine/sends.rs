@@ -76,7 +76,8 @@ impl<T: Transport> Engine<T> {
         is_next && self.send_whole(to.id(), label, body, self.batching)
     }
 
-    /// The one way out for a message that fits a frame. False if it does not, or lacks credit or room.
+    /// The one way out for a message that fits a frame. False if it does not, or lacks credit or
+    /// room.
     #[inline(always)]
     fn send_whole(&mut self, to: PeerId, label: Label, body: SourceBuf<'_>, more: bool) -> bool {
         let (len, data) = (body.len(), label.data.to_le_bytes());

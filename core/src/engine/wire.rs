@@ -52,7 +52,8 @@ pub(super) const DECLINED: u8 = 0x87;
 pub(super) const WITHDRAW: u8 = 0x88;
 /// The sender would like the rendezvous send in `word` back, if it is still unmatched.
 pub(super) const RECALL: u8 = 0x89;
-/// Three requests, each answered by a `REPLY` with the same `word`. [`Request`], then the first bytes.
+/// Three requests, each answered by a `REPLY` with the same `word`. [`Request`], then the first
+/// bytes.
 pub(super) const PUT: u8 = 0x8b;
 /// [`Request`]. A `PART` comes before the reply.
 pub(super) const GET: u8 = 0x8c;

@@ -7,7 +7,8 @@ pub const fn is_compiled(spec: &Spec) -> bool {
     tautline_transport::is_compiled::<tautline_providers::Builtin>(spec)
 }
 
-/// Whether some provider in this build meets the profile. See [`assert_profile!`](crate::assert_profile).
+/// Whether some provider in this build meets the profile. See
+/// [`assert_profile!`](crate::assert_profile).
 pub const fn build_meets(profile: &Profile) -> bool {
     let mut specs = PROVIDERS;
     while let [spec, rest @ ..] = specs {

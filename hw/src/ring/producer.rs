@@ -30,7 +30,8 @@ impl<R: ToDevice + Unindexed> Producer<R> {
     /// # Safety
     ///
     /// `memory` must stay writable while the producer is used, with no other producer and no
-    /// reference to it. If the device acts on entries without a doorbell, each must be safe to act on.
+    /// reference to it. If the device acts on entries without a doorbell, each must be safe to act
+    /// on.
     ///
     /// # Errors
     ///
@@ -128,7 +129,8 @@ impl<R: ToDevice + Unindexed> Producer<R> {
         Ok(())
     }
 
-    /// Copies `parts` end to end as one entry, which starts on a slot and may wrap past the ring's end.
+    /// Copies `parts` end to end as one entry, which starts on a slot and may wrap past the ring's
+    /// end.
     ///
     /// The rest of its last slot is zeroed in a write-only ring, and otherwise left as it was.
     ///

@@ -186,7 +186,8 @@ impl<'a> DestBuf<'a> {
         prefetch_for_write(self.start);
     }
 
-    /// As [`DestBuf::prefetch`], for the lines of `len` bytes at `offset`, which may lie past the end.
+    /// As [`DestBuf::prefetch`], for the lines of `len` bytes at `offset`, which may lie past the
+    /// end.
     #[inline(always)]
     pub fn prefetch_range(self, mut offset: usize, len: usize) {
         let end = offset + len;

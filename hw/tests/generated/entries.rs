@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 mod sample {
     tautline_hw::provider!(path = "tests/generated/sample.toml");
 }
-use sample::{Lane, Marker, SPEC, Slot};
+use sample::{Fifo, Marker, SPEC, Slot};
 
 #[test]
 fn the_spec_becomes_constants() {
@@ -58,10 +58,10 @@ fn an_oversized_value_spares_the_neighbours() {
 
 #[test]
 fn a_sequence_skips_the_value_of_fresh_memory() {
-    let stamps = [0, 65534, 65535].map(|index| Lane::stamp(Slot::new(), index, 64).stamp());
+    let stamps = [0, 65534, 65535].map(|index| Fifo::stamp(Slot::new(), index, 64).stamp());
     assert_eq!(stamps, [1, 65535, 1]);
-    assert!(!Lane::is_ready(&Slot::new(), 65535, 64));
-    assert!(Lane::is_ready(&Slot::new().with_stamp(3), 2, 64));
+    assert!(!Fifo::is_ready(&Slot::new(), 65535, 64));
+    assert!(Fifo::is_ready(&Slot::new().with_stamp(3), 2, 64));
 }
 
 #[test]

@@ -36,7 +36,8 @@ pub(super) fn is_over_ip(spec: &Spec) -> bool {
 pub struct Path {
     to: Destination,
     identity: Identity,
-    /// Whether the provider must follow the next packet through, so that it fails if the peer is gone.
+    /// Whether the provider must follow the next packet through, so that it fails if the peer is
+    /// gone.
     is_tested: Cell<bool>,
 }
 

@@ -223,7 +223,8 @@ impl MrTable {
     ///
     /// # Safety
     ///
-    /// The memory must stay valid until [`deregister_mr`](Self::deregister_mr) or the registry's drop.
+    /// The memory must stay valid until [`deregister_mr`](Self::deregister_mr) or the registry's
+    /// drop.
     pub unsafe fn register_mr(
         &mut self,
         memory: DestBuf<'_>,

@@ -238,8 +238,8 @@ impl Connection {
         }
     }
 
-    /// Delivers the next frame, and any that follow if the sink wants more. It looks again for as long
-    /// as `may_wait` allows.
+    /// Delivers the next frame, and any that follow if the sink wants more. It looks again for as
+    /// long as `may_wait` allows.
     #[inline(always)]
     pub fn read_next(
         &mut self,

@@ -194,7 +194,8 @@ impl Inbound {
         Ok(())
     }
 
-    /// Delivers some of the FIFO's short frames from the cursor on, no further than the end of the lap.
+    /// Delivers some of the FIFO's short frames from the cursor on, no further than the end of the
+    /// lap.
     #[inline(never)]
     fn deliver_run(&self, from: PeerId, sink: &mut impl Sink) -> usize {
         let cursor = self.cursor;

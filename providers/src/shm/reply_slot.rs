@@ -1,8 +1,8 @@
 //! One cache line that two peers pass back and forth, with a frame in it each time.
 //!
 //! A slot of a FIFO crosses between the cores twice for each frame: to the writer, which must take
-//! it from the polling reader, and back. The reply slot is fetched for writing, so whoever reads a frame
-//! from it can answer in it at once, and the line crosses once.
+//! it from the polling reader, and back. The reply slot is fetched for writing, so whoever reads a
+//! frame from it can answer in it at once, and the line crosses once.
 //!
 //! It is a ring of one slot, whose laps the two sides write in turn. A frame in it counts as a slot
 //! of the writer's FIFO, and says how many came before it, so the two ways keep one order.
@@ -45,7 +45,8 @@ pub(super) struct ReplySlot {
     is_agreed: bool,
 }
 
-/// Where a peer's reply slot lies in a memory file. It has a page to itself, which no other peer maps.
+/// Where a peer's reply slot lies in a memory file. It has a page to itself, which no other peer
+/// maps.
 fn offset(peer_index: usize) -> u64 {
     (size_of::<Segment>().next_multiple_of(page_size()) + peer_index * page_size()) as u64
 }

@@ -224,8 +224,8 @@ impl<Q: Queues> Pairs<Q> {
         }
     }
 
-    /// Closes a queue pair, and returns the requests that will now never be reported. An RMA queue pair has
-    /// stopped on return; messages, which touch only our buffers, soon after.
+    /// Closes a queue pair, and returns the requests that will now never be reported. An RMA queue
+    /// pair has stopped on return; messages, which touch only our buffers, soon after.
     pub fn retire<T>(&mut self, pair: Pair<Q, T>) -> VecDeque<T> {
         let Pair {
             queue_pair,

@@ -125,7 +125,8 @@ impl<Q: Queues> Connected<Q> {
         sink.finished(token, outcome);
     }
 
-    /// Ends an RMA queue pair whose oldest operation has failed. The engine repeats the others with frames.
+    /// Ends an RMA queue pair whose oldest operation has failed. The engine repeats the others with
+    /// frames.
     pub(super) fn abandon_rma_qp(&mut self, peer: PeerId, failure: Failure, sink: &mut impl Sink) {
         let Some(connection) = self.connections.get_mut(peer) else {
             return;
@@ -151,7 +152,8 @@ impl<Q: Queues> Connected<Q> {
         self.ask_for_rma_qp(peer);
     }
 
-    /// Has a peer open its RMA queue pair now, so that its operations will not have to wait for us to poll.
+    /// Has a peer open its RMA queue pair now, so that its operations will not have to wait for us
+    /// to poll.
     pub(super) fn invite(&mut self, peer: PeerId) {
         if let Some(connection) = self.connections.get_mut(peer)
             && !std::mem::replace(&mut connection.is_invited, true)

@@ -244,15 +244,15 @@ pub fn misuse(requests: usize, len: usize) {
     let mut queues =
         Mlx5Rings::open(Shared::new(&nic, &Channel::new(&nic).unwrap()).unwrap()).unwrap();
     let arena = Arena::new(&nic, 0);
-    let mut lane = Loop::new(&mut queues, [Purpose::RmaQp, Purpose::Target]);
+    let mut pair = Loop::new(&mut queues, [Purpose::RmaQp, Purpose::Target]);
     let request = Request::Write {
         address: Arena::START,
         key: arena.region.remote_key,
     };
     for _ in 0..requests {
         // SAFETY: only the model sees the ring, and it checks before it acts.
-        unsafe { queues.post(&mut lane.sender, request, arena.piece(1, len), true) }.unwrap();
+        unsafe { queues.post(&mut pair.sender, request, arena.piece(1, len), true) }.unwrap();
     }
-    queues.ring(&mut lane.sender);
+    queues.ring(&mut pair.sender);
     step(true);
 }

@@ -58,7 +58,8 @@ impl Manager {
         machine
     }
 
-    /// The state for a [`caller`](Self::caller), which [`StateMachine::receive`] pairs with its request.
+    /// The state for a [`caller`](Self::caller), which [`StateMachine::receive`] pairs with its
+    /// request.
     pub fn accept(&mut self, caller: &Address) -> StateMachine {
         self.last_epoch += 1;
         StateMachine {
@@ -176,7 +177,8 @@ impl StateMachine {
         }
     }
 
-    /// Keeps the present pairing, for a link that cannot undo one. A later call then ends the connection.
+    /// Keeps the present pairing, for a link that cannot undo one. A later call then ends the
+    /// connection.
     pub fn commit(&mut self) {
         self.is_committed = true;
     }

@@ -68,7 +68,8 @@ impl Domain {
         Ok(self.file.get_or_init(|| file).as_fd())
     }
 
-    /// Zeroed library memory. A block of a page or more starts on a page, and any other on a cache line.
+    /// Zeroed library memory. A block of a page or more starts on a page, and any other on a cache
+    /// line.
     ///
     /// # Errors
     ///

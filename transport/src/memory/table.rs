@@ -58,7 +58,8 @@ impl<Pin, Permit> Table<Pin, Permit> {
             if self.pins.len() == MAX_PINS && !self.unpin_idle() {
                 self.pins.pop_first();
             }
-            // SAFETY: the region stands while `memory` is lent from it, and its provenance was exposed.
+            // SAFETY: the region stands while `memory` is lent from it, and its provenance was
+            // exposed.
             let whole = unsafe {
                 SourceBuf::from_raw(std::ptr::with_exposed_provenance(region.start), region.len)
             };
