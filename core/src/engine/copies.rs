@@ -98,11 +98,10 @@ impl State {
         }
     }
 
-    /// An operation's copies count once all that were started have been reported.
-    pub(super) fn copy_finished(&mut self, id: OpId, outcome: Started) {
-        let Some(op) = self.ops.get(id).filter(|op| op.transfer.in_flight > 0) else {
-            return;
-        };
+    /// An operation's copies count once all that were started have been reported. It then gives the
+    /// peer, for which there may be more to do.
+    pub(super) fn copy_finished(&mut self, id: OpId, outcome: Started) -> Option<PeerId> {
+        let op = self.ops.get(id).filter(|op| op.transfer.in_flight > 0)?;
         let (peer, transfer) = (op.peer.id(), &mut op.transfer);
         transfer.in_flight -= 1;
         transfer.steps += 1;
@@ -112,7 +111,7 @@ impl State {
             _ => transfer.refusal = transfer.refusal.or(Some(outcome)),
         }
         if transfer.in_flight > 0 {
-            return;
+            return None;
         }
         let len = std::mem::take(&mut transfer.started);
         match (op.stage, transfer.refusal.take()) {
@@ -120,7 +119,7 @@ impl State {
             (_, None) => self.copied(id, len),
             (_, Some(refusal)) => self.fall_back(id, refusal),
         }
-        self.attend(peer);
+        Some(peer)
     }
 
     fn copied(&mut self, id: OpId, len: usize) {
@@ -253,8 +252,13 @@ impl<T: Transport> Engine<T> {
             op.transfer.in_flight += 1;
             if outcome != Started::Pending {
                 budget = budget.saturating_sub(len.max(MIN_COST));
+                let is_request = op.stage == Stage::Direct;
                 self.state.copy_finished(id, outcome);
-                self.send_control(peer, pass);
+                // A request that is done leaves nothing to say.
+                if !(is_request && self.state.ops[id.index].stage == Stage::Done) {
+                    self.state.attend(peer);
+                    self.send_control(peer, pass);
+                }
             }
         }
     }

@@ -72,7 +72,9 @@ impl Sink for State {
     }
 
     fn finished(&mut self, token: u64, outcome: Started) {
-        self.copy_finished(token.into(), outcome);
+        if let Some(peer) = self.copy_finished(token.into(), outcome) {
+            self.attend(peer);
+        }
     }
 
     fn lost(&mut self, peer: PeerId, loss: Loss) {
