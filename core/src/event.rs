@@ -32,7 +32,7 @@ impl Completion {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// An operation that was [enqueued](Endpoint::enqueue) has ended.
+    /// An operation that was [enqueued](crate::Endpoint::enqueue) has ended.
     Done {
         /// The number that it was enqueued with.
         context: u64,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 
-/// The most bytes that one rank may give to [`Job::all_gather`].
+/// The most bytes that one rank may give to [`Job::all_gather`](crate::Job::all_gather).
 pub const MAX_GATHER_LEN: usize = 16 << 10;
 
 /// The most ranks in a job.

@@ -32,5 +32,5 @@ impl Error {
     }
 }
 
-/// The result of a step of a [`Job`].
+/// The result of a step of a [`Job`](crate::Job).
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -43,9 +43,9 @@ pub struct Test {
     pub time: Duration,
     /// Checks every byte of every message. Otherwise both ends of one a round are checked.
     pub verify: bool,
-    /// Sends each window inside [`Endpoint::batch`].
+    /// Sends each window inside [`Endpoint::batch`](crate::Endpoint::batch).
     pub batch: bool,
-    /// Takes the buffers from [`Endpoint::alloc`] instead of the heap.
+    /// Takes the buffers from [`Endpoint::alloc`](crate::Endpoint::alloc) instead of the heap.
     pub alloc: bool,
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Why the suite could not be run. A case that fails is a [`Verdict`] instead.
+/// Why the suite could not be run. A case that fails is a [`Verdict`](super::Verdict) instead.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// How long a run may wait, and how much it does. Both sides must be given the same.

@@ -49,7 +49,7 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// # Errors
     ///
-    /// Only the wait's own: [`Error::TimedOut`], or those that end a blocking
+    /// Only the wait's own: [`Error::TimedOut`](crate::Error::TimedOut), or those that end a blocking
     /// [`recv`](Endpoint::recv) from any source. The operation goes on, and the ticket stays good.
     #[inline(always)]
     pub fn wait(&mut self, ticket: Ticket) -> Result<Completion> {
@@ -99,7 +99,7 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Asks for an operation to end early. Its completion still has to be collected, and says
-    /// [`Error::Cancelled`] if it had no effect.
+    /// [`Error::Cancelled`](crate::Error::Cancelled) if it had no effect.
     ///
     /// True means that it is cancelled. False means that it was too late, or, for a long send,
     /// that the peer is being asked.
@@ -184,7 +184,7 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// # Errors
     ///
-    /// [`Error::TimedOut`], or [`Error::System`] while a limit keeps new peers out.
+    /// [`Error::TimedOut`](crate::Error::TimedOut), or [`Error::System`](crate::Error::System) while a limit keeps new peers out.
     #[inline]
     pub fn next_event(&mut self) -> Result<Event> {
         loop {
