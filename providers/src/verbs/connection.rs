@@ -38,8 +38,6 @@ pub(super) struct Connection<Q: Queues> {
     /// Whether frames from the peer are dropped, because it has broken the protocol.
     pub is_ignored: bool,
     pub state: StateMachine,
-    /// Whether our queue pair is joined to the peer's.
-    pub is_joined: bool,
     pub rma_qp: RmaQp<Q>,
     /// Where the peer's RMA queue pair ends.
     pub target: Option<QueuePair>,
@@ -68,7 +66,6 @@ impl<Q: Queues> Connection<Q> {
             is_unrung: false,
             is_ignored: false,
             state,
-            is_joined: false,
             rma_qp: RmaQp::Absent,
             target: None,
             is_invited: false,

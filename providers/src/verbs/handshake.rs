@@ -127,7 +127,6 @@ impl<Q: Queues> Connected<Q> {
             Outcome::Paired => {
                 // A queue pair is joined once.
                 connection.state.commit();
-                connection.is_joined = true;
                 connection.label = Immediate::new().with_label(private.label());
                 (connection.way.mtu, connection.way.reads) = (private.mtu(), private.reads());
                 let (ours, theirs) = (
