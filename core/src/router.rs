@@ -301,6 +301,15 @@ unsafe impl<R: Registry> Memory for Auto<R> {
         })
     }
 
+    unsafe fn register_source(&mut self, to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
+        // SAFETY: passed on from the caller.
+        let mr = unsafe { serving!(self, to, link => link.register_source(to, memory), None) }?;
+        Some(Mr {
+            link: self.sides.of(to),
+            ..mr
+        })
+    }
+
     fn share(&mut self, to: PeerId, mr: &Mr) -> bool {
         self.sides.of(to) == mr.link && serving!(self, to, link => link.share(to, mr), false)
     }

@@ -113,6 +113,17 @@ pub unsafe trait Memory {
     unsafe fn register_mr(&mut self, to: PeerId, memory: DestBuf<'_>, access: Access)
     -> Option<Mr>;
 
+    /// Opens the source of a long message for reading. A link on which registering is dear may
+    /// keep it open after an idle [`deregister_mr`](Self::deregister_mr), for the next message.
+    ///
+    /// # Safety
+    ///
+    /// As [`register_mr`](Self::register_mr).
+    unsafe fn register_source(&mut self, to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.register_mr(to, memory, Access::Read) }
+    }
+
     /// Prepares for another peer to use memory that is open. False if it cannot.
     fn share(&mut self, _to: PeerId, _mr: &Mr) -> bool {
         true

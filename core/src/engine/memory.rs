@@ -45,6 +45,11 @@ impl View {
         // SAFETY: the engine deregisters the MR before it lets go of the view.
         unsafe { link.register_mr(to, self.0, access) }
     }
+
+    pub(super) fn register_source(self, link: &mut impl Transport, to: PeerId) -> Option<Mr> {
+        // SAFETY: as above.
+        unsafe { link.register_source(to, self.0) }
+    }
 }
 
 /// Starts an operation whose memory is part of a [`View`] that its owner holds on to while

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::SourceBuf;
-use tautline_transport::{Access, Frame, Loss, PeerId, Transport};
+use tautline_transport::{Frame, Loss, PeerId, Transport};
 use zerocopy::little_endian::U64;
 
 use super::connection::Shortage;
@@ -285,7 +285,7 @@ impl<T: Transport> Engine<T> {
             op.transfer.mr = op
                 .memory
                 .whole()
-                .and_then(|all| all.register_mr(&mut self.link, to, Access::Read));
+                .and_then(|all| all.register_source(&mut self.link, to));
         }
         let reachable = op
             .transfer
