@@ -4,7 +4,61 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::engine::FIRST_CREDIT;
-use crate::select::Request;
+use crate::select::{InputError, Request};
+
+pub(crate) const DEFAULT_SILENCE: Duration = Duration::from_secs(300);
+
+/// Who moves an endpoint's traffic between its program's calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Progress {
+    /// One thread of the process does, whenever the program has stopped polling. While it polls, its
+    /// calls take no lock.
+    #[default]
+    Auto,
+    /// Nobody does, and no thread is started. It suits an isolated core that always polls.
+    Manual,
+}
+
+impl Progress {
+    /// What `TAUTLINE_PROGRESS` asks for, or else the default.
+    ///
+    /// # Errors
+    ///
+    /// If it is neither `auto` nor `manual`.
+    pub fn from_env() -> Result<Self, InputError> {
+        let Some(word) = variable("TAUTLINE_PROGRESS") else {
+            return Ok(Self::default());
+        };
+        match word.to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "manual" => Ok(Self::Manual),
+            _ => Err(InputError::new(format!(
+                "TAUTLINE_PROGRESS is {word:?}; use auto or manual"
+            ))),
+        }
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+fn silence_from_env() -> Result<Duration, InputError> {
+    let Some(text) = variable("TAUTLINE_UNREACHABLE_AFTER") else {
+        return Ok(DEFAULT_SILENCE);
+    };
+    let seconds = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let never = text.eq_ignore_ascii_case("never").then_some(Duration::MAX);
+    seconds.filter(|time| !time.is_zero()).or(never).ok_or_else(|| {
+        InputError::new(format!(
+            "TAUTLINE_UNREACHABLE_AFTER is {text:?}; give a number of seconds above zero, or never"
+        ))
+    })
+}
 
 /// What a blocking call does while there is nothing to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,7 +86,8 @@ pub struct Config {
     pub(crate) request: Request,
     pub(crate) wait: Wait,
     pub(crate) timeout: Option<Duration>,
-    pub(crate) silence: Duration,
+    progress: Option<Progress>,
+    silence: Option<Duration>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) unexpected_limit: usize,
 }
@@ -43,7 +98,8 @@ impl Default for Config {
             request: Request::new(),
             wait: Wait::default(),
             timeout: None,
-            silence: Duration::from_secs(300),
+            progress: None,
+            silence: None,
             ports: None,
             unexpected_limit: 8 << 20,
         }
@@ -51,7 +107,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The defaults. The environment fills in whatever selection setting is left unset.
+    /// The defaults. The environment fills in whatever it has a variable for and is left unset.
     pub fn new() -> Self {
         Self::default()
     }
@@ -80,6 +136,20 @@ impl Config {
         self
     }
 
+    /// Who makes progress between calls, as `TAUTLINE_PROGRESS`.
+    pub fn progress(mut self, progress: Progress) -> Self {
+        self.progress = Some(progress);
+        self
+    }
+
+    pub(crate) fn chosen_progress(&self) -> Result<Progress, InputError> {
+        self.progress.map_or_else(Progress::from_env, Ok)
+    }
+
+    pub(crate) fn silence(&self) -> Result<Duration, InputError> {
+        self.silence.map_or_else(silence_from_env, Ok)
+    }
+
     /// How long each blocking call may take. By default there is no limit.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
@@ -87,10 +157,11 @@ impl Config {
     }
 
     /// How long a peer that is waited for may leave us without an answer before it counts as
-    /// unreachable. The default is five minutes, and [`Duration::MAX`] means for ever. An exit is
-    /// reported at once regardless, wherever the kernel or the device can tell.
+    /// unreachable, as `TAUTLINE_UNREACHABLE_AFTER`. A peer that computes still answers, unless its
+    /// progress is [manual](Progress::Manual). The default is five minutes, and [`Duration::MAX`] means
+    /// for ever. An exit is reported at once regardless, wherever the kernel or the device can tell.
     pub fn unreachable_after(mut self, silence: Duration) -> Self {
-        self.silence = silence;
+        self.silence = Some(silence);
         self
     }
 

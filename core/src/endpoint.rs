@@ -2,7 +2,9 @@
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
+mod background;
 mod borrowed;
+mod closing;
 mod completions;
 mod deadlines;
 mod descriptor;
@@ -15,15 +17,20 @@ mod server;
 mod waiter;
 mod waiting;
 mod windows;
+mod worker;
 
+use std::cell::Cell;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::time::Duration;
+use std::sync::Arc;
 
-use tautline_transport::os::Clock;
+use tautline_transport::gate::Entered;
+use tautline_transport::os::{Clock, Poller, Timer};
 use tautline_transport::{Address, Caps, Spec, Transport};
 
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::AsyncEndpoint;
+use self::background::Shared;
 pub use self::completions::Ticket;
 use self::listening::Server;
 pub use self::messages::Claim;
@@ -31,30 +38,36 @@ pub use self::raw::RawBytes;
 pub use self::scope::{Scope, Scoped};
 use self::waiter::Waiter;
 pub use self::windows::{Key, Target};
+use self::worker::Worker;
 use crate::counters::Counters;
 use crate::engine::{Engine, OWN, OWN_ROUTE, OpId};
 pub use crate::event::{Completion, Event};
+use crate::progress::{Membership, Presence, Services};
 use crate::select::Report;
-use crate::{Auto, Config, Error, Peer, Result, Stall};
+use crate::{Auto, Config, Error, Peer, Progress, Result};
 
-/// How long a drop waits for peers while a panic unwinds.
-const LINGER_IN_PANIC: Duration = Duration::from_millis(200);
+const FORKED: Error = Error::Invalid(
+    "this endpoint belongs to the process that opened it; a forked child must open its own",
+);
 
 /// One thread's place on the network. It is [`Send`] but not [`Sync`], and shares no lock with
 /// other endpoints.
 ///
-/// Matching, long messages and emulated one-sided operations move only during calls on the
-/// endpoint. Dropping it does what [`Endpoint::close`] does.
+/// Its traffic also moves between calls, unless [`Progress`] is manual. Dropping it does what
+/// [`Endpoint::close`] does.
 ///
-/// It belongs to the process that opened it. A forked child may drop it, and must not use it.
+/// It belongs to the process that opened it. In a forked child every call fails, or does nothing if
+/// it cannot fail.
 pub struct Endpoint<T: Transport = Auto> {
-    engine: ManuallyDrop<Engine<T>>,
-    waiter: Waiter,
-    server: Option<Server>,
+    shared: Arc<Shared<T>>,
+    /// `None` once it has closed.
+    membership: Option<Membership>,
+    poller: Arc<Poller>,
+    address: Address,
     report: Report,
     scoped: Vec<OpId>,
-    process: u32,
-    closed: bool,
+    /// Calls through `&self` must not overlap either.
+    not_sync: PhantomData<Cell<()>>,
 }
 
 /// What carries the traffic to one peer.
@@ -94,15 +107,60 @@ impl<T: Transport> Endpoint<T> {
         config: &Config,
         clock: Clock,
     ) -> Result<Self> {
-        Ok(Self {
-            waiter: Waiter::new(&link, config, clock)?,
-            engine: ManuallyDrop::new(Engine::new(link, addresses, config.unexpected_limit)),
+        let is_auto = config.chosen_progress()? == Progress::Auto && !clock.is_simulated();
+        let failed = |error| Error::os("starting background progress", error);
+        let timer = is_auto.then(Timer::new).transpose().map_err(failed)?;
+        let services = Services::get(is_auto).map_err(failed)?;
+        let worker = Worker {
+            presence: Arc::new(Presence::new(timer)),
+            waiter: Waiter::new(&link, config, clock, Arc::clone(&services.exit))?,
+            engine: Engine::new(link, addresses, config.unexpected_limit),
             server: None,
+            loan: None,
+            exit_began: None,
+        };
+        let poller = Arc::clone(&worker.waiter.poller);
+        let thread = services.thread.as_ref();
+        let shared = Arc::new(Shared::new(worker, thread.map(|it| Arc::clone(&it.poller))));
+        let membership = Membership::new(Arc::clone(&shared) as _, services);
+        let started = shared.start(membership.token);
+        let endpoint = Self {
+            shared,
+            membership: Some(membership),
+            poller,
+            address: addresses[0],
             report,
             scoped: Vec::new(),
-            process: std::process::id(),
-            closed: false,
-        })
+            not_sync: PhantomData,
+        };
+        started.map(|()| endpoint).map_err(failed)
+    }
+
+    /// The way to the worker, for as long as one call.
+    #[inline(always)]
+    fn enter(&mut self) -> Result<Entered<'_, ManuallyDrop<Worker<T>>>> {
+        // SAFETY: the guard borrows the gate's only owner.
+        unsafe { self.shared.gate.enter() }.ok_or(FORKED)
+    }
+
+    /// As [`Endpoint::enter`], for reading a figure.
+    #[inline(always)]
+    fn read<R>(&self, read: impl FnOnce(&Worker<T>) -> R) -> Option<R> {
+        // SAFETY: the endpoint is not `Sync`, and no `read` runs the program's code.
+        unsafe { self.shared.gate.enter() }.map(|worker| read(&worker))
+    }
+
+    /// Moves whatever can move, without waiting. True if anything did.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.enter().is_ok_and(|mut worker| worker.progress())
+    }
+
+    /// Runs `work` with the progress thread kept out.
+    #[cfg(feature = "conformance")]
+    pub(crate) fn without_progress<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        let _inside = self.enter();
+        work()
     }
 
     /// An endpoint on a link that is open already, such as a simulated one. `address` must hold the
@@ -115,7 +173,7 @@ impl<T: Transport> Endpoint<T> {
         Self::over_with_clock(link, address, config, Clock::default())
     }
 
-    /// As [`Endpoint::over`], with the time taken from `clock`.
+    /// As [`Endpoint::over`], with the time taken from `clock`. A simulated one means manual progress.
     ///
     /// # Errors
     ///
@@ -131,7 +189,7 @@ impl<T: Transport> Endpoint<T> {
 
     /// What others need to reach this endpoint.
     pub fn address(&self) -> Address {
-        self.engine.state.peers.own_address()
+        self.address
     }
 
     /// What selection chose, and why.
@@ -147,12 +205,12 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// [`Error::NoRoute`] if the two have no provider in common.
     pub fn peer(&mut self, address: &Address) -> Result<Peer> {
-        self.engine.add_peer(address, true)
+        self.enter()?.engine.add_peer(address, true)
     }
 
     /// A peer's address, unless the handle is stale.
     pub fn address_of(&self, peer: Peer) -> Option<Address> {
-        self.engine.state.peers.address(peer)
+        self.read(|worker| worker.engine.state.peers.address(peer))?
     }
 
     /// What carries the traffic to a peer. It connects if that has not happened yet.
@@ -161,8 +219,14 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// [`Error::PeerGone`] if there is no route any more.
     pub fn route(&mut self, peer: Peer) -> Result<Route> {
-        let (max_try_send, max_eager) = self.engine.message_limits(peer)?;
-        let link = (peer.id() != OWN).then(|| self.engine.link.route(peer.id()));
+        let ((max_try_send, max_eager), link) = {
+            let engine = &mut self.enter()?.engine;
+            let limits = engine.message_limits(peer)?;
+            (
+                limits,
+                (peer.id() != OWN).then(|| engine.link.route(peer.id())),
+            )
+        };
         let (provider, device, mode, native) = match link {
             Some(route) => (
                 route.spec.name,
@@ -191,120 +255,22 @@ impl<T: Transport> Endpoint<T> {
 
     /// The link's own account of the way to a peer that [`Endpoint::route`] has described.
     #[cfg(feature = "conformance")]
-    pub(crate) fn link_route(&self, peer: Peer) -> Option<tautline_transport::Route> {
-        (peer.id() != OWN).then(|| self.engine.link.route(peer.id()))
+    pub(crate) fn link_route(&mut self, peer: Peer) -> Option<tautline_transport::Route> {
+        let mut worker = self.enter().ok().filter(|_| peer.id() != OWN)?;
+        worker.engine.connect(peer).ok()?;
+        Some(worker.engine.link.route(peer.id()))
     }
 
     /// Traffic, retries and fallbacks so far.
     pub fn counters(&self) -> Counters {
-        let (mut counters, link) = (self.engine.state.counters, self.engine.link.counters());
-        counters.retransmits = link.retransmits;
-        counters.rejected = link.rejected + self.server.as_ref().map_or(0, Server::rejected);
-        counters.fallbacks += link.fallbacks;
-        counters
-    }
-
-    /// Waits until every send and one-sided operation for a peer is complete and nothing would be
-    /// lost if this process exited.
-    ///
-    /// # Errors
-    ///
-    /// The first failure of a [detached](Endpoint::detach) operation with that peer since its last
-    /// flush, [`Error::PeerGone`] if the peer went before it had everything, or
-    /// [`Error::TimedOut`].
-    pub fn flush(&mut self, peer: Peer) -> Result<()> {
-        let flushed = self.flush_quietly(peer);
-        self.engine.state.take_unreported(Some(peer)).and(flushed)
-    }
-
-    fn flush_quietly(&mut self, peer: Peer) -> Result<()> {
-        let mut flushed = Ok(false);
-        self.block_politely(Some(peer), |engine| {
-            flushed = engine.is_flushed(peer);
-            !matches!(flushed, Ok(false))
-        })?;
-        flushed.map(drop)
-    }
-
-    /// [`Endpoint::flush`] for every peer.
-    ///
-    /// # Errors
-    ///
-    /// The first error among them. The other peers are flushed all the same.
-    pub fn flush_all(&mut self) -> Result<()> {
-        let peers = &self.engine.state.peers;
-        let all: Vec<Peer> = peers
-            .connected()
-            .iter()
-            .map(|id| peers.handle(*id))
-            .collect();
-        let flush = |endpoint: &mut Self| {
-            let results = all.iter().map(|peer| endpoint.flush_quietly(*peer));
-            results.fold(Ok(()), Result::and)
-        };
-        let flushed = match self.waiter.timeout {
-            Some(timeout) => self.within(timeout, flush),
-            None => flush(self),
-        };
-        self.engine.state.take_unreported(None).and(flushed)
-    }
-
-    /// Flushes a peer and ends the connection. The peer sees this endpoint go. Its messages that
-    /// have arrived can still be received, and its address can be added again.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::flush`]. The connection ends either way.
-    pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
-        let flushed = self.flush(peer);
-        self.engine.disconnect(
-            peer,
-            "this endpoint ended the connection; add its address again",
-        );
-        flushed
-    }
-
-    /// Stops receiving, flushes every peer and closes. A long message that its peer neither
-    /// receives nor declines holds this up for the timeout, or else for
-    /// [`Config::unreachable_after`].
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::flush_all`]: something that was sent may not have arrived.
-    pub fn close(mut self) -> Result<()> {
-        self.linger()
-    }
-
-    fn linger(&mut self) -> Result<()> {
-        if std::mem::replace(&mut self.closed, true) || self.process != std::process::id() {
-            return Ok(());
-        }
-        self.server = None;
-        // The sender of a message that was just received may be asking whether it arrived.
-        self.engine.turn();
-        self.engine.begin_closing();
-        let limit = match std::thread::panicking() {
-            true => LINGER_IN_PANIC,
-            false => self.waiter.timeout.unwrap_or(self.waiter.silence),
-        };
-        match self.within(limit, Self::flush_all) {
-            Err(Error::TimedOut(_)) => Err(Error::TimedOut(Stall::Unanswered)),
-            result => result,
-        }
-    }
-}
-
-impl<T: Transport> Drop for Endpoint<T> {
-    fn drop(&mut self) {
-        if self.process != std::process::id() {
-            // The sockets and the devices are the parent's, and closing them would end its
-            // connections.
-            return std::mem::forget(self.server.take());
-        }
-        if let Err(error) = self.linger() {
-            tracing::warn!("an endpoint was dropped with messages undelivered: {error}");
-        }
-        // SAFETY: this is the engine's last use.
-        unsafe { ManuallyDrop::drop(&mut self.engine) };
+        let counters = self.read(|worker| {
+            let (mut counters, link) =
+                (worker.engine.state.counters, worker.engine.link.counters());
+            counters.retransmits = link.retransmits;
+            counters.rejected = link.rejected + worker.server.as_ref().map_or(0, Server::rejected);
+            counters.fallbacks += link.fallbacks;
+            counters
+        });
+        counters.unwrap_or_default()
     }
 }

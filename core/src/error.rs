@@ -63,6 +63,11 @@ pub enum Error {
     /// The deadline passed.
     #[error("timed out {0}")]
     TimedOut(Stall),
+    /// This endpoint and a peer each wait to send to the other, and neither has room for more.
+    #[error(
+        "deadlock: both sides wait to send and neither receives. {0}; post the receives first, or raise the limits on unreceived messages"
+    )]
+    Deadlock(Arc<str>),
     /// The operation was cancelled before it had any effect.
     #[error("the operation was cancelled")]
     Cancelled,

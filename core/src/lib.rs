@@ -32,7 +32,8 @@
 //!
 //! An [`Endpoint`] and a [`launch::Job`] are [`Send`], and serve one thread at a time. Addresses,
 //! buffers, errors, settings and handles are [`Send`] and [`Sync`]. A [`Peer`], [`Ticket`] or
-//! [`Claim`] means something only to the endpoint that gave it.
+//! [`Claim`] means something only to the endpoint that gave it. One more thread makes
+//! [progress](Progress) for endpoints whose programs are doing something else.
 //!
 //! # Cargo features
 //!
@@ -69,13 +70,14 @@ mod open;
 #[cfg(any(feature = "bench", feature = "conformance"))]
 mod pattern;
 mod pieces;
+mod progress;
 mod region;
 mod registry;
 mod router;
 mod shared_buffer;
 
 pub use buffer::Buffer;
-pub use config::{Config, Wait};
+pub use config::{Config, Progress, Wait};
 pub use counters::Counters;
 #[cfg(feature = "tokio")]
 pub use endpoint::AsyncEndpoint;

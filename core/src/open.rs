@@ -166,7 +166,7 @@ impl Config {
         opens: &dyn Fn(&Spec) -> bool,
         request: Request,
     ) -> Result<Opened<T>> {
-        let identity = Identity::generate()?;
+        let (identity, silence) = (Identity::generate()?, self.silence()?);
         let mut opened: Vec<(&str, T)> = Vec::new();
         let mut try_open = |choice: &Choice| {
             if !opens(&choice.spec) {
@@ -179,7 +179,7 @@ impl Config {
                 identity,
                 sleeps: self.wait != Wait::Spin,
                 ports: self.ports.clone(),
-                silence: self.silence,
+                silence,
                 clock: Clock::default(),
             };
             let link = T::open(&setup).map_err(|OpenError(why)| why)?;

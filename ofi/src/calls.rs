@@ -32,14 +32,17 @@ pub use self::info::getinfo;
 use crate::attributes::IOV_LIMIT;
 use crate::bell::Bell;
 use crate::domain::{Domain, Session};
-use crate::gate::Gate;
 use crate::name::Name;
 use crate::status::{Status, ensure};
+use tautline_transport::gate::Gate;
 
 /// What every object of a domain has.
 #[derive(Clone)]
 struct Member {
     gate: Arc<Gate<Domain>>,
+    /// Under `FI_THREAD_DOMAIN` transfers never overlap, and so can be the gate's owner. Control calls
+    /// may still come from any thread.
+    is_serial: bool,
     index: usize,
     bell: Option<Arc<Bell>>,
     /// Whether the program means to sleep on the bell.
@@ -89,10 +92,34 @@ impl Member {
         self.control(|domain| domain.remove_unbound(class, self.index))
     }
 
+    /// The way into the domain for a data transfer call.
+    #[inline(always)]
+    unsafe fn enter<T>(&self, work: impl FnOnce(&mut Domain) -> Status<T>) -> Status<T> {
+        // These stay where they are: moving a guard would cost a stall on every call.
+        let (mut entered, mut locked);
+        work(if self.is_serial {
+            entered = self.gate.enter().ok_or(FI_EOTHER)?;
+            &mut entered
+        } else {
+            locked = self.gate.lock().ok_or(FI_EOTHER)?;
+            &mut locked
+        })
+    }
+
+    /// As [`Member::enter`], but false at once if that would take a lock.
+    #[inline(always)]
+    unsafe fn try_transfer(&self, work: impl FnOnce(&mut Domain) -> bool) -> bool {
+        self.is_serial
+            && self.gate.enter().is_some_and(
+                #[inline(always)]
+                |mut domain| work(&mut domain),
+            )
+    }
+
     /// Runs a data transfer call. After a panic the domain refuses every call.
     #[inline(always)]
     unsafe fn transfer<T>(&self, work: impl FnOnce(&mut Domain) -> Status<T>) -> Status<T> {
-        self.shield(|| self.gate.transfer(work), Err(FI_EOTHER))
+        self.shield(|| self.enter(work), Err(FI_EOTHER))
     }
 
     /// Keeps a panic from crossing into C. The hot calls build their arguments inside `work`: a
@@ -111,14 +138,17 @@ impl Member {
     #[inline(always)]
     fn shield_in_place<T>(&self, work: impl FnOnce() -> T, if_panicked: T) -> T {
         catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
-            self.gate.mark_broken();
+            self.gate.close();
             if_panicked
         })
     }
 
     /// Runs a control call, which may come from any thread.
     fn control<T>(&self, work: impl FnOnce(&mut Domain) -> Status<T>) -> Status<T> {
-        self.shield(|| self.gate.control(work), Err(FI_EOTHER))
+        self.shield(
+            || work(&mut *self.gate.lock().ok_or(FI_EOTHER)?),
+            Err(FI_EOTHER),
+        )
     }
 }
 
@@ -144,7 +174,7 @@ unsafe fn post(endpoint: *mut fid_ep, start: impl FnOnce(&mut Session<'_>) -> St
     member.shield(
         #[inline(always)]
         move || {
-            count(member.gate.transfer(
+            count(member.enter(
                 #[inline(always)]
                 |domain| start(&mut domain.session(member.index)?).map(|()| 0),
             ))

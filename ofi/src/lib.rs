@@ -7,7 +7,6 @@ mod attributes;
 mod bell;
 mod calls;
 mod domain;
-mod gate;
 mod name;
 mod selection;
 mod status;

@@ -54,6 +54,10 @@ const ALWAYS_HOT: usize = 4;
 /// The two halves of a message meet on a multiple of this.
 const PAGE: usize = 4096;
 
+/// Peers of an endpoint that spins skip the fence before they look whether it sleeps. One may miss
+/// the announcement, and its frame shows long before this has passed.
+const UNFENCED_RACE: Duration = Duration::from_micros(100);
+
 /// The `shm` provider.
 #[derive(Debug)]
 pub struct Shm {
@@ -80,6 +84,8 @@ pub struct Shm {
     poller: Poller,
     setup: Setup,
     last_review: Duration,
+    /// When peers were last told that this endpoint sleeps, if it spins otherwise.
+    announced_at: Instant,
 }
 
 impl Driver for Shm {
@@ -107,6 +113,7 @@ impl Driver for Shm {
                 poller,
                 setup: setup.clone(),
                 last_review: Duration::ZERO,
+                announced_at: Instant::now(),
             })
         };
         open().map_err(|error| OpenError::os("creating the shared segment and its socket", error))
@@ -384,11 +391,22 @@ impl Wait for Shm {
     }
 
     fn arm(&mut self) -> Arm {
-        if !self.setup.sleeps || !self.arrivals.is_empty() {
+        if !self.arrivals.is_empty() {
             return Arm::Ready;
         }
-        spsc::announce_sleep(&*self.segment.asleep);
+        let is_announced = self.segment.asleep.load(Relaxed) != 0;
         let mut arm = Arm::Sleep(self.listener.retry_after());
+        if self.setup.sleeps {
+            spsc::announce_sleep(&*self.segment.asleep);
+        } else if !is_announced {
+            spsc::announce_sleep(&*self.segment.asleep);
+            self.announced_at = Instant::now();
+            arm = arm.and(Arm::Sleep(Some(UNFENCED_RACE)));
+        } else {
+            arm = arm.and(Arm::Sleep(
+                UNFENCED_RACE.checked_sub(self.announced_at.elapsed()),
+            ));
+        }
         for (_, connection) in self.peers.iter_mut() {
             arm = arm.and(connection.arm(&self.segment, &self.free_list, &self.manager));
         }
@@ -396,7 +414,10 @@ impl Wait for Shm {
     }
 
     fn disarm(&mut self) {
-        spsc::announce_awake(&*self.segment.asleep);
+        // Otherwise each sleep would have to be announced afresh, and none could be long.
+        if self.setup.sleeps {
+            spsc::announce_awake(&*self.segment.asleep);
+        }
     }
 }
 

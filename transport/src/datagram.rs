@@ -42,8 +42,7 @@ pub trait Arrivals<P> {
 
 /// A link that carries single packets to many peers, in any order and perhaps not at all.
 ///
-/// While the application is away from its endpoint, a second thread polls and sends for it. Calls
-/// never overlap. [`driver!`](crate::driver!) supplies each supertrait but [`Driver`] whose
+/// Calls never overlap, but may come from the progress thread.  [`driver!`](crate::driver!) supplies each supertrait but [`Driver`] whose
 /// capability the spec does not claim.
 pub trait Datagram:
     Driver + Wait + Memory + Rma<<Self as Datagram>::Path> + Bulk + Send + 'static

@@ -16,7 +16,7 @@ pub struct Setup {
     pub device: Device,
     /// Who this endpoint is.
     pub identity: Identity,
-    /// False if the endpoint only ever spins, so that peers need not wake it.
+    /// False if the program's calls only ever spin. A wake-up may then come a little late.
     pub sleeps: bool,
     /// The ports that sockets may listen on, or `None` for any.
     pub ports: Option<RangeInclusive<u16>>,

@@ -5,6 +5,7 @@
 
 pub mod connection;
 pub mod datagram;
+pub mod gate;
 pub mod ip;
 pub mod memory;
 pub mod os;

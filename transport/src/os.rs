@@ -7,6 +7,7 @@ pub mod netlink;
 mod poller;
 mod socket;
 mod thread;
+mod timer;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -20,6 +21,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 pub use socket::Socket;
 pub use thread::spawn_with_signals_blocked;
+pub use timer::Timer;
 
 /// Whether reading a descriptor would give something now, if only an error.
 pub fn is_readable(fd: impl AsFd) -> bool {

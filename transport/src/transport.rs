@@ -10,8 +10,9 @@ use crate::{
 ///
 /// Matching, flow control, rendezvous and the emulation of one-sided operations are the engine's,
 /// so a provider only moves bytes. [`driver!`](crate::driver!) supplies each supertrait whose
-/// capability the spec does not claim. A transport is never dropped in a forked child.
-pub trait Transport: Wait + Memory + Rma + Bulk + Send {
+/// capability the spec does not claim. Calls never overlap, but may come from the progress thread. A
+/// transport is never used or dropped in a forked child.
+pub trait Transport: Wait + Memory + Rma + Bulk + Send + 'static {
     /// Whether this link can serve the endpoint at `address`. Both ends must give one answer.
     fn reaches(&self, address: &Address) -> bool;
 

@@ -13,8 +13,8 @@ pub trait Wait {
     /// [`arm`](Self::arm).
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// Prepares for a sleep that ends on an arrival, a loss, or room for what was refused. A
-    /// datagram link may be polled and sent on before the `disarm`.
+    /// Prepares for a sleep that ends on an arrival, a loss,  or room for what was refused. The
+    /// link may be polled and sent on before the `disarm`.
     fn arm(&mut self) -> Arm;
 
     /// Follows every [`arm`](Self::arm), when the sleep is over or did not happen.

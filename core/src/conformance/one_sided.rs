@@ -1,8 +1,9 @@
 //! Cases on windows. A window's first use goes by frames, and later ones may go direct.
 
 use std::fmt::Debug;
+use std::time::{Duration, Instant};
 
-use super::side::{Check, Side, ensure, holds, numbered, payload, refused, same};
+use super::side::{Check, Side, ensure, holds, numbered, payload, refused, same, stalled};
 use crate::{
     Access, Atomic, Denial, Error, Filter, Integer, Key, Label, SharedBuffer, Target, Transport,
 };
@@ -338,8 +339,20 @@ pub fn idle_target<T: Transport>(side: &mut Side<T>) -> Check {
         if !side.active {
             side.receive(0, 0, 0)?;
             side.send(0, 0)?;
-            side.until("a put to a target that does not poll", |_| {
-                Ok((windows.memory.atomic(0, Atomic::<u64>::Load)? != 0).then_some(()))
+            let deadline = Instant::now() + side.timeout;
+            let is_put = || {
+                windows
+                    .memory
+                    .atomic(0, Atomic::<u64>::Load)
+                    .is_ok_and(|flag| flag != 0)
+            };
+            side.endpoint.without_progress(|| {
+                while !is_put() && Instant::now() < deadline {
+                    std::thread::sleep(Duration::from_micros(20));
+                }
+                is_put()
+                    .then_some(())
+                    .ok_or_else(|| stalled("a put to a target that does not poll"))
             })?;
             return windows.holds(8, 4088, 1);
         }

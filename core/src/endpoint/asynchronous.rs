@@ -10,8 +10,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
-use super::completions::pop_event;
-use super::{Claim, Completion, Endpoint, Event, Ticket};
+use super::{Completion, Endpoint, Event, Ticket};
 use crate::matching::{Envelope, Pattern};
 use crate::{Auto, Buffer, Error, Filter, Label, Message, Peer, Result};
 
@@ -34,21 +33,29 @@ impl<T: Transport> Inner<T> {
     /// Takes the oldest message that matches, from an orphan or from the endpoint.
     fn take(&mut self, filter: Filter, into: &mut Vec<u8>, limit: usize) -> Option<Result<Taken>> {
         let Self { endpoint, orphans } = self;
+        let mut worker = match endpoint.enter() {
+            Ok(worker) => worker,
+            Err(error) => return Some(Err(error)),
+        };
         let matching =
             (0..orphans.len()).filter(|&at| Pattern::from(filter).matches(orphans[at].envelope));
         if let Some(at) = matching.min_by_key(|&at| orphans[at].arrival) {
-            let unexpected = endpoint.engine.look(filter, false).ok().flatten();
+            let unexpected = worker.engine.look(filter, false).ok().flatten();
             if unexpected.is_none_or(|(_, id)| id.arrival > orphans[at].arrival) {
                 return Some(Ok(orphans.swap_remove(at)));
             }
         }
-        let found = endpoint.engine.look(filter, true).transpose()?;
+        let found = worker.engine.look(filter, true).transpose()?;
         Some(found.map(|(message, id)| {
             into.resize(message.len.min(limit), 0);
             Taken {
                 arrival: id.arrival,
                 envelope: Envelope::new(message.peer.number, Label::new(filter.class, message.tag)),
-                ticket: endpoint.post_claimed(Claim { id, message }, std::mem::take(into)),
+                ticket: Ticket(
+                    worker
+                        .engine
+                        .post_claimed(&id, crate::engine::Lent::Owned(std::mem::take(into).into())),
+                ),
             }
         }))
     }
@@ -200,7 +207,8 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
 
     /// Waits for a posted operation. If the future is dropped, the ticket stays good.
     pub async fn wait(&self, ticket: Ticket) -> Completion {
-        self.until(|inner| inner.endpoint.redeem(ticket)).await
+        self.until(|inner| inner.endpoint.enter().ok()?.redeem(ticket))
+            .await
     }
 
     async fn wait_or(&self, ticket: Ticket, dropped: impl FnOnce(&mut Inner<T>)) -> Completion {
@@ -218,7 +226,9 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
     pub async fn send(&self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
         let label = label.into();
         let ticket = self.with(|endpoint| {
-            let sent = endpoint.engine.send_at_once(to, label, bytes.into());
+            let sent = endpoint
+                .enter()
+                .is_ok_and(|mut worker| worker.engine.send_at_once(to, label, bytes.into()));
             (!sent).then(|| endpoint.post_send(to, label, bytes.to_vec()))
         });
         let Some(ticket) = ticket else {
@@ -265,8 +275,7 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
 
     /// As [`Endpoint::next_event`].
     pub async fn next_event(&self) -> Event {
-        self.until(|inner| pop_event(&mut inner.endpoint.engine.state))
-            .await
+        self.until(|inner| inner.endpoint.take_event()).await
     }
 
     /// As [`Endpoint::flush`].
@@ -276,10 +285,10 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
     /// As [`Endpoint::flush`].
     pub async fn flush(&self, peer: Peer) -> Result<()> {
         // Nothing announces that the kernel's queue has run empty.
-        while !self.with(|endpoint| endpoint.engine.is_flushed(peer))? {
+        while !self.with(|endpoint| endpoint.enter()?.engine.is_flushed(peer))? {
             tokio::time::sleep(super::waiting::POLITE_PAUSE).await;
         }
-        self.with(|endpoint| endpoint.engine.state.take_unreported(Some(peer)))
+        self.with(|endpoint| endpoint.enter()?.engine.state.take_unreported(Some(peer)))
     }
 }
 

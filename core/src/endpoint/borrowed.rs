@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tautline_transport::Transport;
 
-use super::Endpoint;
 use super::waiting::Awaiting;
+use super::worker::Worker;
 use crate::engine::{Engine, Op, OpId, STALE_TICKET};
 use crate::{Error, Message, Result};
 
@@ -30,7 +30,7 @@ pub(super) fn finally<S, R>(
 }
 
 /// Abandons an operation if a panic unwinds past it.
-struct Unwinding<'a, T: Transport>(&'a mut Endpoint<T>, OpId);
+struct Unwinding<'a, T: Transport>(&'a mut Worker<T>, OpId);
 
 impl<T: Transport> Drop for Unwinding<'_, T> {
     fn drop(&mut self) {
@@ -38,7 +38,7 @@ impl<T: Transport> Drop for Unwinding<'_, T> {
     }
 }
 
-impl<T: Transport> Endpoint<T> {
+impl<T: Transport> Worker<T> {
     #[inline(never)]
     pub(super) fn await_op(&mut self, id: OpId) -> Result<()> {
         let awaiting = |engine: &mut Engine<T>| {
@@ -73,7 +73,7 @@ impl<T: Transport> Endpoint<T> {
             self.guarding(
                 id,
                 #[inline(always)]
-                |endpoint| endpoint.poll_hot(true),
+                |worker| worker.poll_hot(true),
             );
         }
         self.collect_message(id)
@@ -104,9 +104,9 @@ impl<T: Transport> Endpoint<T> {
     /// Waits until the operation has ended, which the deadline forces.
     #[inline(always)]
     pub(super) fn await_end(&mut self, id: OpId) {
-        self.guarding(id, |endpoint| {
-            if let Err(why) = endpoint.await_op(id) {
-                endpoint.give_up(id, why);
+        self.guarding(id, |worker| {
+            if let Err(why) = worker.await_op(id) {
+                worker.give_up(id, why);
             }
         });
     }

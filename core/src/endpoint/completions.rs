@@ -4,7 +4,8 @@ use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::waiting::Awaiting;
-use crate::engine::{OpId, Reporting, STALE_TICKET, State};
+use super::worker::Worker;
+use crate::engine::{Op, OpId, Reporting, STALE_TICKET, State};
 use crate::event::{Completion, Event};
 use crate::{Message, Result};
 
@@ -53,19 +54,16 @@ impl<T: Transport> Endpoint<T> {
     /// [`recv`](Endpoint::recv) from any source. The operation goes on, and the ticket stays good.
     #[inline(always)]
     pub fn wait(&mut self, ticket: Ticket) -> Result<Completion> {
-        if !self.engine.state.ops.is_over(ticket.0) {
-            self.await_ticket(ticket)?;
+        let mut worker = self.enter()?;
+        if !worker.engine.state.ops.is_over(ticket.0) {
+            worker.await_ticket(ticket)?;
         }
-        self.engine.state.ops.collect(ticket.0).ok_or(STALE_TICKET)
-    }
-
-    #[inline(never)]
-    fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
-        self.poll_hot(true);
-        match self.engine.state.ops.is_over(ticket.0) {
-            true => Ok(()),
-            false => self.await_op(ticket.0),
-        }
+        worker
+            .engine
+            .state
+            .ops
+            .collect(ticket.0)
+            .ok_or(STALE_TICKET)
     }
 
     /// Ends an operation as its blocking form would, and drops its buffer. Unlike
@@ -77,25 +75,20 @@ impl<T: Transport> Endpoint<T> {
     /// Those of the blocking form.
     #[inline(always)]
     pub fn finish(&mut self, ticket: Ticket) -> Result<Message> {
-        self.see_through(ticket.0)
+        self.enter()?.see_through(ticket.0)
     }
 
     /// Makes progress if need be, and gives the operation's completion if it has ended.
     #[inline]
     pub fn test(&mut self, ticket: Ticket) -> Option<Completion> {
-        if !self.engine.state.ops.is_over(ticket.0) {
-            self.progress();
+        let mut worker = match self.enter() {
+            Ok(worker) => worker,
+            Err(error) => return Some(Completion::failed(error)),
+        };
+        if !worker.engine.state.ops.is_over(ticket.0) {
+            worker.progress();
         }
-        self.redeem(ticket)
-    }
-
-    #[inline]
-    pub(super) fn redeem(&mut self, ticket: Ticket) -> Option<Completion> {
-        let ops = &mut self.engine.state.ops;
-        ops.is_over(ticket.0).then(|| {
-            ops.collect(ticket.0)
-                .unwrap_or_else(|| Completion::failed(STALE_TICKET))
-        })
+        worker.redeem(ticket)
     }
 
     /// Asks for an operation to end early. Its completion still has to be collected, and says
@@ -104,28 +97,36 @@ impl<T: Transport> Endpoint<T> {
     /// True means that it is cancelled. False means that it was too late, or, for a long send,
     /// that the peer is being asked.
     pub fn cancel(&mut self, ticket: Ticket) -> bool {
-        self.engine.cancel(ticket.0)
+        self.enter()
+            .is_ok_and(|mut worker| worker.engine.cancel(ticket.0))
     }
 
     /// Ends an operation now and forgets it, so that its memory may go. Unlike a cancelled one, it
     /// may have had an effect. If a device is working on it, its peer is disconnected.
     pub fn abandon(&mut self, ticket: Ticket) {
-        self.discard(ticket.0);
+        if let Ok(mut worker) = self.enter() {
+            worker.discard(ticket.0);
+        }
     }
 
     /// Has the operation's end reported as an [`Event::Done`] with this `context`.
     #[inline(always)]
     pub fn enqueue(&mut self, ticket: Ticket, context: u64) {
-        self.engine
-            .state
-            .redirect(ticket.0, Reporting::Event, context);
+        if let Ok(mut worker) = self.enter() {
+            worker
+                .engine
+                .state
+                .redirect(ticket.0, Reporting::Event, context);
+        }
     }
 
     /// Lets the operation finish unwatched, and then drops its buffer. If a send or a one-sided
     /// operation fails, the next [`flush`](Endpoint::flush) says so.
     #[inline]
     pub fn detach(&mut self, ticket: Ticket) {
-        self.engine.state.redirect(ticket.0, Reporting::Nobody, 0);
+        if let Ok(mut worker) = self.enter() {
+            worker.engine.state.redirect(ticket.0, Reporting::Nobody, 0);
+        }
     }
 
     /// The context and message of the next [`Event::Done`], if that is a send, receive, put or get
@@ -133,15 +134,7 @@ impl<T: Transport> Endpoint<T> {
     /// whatever this leaves.
     #[inline(always)]
     pub fn take_success(&mut self) -> Option<(u64, Message)> {
-        let state = &mut self.engine.state;
-        let id = state.finished.front()?;
-        let context = state.ops.context(id);
-        let message = state
-            .ops
-            .release(id, crate::engine::Op::is_plain_success)?
-            .message();
-        state.finished.advance(1);
-        Some((context, message))
+        self.enter().ok()?.take_success()
     }
 
     /// Polls the peer that was heard last, and gives what [`Endpoint::take_success`] then would. It
@@ -151,33 +144,35 @@ impl<T: Transport> Endpoint<T> {
     /// so follow `None` with [`Endpoint::progress`] and [`Endpoint::take_success`].
     #[inline(always)]
     pub fn catch_success(&mut self) -> Option<(u64, Message)> {
-        if !self.engine.state.finished.is_empty() {
+        let mut worker = self.enter().ok()?;
+        if !worker.engine.state.finished.is_empty() {
             return None;
         }
-        self.poll_hot(false);
-        self.take_success()
+        worker.poll_hot(false);
+        worker.take_success()
     }
 
     /// Whether [`Endpoint::take_event`] may have something to give.
     #[inline(always)]
     pub fn has_events(&self) -> bool {
-        let state = &self.engine.state;
-        !state.finished.is_empty() || !state.peer_events.is_empty()
+        self.read(|worker| worker.engine.state.has_events())
+            .unwrap_or(false)
     }
 
     /// Gives the next event if there is one, without making progress.
     #[inline(always)]
     pub fn take_event(&mut self) -> Option<Event> {
-        pop_event(&mut self.engine.state)
+        pop_event(&mut self.enter().ok()?.engine.state)
     }
 
     /// Makes progress if need be, and gives the next event if there is one.
     #[inline]
     pub fn try_next_event(&mut self) -> Option<Event> {
-        if self.engine.state.finished.is_empty() {
-            self.progress();
+        let mut worker = self.enter().ok()?;
+        if worker.engine.state.finished.is_empty() {
+            worker.progress();
         }
-        pop_event(&mut self.engine.state)
+        pop_event(&mut worker.engine.state)
     }
 
     /// Waits for the next event.
@@ -187,14 +182,42 @@ impl<T: Transport> Endpoint<T> {
     /// [`Error::TimedOut`](crate::Error::TimedOut), or [`Error::System`](crate::Error::System) while a limit keeps new peers out.
     #[inline]
     pub fn next_event(&mut self) -> Result<Event> {
+        let mut worker = self.enter()?;
         loop {
-            if let Some(event) = pop_event(&mut self.engine.state) {
+            if let Some(event) = pop_event(&mut worker.engine.state) {
                 return Ok(event);
             }
-            self.block(
-                |engine| !engine.state.finished.is_empty() || !engine.state.peer_events.is_empty(),
-                |_| Awaiting::Newcomers,
-            )?;
+            worker.block(|engine| engine.state.has_events(), |_| Awaiting::Newcomers)?;
         }
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    #[inline(always)]
+    fn take_success(&mut self) -> Option<(u64, Message)> {
+        let state = &mut self.engine.state;
+        let id = state.finished.front()?;
+        let context = state.ops.context(id);
+        let message = state.ops.release(id, Op::is_plain_success)?.message();
+        state.finished.advance(1);
+        Some((context, message))
+    }
+
+    #[inline(never)]
+    fn await_ticket(&mut self, ticket: Ticket) -> Result<()> {
+        self.poll_hot(true);
+        match self.engine.state.ops.is_over(ticket.0) {
+            true => Ok(()),
+            false => self.await_op(ticket.0),
+        }
+    }
+
+    #[inline]
+    pub(super) fn redeem(&mut self, ticket: Ticket) -> Option<Completion> {
+        let ops = &mut self.engine.state.ops;
+        ops.is_over(ticket.0).then(|| {
+            ops.collect(ticket.0)
+                .unwrap_or_else(|| Completion::failed(STALE_TICKET))
+        })
     }
 }

@@ -6,12 +6,35 @@ use tautline_transport::Transport;
 
 use super::Endpoint;
 use super::borrowed::finally;
+use super::waiter::Waiter;
+use super::worker::Worker;
 use crate::engine::Engine;
+
+/// The deadline and the timeout that a nearer deadline has replaced.
+type Outer = (Option<Instant>, Option<Duration>);
+
+impl Waiter {
+    fn narrow(&mut self, limit: Duration) -> Outer {
+        let outer = (self.deadline, self.timeout.take());
+        self.deadline = Instant::now()
+            .checked_add(limit)
+            .into_iter()
+            .chain(outer.0)
+            .min();
+        outer
+    }
+
+    fn restore(&mut self, outer: Outer) {
+        (self.deadline, self.timeout) = outer;
+    }
+}
 
 impl<T: Transport> Endpoint<T> {
     /// Sets how long each blocking call may take. `None` is for ever.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        self.waiter.timeout = timeout;
+        if let Ok(mut worker) = self.enter() {
+            worker.waiter.timeout = timeout;
+        }
     }
 
     /// Gives the blocking calls in `calls` one deadline between them, in place of the timeout.
@@ -26,15 +49,19 @@ impl<T: Transport> Endpoint<T> {
     /// # Ok::<(), tautline::Error>(())
     /// ```
     pub fn within<R>(&mut self, limit: Duration, calls: impl FnOnce(&mut Self) -> R) -> R {
-        let outer = (self.waiter.deadline, self.waiter.timeout.take());
-        self.waiter.deadline = Instant::now()
-            .checked_add(limit)
-            .into_iter()
-            .chain(outer.0)
-            .min();
-        let restore =
-            |endpoint: &mut Self| (endpoint.waiter.deadline, endpoint.waiter.timeout) = outer;
-        finally(self, calls, restore)
+        let outer = self.enter().map(|mut worker| worker.waiter.narrow(limit));
+        finally(self, calls, |endpoint| {
+            if let (Ok(mut worker), Ok(outer)) = (endpoint.enter(), &outer) {
+                worker.waiter.restore(*outer);
+            }
+        })
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    pub(super) fn within<R>(&mut self, limit: Duration, calls: impl FnOnce(&mut Self) -> R) -> R {
+        let outer = self.waiter.narrow(limit);
+        finally(self, calls, |worker| worker.waiter.restore(outer))
     }
 
     /// How long a blocking call that began now could take.
@@ -49,7 +76,7 @@ impl<T: Transport> Endpoint<T> {
     /// Waits a little longer, whatever the deadline.
     pub(super) fn overtime(&mut self, limit: Duration, done: impl FnMut(&mut Engine<T>) -> bool) {
         let deadline = self.waiter.deadline.take();
-        let _ = self.within(limit, |endpoint| endpoint.block_politely(None, done));
+        let _ = self.within(limit, |worker| worker.block_politely(None, done));
         self.waiter.deadline = deadline;
     }
 }

@@ -1,17 +1,14 @@
 //! Waiting in someone else's event loop.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
-};
-use tautline_transport::os::Interest;
+use tautline_transport::os::{Interest, Timer};
 use tautline_transport::{Arm, Transport};
 
 use super::Endpoint;
-use super::waiter::MAX_AUDIT_GAP;
+use super::worker::Worker;
 use crate::{Error, Result, Wait};
 
 impl<T: Transport> Endpoint<T> {
@@ -20,8 +17,31 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] for an endpoint opened with [`Wait::Spin`], whose peers do not wake it.
+    /// [`Error::Invalid`] for an endpoint opened with [`Wait::Spin`].
     pub fn wait_fd(&mut self) -> Result<BorrowedFd<'_>> {
+        self.enter()?.make_timer()?;
+        Ok(self.poller.as_fd())
+    }
+
+    /// Prepares to wait on [`Endpoint::wait_fd`]. If it returns false, something has happened or
+    /// is about to: look at your tickets and events again instead of waiting.
+    #[must_use]
+    pub fn arm(&mut self) -> bool {
+        self.enter().is_ok_and(|mut worker| worker.arm())
+    }
+
+    /// Has the progress thread call `hook` after it has moved something, and again soon for as long
+    /// as that returns false. It is for bindings with queues of their own to fill. The hook must not
+    /// block, and may run once more after the endpoint has gone.
+    pub fn on_background_progress(&mut self, hook: impl Fn() -> bool + Send + Sync + 'static) {
+        if !self.shared.gate.is_closed() {
+            self.shared.watch().hook = Some(Arc::new(hook));
+        }
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    fn make_timer(&mut self) -> Result<()> {
         let waiter = &mut self.waiter;
         if waiter.policy == Wait::Spin {
             return Err(Error::Invalid(
@@ -29,24 +49,17 @@ impl<T: Transport> Endpoint<T> {
             ));
         }
         if waiter.timer.is_none() {
-            let create = || {
-                let timer = timerfd_create(
-                    TimerfdClockId::Monotonic,
-                    TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-                )?;
-                waiter.poller.add(&timer, 0, Interest::Read).map(|()| timer)
-            };
-            waiter.timer = Some(create().map_err(|error| Error::os("creating a timer", error))?);
+            let add = |timer| waiter.poller.add(&timer, 0, Interest::Read).map(|()| timer);
+            let timer = Timer::new().and_then(add);
+            waiter.timer = Some(timer.map_err(|error| Error::os("creating a timer", error))?);
         }
-        Ok(waiter.poller.as_fd())
+        Ok(())
     }
 
-    /// Prepares to wait on [`Endpoint::wait_fd`]. If it returns false, something has happened or
-    /// is about to: look at your tickets and events again instead of waiting.
-    #[must_use]
-    pub fn arm(&mut self) -> bool {
+    fn arm(&mut self) -> bool {
         self.engine.link.flush();
-        if self.engine.turn() {
+        self.presence.polled();
+        if self.engine.turn() | std::mem::take(&mut self.waiter.has_news) {
             return false;
         }
         let arm = self.prepare_sleep();
@@ -55,12 +68,7 @@ impl<T: Transport> Endpoint<T> {
         let (Arm::Sleep(time), Some(timer)) = (arm, &self.waiter.timer) else {
             return false;
         };
-        // A time of zero would stop the timer.
-        let time = time.unwrap_or(MAX_AUDIT_GAP).max(Duration::from_nanos(1));
-        let once = Itimerspec {
-            it_interval: Timespec::default(),
-            it_value: time.try_into().unwrap_or_default(),
-        };
-        timerfd_settime(timer, TimerfdTimerFlags::empty(), &once).is_ok()
+        timer.set(time);
+        true
     }
 }

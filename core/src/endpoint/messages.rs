@@ -8,7 +8,8 @@ use tautline_transport::Transport;
 use super::Endpoint;
 use super::borrowed::finally;
 use super::waiting::Awaiting;
-use crate::engine::{Lent, OWN, Reporting, UnexpectedId, View};
+use super::worker::Worker;
+use crate::engine::{Engine, Lent, OWN, Reporting, UnexpectedId, View};
 use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result};
 
 /// A message that has been set aside for [`Endpoint::recv_claimed`]. No other receive matches it,
@@ -50,17 +51,17 @@ impl<T: Transport> Endpoint<T> {
     /// [`Error::PeerGone`] or [`Error::TimedOut`].
     #[inline(always)]
     pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
-        let label = label.into();
-        if !self.engine.send_at_once(to, label, bytes.into()) {
+        let (label, mut worker) = (label.into(), self.enter()?);
+        if !worker.engine.send_at_once(to, label, bytes.into()) {
             // SAFETY: `send_lent` sees it through.
-            return self.send_lent(
+            return worker.send_lent(
                 to,
                 label.behind_barrier(),
                 Lent::One(unsafe { lend(bytes) }),
             );
         }
-        if self.engine.link.has_backlog(to.id()) {
-            return self.clear_backlog(to);
+        if worker.engine.link.has_backlog(to.id()) {
+            return worker.clear_backlog(to);
         }
         Ok(())
     }
@@ -78,7 +79,171 @@ impl<T: Transport> Endpoint<T> {
     ) -> Result<()> {
         // SAFETY: `send_lent` sees it through.
         let mut views = pieces.iter().map(|piece| unsafe { lend(piece) });
-        self.send_lent(to, label.into(), Lent::Pieces(&mut views))
+        let label = label.into();
+        self.enter()?.send_lent(to, label, Lent::Pieces(&mut views))
+    }
+
+    /// Sends a short message if that is possible right now. It copies the bytes and never waits.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if there is no room or credit, [`Error::TooLong`] past
+    /// [`Route::max_try_send`](crate::Route::max_try_send), or [`Error::PeerGone`].
+    #[inline(always)]
+    pub fn try_send(&mut self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
+        let (label, mut worker) = (label.into(), self.enter()?);
+        if worker.engine.send_at_once(to, label, bytes.into()) {
+            return Ok(());
+        }
+        worker.retry_send(to, label.behind_barrier(), bytes.into())
+    }
+
+    /// Lets the sends in `sends` share system calls and doorbells. They leave when it ends, when
+    /// enough have gathered, or when a call inside it waits or polls.
+    pub fn batch<R>(&mut self, sends: impl FnOnce(&mut Self) -> R) -> R {
+        let begin = |engine: &mut Engine<T>| std::mem::replace(&mut engine.batching, true);
+        let is_inner = self
+            .enter()
+            .is_ok_and(|mut worker| begin(&mut worker.engine));
+        finally(self, sends, |endpoint| {
+            if let (false, Ok(mut worker)) = (is_inner, endpoint.enter()) {
+                worker.engine.batching = false;
+                worker.engine.link.flush();
+            }
+        })
+    }
+
+    /// Receives the oldest message that matches. Messages from one peer match in the order sent.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Truncated`] if `into` is too short.
+    /// - [`Error::PeerGone`] if the filter's peer goes. A receive from any source gives it once when
+    ///   the last peer has gone, unless this endpoint [listens](Endpoint::listen).
+    /// - [`Error::TimedOut`], which loses no message. A transfer that is still moving runs on.
+    /// - [`Error::System`] while a limit keeps new peers out.
+    #[inline(always)]
+    pub fn recv(&mut self, filter: impl Into<Filter>, into: &mut [u8]) -> Result<Message> {
+        let filter = filter.into();
+        // SAFETY: it is seen through before this returns.
+        self.enter()?
+            .recv(filter, Lent::One(unsafe { lend_mut(into) }))
+    }
+
+    /// As [`Endpoint::recv`], filling the pieces in turn.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn recv_vectored(
+        &mut self,
+        filter: impl Into<Filter>,
+        pieces: &mut [IoSliceMut<'_>],
+    ) -> Result<Message> {
+        // SAFETY: it is seen through before this returns.
+        let mut views = pieces.iter_mut().map(|piece| unsafe { lend_mut(piece) });
+        let filter = filter.into();
+        self.enter()?.recv(filter, Lent::Pieces(&mut views))
+    }
+
+    /// Receives a message if one has begun to arrive. It waits only for the rest of a long one.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn try_recv(
+        &mut self,
+        filter: impl Into<Filter>,
+        into: &mut [u8],
+    ) -> Result<Option<Message>> {
+        let (filter, mut worker) = (filter.into(), self.enter()?);
+        // SAFETY: it is seen through before this returns.
+        let into = Lent::One(unsafe { lend_mut(into) });
+        let found = worker.try_look(filter, false)?;
+        found.map(|_| worker.recv(filter, into)).transpose()
+    }
+
+    /// Describes the message that a receive would take, if one has begun to arrive.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PeerGone`] if there is none and the filter's peer has gone.
+    pub fn try_probe(&mut self, filter: impl Into<Filter>) -> Result<Option<Message>> {
+        let filter = filter.into();
+        Ok(self
+            .enter()?
+            .try_look(filter, false)?
+            .map(|claim| claim.message))
+    }
+
+    /// Waits for a message and describes it, without receiving it.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Message> {
+        let filter = filter.into();
+        Ok(self.enter()?.look(filter, false)?.message)
+    }
+
+    /// As [`Endpoint::try_probe`], and sets the message aside.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::try_probe`].
+    pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claim>> {
+        let filter = filter.into();
+        self.enter()?.try_look(filter, true)
+    }
+
+    /// As [`Endpoint::probe`], and sets the message aside.
+    ///
+    /// ```
+    /// # let open = || tautline::Config::new().providers("shm").open();
+    /// # let (mut here, mut there) = (open()?, open()?);
+    /// # let peer = here.peer(&there.address())?;
+    /// # here.send(peer, 7, b"of unknown length")?;
+    /// let claim = there.claim(7)?;
+    /// let mut bytes = vec![0; claim.message.len];
+    /// there.recv_claimed(claim, &mut bytes)?;
+    /// assert_eq!(bytes, b"of unknown length");
+    /// # Ok::<(), tautline::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`].
+    pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Claim> {
+        let filter = filter.into();
+        self.enter()?.look(filter, true)
+    }
+
+    /// Receives a claimed message. If the deadline passes, it can be matched again.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::recv`], or [`Error::Withdrawn`].
+    pub fn recv_claimed(&mut self, claim: Claim, into: &mut [u8]) -> Result<Message> {
+        let mut worker = self.enter()?;
+        // SAFETY: it is seen through before this returns.
+        let id = worker
+            .engine
+            .post_claimed(&claim.id, Lent::One(unsafe { lend_mut(into) }));
+        worker.see_through(id)
+    }
+
+    /// Drops a claimed message unread. Its send completes as usual.
+    pub fn discard_claimed(&mut self, claim: Claim) {
+        let ticket = self.post_claimed(claim, Buffer::Empty);
+        self.detach(ticket);
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    #[inline(always)]
+    fn recv(&mut self, filter: Filter, into: Lent<'_>) -> Result<Message> {
+        let id = self.engine.post_receive(filter, into);
+        self.see_through(id)
     }
 
     #[inline(never)]
@@ -100,7 +265,7 @@ impl<T: Transport> Endpoint<T> {
             Level::Local
         };
         let id = self.engine.post_send(to, label.until(level), lent);
-        self.guarding(id, |endpoint| while endpoint.engine.serve() {});
+        self.guarding(id, |worker| while worker.engine.serve() {});
         if level == Level::Local && !self.engine.state.ops.is_over(id) {
             self.engine.state.ops.copy_out(id);
             self.engine.state.redirect(id, Reporting::Nobody, 0);
@@ -122,8 +287,8 @@ impl<T: Transport> Endpoint<T> {
             return Ok(());
         }
         // The link has the message, so it is sent even if the deadline comes first.
-        let _ = self.watching(Some(to), |endpoint| {
-            endpoint.block(
+        let _ = self.watching(Some(to), |worker| {
+            worker.block(
                 |engine| !engine.link.has_backlog(to.id()),
                 |_| Awaiting::Condition,
             )
@@ -131,145 +296,11 @@ impl<T: Transport> Endpoint<T> {
         self.engine.is_flushed(to).map(drop)
     }
 
-    /// Sends a short message if that is possible right now. It copies the bytes and never waits.
-    ///
-    /// A network link may keep some of the message until the next call on the endpoint.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Busy`] if there is no room or credit, [`Error::TooLong`] past
-    /// [`Route::max_try_send`](crate::Route::max_try_send), or [`Error::PeerGone`].
-    #[inline(always)]
-    pub fn try_send(&mut self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
-        let label = label.into();
-        if self.engine.send_at_once(to, label, bytes.into()) {
-            return Ok(());
-        }
-        self.retry_send(to, label.behind_barrier(), bytes.into())
-    }
-
     #[cold]
     fn retry_send(&mut self, to: Peer, label: Label, bytes: SourceBuf<'_>) -> Result<()> {
         self.engine.connect(to)?;
         self.progress();
         self.engine.send_or_refuse(to, label, bytes)
-    }
-
-    /// Lets the sends in `sends` share system calls and doorbells. They leave when it ends, when
-    /// enough have gathered, or when a call inside it waits or polls.
-    pub fn batch<R>(&mut self, sends: impl FnOnce(&mut Self) -> R) -> R {
-        let outer = std::mem::replace(&mut self.engine.batching, true);
-        finally(self, sends, |endpoint| {
-            endpoint.engine.batching = outer;
-            if !outer {
-                endpoint.engine.link.flush();
-            }
-        })
-    }
-
-    /// Receives the oldest message that matches. Messages from one peer match in the order sent.
-    ///
-    /// # Errors
-    ///
-    /// - [`Error::Truncated`] if `into` is too short.
-    /// - [`Error::PeerGone`] if the filter's peer goes. A receive from any source gives it once when
-    ///   the last peer has gone, unless this endpoint [listens](Endpoint::listen).
-    /// - [`Error::TimedOut`], which loses no message. A transfer that is still moving runs on.
-    /// - [`Error::System`] while a limit keeps new peers out.
-    #[inline(always)]
-    pub fn recv(&mut self, filter: impl Into<Filter>, into: &mut [u8]) -> Result<Message> {
-        // SAFETY: it is seen through before this returns.
-        self.recv_view(filter.into(), unsafe { lend_mut(into) })
-    }
-
-    #[inline(always)]
-    fn recv_view(&mut self, filter: Filter, into: View) -> Result<Message> {
-        let id = self.engine.post_receive(filter, Lent::One(into));
-        self.see_through(id)
-    }
-
-    /// As [`Endpoint::recv`], filling the pieces in turn.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::recv`].
-    pub fn recv_vectored(
-        &mut self,
-        filter: impl Into<Filter>,
-        pieces: &mut [IoSliceMut<'_>],
-    ) -> Result<Message> {
-        // SAFETY: it is seen through before this returns.
-        let mut views = pieces.iter_mut().map(|piece| unsafe { lend_mut(piece) });
-        let id = self
-            .engine
-            .post_receive(filter.into(), Lent::Pieces(&mut views));
-        self.see_through(id)
-    }
-
-    /// Receives a message if one has begun to arrive. It waits only for the rest of a long one.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::recv`].
-    pub fn try_recv(
-        &mut self,
-        filter: impl Into<Filter>,
-        into: &mut [u8],
-    ) -> Result<Option<Message>> {
-        let filter = filter.into();
-        self.try_probe(filter)?
-            .map(|_| self.recv(filter, into))
-            .transpose()
-    }
-
-    /// Describes the message that a receive would take, if one has begun to arrive.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::PeerGone`] if there is none and the filter's peer has gone.
-    pub fn try_probe(&mut self, filter: impl Into<Filter>) -> Result<Option<Message>> {
-        Ok(self
-            .try_look(filter.into(), false)?
-            .map(|claim| claim.message))
-    }
-
-    /// Waits for a message and describes it, without receiving it.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::recv`].
-    pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Message> {
-        Ok(self.look(filter.into(), false)?.message)
-    }
-
-    /// As [`Endpoint::try_probe`], and sets the message aside.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::try_probe`].
-    pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claim>> {
-        self.try_look(filter.into(), true)
-    }
-
-    /// As [`Endpoint::probe`], and sets the message aside.
-    ///
-    /// ```
-    /// # let open = || tautline::Config::new().providers("shm").open();
-    /// # let (mut here, mut there) = (open()?, open()?);
-    /// # let peer = here.peer(&there.address())?;
-    /// # here.send(peer, 7, b"of unknown length")?;
-    /// let claim = there.claim(7)?;
-    /// let mut bytes = vec![0; claim.message.len];
-    /// there.recv_claimed(claim, &mut bytes)?;
-    /// assert_eq!(bytes, b"of unknown length");
-    /// # Ok::<(), tautline::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::recv`].
-    pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Claim> {
-        self.look(filter.into(), true)
     }
 
     fn try_look(&mut self, filter: Filter, claim: bool) -> Result<Option<Claim>> {
@@ -283,35 +314,16 @@ impl<T: Transport> Endpoint<T> {
 
     fn look(&mut self, filter: Filter, claim: bool) -> Result<Claim> {
         let mut found = None;
-        self.watching(Some(filter.source), |endpoint| {
+        self.watching(Some(filter.source), |worker| {
             let done = |engine: &mut crate::engine::Engine<T>| {
                 found = found
                     .take()
                     .or_else(|| engine.look(filter, claim).transpose());
                 found.is_some()
             };
-            endpoint.block(done, |_| Awaiting::Message(filter.source))
+            worker.block(done, |_| Awaiting::Message(filter.source))
         })?;
         let (message, id) = found.unwrap_or(Err(Error::Cancelled))?;
         Ok(Claim { id, message })
-    }
-
-    /// Receives a claimed message. If the deadline passes, it can be matched again.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::recv`], or [`Error::Withdrawn`].
-    pub fn recv_claimed(&mut self, claim: Claim, into: &mut [u8]) -> Result<Message> {
-        // SAFETY: it is seen through before this returns.
-        let id = self
-            .engine
-            .post_claimed(&claim.id, Lent::One(unsafe { lend_mut(into) }));
-        self.see_through(id)
-    }
-
-    /// Drops a claimed message unread. Its send completes as usual.
-    pub fn discard_claimed(&mut self, claim: Claim) {
-        let ticket = self.post_claimed(claim, Buffer::Empty);
-        self.detach(ticket);
     }
 }

@@ -6,11 +6,21 @@
 
 use tautline_transport::{Atomic, Transport};
 
+use super::worker::Worker;
 use super::{Claim, Endpoint, Target, Ticket};
-use crate::engine::{Lent, Task};
+use crate::engine::{Lent, OpId, Task};
 use crate::{Buffer, Filter, Integer, Label, Peer, Piece};
 
 impl<T: Transport> Endpoint<T> {
+    /// In a forked child the ticket names nothing, and waiting for it says why.
+    #[inline(always)]
+    pub(super) fn post(&mut self, start: impl FnOnce(&mut Worker<T>) -> OpId) -> Ticket {
+        Ticket(match self.enter() {
+            Ok(mut worker) => start(&mut worker),
+            Err(_) => OpId::default(),
+        })
+    }
+
     /// Starts to send all of a buffer. Sends to one peer keep their order, however they were made.
     #[inline]
     pub fn post_send(
@@ -19,10 +29,8 @@ impl<T: Transport> Endpoint<T> {
         label: impl Into<Label>,
         buffer: impl Into<Buffer>,
     ) -> Ticket {
-        Ticket(
-            self.engine
-                .post_send(to, label.into(), Lent::Owned(buffer.into())),
-        )
+        let (label, lent) = (label.into(), Lent::Owned(buffer.into()));
+        self.post(|worker| worker.engine.post_send(to, label, lent))
     }
 
     /// Posts a receive. A message takes the oldest posted receive that matches it.
@@ -41,23 +49,22 @@ impl<T: Transport> Endpoint<T> {
     /// ```
     #[inline]
     pub fn post_recv(&mut self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> Ticket {
-        Ticket(
-            self.engine
-                .post_receive(filter.into(), Lent::Owned(buffer.into())),
-        )
+        let (filter, lent) = (filter.into(), Lent::Owned(buffer.into()));
+        self.post(|worker| worker.engine.post_receive(filter, lent))
     }
 
     /// Starts to receive a claimed message.
     pub fn post_claimed(&mut self, claim: Claim, buffer: impl Into<Buffer>) -> Ticket {
-        Ticket(
-            self.engine
-                .post_claimed(&claim.id, Lent::Owned(buffer.into())),
-        )
+        self.post(|worker| {
+            worker
+                .engine
+                .post_claimed(&claim.id, Lent::Owned(buffer.into()))
+        })
     }
 
     /// Starts a [`put`](Endpoint::put).
     pub fn post_put(&mut self, at: Target, buffer: impl Into<Buffer>) -> Ticket {
-        Ticket(self.start_put(at, None, Lent::Owned(buffer.into())))
+        self.post(|worker| worker.start_put(at, None, Lent::Owned(buffer.into())))
     }
 
     /// Starts a [`put_notify`](Endpoint::put_notify).
@@ -67,12 +74,12 @@ impl<T: Transport> Endpoint<T> {
         buffer: impl Into<Buffer>,
         label: impl Into<Label>,
     ) -> Ticket {
-        Ticket(self.start_put(at, Some(label.into()), Lent::Owned(buffer.into())))
+        self.post(|worker| worker.start_put(at, Some(label.into()), Lent::Owned(buffer.into())))
     }
 
     /// Starts a [`get`](Endpoint::get) that fills the whole buffer.
     pub fn post_get(&mut self, at: Target, buffer: impl Into<Buffer>) -> Ticket {
-        Ticket(self.start_get(at, Lent::Owned(buffer.into())))
+        self.post(|worker| worker.start_get(at, Lent::Owned(buffer.into())))
     }
 
     /// Starts a [`put_pieces`](Endpoint::put_pieces).
@@ -83,7 +90,9 @@ impl<T: Transport> Endpoint<T> {
         pieces: impl IntoIterator<Item = Piece>,
         notify: Option<Label>,
     ) -> Ticket {
-        Ticket(self.start_pieces(Task::Put, at, Lent::Owned(buffer.into()), pieces, notify))
+        self.post(|worker| {
+            worker.start_pieces(Task::Put, at, Lent::Owned(buffer.into()), pieces, notify)
+        })
     }
 
     /// Starts a [`get_pieces`](Endpoint::get_pieces).
@@ -94,13 +103,14 @@ impl<T: Transport> Endpoint<T> {
         pieces: impl IntoIterator<Item = Piece>,
         notify: Option<Label>,
     ) -> Ticket {
-        Ticket(self.start_pieces(Task::Get, at, Lent::Owned(buffer.into()), pieces, notify))
+        self.post(|worker| {
+            worker.start_pieces(Task::Get, at, Lent::Owned(buffer.into()), pieces, notify)
+        })
     }
 
     /// Starts an [`atomic`](Endpoint::atomic), whose result is
     /// [`Completion::fetched`](super::Completion::fetched).
     pub fn post_atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Ticket {
-        let task = Task::Atomic(operation.map(Into::into), I::WIDTH);
-        Ticket(self.request(task, at, None, Lent::Owned(Buffer::Empty), None))
+        self.post(|worker| worker.start_atomic(at, operation))
     }
 }

@@ -3,10 +3,10 @@
 
 use std::hint::black_box;
 
-use tautline_transport::{Access, Transport};
+use tautline_transport::{Access, SourceBuf, Transport};
 
 use super::{Claim, Endpoint, Key, Target, Ticket};
-use crate::engine::{Lent, View};
+use crate::engine::{Engine, Lent, OpId, View};
 use crate::{Error, Filter, Label, Peer, Result};
 
 /// An address and a length.
@@ -40,6 +40,20 @@ unsafe fn with_lent<R>(pieces: &[RawBytes], start: impl FnOnce(Lent<'_>) -> R) -
     }
 }
 
+/// # Safety
+///
+/// As [`with_lent`].
+#[inline(never)]
+unsafe fn queue_send<T: Transport>(
+    engine: &mut Engine<T>,
+    to: Peer,
+    label: Label,
+    pieces: &[RawBytes],
+) -> Ticket {
+    // SAFETY: passed on to the caller.
+    Ticket(unsafe { with_lent(pieces, |lent| engine.post_send(to, label, lent)) })
+}
+
 /// Each of these has one condition: the memory stays valid until the operation's completion has
 /// been collected or the endpoint dropped, and meanwhile no Rust reference to it is used that the
 /// operation's access would conflict with. Operations may overlap each other.
@@ -57,20 +71,22 @@ impl<T: Transport> Endpoint<T> {
         pieces: &[RawBytes],
     ) -> Option<Ticket> {
         let label = label.into();
+        let Ok(mut worker) = self.enter() else {
+            return Some(Ticket(OpId::default()));
+        };
         // SAFETY: passed on to the caller.
         unsafe {
             if let [only] = pieces
-                && self.engine.send_at_once(
-                    to,
-                    label,
-                    tautline_hw::shared::SourceBuf::from_raw(only.start, only.len),
-                )
+                && worker
+                    .engine
+                    .send_at_once(to, label, SourceBuf::from_raw(only.start, only.len))
             {
                 return None;
             }
             std::hint::cold_path();
             Some(match *pieces {
-                [RawBytes { start, len }] => self.queue_send_raw(
+                [RawBytes { start, len }] => queue_send(
+                    &mut worker.engine,
                     to,
                     label.behind_barrier(),
                     &[RawBytes {
@@ -78,15 +94,9 @@ impl<T: Transport> Endpoint<T> {
                         len,
                     }],
                 ),
-                _ => self.queue_send_raw(to, label.behind_barrier(), pieces),
+                _ => queue_send(&mut worker.engine, to, label.behind_barrier(), pieces),
             })
         }
-    }
-
-    #[inline(never)]
-    unsafe fn queue_send_raw(&mut self, to: Peer, label: Label, pieces: &[RawBytes]) -> Ticket {
-        // SAFETY: passed on to the caller.
-        Ticket(unsafe { with_lent(pieces, |lent| self.engine.post_send(to, label, lent)) })
     }
 
     /// As [`Endpoint::post_recv`].
@@ -101,13 +111,16 @@ impl<T: Transport> Endpoint<T> {
         pieces: &[RawBytes],
     ) -> Ticket {
         // SAFETY: passed on to the caller.
-        Ticket(unsafe {
-            with_lent(
-                pieces,
-                #[inline(always)]
-                |lent| self.engine.post_receive(filter.into(), lent),
-            )
-        })
+        self.post(
+            #[inline(always)]
+            |worker| unsafe {
+                with_lent(
+                    pieces,
+                    #[inline(always)]
+                    |lent| worker.engine.post_receive(filter.into(), lent),
+                )
+            },
+        )
     }
 
     /// As [`Endpoint::post_claimed`].
@@ -117,7 +130,9 @@ impl<T: Transport> Endpoint<T> {
     /// The pieces must stay writable until the operation has ended.
     pub unsafe fn post_claimed_raw(&mut self, claim: Claim, pieces: &[RawBytes]) -> Ticket {
         // SAFETY: passed on to the caller.
-        Ticket(unsafe { with_lent(pieces, |lent| self.engine.post_claimed(&claim.id, lent)) })
+        self.post(|worker| unsafe {
+            with_lent(pieces, |lent| worker.engine.post_claimed(&claim.id, lent))
+        })
     }
 
     /// As [`Endpoint::post_put`], or with a label as [`Endpoint::post_put_notify`].
@@ -132,7 +147,7 @@ impl<T: Transport> Endpoint<T> {
         notify: Option<Label>,
     ) -> Ticket {
         // SAFETY: passed on to the caller.
-        Ticket(unsafe { with_lent(pieces, |lent| self.start_put(at, notify, lent)) })
+        self.post(|worker| unsafe { with_lent(pieces, |lent| worker.start_put(at, notify, lent)) })
     }
 
     /// As [`Endpoint::post_get`].
@@ -142,7 +157,7 @@ impl<T: Transport> Endpoint<T> {
     /// The pieces must stay writable until the operation has ended.
     pub unsafe fn post_get_raw(&mut self, at: Target, pieces: &[RawBytes]) -> Ticket {
         // SAFETY: passed on to the caller.
-        Ticket(unsafe { with_lent(pieces, |lent| self.start_get(at, lent)) })
+        self.post(|worker| unsafe { with_lent(pieces, |lent| worker.start_get(at, lent)) })
     }
 
     /// As [`Endpoint::register`], for any memory and under a key of the caller's choice.
@@ -162,7 +177,7 @@ impl<T: Transport> Endpoint<T> {
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
         let view = unsafe { View::new(memory.start, memory.len) };
-        match self.engine.open_window(key.into(), view, access, None) {
+        match self.enter()?.open_window(key.into(), view, access, None) {
             true => Ok(()),
             false => Err(Error::Invalid(
                 "another window has this key; revoke it or pick another",

@@ -6,6 +6,7 @@ use tautline_transport::Transport;
 
 use super::borrowed::finally;
 use super::messages::{lend, lend_mut};
+use super::worker::Worker;
 use super::{Endpoint, Target, Ticket};
 use crate::engine::{Lent, OpId};
 use crate::{Filter, Label, Message, Peer, Result};
@@ -58,15 +59,16 @@ impl<T: Transport> Endpoint<T> {
             let value = work(&mut Scope { endpoint, memory })?;
             for at in 0..endpoint.scoped.len() {
                 let id = endpoint.scoped[at];
-                if endpoint.engine.state.ops.is_uncollected(id) {
-                    endpoint.see_through(id)?;
+                let mut worker = endpoint.enter()?;
+                if worker.engine.state.ops.is_uncollected(id) {
+                    worker.see_through(id)?;
                 }
             }
             Ok(value)
         };
         let discard_all = |endpoint: &mut Self| {
             while let Some(&id) = endpoint.scoped.last() {
-                endpoint.discard(id);
+                endpoint.abandon(Ticket(id));
                 endpoint.scoped.pop();
             }
         };
@@ -80,47 +82,42 @@ impl<T: Transport> Endpoint<T> {
 pub struct Scoped(Ticket);
 
 impl<'memory, T: Transport> Scope<'_, 'memory, T> {
-    fn track(&mut self, id: OpId) -> Scoped {
-        self.endpoint.scoped.push(id);
-        Scoped(Ticket(id))
+    fn start(&mut self, start: impl FnOnce(&mut Worker<T>) -> OpId) -> Scoped {
+        let ticket = self.endpoint.post(start);
+        self.endpoint.scoped.push(ticket.0);
+        Scoped(ticket)
     }
 
     /// Starts a send.
     pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &'memory [u8]) -> Scoped {
         // SAFETY: the scope ends it, and the borrow outlasts the scope.
-        let id =
-            self.endpoint
+        self.start(|worker| {
+            worker
                 .engine
-                .post_send(to, label.into(), Lent::One(unsafe { lend(bytes) }));
-        self.track(id)
+                .post_send(to, label.into(), Lent::One(unsafe { lend(bytes) }))
+        })
     }
 
     /// Posts a receive.
     pub fn recv(&mut self, filter: impl Into<Filter>, into: &'memory mut [u8]) -> Scoped {
         // SAFETY: as in `send`.
-        let id = self
-            .endpoint
-            .engine
-            .post_receive(filter.into(), Lent::One(unsafe { lend_mut(into) }));
-        self.track(id)
+        self.start(|worker| {
+            worker
+                .engine
+                .post_receive(filter.into(), Lent::One(unsafe { lend_mut(into) }))
+        })
     }
 
     /// Starts a put.
     pub fn put(&mut self, at: Target, bytes: &'memory [u8]) -> Scoped {
         // SAFETY: as in `send`.
-        let id = self
-            .endpoint
-            .start_put(at, None, Lent::One(unsafe { lend(bytes) }));
-        self.track(id)
+        self.start(|worker| worker.start_put(at, None, Lent::One(unsafe { lend(bytes) })))
     }
 
     /// Starts a get.
     pub fn get(&mut self, at: Target, into: &'memory mut [u8]) -> Scoped {
         // SAFETY: as in `send`.
-        let id = self
-            .endpoint
-            .start_get(at, Lent::One(unsafe { lend_mut(into) }));
-        self.track(id)
+        self.start(|worker| worker.start_get(at, Lent::One(unsafe { lend_mut(into) })))
     }
 
     /// Waits for one operation.

@@ -18,6 +18,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Endpoint;
 use super::listening::{Answer, DialRequest, MAGIC, Server};
+use super::worker::Worker;
 use crate::{Error, Peer, Result};
 
 /// How long `dial` keeps trying when no timeout or deadline is set.
@@ -67,7 +68,8 @@ impl<T: Transport> Endpoint<T> {
                 "the token is blank, which would admit anyone; pass None for that",
             ));
         }
-        if self.server.is_some() {
+        let mut worker = self.enter()?;
+        if worker.server.is_some() {
             return Err(Error::Invalid("this endpoint is listening already"));
         }
         let open = || -> io::Result<_> {
@@ -75,12 +77,12 @@ impl<T: Transport> Endpoint<T> {
             listener.set_nonblocking(true)?;
             let bound = listener.local_addr()?;
             let listener = Listener::new(vec![OwnedFd::from(listener).into()])?;
-            self.waiter.poller.add(&listener, 0, Interest::Read)?;
+            worker.waiter.poller.add(&listener, 0, Interest::Read)?;
             Ok((listener, bound))
         };
         let (listener, bound) =
             open().map_err(|error| Error::os("listening for clients", error))?;
-        self.server = Some(Server { listener, expected });
+        worker.server = Some(Server { listener, expected });
         Ok(bound)
     }
 
@@ -97,27 +99,31 @@ impl<T: Transport> Endpoint<T> {
         let unresolved =
             |error| Error::Dial(format!("the server's HOST:PORT does not resolve: {error}").into());
         let places: Vec<SocketAddr> = server.to_socket_addrs().map_err(unresolved)?.collect();
-        let timeout = self.time_left().unwrap_or(DEFAULT_TIMEOUT);
-        self.within(timeout, |endpoint| {
-            let address = endpoint.ask_around(&places, &request)?;
-            let peer = endpoint.engine.add_peer(&address, false)?;
-            endpoint.engine.ping(peer)?;
-            let answered = endpoint.block_politely(None, |engine| !matches!(engine.has_answered(peer), Ok(false)));
+        let mut worker = self.enter()?;
+        let timeout = worker.time_left().unwrap_or(DEFAULT_TIMEOUT);
+        worker.within(timeout, |worker| {
+            let address = worker.ask_around(&places, &request)?;
+            let peer = worker.engine.add_peer(&address, false)?;
+            worker.engine.ping(peer)?;
+            let answered = worker.block_politely(None, |engine| !matches!(engine.has_answered(peer), Ok(false)));
             if answered.is_err() {
-                let provider = endpoint.route(peer)?.provider;
-                endpoint.engine.disconnect(peer, "dialling it timed out");
+                worker.engine.connect(peer)?;
+                let provider = worker.engine.link.route(peer.id()).spec.name;
+                worker.engine.disconnect(peer, "dialling it timed out");
                 let why = format!(
-                    "the server answered, but not over {provider}; check that it polls, and that the firewall lets its data ports through"
+                    "the server answered, but not over {provider}; check that it runs, and that the firewall lets its data ports through"
                 );
                 return Err(Error::Dial(why.into()));
             }
-            endpoint.engine.has_answered(peer).map(|_| peer)
+            worker.engine.has_answered(peer).map(|_| peer)
         })
     }
+}
 
+impl<T: Transport> Worker<T> {
     fn ask_around(&mut self, places: &[SocketAddr], request: &DialRequest) -> Result<Address> {
         for &at in places.iter().cycle() {
-            let why = match self.within(TIMEOUT_PER_TRY, |endpoint| endpoint.ask(at, request)) {
+            let why = match self.within(TIMEOUT_PER_TRY, |worker| worker.ask(at, request)) {
                 Ok(address) => {
                     return Address::from_bytes(&address)
                         .map_err(|why| Error::Dial(format!("{at}: {why}").into()));
@@ -130,12 +136,10 @@ impl<T: Transport> Endpoint<T> {
                 }
                 Err(Failure::Absent(error)) => error,
             };
-            let _ = self.within(RETRY_PAUSE, |endpoint| {
-                endpoint.block_politely(None, |_| false)
-            });
+            let _ = self.within(RETRY_PAUSE, |worker| worker.block_politely(None, |_| false));
             if self.time_left() == Some(Duration::ZERO) {
                 let why = format!(
-                    "no answer from {at}: {why}; check that the server is running, listens there and polls"
+                    "no answer from {at}: {why}; check that the server is running and listens there"
                 );
                 return Err(Error::Dial(why.into()));
             }

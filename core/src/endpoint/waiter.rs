@@ -1,11 +1,13 @@
 //! What an endpoint keeps between waits: its policy, its deadline and its descriptors.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tautline_transport::Transport;
-use tautline_transport::os::{Clock, Interest, Poller};
+use tautline_transport::os::{Clock, Interest, Poller, Timer};
 
+use crate::progress::ExitSignal;
 use crate::{Config, Error, Peer, Result, Wait};
 
 /// The most polls between looks at the clock.
@@ -21,8 +23,12 @@ pub(super) const SLEEPS_PER_FULL_SPIN: u64 = 16;
 pub(super) struct Waiter {
     /// Everything that can end a sleep. A spinning endpoint keeps it empty, as the kernel would
     /// otherwise tell it of every packet.
-    pub poller: Poller,
-    pub timer: Option<OwnedFd>,
+    pub poller: Arc<Poller>,
+    /// It ends the program's own wait on `poller`.
+    pub timer: Option<Timer>,
+    /// Whether the progress thread has moved something since the program last prepared such a wait.
+    pub has_news: bool,
+    pub exit: Arc<ExitSignal>,
     pub(super) clock: Clock,
     pub policy: Wait,
     pub timeout: Option<Duration>,
@@ -45,23 +51,31 @@ pub(super) struct Waiter {
 }
 
 impl Waiter {
-    pub fn new(link: &impl Transport, config: &Config, clock: Clock) -> Result<Self> {
+    pub fn new(
+        link: &impl Transport,
+        config: &Config,
+        clock: Clock,
+        exit: Arc<ExitSignal>,
+    ) -> Result<Self> {
         let poller = Poller::new().map_err(|error| Error::os("creating a poll set", error))?;
         for fd in link
             .wait_fds()
             .into_iter()
+            .chain([exit.as_fd()])
             .filter(|_| config.wait != Wait::Spin)
         {
             let added = poller.add(fd, 0, Interest::Read);
             added.map_err(|error| Error::os("filling a poll set", error))?;
         }
         Ok(Self {
-            poller,
+            poller: Arc::new(poller),
             timer: None,
+            has_news: false,
+            exit,
             clock,
             policy: config.wait,
             timeout: config.timeout,
-            silence: config.silence,
+            silence: config.silence()?,
             deadline: None,
             spin: MAX_SPIN,
             stride: if config.wait == Wait::Block {
@@ -83,6 +97,12 @@ impl Waiter {
         if self.policy == Wait::Adaptive {
             self.spin = spin;
             self.stride = ((POLLS_PER_LOOK as f32 * spin.div_duration_f32(MAX_SPIN)) as u32).max(2);
+        }
+    }
+
+    pub(super) fn tell_of_news(&mut self) {
+        if let (false, Some(timer)) = (std::mem::replace(&mut self.has_news, true), &self.timer) {
+            timer.set(Some(Duration::ZERO));
         }
     }
 

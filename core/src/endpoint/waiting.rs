@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use tautline_transport::{Arm, Transport};
 
-use super::Endpoint;
 use super::waiter::{MAX_AUDIT_GAP, MAX_SPIN, SLEEPS_PER_FULL_SPIN};
+use super::worker::Worker;
 use crate::engine::{Engine, State};
 use crate::{Error, Peer, Result, Stall, Wait};
 
@@ -32,10 +32,10 @@ struct WaitState {
     idle_since: Option<Instant>,
 }
 
-impl<T: Transport> Endpoint<T> {
-    /// Moves whatever can move, without waiting. True if anything did.
+impl<T: Transport> Worker<T> {
     #[inline]
-    pub fn progress(&mut self) -> bool {
+    pub(super) fn progress(&mut self) -> bool {
+        self.presence.polled();
         if self.engine.batching {
             self.engine.link.flush();
         }
@@ -47,7 +47,7 @@ impl<T: Transport> Endpoint<T> {
     }
 
     #[cold]
-    fn tick_and_turn(&mut self, now: Duration) -> bool {
+    pub(super) fn tick_and_turn(&mut self, now: Duration) -> bool {
         let news = |state: &State| {
             (
                 state.counters,
@@ -62,7 +62,7 @@ impl<T: Transport> Endpoint<T> {
 
     #[cold]
     fn tick(&mut self, now: Duration) {
-        let (engine, waiter) = (&mut *self.engine, &mut self.waiter);
+        let (engine, waiter) = (&mut self.engine, &mut self.waiter);
         if std::mem::take(&mut waiter.armed) {
             engine.link.disarm();
         }
@@ -98,6 +98,7 @@ impl<T: Transport> Endpoint<T> {
         if self.engine.batching {
             self.engine.link.flush();
         }
+        self.presence.polled();
         let mut wait_state = WaitState::default();
         let mut moved = false;
         // A run of short waits must tick too.
@@ -134,6 +135,7 @@ impl<T: Transport> Endpoint<T> {
     pub(super) fn poll_hot(&mut self, waits: bool) {
         if let Some(clock_skips) = self.waiter.clock_skips.checked_sub(1) {
             self.waiter.clock_skips = clock_skips;
+            self.presence.polled();
             self.engine
                 .turn_hot(if waits { self.waiter.stride / 2 } else { 0 });
         } else if !waits {
@@ -147,9 +149,7 @@ impl<T: Transport> Endpoint<T> {
         peer: Option<Peer>,
         done: impl FnMut(&mut Engine<T>) -> bool,
     ) -> Result<()> {
-        self.watching(peer, |endpoint| {
-            endpoint.block(done, |_| Awaiting::Unannounced)
-        })
+        self.watching(peer, |worker| worker.block(done, |_| Awaiting::Unannounced))
     }
 
     /// Counts a peer as waited for, so that its silence is noticed.
@@ -175,6 +175,11 @@ impl<T: Transport> Endpoint<T> {
     ) -> Result<()> {
         let (ticks, now) = (self.waiter.clock.coarse(), Instant::now());
         self.waiter.clock_skips = u8::MAX;
+        self.presence.polled();
+        if self.waiter.exit.is_raised() {
+            let is_settled = self.is_settled();
+            self.presence.say_settled(is_settled);
+        }
         let waiter = &self.waiter;
         let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
         let deadline = *wait_state

@@ -4,7 +4,8 @@ use tautline_transport::{Access, Atomic, Transport};
 
 use super::Endpoint;
 use super::messages::{lend, lend_mut};
-use crate::engine::{Lent, OpId, Task, View};
+use super::worker::Worker;
+use crate::engine::{Lent, OpId, STALE_TICKET, Task, View};
 use crate::{Error, Integer, Label, Peer, Piece, Result, SharedBuffer};
 
 const REQUESTS_PER_POLL: u64 = 128;
@@ -61,6 +62,7 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// [`Error::System`] if there is not that much memory.
     pub fn alloc(&mut self, len: usize) -> Result<SharedBuffer> {
+        self.enter()?;
         let block = tautline_transport::memory::Domain::get().alloc(len);
         Ok(block
             .map_err(|error| Error::os(&format!("allocating {len} bytes"), error))?
@@ -69,8 +71,8 @@ impl<T: Transport> Endpoint<T> {
 
     /// Opens a buffer to every peer that is given the key, which is random.
     ///
-    /// A peer's first operation on the window is served by this endpoint's polling. Later ones need
-    /// that only where the route emulates them.
+    /// This endpoint serves a peer's first operation on the window, also between calls. Later ones
+    /// need nothing of it where the [route](Endpoint::window_route) is direct.
     ///
     /// ```
     /// use tautline::{Access, Config, Target};
@@ -90,10 +92,10 @@ impl<T: Transport> Endpoint<T> {
         let view = unsafe { View::new(buffer.as_ptr(), buffer.len()) };
         loop {
             let key = tautline_transport::random();
-            if self
-                .engine
-                .open_window(key, view, access, Some(buffer.clone()))
-            {
+            let open = |worker: &mut Worker<T>| {
+                worker.open_window(key, view, access, Some(buffer.clone()))
+            };
+            if self.enter().map_or(true, |mut worker| open(&mut worker)) {
                 return Key(key);
             }
         }
@@ -102,11 +104,135 @@ impl<T: Transport> Endpoint<T> {
     /// Closes a window. Operations that start afterwards fail and touch nothing. False if no window
     /// has the key.
     pub fn revoke(&mut self, key: Key) -> bool {
-        self.engine.close_window(key.0)
+        self.enter().is_ok_and(|mut worker| {
+            let was_open = worker.engine.close_window(key.0);
+            worker.presence.set_has_windows(worker.engine.has_windows());
+            was_open
+        })
+    }
+
+    /// Writes to a peer's window, and returns when the peer can see the bytes.
+    ///
+    /// Operations that are in flight together may take effect in any order, except that one
+    /// endpoint's atomics on one value keep theirs.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Denied`] for a bad key, range or access, [`Error::PeerGone`] or [`Error::TimedOut`].
+    pub fn put(&mut self, at: Target, bytes: &[u8]) -> Result<()> {
+        let mut worker = self.enter()?;
+        // SAFETY: it is seen through before this returns.
+        let id = worker.start_put(at, None, Lent::One(unsafe { lend(bytes) }));
+        worker.see_through(id).map(drop)
+    }
+
+    /// As [`Endpoint::put`], and then sends an empty message with `label`. When the peer receives
+    /// that, the bytes are in place. A put that fails sends nothing.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`].
+    pub fn put_notify(&mut self, at: Target, bytes: &[u8], label: impl Into<Label>) -> Result<()> {
+        let mut worker = self.enter()?;
+        // SAFETY: it is seen through before this returns.
+        let id = worker.start_put(at, Some(label.into()), Lent::One(unsafe { lend(bytes) }));
+        worker.see_through(id).map(drop)
+    }
+
+    /// Fills `into` from a peer's window.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`].
+    pub fn get(&mut self, at: Target, into: &mut [u8]) -> Result<()> {
+        let mut worker = self.enter()?;
+        // SAFETY: it is seen through before this returns.
+        let id = worker.start_get(at, Lent::One(unsafe { lend_mut(into) }));
+        worker.see_through(id).map(drop)
+    }
+
+    /// Writes [pieces](Piece) of `bytes` to a peer's window as one operation: a list, or a
+    /// [stride](Piece::strided). With `notify`, one empty message follows when all are in place.
+    /// Pieces that overlap in the window land in any order.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`], or [`Error::Invalid`] if a piece lies outside `bytes`. Nothing is
+    /// written if any piece lies outside the window.
+    pub fn put_pieces(
+        &mut self,
+        at: Target,
+        bytes: &[u8],
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<Label>,
+    ) -> Result<()> {
+        let mut worker = self.enter()?;
+        // SAFETY: it is seen through before this returns.
+        let id = worker.start_pieces(
+            Task::Put,
+            at,
+            Lent::One(unsafe { lend(bytes) }),
+            pieces,
+            notify,
+        );
+        worker.see_through(id).map(drop)
+    }
+
+    /// Fills [pieces](Piece) of `into` from a peer's window as one operation. With `notify`, one
+    /// empty message tells the peer when all have been read.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put_pieces`].
+    pub fn get_pieces(
+        &mut self,
+        at: Target,
+        into: &mut [u8],
+        pieces: impl IntoIterator<Item = Piece>,
+        notify: Option<Label>,
+    ) -> Result<()> {
+        let mut worker = self.enter()?;
+        // SAFETY: it is seen through before this returns.
+        let id = worker.start_pieces(
+            Task::Get,
+            at,
+            Lent::One(unsafe { lend_mut(into) }),
+            pieces,
+            notify,
+        );
+        worker.see_through(id).map(drop)
+    }
+
+    /// Applies an operation to a `u32` or `u64` in a peer's window, in that peer's byte order, and
+    /// returns the earlier value. It is atomic with every other peer's, and with
+    /// [`SharedBuffer::atomic`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::put`].
+    pub fn atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Result<I> {
+        let mut worker = self.enter()?;
+        let id = worker.start_atomic(at, operation);
+        worker.await_end(id);
+        let completion = worker.engine.state.ops.collect(id).ok_or(STALE_TICKET)?;
+        completion.result.map(|_| I::truncate(completion.fetched))
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    pub(super) fn open_window(
+        &mut self,
+        key: u64,
+        view: View,
+        access: Access,
+        owner: Option<SharedBuffer>,
+    ) -> bool {
+        self.presence.set_has_windows(true);
+        self.engine.open_window(key, view, access, owner)
     }
 
     #[inline]
-    pub(super) fn request(
+    fn request(
         &mut self,
         task: Task,
         at: Target,
@@ -125,6 +251,11 @@ impl<T: Transport> Endpoint<T> {
         self.request(Task::Put, at, notify, lent, None)
     }
 
+    pub(super) fn start_atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> OpId {
+        let task = Task::Atomic(operation.map(Into::into), I::WIDTH);
+        self.request(task, at, None, Lent::One(View::EMPTY), None)
+    }
+
     pub(super) fn start_get(&mut self, at: Target, lent: Lent<'_>) -> OpId {
         self.request(Task::Get, at, None, lent, None)
     }
@@ -139,106 +270,5 @@ impl<T: Transport> Endpoint<T> {
     ) -> OpId {
         let pieces = Vec::from_iter(pieces.into_iter().take(Piece::MAX + 1));
         self.request(task, at, notify, lent, Some(&pieces))
-    }
-
-    /// Writes to a peer's window, and returns when the peer can see the bytes.
-    ///
-    /// Operations that are in flight together may take effect in any order, except that one
-    /// endpoint's atomics on one value keep theirs.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Denied`] for a bad key, range or access, [`Error::PeerGone`] or [`Error::TimedOut`].
-    pub fn put(&mut self, at: Target, bytes: &[u8]) -> Result<()> {
-        // SAFETY: it is seen through before this returns.
-        let id = self.start_put(at, None, Lent::One(unsafe { lend(bytes) }));
-        self.see_through(id).map(drop)
-    }
-
-    /// As [`Endpoint::put`], and then sends an empty message with `label`. When the peer receives
-    /// that, the bytes are in place. A put that fails sends nothing.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::put`].
-    pub fn put_notify(&mut self, at: Target, bytes: &[u8], label: impl Into<Label>) -> Result<()> {
-        // SAFETY: it is seen through before this returns.
-        let id = self.start_put(at, Some(label.into()), Lent::One(unsafe { lend(bytes) }));
-        self.see_through(id).map(drop)
-    }
-
-    /// Fills `into` from a peer's window.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::put`].
-    pub fn get(&mut self, at: Target, into: &mut [u8]) -> Result<()> {
-        // SAFETY: it is seen through before this returns.
-        let id = self.start_get(at, Lent::One(unsafe { lend_mut(into) }));
-        self.see_through(id).map(drop)
-    }
-
-    /// Writes [pieces](Piece) of `bytes` to a peer's window as one operation: a list, or a
-    /// [stride](Piece::strided). With `notify`, one empty message follows when all are in place.
-    /// Pieces that overlap in the window land in any order.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::put`], or [`Error::Invalid`] if a piece lies outside `bytes`. Nothing is
-    /// written if any piece lies outside the window.
-    pub fn put_pieces(
-        &mut self,
-        at: Target,
-        bytes: &[u8],
-        pieces: impl IntoIterator<Item = Piece>,
-        notify: Option<Label>,
-    ) -> Result<()> {
-        // SAFETY: it is seen through before this returns.
-        let id = self.start_pieces(
-            Task::Put,
-            at,
-            Lent::One(unsafe { lend(bytes) }),
-            pieces,
-            notify,
-        );
-        self.see_through(id).map(drop)
-    }
-
-    /// Fills [pieces](Piece) of `into` from a peer's window as one operation. With `notify`, one
-    /// empty message tells the peer when all have been read.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::put_pieces`].
-    pub fn get_pieces(
-        &mut self,
-        at: Target,
-        into: &mut [u8],
-        pieces: impl IntoIterator<Item = Piece>,
-        notify: Option<Label>,
-    ) -> Result<()> {
-        // SAFETY: it is seen through before this returns.
-        let id = self.start_pieces(
-            Task::Get,
-            at,
-            Lent::One(unsafe { lend_mut(into) }),
-            pieces,
-            notify,
-        );
-        self.see_through(id).map(drop)
-    }
-
-    /// Applies an operation to a `u32` or `u64` in a peer's window, in that peer's byte order, and
-    /// returns the earlier value. It is atomic with every other peer's, and with
-    /// [`SharedBuffer::atomic`].
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::put`].
-    pub fn atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Result<I> {
-        let ticket = self.post_atomic(at, operation);
-        self.await_end(ticket.0);
-        let completion = self.wait(ticket)?;
-        completion.result.map(|_| I::truncate(completion.fetched))
     }
 }

@@ -158,6 +158,18 @@ impl<T: Transport> Engine<T> {
         settled
     }
 
+    /// As [`Engine::has_flushed_messages`], for every peer.
+    pub fn has_flushed_all_messages(&mut self) -> bool {
+        (1..self.state.peers.connected().len()).fold(true, |all, at| {
+            let id = self.state.peers.connected()[at];
+            let is_flushed = self.has_flushed_messages(id);
+            if let Some(with) = self.state.peers.connection(id) {
+                with.awaited |= !is_flushed;
+            }
+            all && is_flushed
+        })
+    }
+
     pub fn disconnect(&mut self, peer: Peer, detail: &str) {
         if peer.id() == OWN {
             return;

@@ -85,6 +85,11 @@ impl State {
         first
     }
 
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        !self.finished.is_empty() || !self.peer_events.is_empty()
+    }
+
     pub(super) fn note(&mut self, event: Event) {
         if self.peer_events.len() == MAX_PEER_EVENTS {
             self.peer_events.pop_front();

@@ -176,6 +176,10 @@ impl<T: Transport> Engine<T> {
         true
     }
 
+    pub fn has_windows(&self) -> bool {
+        !self.state.windows.0.is_empty()
+    }
+
     /// False if no window has the key.
     pub fn close_window(&mut self, key: u64) -> bool {
         let Some(mut window) = self.state.windows.0.remove(&key) else {

@@ -14,7 +14,7 @@ use super::spelling::unknown;
 pub struct InputError(String);
 
 impl InputError {
-    pub(super) fn new(message: String) -> Self {
+    pub(crate) fn new(message: String) -> Self {
         Self(message)
     }
 }

@@ -12,10 +12,10 @@ use super::{
     queue, text, unsupported, vector,
 };
 use crate::domain::Domain;
-use crate::gate::Gate;
 use crate::name::Name;
 use crate::selection;
 use crate::status::ensure;
+use tautline_transport::gate::Gate;
 
 type Handle = Object<fid_domain>;
 /// A region, and its key if peers can reach it.
@@ -64,7 +64,8 @@ pub(super) unsafe extern "C" fn open(
         let selected = selection::select(asked.wanted(), text(asked.domain.name).as_deref(), local);
         let state = Domain::new(selected.map_err(|_| FI_EINVAL)?.request);
         let member = Member {
-            gate: Arc::new(Gate::new(state, asked.domain.threading == FI_THREAD_DOMAIN)),
+            gate: Arc::new(Gate::new(state, |_| ())),
+            is_serial: asked.domain.threading == FI_THREAD_DOMAIN,
             index: 0,
             bell: None,
             sleeps: false,

@@ -98,7 +98,7 @@ unsafe fn at_once(ep: Ep, start: impl FnOnce(&mut Session<'_>) -> bool) -> bool 
     member.shield_in_place(
         #[inline(always)]
         move || {
-            member.gate.try_transfer(
+            member.try_transfer(
                 #[inline(always)]
                 |domain| match domain.session(member.index) {
                     Ok(mut session) => start(&mut session),

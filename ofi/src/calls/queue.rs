@@ -115,7 +115,7 @@ unsafe fn take<Format>(
     sources: *mut fi_addr_t,
 ) -> Status<usize> {
     let mut idle_polls = 0;
-    let taken = member.gate.transfer(
+    let taken = member.enter(
         #[inline(always)]
         |domain| {
             let queue = member.index;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tautline::{Address, Config, Peer, Wait};
+use tautline::{Address, Config, Peer, Progress, Wait};
 use tautline_abi::libfabric::*;
 
 use super::Domain;
@@ -62,12 +62,14 @@ impl Domain {
         if endpoint.is_open() {
             return Ok(());
         }
-        // A rank may compute for hours without polling, so silence proves nothing.
-        let config = Config::new().request(self.request.clone()).wait(wait);
-        let config = config
-            .unexpected_limit(UNEXPECTED_LIMIT)
-            .unreachable_after(Duration::MAX);
         let failed = |error| status::of(&error);
+        let config = Config::new().request(self.request.clone()).wait(wait);
+        let config = match Progress::from_env().map_err(|error| failed(error.into()))? {
+            Progress::Auto => config,
+            // A rank may then compute for hours without answering, so silence proves nothing.
+            Progress::Manual => config.unreachable_after(Duration::MAX),
+        };
+        let config = config.unexpected_limit(UNEXPECTED_LIMIT);
         let mut engine = config.open().map_err(failed)?;
         if let Some(at) = endpoint.listen_at {
             engine.listen(at, None).map_err(failed)?;

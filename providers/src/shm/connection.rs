@@ -216,7 +216,8 @@ impl Connection {
         if far.inbound.theirs.is_cold(far.peer_index) {
             far.inbound.theirs.ring(far.peer_index);
         }
-        if far.sleeps && spsc::must_wake(&*far.inbound.theirs.asleep) {
+        let asleep = &*far.inbound.theirs.asleep;
+        if (far.sleeps || asleep.load(Relaxed) != 0) && spsc::must_wake(asleep) {
             self.wake();
         }
     }

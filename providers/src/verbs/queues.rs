@@ -176,7 +176,7 @@ pub enum Completion<'a> {
 /// # Safety
 ///
 /// Buffers are reused on the strength of completions, which must be the device's.
-pub unsafe trait Queues: Debug + Send + Sized {
+pub unsafe trait Queues: Debug + Send + Sized + 'static {
     /// The provider that this makes of reliable connections.
     const SPEC: &'static Spec;
 

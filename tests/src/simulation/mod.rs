@@ -29,8 +29,6 @@ pub type Unordered = Wire<true, true>;
 pub struct Node<D: Datagram> {
     /// Its blocking calls time out at once.
     pub endpoint: Endpoint<Reliable<D>>,
-    /// One step of the thread that stands in for an application that is away.
-    pub mind: Box<dyn Fn()>,
 }
 
 impl World {
@@ -73,7 +71,7 @@ impl World {
             silence,
         };
         let life = self.network().boot(host);
-        let (link, mind) = Reliable::simulated(Wire::new(self.clone(), host, life), &setup);
+        let link = Reliable::over(Wire::new(self.clone(), host, life), &setup);
         let config = Config::new()
             .wait(Wait::Spin)
             .timeout(Duration::ZERO)
@@ -81,7 +79,6 @@ impl World {
         Node {
             endpoint: Endpoint::over_with_clock(link, address, &config, setup.clock)
                 .expect("a descriptor is free"),
-            mind: Box::new(mind),
         }
     }
 

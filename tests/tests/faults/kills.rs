@@ -237,14 +237,14 @@ pub fn survivor(line: &mut Line) {
     endpoint
         .flush(near)
         .expect("others' deaths are not its concern");
-            // There may be fewer: a mapping goes once forks have used up all of its blocks.
+    // There may be fewer: a mapping goes once forks have used up all of its blocks.
     let after = eventually(|| {
         endpoint.progress();
         Some(holdings(&mut endpoint)).filter(|now| {
             now.descriptors <= baseline.descriptors && now.mappings <= baseline.mappings
         })
     });
-        // Up to 4 MiB of emptied buffers are kept for reuse.
+    // Up to 4 MiB of emptied buffers are kept for reuse.
     assert!(after.heap < baseline.heap + (6 << 20), "{after:?}");
     eprintln!("{provider}: {rounds} kills, the slowest noticed in {slowest:?}");
 }

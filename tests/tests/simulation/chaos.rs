@@ -35,7 +35,7 @@ struct Process<const RELIABLE: bool, const CHECKED: bool> {
     node: Node<Wire<RELIABLE, CHECKED>>,
     peers: BTreeMap<usize, Peer>,
     receives: VecDeque<Ticket>,
-    /// Until then it does not poll. Unless it is stopped, its retransmit thread runs.
+    /// Until then it does not poll. Unless it is stopped, it makes progress in the background.
     away_until: Duration,
     is_stopped: bool,
     /// It exits as soon as it has flushed everything.
@@ -152,7 +152,7 @@ impl<const RELIABLE: bool, const CHECKED: bool> Run<RELIABLE, CHECKED> {
         };
         if process.away_until > self.world.now() {
             if !process.is_stopped {
-                (process.node.mind)();
+                process.node.endpoint.progress();
             }
             return;
         }

@@ -139,7 +139,7 @@ fn a_lost_packet_is_repeated_while_its_sender_is_away() {
     pair.world.partition(1, SECOND);
     pair.near.endpoint.send(pair.to_far, 1, b"x").unwrap();
     pair.until(|pair| {
-        (pair.near.mind)();
+        pair.near.endpoint.progress();
         pair.take() == Some(1)
     });
 }
@@ -223,7 +223,7 @@ fn a_flood_at_an_absent_receiver_takes_bounded_memory_and_outlasts_a_lap_of_numb
             sent += 1;
         }
         if pair.world.now() < back_at {
-            (pair.far.mind)();
+            pair.far.endpoint.progress();
             assert!(sent < COUNT / 10);
         } else {
             while let Some(tag) = pair.take() {

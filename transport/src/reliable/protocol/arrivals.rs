@@ -9,54 +9,24 @@ use super::receiver::OutOfOrder;
 use super::wire::{Context, Head, Purpose};
 use super::{ACK_DELAY, Nanos};
 use crate::datagram::{Arrivals, Datagram, Header, MIN_BODY};
-use crate::{Loss, PeerId, Sink, Started};
+use crate::{Loss, Sink, Started};
 
 /// Past this weight of undelivered packets in all, a lossy link keeps only each peer's reserve.
 const INCOMING_BUDGET: usize = 8 << 20;
 
-/// Takes frames as they arrive, if it is there.
-pub trait Audience {
-    const IS_PRESENT: bool;
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>);
-    fn finished(&mut self, token: u64, outcome: Started);
-}
-
-impl<S: Sink> Audience for &mut S {
-    const IS_PRESENT: bool = true;
-
-    #[inline(always)]
-    fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
-        Sink::frame(*self, from, kind, word, payload);
-    }
-
-    #[inline(always)]
-    fn finished(&mut self, token: u64, outcome: Started) {
-        Sink::finished(*self, token, outcome);
-    }
-}
-
-/// Stands for an engine that is not polling. What arrives is kept for it.
-pub struct Away;
-
-impl Audience for Away {
-    const IS_PRESENT: bool = false;
-    fn frame(&mut self, _: PeerId, _: u8, _: u64, _: SourceBuf<'_>) {}
-    fn finished(&mut self, _: u64, _: Started) {}
-}
-
 /// A connection table that is taking packets.
-pub struct Intake<'a, D: Datagram, A> {
+pub struct Intake<'a, D: Datagram, S> {
     table: &'a mut ConnectionTable<D>,
-    audience: A,
+    sink: &'a mut S,
     now: Nanos,
 }
 
 impl<D: Datagram> ConnectionTable<D> {
     #[inline(always)]
-    pub fn intake<A: Audience>(&mut self, audience: A, now: Nanos) -> Intake<'_, D, A> {
+    pub fn intake<'a, S>(&'a mut self, sink: &'a mut S, now: Nanos) -> Intake<'a, D, S> {
         Intake {
             table: self,
-            audience,
+            sink,
             now,
         }
     }
@@ -69,7 +39,7 @@ impl<D: Datagram> ConnectionTable<D> {
     }
 }
 
-impl<D: Datagram, A: Audience> Intake<'_, D, A> {
+impl<D: Datagram, S: Sink> Intake<'_, D, S> {
     /// Takes a packet if it is the next frame of a connection on which all is well. Nothing is then
     /// left to do but the acknowledgement.
     #[inline(always)]
@@ -93,7 +63,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         receiver.ack_at = receiver.ack_at.min(now + ACK_DELAY);
         connection.state.heard();
         (table.timers).set(&mut connection.is_timed, head.slot(), receiver.ack_at);
-        self.audience.frame(peer, head.kind(), head.word(), body);
+        self.sink.frame(peer, head.kind(), head.word(), body);
         Some(())
     }
 
@@ -167,7 +137,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let (sender, receiver) = (&mut connection.sender, &mut connection.receiver);
         sender.acknowledge(context.ack, &[], now, D::LINK, pool);
         let is_next = context.seq == receiver.next_seq() && !receiver.is_ready();
-        let taker = connection.peer.filter(|_| A::IS_PRESENT && is_next);
+        let taker = connection.peer.filter(|_| is_next);
         // A gap means a loss only where packets can be lost.
         let is_routine = D::LINK.reliable || (taker.is_some() && receiver.holds_nothing());
         let can_wait = purpose == Purpose::Data && is_routine;
@@ -177,7 +147,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
         let mut verdict = Some(());
         if let Some(peer) = taker {
             receiver.pass();
-            self.audience.frame(peer, head.kind(), head.word(), body);
+            self.sink.frame(peer, head.kind(), head.word(), body);
         } else if receiver.has_seen(context.seq) {
             // A needless repeat is the sender's caution, and no replay.
             verdict = (purpose == Purpose::Repeat).then_some(());
@@ -200,7 +170,7 @@ impl<D: Datagram, A: Audience> Intake<'_, D, A> {
     }
 }
 
-impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
+impl<D: Datagram, S: Sink> Arrivals<D::Path> for Intake<'_, D, S> {
     #[inline(always)]
     fn packet(
         &mut self,
@@ -209,7 +179,7 @@ impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
         origin: impl FnOnce() -> Option<D::Path>,
     ) {
         let head = Head::of(header);
-        let is_plain = A::IS_PRESENT && D::LINK.checked && head.is_data() && body.len() <= MAX_BODY;
+        let is_plain = D::LINK.checked && head.is_data() && body.len() <= MAX_BODY;
         if !is_plain || self.routine(head, body).is_none() {
             self.examine(head, body, origin);
         }
@@ -233,11 +203,7 @@ impl<D: Datagram, A: Audience> Arrivals<D::Path> for Intake<'_, D, A> {
 
     #[inline]
     fn finished(&mut self, token: u64, outcome: Started) {
-        if A::IS_PRESENT {
-            self.table.end_operation(token);
-            self.audience.finished(token, outcome);
-        } else {
-            self.table.finished.push((token, outcome));
-        }
+        self.table.end_operation(token);
+        self.sink.finished(token, outcome);
     }
 }

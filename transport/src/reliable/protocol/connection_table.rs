@@ -12,9 +12,7 @@ use super::wire::SLOTS;
 use super::{MILLISECOND, NEVER, Nanos, WINDOW, WINDOW_BYTES};
 use crate::connection::{Delivery, Hello, Manager};
 use crate::datagram::Datagram;
-use crate::{
-    Address, Busy, Frame, LinkCounters, Loss, LossKind, PeerId, Route, Setup, Sink, Started,
-};
+use crate::{Address, Busy, Frame, LinkCounters, Loss, LossKind, PeerId, Route, Setup, Sink};
 
 /// A peer's end is reported this long after it is known, so that its last packets come first.
 const GRACE: Nanos = MILLISECOND;
@@ -68,8 +66,6 @@ pub struct ConnectionTable<D: Datagram> {
     reportable: VecDeque<u32>,
     /// What arrivals asked for while the link was lent out.
     pub(super) deferred_replies: Vec<DeferredReply<D::Path>>,
-    /// One-sided operations that ended while the engine was away.
-    pub(super) finished: Vec<(u64, Started)>,
     /// The peer and the number of operations under each token, since a disconnect silences those too.
     operations: HashMap<u64, (PeerId, u32)>,
     pub(super) out_of_resources: Option<String>,
@@ -99,7 +95,6 @@ impl<D: Datagram> ConnectionTable<D> {
             touched: Vec::new(),
             reportable: VecDeque::new(),
             deferred_replies: Vec::new(),
-            finished: Vec::new(),
             operations: HashMap::default(),
             out_of_resources: None,
             upkeep: Upkeep::default(),
@@ -177,8 +172,6 @@ impl<D: Datagram> ConnectionTable<D> {
     pub fn disconnect(&mut self, link: &mut D, peer: PeerId) {
         self.remove(link, self.slot_of(peer));
         self.operations.retain(|_, (other, _)| *other != peer);
-        self.finished
-            .retain(|(token, _)| self.operations.contains_key(token));
     }
 
     pub fn disconnect_all(&mut self, link: &mut D) {
@@ -283,7 +276,7 @@ impl<D: Datagram> ConnectionTable<D> {
 
     #[inline(always)]
     pub fn has_reports(&self) -> bool {
-        !self.reportable.is_empty() || !self.finished.is_empty() || self.out_of_resources.is_some()
+        !self.reportable.is_empty() || self.out_of_resources.is_some()
     }
 
     /// Answers what has arrived, and serves the timers.
@@ -336,11 +329,7 @@ impl<D: Datagram> ConnectionTable<D> {
     /// Admits new peers, delivers held frames and reports ends. Says whether it did any of that.
     #[cold]
     pub fn report(&mut self, link: &mut D, sink: &mut impl Sink, now: Nanos, dry: bool) -> bool {
-        let mut moved = !self.finished.is_empty();
-        for (token, outcome) in std::mem::take(&mut self.finished) {
-            self.end_operation(token);
-            sink.finished(token, outcome);
-        }
+        let mut moved = false;
         if let Some(why) = self.out_of_resources.take() {
             sink.out_of_resources(why);
         }

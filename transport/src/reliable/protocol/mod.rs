@@ -15,7 +15,6 @@ mod sender;
 mod upkeep;
 mod wire;
 
-pub(super) use arrivals::Away;
 pub(super) use connection_table::ConnectionTable;
 
 /// A moment or a span, in nanoseconds.

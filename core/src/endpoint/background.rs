@@ -1,0 +1,215 @@
+//! An endpoint as the progress thread and the exit handler see it.
+
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tautline_transport::gate::Gate;
+use tautline_transport::os::{Interest, Poller, fine_now};
+use tautline_transport::{Arm, Transport};
+
+use super::worker::{Loan, Worker};
+use crate::config::DEFAULT_SILENCE;
+use crate::progress::{Member, Presence, QUICK};
+
+/// How long one endpoint keeps the thread from the others.
+const SLICE: Duration = Duration::from_micros(500);
+/// The pause for a link that will not sleep, although nothing moves.
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+/// Timers stretch to this while nothing moves, or a link that cannot wake us would cost 1% of a core.
+const LONGEST_NAP: Duration = Duration::from_millis(50);
+
+pub(super) type Hook = Arc<dyn Fn() -> bool + Send + Sync>;
+
+#[repr(C)]
+pub(super) struct Shared<T> {
+    pub gate: Gate<ManuallyDrop<Worker<T>>>,
+    presence: Arc<Presence>,
+    watch: Mutex<Watch>,
+}
+
+/// What the progress thread keeps about an endpoint.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// `None` without background progress, and once the endpoint is closing.
+    poller: Option<Arc<Poller>>,
+    /// The endpoint's descriptors, which are in that set only while the program is away. The kernel
+    /// would otherwise tell it of every packet.
+    fds: Vec<RawFd>,
+    pub hook: Option<Hook>,
+    is_hook_due: bool,
+}
+
+impl Watch {
+    fn listen(&mut self, fds: Vec<BorrowedFd<'_>>, token: u64) -> bool {
+        let Some(poller) = &self.poller else {
+            return false;
+        };
+        // A server's descriptor is the last, and none is ever taken away.
+        fds.into_iter().skip(self.fds.len()).all(|fd| {
+            let added = poller.add(fd, token, Interest::Read);
+            added.map(|()| self.fds.push(fd.as_raw_fd())).is_ok()
+        })
+    }
+
+    fn stop_listening(&mut self) {
+        if let Some(poller) = &self.poller {
+            for fd in self.fds.drain(..) {
+                // SAFETY: the endpoint closes none of them before `retire`, which empties the list.
+                poller.remove(unsafe { BorrowedFd::borrow_raw(fd) });
+            }
+        }
+    }
+}
+
+impl<T: Transport> Shared<T> {
+    pub fn new(worker: Worker<T>, poller: Option<Arc<Poller>>) -> Self {
+        Self {
+            presence: Arc::clone(&worker.presence),
+            gate: Gate::new(ManuallyDrop::new(worker), |worker| worker.left()),
+            watch: Mutex::new(Watch {
+                poller,
+                ..Watch::default()
+            }),
+        }
+    }
+
+    pub fn watch(&self) -> MutexGuard<'_, Watch> {
+        self.watch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has the progress thread, if there is one, begin to look at the endpoint.
+    pub fn start(&self, token: u64) -> std::io::Result<()> {
+        if let (Some(poller), Some(timer)) = (&self.watch().poller, &self.presence.timer) {
+            poller.add(timer, token, Interest::Arrival)?;
+            timer.set(Some(QUICK));
+        }
+        Ok(())
+    }
+
+    /// Once this has returned, the progress thread leaves the endpoint alone.
+    pub fn retire(&self) {
+        let mut watch = self.watch();
+        watch.stop_listening();
+        if let (Some(poller), Some(timer)) = (watch.poller.take(), &self.presence.timer) {
+            poller.remove(timer);
+        }
+    }
+
+    fn serve(&self, watch: &mut Watch, token: u64) {
+        let worker = self.presence.is_away().then(|| self.gate.ask()).flatten();
+        let Some(mut worker) = worker else {
+            return watch.stop_listening();
+        };
+        let (has_moved, mut pause) = worker.stand_in(|| self.gate.is_recalled());
+        watch.is_hook_due |= has_moved;
+        let mut fds = worker.engine.link.wait_fds();
+        fds.extend(worker.server.as_ref().map(|server| server.listener.as_fd()));
+        if !watch.listen(fds, token) {
+            pause = pause.into_iter().chain([QUICK]).min();
+        }
+        self.presence.look_after(pause);
+    }
+}
+
+impl<T: Transport> Member for Shared<T> {
+    fn visit(&self, token: u64) {
+        /// Comes back after a panic, and does not spin on what caused it.
+        struct Retry<'a>(MutexGuard<'a, Watch>, &'a Presence);
+
+        impl Drop for Retry<'_> {
+            fn drop(&mut self) {
+                if std::thread::panicking() {
+                    self.0.stop_listening();
+                    self.1.look_after(Some(LONGEST_NAP));
+                }
+            }
+        }
+
+        let mut guard = Retry(self.watch(), &self.presence);
+        if guard.0.poller.is_none() {
+            return;
+        }
+        self.serve(&mut guard.0, token);
+        let is_due = std::mem::take(&mut guard.0.is_hook_due);
+        let hook = guard.0.hook.clone().filter(|_| is_due);
+        drop(guard);
+        if hook.is_some_and(|hook| !hook()) {
+            self.watch().is_hook_due = true;
+            self.presence.look_after(Some(QUICK));
+        }
+    }
+
+    fn is_settled(&self, pushes: bool) -> Option<bool> {
+        let Some(mut worker) = self.gate.try_lock() else {
+            return self
+                .gate
+                .is_closed()
+                .then_some(true)
+                .or(self.presence.has_said_settled());
+        };
+        if pushes {
+            worker.progress();
+        }
+        Some(worker.is_settled())
+    }
+
+    fn disown(&self) {
+        self.gate.close();
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    /// Makes progress for the program. It says whether anything moved, and how long it may sleep.
+    fn stand_in(&mut self, is_recalled: impl Fn() -> bool) -> (bool, Option<Duration>) {
+        let now = fine_now();
+        let mut is_moving = self.tick_and_turn(self.waiter.clock.coarse());
+        let has_moved = is_moving;
+        while is_moving && !is_recalled() && fine_now() < now + SLICE {
+            is_moving = self.engine.turn();
+        }
+        let arm = if is_moving {
+            Arm::Ready
+        } else {
+            self.prepare_sleep()
+        };
+        self.presence.forget_polls();
+        let loan = self.loan.get_or_insert(Loan {
+            began: now,
+            moved_at: None,
+        });
+        if has_moved {
+            loan.moved_at = Some(now);
+            self.waiter.tell_of_news();
+        }
+        let idle = now.saturating_sub(loan.moved_at.unwrap_or(loan.began));
+        let least = match self.presence.has_windows() {
+            true => SHORTEST_NAP,
+            false => (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP),
+        };
+        let pause = match arm {
+            Arm::Ready if has_moved => Some(Duration::ZERO),
+            Arm::Ready => Some(least),
+            Arm::Sleep(time) => time.map(|time| time.max(least)),
+        };
+        (has_moved, pause)
+    }
+
+    /// A program that only sends is back at once, and gains nothing from frequent looks.
+    fn left(&mut self) {
+        let was_of_use = |loan: Loan| loan.moved_at.is_some() && fine_now() > loan.began + QUICK;
+        self.presence.left(self.loan.take().is_some_and(was_of_use));
+    }
+
+    /// Whether the process may end: every send that succeeded is safe, or has had its time.
+    pub(super) fn is_settled(&mut self) -> bool {
+        let (now, waiter) = (fine_now(), &self.waiter);
+        let limit = waiter
+            .timeout
+            .unwrap_or(waiter.silence.min(DEFAULT_SILENCE));
+        let waited = now.saturating_sub(*self.exit_began.get_or_insert(now));
+        self.engine.link.flush();
+        self.engine.has_flushed_all_messages() || waited > limit
+    }
+}

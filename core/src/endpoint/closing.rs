@@ -1,0 +1,141 @@
+//! Flushing, and ending connections and the endpoint itself.
+
+use std::mem::ManuallyDrop;
+use std::time::Duration;
+
+use tautline_transport::Transport;
+
+use super::Endpoint;
+use super::worker::Worker;
+use crate::{Error, Peer, Result, Stall};
+
+/// How long a drop waits for peers while a panic unwinds.
+const LINGER_IN_PANIC: Duration = Duration::from_millis(200);
+
+impl<T: Transport> Endpoint<T> {
+    /// Waits until every send and one-sided operation for a peer is complete and nothing would be
+    /// lost if this process exited.
+    ///
+    /// # Errors
+    ///
+    /// The first failure of a [detached](Endpoint::detach) operation with that peer since its last
+    /// flush, [`Error::PeerGone`] if the peer went before it had everything, [`Error::Deadlock`] or
+    /// [`Error::TimedOut`].
+    pub fn flush(&mut self, peer: Peer) -> Result<()> {
+        let mut worker = self.enter()?;
+        let flushed = worker.flush(peer);
+        worker.engine.state.take_unreported(Some(peer)).and(flushed)
+    }
+
+    /// [`Endpoint::flush`] for every peer.
+    ///
+    /// # Errors
+    ///
+    /// The first error among them. The other peers are flushed all the same.
+    pub fn flush_all(&mut self) -> Result<()> {
+        self.enter()?.flush_all()
+    }
+
+    /// Flushes a peer and ends the connection. The peer sees this endpoint go. Its messages that
+    /// have arrived can still be received, and its address can be added again.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::flush`]. The connection ends either way.
+    pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
+        let flushed = self.flush(peer);
+        self.abort(peer);
+        flushed
+    }
+
+    /// As [`Endpoint::disconnect`], at once. What is under way with the peer fails, and what was sent
+    /// to it may be lost.
+    pub fn abort(&mut self, peer: Peer) {
+        if let Ok(mut worker) = self.enter() {
+            let why = "this endpoint ended the connection; add its address again";
+            worker.engine.disconnect(peer, why);
+        }
+    }
+
+    /// Stops receiving, flushes every peer and closes. Messages that a peer does not receive hold
+    /// this up for the timeout, or else for 8 seconds. To wait longer, [flush](Endpoint::flush) first.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::flush_all`]: something that was sent may not have arrived.
+    pub fn close(mut self) -> Result<()> {
+        self.shut_down()
+    }
+
+    fn shut_down(&mut self) -> Result<()> {
+        /// Frees the worker, also if a log subscriber or a provider panics.
+        struct Last<'a, T: Transport>(&'a mut Endpoint<T>);
+
+        impl<T: Transport> Drop for Last<'_, T> {
+            fn drop(&mut self) {
+                let (gate, membership) = (&self.0.shared.gate, self.0.membership.take());
+                let worker = gate.lock().map(|mut worker| {
+                    gate.close();
+                    // SAFETY: the gate is closed, so this is the worker's last use.
+                    unsafe { ManuallyDrop::take(&mut worker) }
+                });
+                membership
+                    .into_iter()
+                    .for_each(crate::progress::Membership::leave);
+                drop(worker);
+            }
+        }
+
+        // In a forked child the sockets and devices are the parent's, and are left as they are.
+        self.enter()?;
+        self.shared.retire();
+        Last(self).0.enter()?.linger()
+    }
+}
+
+impl<T: Transport> Drop for Endpoint<T> {
+    fn drop(&mut self) {
+        if !self.shared.gate.is_closed()
+            && let Err(error) = self.shut_down()
+        {
+            tracing::warn!("an endpoint was dropped with messages undelivered: {error}");
+        }
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    fn flush(&mut self, peer: Peer) -> Result<()> {
+        let mut flushed = Ok(false);
+        self.block_politely(Some(peer), |engine| {
+            flushed = engine.is_flushed(peer);
+            !matches!(flushed, Ok(false))
+        })?;
+        flushed.map(drop)
+    }
+
+    fn flush_all(&mut self) -> Result<()> {
+        let peers = &self.engine.state.peers;
+        let all = Vec::from_iter(peers.connected().iter().map(|id| peers.handle(*id)));
+        let flush = |worker: &mut Self| {
+            let results = all.iter().map(|peer| worker.flush(*peer));
+            results.fold(Ok(()), Result::and)
+        };
+        let flushed = self.within(self.waiter.timeout.unwrap_or(Duration::MAX), flush);
+        self.engine.state.take_unreported(None).and(flushed)
+    }
+
+    fn linger(&mut self) -> Result<()> {
+        self.server = None;
+        // The sender of a message that was just received may be asking whether it arrived.
+        self.engine.turn();
+        self.engine.begin_closing();
+        let limit = match std::thread::panicking() {
+            true => LINGER_IN_PANIC,
+            false => self.waiter.timeout.unwrap_or(self.waiter.silence),
+        };
+        match self.within(limit, Self::flush_all) {
+            Err(Error::TimedOut(_)) => Err(Error::TimedOut(Stall::Unanswered)),
+            result => result,
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Whether a program is polling its endpoint, and when the progress thread looks next.
+//!
+//! Each look interrupts the program's core for some microseconds. So looks are frequent only while
+//! they pay, or while peers may be waiting on a window.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::time::Duration;
+
+use tautline_transport::os::Timer;
+
+/// A program that has not polled for this long is away.
+pub(crate) const QUICK: Duration = Duration::from_micros(300);
+const SLOW: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Default)]
+pub(crate) struct Presence {
+    has_polled: AtomicBool,
+    has_windows: AtomicBool,
+    /// Whether the last look began a trial of [`QUICK`], which the next one ends.
+    is_on_trial: AtomicBool,
+    /// What the time between trials exceeds [`QUICK`] by, in microseconds.
+    slack: AtomicU32,
+    /// What a blocking call has said to the exit handler, if anything: 1 for no and 2 for yes.
+    settled: AtomicU8,
+    /// `None` without background progress.
+    pub timer: Option<Timer>,
+}
+
+impl Presence {
+    pub fn new(timer: Option<Timer>) -> Self {
+        Self {
+            timer,
+            ..Self::default()
+        }
+    }
+
+    #[inline(always)]
+    pub fn polled(&self) {
+        self.has_polled.store(true, Relaxed);
+    }
+
+    pub fn forget_polls(&self) {
+        self.has_polled.store(false, Relaxed);
+    }
+
+    /// The progress thread's look. Unless the program is away, it sets the time of the next.
+    pub fn is_away(&self) -> bool {
+        let is_away = !self.has_polled.swap(false, Relaxed);
+        if !is_away {
+            let begins_trial = !self.is_on_trial.fetch_not(Relaxed);
+            self.look_after(Some(if begins_trial { QUICK } else { self.slacken() }));
+        }
+        is_away
+    }
+
+    /// The program has left a call, and the progress thread was not watching for that.
+    pub fn left(&self, was_helped: bool) {
+        self.forget_polls();
+        self.is_on_trial.store(false, Relaxed);
+        if was_helped {
+            self.slack.store(0, Relaxed);
+        }
+        self.look_after(Some(self.slacken()));
+    }
+
+    fn slacken(&self) -> Duration {
+        let slack = Duration::from_micros(self.slack.load(Relaxed).into());
+        let pause = if self.has_windows() {
+            QUICK
+        } else {
+            QUICK + slack
+        };
+        let next = (pause + pause / 4).min(SLOW) - QUICK;
+        self.slack.store(next.as_micros() as u32, Relaxed);
+        pause
+    }
+
+    pub fn look_after(&self, pause: Option<Duration>) {
+        if let Some(timer) = &self.timer {
+            timer.set(pause);
+        }
+    }
+
+    pub fn has_windows(&self) -> bool {
+        self.has_windows.load(Relaxed)
+    }
+
+    pub fn set_has_windows(&self, has_windows: bool) {
+        if !self.has_windows.swap(has_windows, Relaxed) && has_windows {
+            self.look_after(Some(QUICK));
+        }
+    }
+
+    pub fn say_settled(&self, is_settled: bool) {
+        self.settled.store(1 + u8::from(is_settled), Relaxed);
+    }
+
+    pub fn has_said_settled(&self) -> Option<bool> {
+        self.settled
+            .load(Relaxed)
+            .checked_sub(1)
+            .map(|yes| yes == 1)
+    }
+}
