@@ -3,9 +3,11 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::engine::FIRST_CREDIT;
+use crate::engine::{FIRST_CREDIT, Limits};
 use crate::select::{InputError, Request};
 
+/// Sums of a few such limits do not overflow.
+const MAX_LIMIT: usize = usize::MAX / 16;
 pub(crate) const DEFAULT_SILENCE: Duration = Duration::from_secs(300);
 
 /// Who moves an endpoint's traffic between its program's calls.
@@ -89,7 +91,8 @@ pub struct Config {
     progress: Option<Progress>,
     silence: Option<Duration>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
-    pub(crate) unexpected_limit: usize,
+    unexpected_limit: Option<usize>,
+    total_unexpected_limit: Option<usize>,
 }
 
 impl Default for Config {
@@ -101,7 +104,8 @@ impl Default for Config {
             progress: None,
             silence: None,
             ports: None,
-            unexpected_limit: 8 << 20,
+            unexpected_limit: None,
+            total_unexpected_limit: None,
         }
     }
 }
@@ -172,9 +176,27 @@ impl Config {
     }
 
     /// How much of one peer's unreceived messages is held before that peer must wait. Each message
-    /// counts as its length plus 256 bytes. The default is 8 MiB, and the least is 1 MiB.
+    /// counts as its length plus 256 bytes. The least is 1 MiB. If it is not set it is 8 MiB, and gives
+    /// way to the total limit where two peers would otherwise wait for each other.
     pub fn unexpected_limit(mut self, bytes: usize) -> Self {
-        self.unexpected_limit = bytes.clamp(2 * FIRST_CREDIT, isize::MAX as usize / 2);
+        self.unexpected_limit = Some(bytes.clamp(2 * FIRST_CREDIT, MAX_LIMIT));
         self
+    }
+
+    /// The same for all peers together. The default is 1 GiB, or the limit for one peer if that is
+    /// more, and the least is 16 MiB. Allow 512 KiB for each peer that may send ahead of its receives.
+    pub fn total_unexpected_limit(mut self, bytes: usize) -> Self {
+        self.total_unexpected_limit = Some(bytes.clamp(16 << 20, MAX_LIMIT));
+        self
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        let per_peer = self.unexpected_limit.unwrap_or(8 << 20);
+        let total = self.total_unexpected_limit.unwrap_or(per_peer.max(1 << 30));
+        Limits {
+            total,
+            per_peer: per_peer.min(total),
+            stretches: self.unexpected_limit.is_none(),
+        }
     }
 }

@@ -44,7 +44,12 @@ use crate::engine::{Engine, OWN, OWN_ROUTE, OpId};
 pub use crate::event::{Completion, Event};
 use crate::progress::{Membership, Presence, Services};
 use crate::select::Report;
-use crate::{Auto, Config, Error, Peer, Progress, Result};
+use crate::{Auto, Config, Denial, Error, Peer, Progress, Result};
+
+const PARTLY_SERVED: &str = "some windows are served by their owner";
+
+/// The most rounds of clearing up that precede a reconnection.
+const STALE_CALLS: usize = 8;
 
 const FORKED: Error = Error::Invalid(
     "this endpoint belongs to the process that opened it; a forked child must open its own",
@@ -80,7 +85,8 @@ pub struct Route {
     pub device: String,
     /// How the provider works on this route, where it has a choice; otherwise empty.
     pub mode: &'static str,
-    /// What the provider does by itself. The engine emulates the rest.
+    /// What the provider does by itself. The engine emulates the rest. For `rma` and `atomic` that also
+    /// depends on the window's memory; see [`Endpoint::window_route`].
     pub native: Caps,
     /// The longest message that [`Endpoint::try_send`] takes.
     pub max_try_send: usize,
@@ -114,7 +120,7 @@ impl<T: Transport> Endpoint<T> {
         let worker = Worker {
             presence: Arc::new(Presence::new(timer)),
             waiter: Waiter::new(&link, config, clock, Arc::clone(&services.exit))?,
-            engine: Engine::new(link, addresses, config.unexpected_limit),
+            engine: Engine::new(link, addresses, config.limits()),
             server: None,
             loan: None,
             exit_began: None,
@@ -199,13 +205,20 @@ impl<T: Transport> Endpoint<T> {
 
     /// The handle for the endpoint at an address, which may be this one. Nothing is connected
     /// until the handle is first used. The same address gives the same handle until that peer is
-    /// gone and its messages have been received.
+    /// gone and its messages have been received. Once it has gone, the handle from this call connects
+    /// anew.
     ///
     /// # Errors
     ///
     /// [`Error::NoRoute`] if the two have no provider in common.
     pub fn peer(&mut self, address: &Address) -> Result<Peer> {
-        self.enter()?.engine.add_peer(address, true)
+        let mut worker = self.enter()?;
+        if worker.engine.state.peers.has_lost(address) {
+            // A call that the peer has given up must not be taken for its answer to our next.
+            let now = worker.waiter.clock.coarse();
+                        let _ = (0..STALE_CALLS).all(|_| worker.tick_and_turn(now));
+        }
+        worker.engine.add_peer(address, true)
     }
 
     /// A peer's address, unless the handle is stale.
@@ -222,10 +235,14 @@ impl<T: Transport> Endpoint<T> {
         let ((max_try_send, max_eager), link) = {
             let engine = &mut self.enter()?.engine;
             let limits = engine.message_limits(peer)?;
-            (
-                limits,
-                (peer.id() != OWN).then(|| engine.link.route(peer.id())),
-            )
+            let mut link = (peer.id() != OWN).then(|| engine.link.route(peer.id()));
+            if let Some(link) = link
+                .as_mut()
+                .filter(|link| link.mode.is_empty() && engine.has_served_windows(peer))
+            {
+                link.mode = PARTLY_SERVED;
+            }
+            (limits, link)
         };
         let (provider, device, mode, native) = match link {
             Some(route) => (
@@ -244,6 +261,31 @@ impl<T: Transport> Endpoint<T> {
             max_try_send,
             max_eager,
         })
+    }
+
+    /// As [`Endpoint::route`], for operations on one window. If they go through its owner's endpoint,
+    /// `native` lacks `rma` and `atomic`, and `mode` says so. It asks the owner.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::get`].
+    pub fn window_route(&mut self, window: Target) -> Result<Route> {
+        match self.get(window.at(0), &mut []) {
+            Err(Error::Denied(Denial::Access)) => self.put(window.at(0), &[]),
+            answer => answer,
+        }?;
+        let mut route = self.route(window.peer)?;
+        if self.enter()?.engine.reaches_directly(window) {
+            route.mode = if route.mode == PARTLY_SERVED {
+                ""
+            } else {
+                route.mode
+            };
+        } else {
+            route.native = route.native.difference(Caps::RMA | Caps::ATOMIC);
+            route.mode = "served by the window's owner";
+        }
+        Ok(route)
     }
 
     /// Opening a provider may have found less than its spec claims.

@@ -6,13 +6,16 @@
 //! [`Engine::serve`] runs.
 
 mod arrivals;
+mod budget;
 mod cancellation;
 mod completion;
 mod connection;
 mod control;
 mod copies;
 mod extents;
+mod holding;
 mod inflow;
+mod keeping;
 mod lifecycle;
 mod loopback;
 mod memory;
@@ -20,9 +23,12 @@ mod ops;
 mod outflow;
 mod peers;
 mod receives;
+mod rematching;
 mod requests;
 mod sends;
+mod silence;
 mod sink;
+mod stalls;
 mod state;
 mod stream;
 mod unexpected;
@@ -30,24 +36,22 @@ mod window_table;
 mod windows;
 mod wire;
 
-use std::collections::VecDeque;
+use std::time::Duration;
 
-use tautline_transport::{Address, Frame, PeerId, Transport};
+use tautline_transport::{Address, Arm, Frame, PeerId, Transport};
 
+pub(crate) use self::budget::Limits;
 use self::loopback::Loopback;
 pub(crate) use self::memory::{Lent, View};
-use self::ops::Ops;
 pub(crate) use self::ops::{Op, OpId, Reporting, STALE_TICKET, Task};
-use self::peers::Peers;
 pub(crate) use self::peers::{OWN, OWN_ROUTE};
-pub(crate) use self::state::State;
+pub(crate) use self::stalls::LONG_STALL;
+pub(crate) use self::state::{Blocked, State};
 pub(crate) use self::unexpected::UnexpectedId;
-use self::unexpected::UnexpectedStore;
-use self::window_table::Windows;
 pub(crate) use self::wire::FIRST_CREDIT;
-use crate::Counters;
-use crate::line::Line;
-use crate::matching::Posted;
+
+/// The least time between two reviews.
+const REVIEW_GAP: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub(crate) struct Engine<T> {
@@ -63,34 +67,37 @@ pub(crate) struct Engine<T> {
 }
 
 impl<T: Transport> Engine<T> {
-    pub fn new(link: T, addresses: &[Address], credit_limit: usize) -> Self {
-        let state = State {
-            ops: Ops::default(),
-            peers: Peers::new(addresses, credit_limit),
-            counters: Counters::default(),
-            posted: Posted::default(),
-            store: UnexpectedStore::default(),
-            windows: Windows::default(),
-            attention: Vec::new(),
-            deregistering: Vec::new(),
-            finished: Line::default(),
-            peer_events: VecDeque::new(),
-            unreported: VecDeque::new(),
-            deserted: None,
-            out_of_resources: None,
-            credit_limit,
-            closing: false,
-            stops_polling: false,
-            last_whole: wire::WHOLE,
-        };
+    pub fn new(link: T, addresses: &[Address], limits: Limits) -> Self {
         Self {
             link,
-            state,
+            state: State::new(addresses, limits),
             loopback: Loopback::default(),
             gathered: Vec::new(),
             batching: false,
             serving: Vec::new(),
         }
+    }
+
+    /// Looks at the sends and receives that are waiting, and says how soon to do so again.
+    pub fn review(&mut self, now: Duration) -> Arm {
+        let state = &mut self.state;
+        state.store.give_back();
+        let attended = state.attention.len();
+        if now >= state.next_review {
+            state.next_review = now + REVIEW_GAP;
+            state.review_senders(now);
+            state.time_bound(now);
+        }
+        if state.rematch_lagging(now) || state.attention.len() > attended {
+            self.serve();
+            return Arm::Ready;
+        }
+        let due = state
+            .next_question()
+            .into_iter()
+            .chain(state.next_lag(now))
+            .min();
+        Arm::Sleep(due.map(|due| due.max(state.next_review) - now))
     }
 
     /// One round of receiving and replying. True if anything moved.

@@ -65,9 +65,13 @@ pub enum Error {
     TimedOut(Stall),
     /// This endpoint and a peer each wait to send to the other, and neither has room for more.
     #[error(
-        "deadlock: both sides wait to send and neither receives. {0}; post the receives first, or raise the limits on unreceived messages"
+        "deadlock: both sides wait to send, and neither has room for the other's messages: {0} before \
+         sending, or raise the limits on unreceived messages"
     )]
     Deadlock(Arc<str>),
+    /// The endpoint closed with messages that their peers did not receive.
+    #[error("gave up on unreceived messages: {0}, or flush before closing to wait longer")]
+    Undelivered(Arc<str>),
     /// The operation was cancelled before it had any effect.
     #[error("the operation was cancelled")]
     Cancelled,

@@ -1,5 +1,6 @@
 //! How an operation ended, and what else an event loop hears of.
 
+use std::fmt;
 use std::sync::Arc;
 
 use crate::{Buffer, Error, Gone, Message, Peer, Result};
@@ -43,4 +44,50 @@ pub enum Event {
     Arrived(Peer),
     /// A peer has gone. The events of its operations come first.
     Gone(Arc<Gone>),
+    /// Unreceived messages have kept a sender waiting for seconds. Both sides get this.
+    Blocked(Arc<Backlog>),
+}
+
+/// One sender's messages that wait for receives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Backlog {
+    /// The other side.
+    pub peer: Peer,
+    /// The id in its address.
+    pub id: u64,
+    /// Whether this endpoint is the receiver.
+    pub is_here: bool,
+    /// How many messages there are.
+    pub messages: u64,
+    /// About how many bytes they have.
+    pub bytes: u64,
+    /// Up to four tags, from the oldest messages.
+    pub tags: Vec<u64>,
+}
+
+impl fmt::Display for Backlog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            id,
+            messages,
+            bytes,
+            ..
+        } = self;
+        let tags = Vec::from_iter(self.tags.iter().map(|tag| format!("{tag:#x}"))).join(", ");
+        let (who, remedy) = match self.is_here {
+            true => (
+                format!("peer {id:016x} is waiting, as this endpoint has not received"),
+                "receive or discard them",
+            ),
+            false => (
+                format!("peer {id:016x} has not received"),
+                "it must receive or discard them",
+            ),
+        };
+        write!(
+            f,
+            "{who} {messages} message(s) of {bytes} bytes, the oldest with tags [{tags}]; {remedy}"
+        )
+    }
 }

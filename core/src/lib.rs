@@ -85,6 +85,7 @@ pub use endpoint::{
     Claim, Completion, Endpoint, Event, Key, RawBytes, Route, Scope, Scoped, Target, Ticket,
 };
 pub use error::{Denial, Error, Gone, Result, Stall};
+pub use event::Backlog;
 pub use message::{Filter, Label, Level, Message, Peer};
 pub use open::App;
 pub use pieces::Piece;

@@ -12,6 +12,7 @@ mod posted;
 mod tests;
 mod unexpected;
 
+pub(crate) use list::{Ends, Links};
 pub(crate) use posted::{Posted, Waiting};
 pub(crate) use unexpected::UnexpectedQueue;
 
@@ -25,7 +26,7 @@ const ANY_SOURCE: u32 = Peer::ANY.number;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
     tag: u64,
-    source: u32,
+    pub source: u32,
     class: Class,
 }
 
@@ -37,6 +38,15 @@ impl Envelope {
             source,
             class: label.class(),
         }
+    }
+
+    /// The pattern that matches nothing else.
+    #[cfg(feature = "tokio")]
+    pub fn exactly(self) -> Pattern {
+        self.seen_as(Shape {
+            compared: u64::MAX,
+            directed: true,
+        })
     }
 
     /// The one pattern of this shape that matches.
@@ -81,6 +91,15 @@ impl Pattern {
         envelope.tag & self.compared == self.tag
             && envelope.class == self.class
             && (self.source == ANY_SOURCE || self.source == envelope.source)
+    }
+
+    pub fn is_for_anyone(&self) -> bool {
+        self.source == ANY_SOURCE
+    }
+
+    /// The same, for one sender's messages alone.
+    pub fn only_from(self, source: u32) -> Self {
+        Self { source, ..self }
     }
 
     fn shape(&self) -> Shape {

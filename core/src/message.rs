@@ -37,6 +37,8 @@ impl Class {
     pub const NOTICE: Class = Class(2);
     /// As many as the wire can name.
     pub const COUNT: usize = CLASS as usize + 1;
+    /// Those that a receive can have.
+    pub const ALL: [Class; 3] = [Self::UNTAGGED, Self::TAGGED, Self::NOTICE];
 
     #[inline(always)]
     pub fn index(self) -> usize {

@@ -273,6 +273,7 @@ impl Transport for Shm {
             } else {
                 "without cross-memory attach"
             },
+            has_late_writes: true,
             ..Route::new(Self::SPEC, &self.setup.device.name)
         }
     }
@@ -368,7 +369,7 @@ impl Transport for Shm {
     }
 
     fn is_flushed(&mut self, peer: PeerId) -> bool {
-        !self.has_backlog(peer)
+        !self.has_backlog(peer) && self.peers.get(peer).is_none_or(Connection::is_flushed)
     }
 
     fn counters(&self) -> LinkCounters {

@@ -46,6 +46,8 @@ pub struct Tcp {
     unflushed: Vec<PeerId>,
     /// Peers that are gone, which is yet to be reported.
     ended: Vec<PeerId>,
+    /// Peers that may have two sockets.
+    moving: Vec<PeerId>,
     arrivals: Vec<Arrival>,
     scratch: Box<[u8]>,
     watch: Watch,
@@ -70,6 +72,7 @@ impl Driver for Tcp {
             manager: Manager::new(setup, Delivery::Stream),
             unflushed: Vec::new(),
             ended: Vec::new(),
+            moving: Vec::new(),
             arrivals: Vec::new(),
             scratch: vec![0; limits::READ_SIZE].into(),
             watch: watch().map_err(|error| OpenError::os("creating a poll set", error))?,
@@ -100,9 +103,7 @@ impl Tcp {
         if moved {
             (self.recent, self.expects_bulk) = (peer, connection.has_brought_bulk());
         }
-        if connection.state.is_over() && !self.ended.contains(&peer) {
-            self.ended.push(peer);
-        }
+        connection.note_end(peer, &mut self.ended);
         moved
     }
 
@@ -124,6 +125,7 @@ impl Tcp {
         for peer in ready.map(|token| PeerId(token as u32)) {
             if let Some(connection) = self.connections.get_mut(peer) {
                 connection.resume(peer, &self.setup, &mut self.watch);
+                connection.note_end(peer, &mut self.ended);
             }
         }
         moved
@@ -165,6 +167,7 @@ impl Transport for Tcp {
         if connection.send(to, frame, more, &mut self.watch)? {
             self.unflushed.push(to);
         }
+        connection.note_end(to, &mut self.ended);
         Ok(())
     }
 
@@ -173,6 +176,7 @@ impl Transport for Tcp {
         while let Some(peer) = self.unflushed.pop() {
             if let Some(connection) = self.connections.get_mut(peer) {
                 connection.flush(peer, &mut self.watch);
+                connection.note_end(peer, &mut self.ended);
             }
         }
     }
@@ -204,12 +208,10 @@ impl Transport for Tcp {
         if self.listener.retry_after().is_some() || !self.arrivals.is_empty() {
             self.answer_listener(sink);
         }
-        for (peer, connection) in self.connections.iter_mut() {
-            connection.finish_moving(&mut self.watch);
-            if connection.state.is_over() && !self.ended.contains(&peer) {
-                self.ended.push(peer);
-            }
-        }
+        self.moving.retain(|peer| {
+            let connection = self.connections.get_mut(*peer);
+            connection.is_some_and(|connection| connection.keep_moving(&mut self.watch))
+        });
         self.report_ended(sink);
     }
 
@@ -242,8 +244,7 @@ impl Wait for Tcp {
     }
 
     fn arm(&mut self) -> Arm {
-        let mut connections = self.connections.iter_mut();
-        if !self.arrivals.is_empty() || connections.any(|(_, other)| other.state.is_over()) {
+        if !self.arrivals.is_empty() || !self.ended.is_empty() {
             return Arm::Ready;
         }
         Arm::Sleep(self.listener.retry_after())

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tautline::select::Request;
-use tautline::{Config, Endpoint, Error, LossKind, Peer, Result};
+use tautline::{Config, Endpoint, Error, LossKind, Peer, Progress, Result};
 
 /// A deadline against hangs, which a loaded machine still meets.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
@@ -28,6 +28,11 @@ pub fn config(providers: &str) -> Config {
 /// An endpoint with [`config`]'s settings.
 pub fn open(providers: &str) -> Endpoint {
     config(providers).open().unwrap()
+}
+
+/// An endpoint that moves only when it is called, so that a test decides what happens when.
+pub fn manual(providers: &str) -> Endpoint {
+    config(providers).progress(Progress::Manual).open().unwrap()
 }
 
 /// Repeats `step` until it gives a value.

@@ -29,6 +29,16 @@ pub fn is_readable(fd: impl AsFd) -> bool {
     poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }
 
+/// Has the C library's allocator give its free pages back, which it does by itself only at the top
+/// of a heap.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and moves nothing.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Whether an error means that descriptors, memory or ports ran out.
 pub fn is_limit(error: &io::Error) -> bool {
     remedy(error).is_some()

@@ -19,6 +19,9 @@ pub struct Route {
     pub max_eager: usize,
     /// The longest single one-sided copy.
     pub max_copy: usize,
+    /// Whether a peer that was stopped in the middle of a direct write may finish it after the MR has
+    /// gone.
+    pub has_late_writes: bool,
 }
 
 impl Route {
@@ -34,6 +37,7 @@ impl Route {
             max_stream_frame: spec.limit("max_stream_frame").unwrap_or(max_frame),
             max_eager: spec.limit("max_eager").unwrap_or(0),
             max_copy: spec.limit("max_copy").unwrap_or(0),
+            has_late_writes: false,
         }
     }
 }

@@ -169,10 +169,11 @@ impl<T: Transport> Worker<T> {
         while is_moving && !is_recalled() && fine_now() < now + SLICE {
             is_moving = self.engine.turn();
         }
+        self.waiter.is_quiet &= !has_moved && self.loan.is_some();
         let arm = if is_moving {
             Arm::Ready
         } else {
-            self.prepare_sleep()
+            self.prepare_sleep(!self.waiter.is_quiet)
         };
         self.presence.forget_polls();
         let loan = self.loan.get_or_insert(Loan {

@@ -42,11 +42,14 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     pub(super) fn await_op(&mut self, id: OpId) -> Result<()> {
         let awaiting = |engine: &mut Engine<T>| {
-            engine
-                .state
-                .ops
-                .awaited_source(id)
-                .map_or(Awaiting::Condition, Awaiting::Message)
+            let ops = &mut engine.state.ops;
+            let receiver = ops
+                .awaited_receiver(id)
+                .map(|peer| Awaiting::Receiver(peer, false));
+            ops.awaited_source(id)
+                .map(Awaiting::Message)
+                .or(receiver)
+                .unwrap_or(Awaiting::Condition)
         };
         self.block(|engine| engine.state.ops.is_over(id), awaiting)
     }
@@ -112,13 +115,17 @@ impl<T: Transport> Worker<T> {
     }
 
     #[cold]
-    fn give_up(&mut self, id: OpId, why: Error) {
+    pub(super) fn give_up(&mut self, id: OpId, why: Error) {
         let mut seen = 0;
         while let steps = self.engine.state.ops.steps(id)
             && steps != seen
         {
             seen = steps;
             self.overtime(GRACE, |engine| engine.state.ops.is_over(id));
+            if self.engine.state.ops.steps(id) == seen && self.engine.state.rematch(id, true, true)
+            {
+                seen = 0;
+            }
         }
         if self.engine.copying_with(id).is_some() {
             self.overtime(DEVICE_GRACE, |engine| engine.copying_with(id).is_none());

@@ -6,11 +6,17 @@ use std::time::Duration;
 use tautline_transport::Transport;
 
 use super::Endpoint;
+use super::waiting::Awaiting;
 use super::worker::Worker;
-use crate::{Error, Peer, Result, Stall};
+use crate::engine::Engine;
+use crate::{Backlog, Error, Peer, Result, Stall};
 
 /// How long a drop waits for peers while a panic unwinds.
 const LINGER_IN_PANIC: Duration = Duration::from_millis(200);
+
+/// How long closing waits for a peer to receive, and how often it looks.
+const PATIENCE: Duration = Duration::from_secs(8);
+const ROUND: Duration = Duration::from_millis(250);
 
 impl<T: Transport> Endpoint<T> {
     /// Waits until every send and one-sided operation for a peer is complete and nothing would be
@@ -62,12 +68,14 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// # Errors
     ///
-    /// As [`Endpoint::flush_all`]: something that was sent may not have arrived.
+    /// [`Error::Undelivered`], or as [`Endpoint::flush_all`]: something that was sent may not have
+    /// arrived.
     pub fn close(mut self) -> Result<()> {
-        self.shut_down()
+        let timeout = self.enter()?.waiter.timeout;
+        self.shut_down(timeout.unwrap_or(PATIENCE))
     }
 
-    fn shut_down(&mut self) -> Result<()> {
+    fn shut_down(&mut self, patience: Duration) -> Result<()> {
         /// Frees the worker, also if a log subscriber or a provider panics.
         struct Last<'a, T: Transport>(&'a mut Endpoint<T>);
 
@@ -89,14 +97,14 @@ impl<T: Transport> Endpoint<T> {
         // In a forked child the sockets and devices are the parent's, and are left as they are.
         self.enter()?;
         self.shared.retire();
-        Last(self).0.enter()?.linger()
+        Last(self).0.enter()?.linger(patience)
     }
 }
 
 impl<T: Transport> Drop for Endpoint<T> {
     fn drop(&mut self) {
         if !self.shared.gate.is_closed()
-            && let Err(error) = self.shut_down()
+            && let Err(error) = self.shut_down(PATIENCE)
         {
             tracing::warn!("an endpoint was dropped with messages undelivered: {error}");
         }
@@ -106,10 +114,11 @@ impl<T: Transport> Drop for Endpoint<T> {
 impl<T: Transport> Worker<T> {
     fn flush(&mut self, peer: Peer) -> Result<()> {
         let mut flushed = Ok(false);
-        self.block_politely(Some(peer), |engine| {
+        let done = |engine: &mut Engine<T>| {
             flushed = engine.is_flushed(peer);
             !matches!(flushed, Ok(false))
-        })?;
+        };
+        self.block(done, |_| Awaiting::Receiver(peer, true))?;
         flushed.map(drop)
     }
 
@@ -121,10 +130,14 @@ impl<T: Transport> Worker<T> {
             results.fold(Ok(()), Result::and)
         };
         let flushed = self.within(self.waiter.timeout.unwrap_or(Duration::MAX), flush);
-        self.engine.state.take_unreported(None).and(flushed)
+        let state = &mut self.engine.state;
+        state
+            .take_unreported(None)
+            .and(state.check_uncollected())
+            .and(flushed)
     }
 
-    fn linger(&mut self) -> Result<()> {
+    fn linger(&mut self, patience: Duration) -> Result<()> {
         self.server = None;
         // The sender of a message that was just received may be asking whether it arrived.
         self.engine.turn();
@@ -133,9 +146,49 @@ impl<T: Transport> Worker<T> {
             true => LINGER_IN_PANIC,
             false => self.waiter.timeout.unwrap_or(self.waiter.silence),
         };
-        match self.within(limit, Self::flush_all) {
-            Err(Error::TimedOut(_)) => Err(Error::TimedOut(Stall::Unanswered)),
-            result => result,
+        let (began, mut left) = (self.waiter.clock.coarse(), Vec::new());
+        let flushed = self.within(limit, |worker| {
+            let peers = &worker.engine.state.peers;
+            let mut all = Vec::from_iter(peers.connected().iter().map(|id| peers.handle(*id)));
+            let mut is_over = |engine: &mut Engine<T>| {
+                while all
+                    .pop_if(|peer| !matches!(engine.is_flushed(*peer), Ok(false)))
+                    .is_some()
+                {}
+                all.is_empty()
+            };
+            while worker
+                .within(ROUND, |worker| worker.block_politely(&mut is_over))
+                .is_err()
+            {
+                let is_late = worker.time_left() == Some(Duration::ZERO);
+                let now = worker.waiter.clock.coarse();
+                let before = now.checked_sub(patience).filter(|before| *before >= began);
+                if let Some(before) = before.or(is_late.then_some(now)) {
+                    left.extend(worker.withdraw(before));
+                }
+                if is_late {
+                    return Err(Error::TimedOut(Stall::Unanswered));
+                }
+            }
+            worker.flush_all()
+        });
+        let left = Vec::from_iter(left.iter().map(Backlog::to_string)).join(". ");
+        match flushed {
+            _ if left.is_empty() => flushed,
+            Err(Error::TimedOut(Stall::Unanswered)) if limit <= patience => {
+                tracing::warn!("{}", Error::Undelivered(left.into()));
+                flushed
+            }
+            _ => Err(Error::Undelivered(left.into())),
         }
+    }
+
+    /// Gives up the sends that have got no further since `before`, and says what they were.
+    fn withdraw(&mut self, before: Duration) -> Vec<Backlog> {
+        let sends = self.engine.state.stalled_sends(before);
+        let left = self.engine.state.describe_sends(&sends);
+        sends.into_iter().for_each(|send| self.discard(send));
+        left
     }
 }

@@ -76,7 +76,7 @@ impl<T: Transport> Worker<T> {
     /// Waits a little longer, whatever the deadline.
     pub(super) fn overtime(&mut self, limit: Duration, done: impl FnMut(&mut Engine<T>) -> bool) {
         let deadline = self.waiter.deadline.take();
-        let _ = self.within(limit, |worker| worker.block_politely(None, done));
+        let _ = self.within(limit, |worker| worker.block_politely(done));
         self.waiter.deadline = deadline;
     }
 }

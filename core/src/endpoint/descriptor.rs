@@ -62,7 +62,7 @@ impl<T: Transport> Worker<T> {
         if self.engine.turn() | std::mem::take(&mut self.waiter.has_news) {
             return false;
         }
-        let arm = self.prepare_sleep();
+        let arm = self.prepare_sleep(true);
         // The next progress ticks, whatever the clock says.
         self.waiter.last_tick = Duration::MAX;
         let (Arm::Sleep(time), Some(timer)) = (arm, &self.waiter.timer) else {

@@ -10,7 +10,7 @@ use super::borrowed::finally;
 use super::waiting::Awaiting;
 use super::worker::Worker;
 use crate::engine::{Engine, Lent, OWN, Reporting, UnexpectedId, View};
-use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result};
+use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result, Stall};
 
 /// A message that has been set aside for [`Endpoint::recv_claimed`]. No other receive matches it,
 /// and it counts against its sender's credit until it is received.
@@ -44,11 +44,12 @@ impl<T: Transport> Endpoint<T> {
     /// Sends a message, and returns when `bytes` may be used again or at the label's [`Level`].
     ///
     /// Up to [`Route::max_eager`](crate::Route::max_eager) bytes this needs no receive, as long as
-    /// the peer has room for unexpected messages. A longer message waits for its receive.
+    /// the peer has room for unexpected messages. A longer message waits for its receive, unless the
+    /// peer is itself waiting to send and so takes it early.
     ///
     /// # Errors
     ///
-    /// [`Error::PeerGone`] or [`Error::TimedOut`].
+    /// [`Error::PeerGone`], [`Error::Deadlock`] or [`Error::TimedOut`].
     #[inline(always)]
     pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<()> {
         let (label, mut worker) = (label.into(), self.enter()?);
@@ -113,7 +114,8 @@ impl<T: Transport> Endpoint<T> {
         })
     }
 
-    /// Receives the oldest message that matches. Messages from one peer match in the order sent.
+    /// Receives the oldest message that matches. Messages from one peer match in the order sent. A
+    /// receive from any source passes over a message whose sender stalls or dies.
     ///
     /// # Errors
     ///
@@ -146,7 +148,8 @@ impl<T: Transport> Endpoint<T> {
         self.enter()?.recv(filter, Lent::Pieces(&mut views))
     }
 
-    /// Receives a message if one has begun to arrive. It waits only for the rest of a long one.
+    /// Receives a message if one has begun to arrive. It waits only for the rest of a long one, and
+    /// only while that keeps coming.
     ///
     /// # Errors
     ///
@@ -159,8 +162,20 @@ impl<T: Transport> Endpoint<T> {
         let (filter, mut worker) = (filter.into(), self.enter()?);
         // SAFETY: it is seen through before this returns.
         let into = Lent::One(unsafe { lend_mut(into) });
-        let found = worker.try_look(filter, false)?;
-        found.map(|_| worker.recv(filter, into)).transpose()
+        if worker.try_look(filter, false)?.is_none() {
+            return Ok(None);
+        }
+        let id = worker.engine.post_receive(filter, into);
+        if !worker.engine.state.ops.is_over(id) {
+            worker.guarding(id, |worker| {
+                worker.progress();
+                worker.give_up(id, Error::TimedOut(Stall::Waiting));
+            });
+        }
+        match worker.see_through(id) {
+            Err(Error::TimedOut(_)) => Ok(None),
+            result => result.map(Some),
+        }
     }
 
     /// Describes the message that a receive would take, if one has begun to arrive.
@@ -228,7 +243,7 @@ impl<T: Transport> Endpoint<T> {
         // SAFETY: it is seen through before this returns.
         let id = worker
             .engine
-            .post_claimed(&claim.id, Lent::One(unsafe { lend_mut(into) }));
+            .post_claimed(&claim.id, None, Lent::One(unsafe { lend_mut(into) }));
         worker.see_through(id)
     }
 
@@ -287,11 +302,14 @@ impl<T: Transport> Worker<T> {
             return Ok(());
         }
         // The link has the message, so it is sent even if the deadline comes first.
-        let _ = self.watching(Some(to), |worker| {
+        let wait = |worker: &mut Self| {
             worker.block(
-                |engine| !engine.link.has_backlog(to.id()),
+                |engine| !engine.yield_to_backlog(to, true),
                 |_| Awaiting::Condition,
             )
+        };
+        let _ = finally(self, wait, |worker| {
+            _ = worker.engine.yield_to_backlog(to, false)
         });
         self.engine.is_flushed(to).map(drop)
     }
@@ -314,15 +332,13 @@ impl<T: Transport> Worker<T> {
 
     fn look(&mut self, filter: Filter, claim: bool) -> Result<Claim> {
         let mut found = None;
-        self.watching(Some(filter.source), |worker| {
-            let done = |engine: &mut crate::engine::Engine<T>| {
-                found = found
-                    .take()
-                    .or_else(|| engine.look(filter, claim).transpose());
-                found.is_some()
-            };
-            worker.block(done, |_| Awaiting::Message(filter.source))
-        })?;
+        let done = |engine: &mut Engine<T>| {
+            found = found
+                .take()
+                .or_else(|| engine.look(filter, claim).transpose());
+            found.is_some()
+        };
+        self.block(done, |_| Awaiting::Message(filter.source))?;
         let (message, id) = found.unwrap_or(Err(Error::Cancelled))?;
         Ok(Claim { id, message })
     }

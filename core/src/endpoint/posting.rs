@@ -58,7 +58,7 @@ impl<T: Transport> Endpoint<T> {
         self.post(|worker| {
             worker
                 .engine
-                .post_claimed(&claim.id, Lent::Owned(buffer.into()))
+                .post_claimed(&claim.id, None, Lent::Owned(buffer.into()))
         })
     }
 

@@ -131,7 +131,9 @@ impl<T: Transport> Endpoint<T> {
     pub unsafe fn post_claimed_raw(&mut self, claim: Claim, pieces: &[RawBytes]) -> Ticket {
         // SAFETY: passed on to the caller.
         self.post(|worker| unsafe {
-            with_lent(pieces, |lent| worker.engine.post_claimed(&claim.id, lent))
+            with_lent(pieces, |lent| {
+                worker.engine.post_claimed(&claim.id, None, lent)
+            })
         })
     }
 

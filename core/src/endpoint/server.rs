@@ -105,7 +105,7 @@ impl<T: Transport> Endpoint<T> {
             let address = worker.ask_around(&places, &request)?;
             let peer = worker.engine.add_peer(&address, false)?;
             worker.engine.ping(peer)?;
-            let answered = worker.block_politely(None, |engine| !matches!(engine.has_answered(peer), Ok(false)));
+            let answered = worker.block_politely(|engine| !matches!(engine.has_answered(peer), Ok(false)));
             if answered.is_err() {
                 worker.engine.connect(peer)?;
                 let provider = worker.engine.link.route(peer.id()).spec.name;
@@ -136,7 +136,7 @@ impl<T: Transport> Worker<T> {
                 }
                 Err(Failure::Absent(error)) => error,
             };
-            let _ = self.within(RETRY_PAUSE, |worker| worker.block_politely(None, |_| false));
+            let _ = self.within(RETRY_PAUSE, |worker| worker.block_politely(|_| false));
             if self.time_left() == Some(Duration::ZERO) {
                 let why = format!(
                     "no answer from {at}: {why}; check that the server is running and listens there"
@@ -160,7 +160,7 @@ impl<T: Transport> Worker<T> {
             Err(errno) => return Err(absent(errno)),
         }
         let (mut unsent, mut heard, mut step) = (request.as_bytes(), Vec::new(), Ok(false));
-        let waited = self.block_politely(None, |_| {
+        let waited = self.block_politely(|_| {
             if step == Ok(false) {
                 let sent = if unsent.is_empty() {
                     Ok(0)

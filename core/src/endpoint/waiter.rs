@@ -8,7 +8,7 @@ use tautline_transport::Transport;
 use tautline_transport::os::{Clock, Interest, Poller, Timer};
 
 use crate::progress::ExitSignal;
-use crate::{Config, Error, Peer, Result, Wait};
+use crate::{Config, Error, Result, Wait};
 
 /// The most polls between looks at the clock.
 pub(super) const POLLS_PER_LOOK: u32 = 64;
@@ -44,8 +44,8 @@ pub(super) struct Waiter {
     pub(super) armed: bool,
     pub last_tick: Duration,
     pub(super) next_audit: Duration,
-    /// A peer that a blocking call waits for without having an operation.
-    pub(super) watched: Option<Peer>,
+    /// Whether the last audit found no peer waited for, and nothing has happened since.
+    pub(super) is_quiet: bool,
     /// Since when a limit has kept a peer out without a receiver being told.
     pub(super) short_since: Option<Duration>,
 }
@@ -88,7 +88,7 @@ impl Waiter {
             armed: false,
             last_tick: Duration::MAX,
             next_audit: Duration::ZERO,
-            watched: None,
+            is_quiet: false,
             short_since: None,
         })
     }

@@ -6,7 +6,7 @@ use tautline_transport::{Arm, Transport};
 
 use super::waiter::{MAX_AUDIT_GAP, MAX_SPIN, SLEEPS_PER_FULL_SPIN};
 use super::worker::Worker;
-use crate::engine::{Engine, State};
+use crate::engine::{Blocked, Engine, LONG_STALL, State};
 use crate::{Error, Peer, Result, Stall, Wait};
 
 /// How often to look for a change that no descriptor announces.
@@ -19,6 +19,8 @@ pub(super) enum Awaiting {
     Condition,
     /// A condition that changes with no wake-up.
     Unannounced,
+    /// Sends to this peer. With `true`, also a condition that changes with no wake-up.
+    Receiver(Peer, bool),
     /// A message from this peer, or from any.
     Message(Peer),
     /// Anything, a new peer included.
@@ -30,6 +32,7 @@ pub(super) enum Awaiting {
 struct WaitState {
     deadline: Option<Option<Instant>>,
     idle_since: Option<Instant>,
+    blocked_since: Option<Instant>,
 }
 
 impl<T: Transport> Worker<T> {
@@ -52,7 +55,7 @@ impl<T: Transport> Worker<T> {
             (
                 state.counters,
                 state.finished.as_slice().len(),
-                state.peer_events.len(),
+                state.peer_events.len() + state.woken.len(),
             )
         };
         let before = news(&self.engine.state);
@@ -84,8 +87,9 @@ impl<T: Transport> Worker<T> {
             waiter.next_audit = now + waiter.audit_gap();
             // An answer may be waiting, if this endpoint is the one that has not been polling.
             engine.turn();
-            engine.watch_silence(now, waiter.silence, waiter.watched);
+            waiter.is_quiet = !engine.state.watch_silence(now, waiter.silence);
         }
+        engine.review(now);
     }
 
     /// Makes progress until `done`, the deadline, or something that `awaiting` makes hopeless.
@@ -108,7 +112,8 @@ impl<T: Transport> Worker<T> {
             self.waiter.stride
         };
         self.waiter.clock_skips = self.waiter.clock_skips.saturating_sub(1);
-        while !done(&mut self.engine) {
+        let mut outcome = Ok(());
+        while outcome.is_ok() && !done(&mut self.engine) {
             if self.engine.turn() {
                 moved = true;
             } else {
@@ -117,16 +122,19 @@ impl<T: Transport> Worker<T> {
             polls -= 1;
             if polls == 0 {
                 let awaiting = awaiting(&mut self.engine);
-                self.look_up(
+                outcome = self.look_up(
                     &mut wait_state,
                     std::mem::take(&mut moved),
                     awaiting,
                     &mut done,
-                )?;
+                );
                 polls = self.waiter.stride;
             }
         }
-        Ok(())
+        if wait_state.blocked_since.is_some() {
+            self.engine.state.blocked = None;
+        }
+        outcome
     }
 
     /// Polls the peer that was heard last, for a moment or only once. Now and then it does nothing,
@@ -146,22 +154,25 @@ impl<T: Transport> Worker<T> {
     /// For conditions that can come true with no traffic, such as the kernel's queue running empty.
     pub(super) fn block_politely(
         &mut self,
-        peer: Option<Peer>,
         done: impl FnMut(&mut Engine<T>) -> bool,
     ) -> Result<()> {
-        self.watching(peer, |worker| worker.block(done, |_| Awaiting::Unannounced))
+        self.block(done, |_| Awaiting::Unannounced)
     }
 
-    /// Counts a peer as waited for, so that its silence is noticed.
-    pub(super) fn watching<R>(
-        &mut self,
-        peer: Option<Peer>,
-        wait: impl FnOnce(&mut Self) -> R,
-    ) -> R {
-        self.waiter.watched = peer;
-        let result = wait(self);
-        self.waiter.watched = None;
-        result
+    /// Lets the engine know that the program will receive nothing until a peer has.
+    fn wait_for_receiver(&mut self, on: Peer, waited: Duration) -> Result<()> {
+        let state = &mut self.engine.state;
+        let deadlock = state
+            .blocked
+            .take()
+            .filter(|_| !waited.is_zero())
+            .and_then(|it| it.deadlock);
+        state.blocked = Some(Blocked {
+            on,
+            is_long: waited >= LONG_STALL,
+            deadlock: None,
+        });
+        deadlock.map_or(Ok(()), |text| Err(Error::Deadlock(text)))
     }
 
     /// The slow part of waiting: the clock, the deadline, and sleep.
@@ -211,6 +222,9 @@ impl<T: Transport> Worker<T> {
             self.waiter.short_since = Some(ticks);
             return Err(error.clone());
         }
+        if let Awaiting::Receiver(peer, _) = awaiting {
+            self.wait_for_receiver(peer, now - *wait_state.blocked_since.get_or_insert(now))?;
+        }
         if expired {
             return Err(Error::TimedOut(Stall::Waiting));
         }
@@ -222,6 +236,13 @@ impl<T: Transport> Worker<T> {
             self.waiter.set_spin(MAX_SPIN);
         }
         let idle = now.duration_since(*wait_state.idle_since.get_or_insert(now));
+        let has_spun = self.waiter.policy == Wait::Block || idle >= self.waiter.spin;
+        if let Awaiting::Receiver(peer, _) = awaiting
+            && has_spun
+            && self.engine.state.make_room_for(peer)
+        {
+            return Ok(());
+        }
         match self.waiter.policy {
             Wait::Spin if idle >= MAX_SPIN => {
                 // If the peer shares this core, nothing else would let it run for milliseconds.
@@ -231,7 +252,11 @@ impl<T: Transport> Worker<T> {
             Wait::Spin => {}
             Wait::Adaptive if idle < self.waiter.spin => {}
             Wait::Adaptive | Wait::Block => {
-                let pause = (awaiting == Awaiting::Unannounced).then_some(POLITE_PAUSE);
+                let is_unannounced = matches!(
+                    awaiting,
+                    Awaiting::Unannounced | Awaiting::Receiver(_, true)
+                );
+                let pause = is_unannounced.then_some(POLITE_PAUSE);
                 self.sleep(Arm::Sleep(left).and(Arm::Sleep(pause)));
             }
         }
@@ -239,7 +264,7 @@ impl<T: Transport> Worker<T> {
     }
 
     fn sleep(&mut self, limit: Arm) {
-        if let Arm::Sleep(time) = self.prepare_sleep().and(limit) {
+        if let Arm::Sleep(time) = self.prepare_sleep(true).and(limit) {
             self.engine.state.counters.sleeps += 1;
             self.waiter.spinning = false;
             self.waiter
@@ -259,10 +284,14 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Must follow a turn in which nothing moved.
-    pub(super) fn prepare_sleep(&mut self) -> Arm {
+    pub(super) fn prepare_sleep(&mut self, audits: bool) -> Arm {
+        let Arm::Sleep(review) = self.engine.review(self.waiter.clock.coarse()) else {
+            return Arm::Ready;
+        };
         self.waiter.armed = true;
         let listener = self.server.as_ref().and_then(|server| server.retry_after());
-        let own = Arm::Sleep(listener).and(Arm::Sleep(Some(self.waiter.audit_gap())));
-        self.engine.link.arm().and(own)
+        let audit = audits.then(|| self.waiter.audit_gap());
+        let own = [review, listener, audit].into_iter().flatten().min();
+        self.engine.link.arm().and(Arm::Sleep(own))
     }
 }

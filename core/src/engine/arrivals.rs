@@ -5,18 +5,18 @@
 use std::num::NonZero;
 
 use tautline_hw::shared::SourceBuf;
-use tautline_transport::{PeerId, Received, RemoteKey};
+use tautline_transport::{PeerId, Received};
 
-use super::ops::{Reporting, Stage};
-use super::state::State;
+use super::connection::Offered;
+use super::ops::{Rematch, Stage};
+use super::state::{Bound, State};
 use super::stream::{Destination, Inflow};
-use super::unexpected::Body;
+use super::unexpected::{Body, Offer};
 use super::wire::{self, MAX_EAGER, MESSAGE_COST, SHORT_FRAME, Violation};
 use crate::matching::{Envelope, Waiting};
 use crate::message::Class;
 use crate::{Error, Label};
 
-const NO_CREDIT: Violation = "more than it had credit for";
 const TOO_EAGER: Violation = "a message too long to send unasked";
 
 impl State {
@@ -73,7 +73,10 @@ impl State {
         }
         connection.liveness.heard();
         self.counters.count_received(count, total);
-        if connection.owe(total + count * MESSAGE_COST) | has_orphans {
+        connection.traffic.messages_received += count as u64;
+        connection.traffic.bytes_received =
+            connection.traffic.bytes_received.wrapping_add(total as u64);
+        if connection.allowance.owe(total + count * MESSAGE_COST) | has_orphans {
             std::hint::cold_path();
             self.follow_run(from, matched, class, count);
         }
@@ -85,14 +88,12 @@ impl State {
         count
     }
 
-    /// Collects the receives of a run that nobody waits for, and returns credit that is due.
+    /// Reports the receives of a run that need more than a ticket or an event, and returns credit that is due.
     #[inline(never)]
     fn follow_run(&mut self, from: PeerId, matched: Option<Waiting>, class: Class, count: usize) {
         for at in 0..count {
             let waiting = matched.unwrap_or_else(|| self.posted.of(class).in_line()[at]);
-            if self.ops[waiting.id].report == Reporting::Nobody {
-                self.forget(waiting.id);
-            }
+            self.report_apart(waiting.id);
         }
         self.repay(from, 0);
     }
@@ -101,7 +102,7 @@ impl State {
     pub(super) fn whole(&mut self, from: PeerId, frame: Received<'_>) -> Result<(), Violation> {
         let (label, bytes) = wire::open_whole(frame).ok_or(SHORT_FRAME)?;
         self.last_whole = frame.kind;
-        let Some(index) = self.posted.take(Envelope::new(from.0, label)) else {
+        let Some(Waiting { id: index, .. }) = self.posted.take(Envelope::new(from.0, label)) else {
             return self.unexpected(from, label, bytes);
         };
         self.deliver(from, Some(Waiting::matched(index)), std::iter::once(frame));
@@ -118,13 +119,11 @@ impl State {
         let (len, cost) = (payload.len(), payload.len() + MESSAGE_COST);
         if self.closing {
             self.repay(from, cost);
-        } else if len <= MAX_EAGER {
-            let mut bytes = self.store.vector(len);
-            payload.append_to(&mut bytes);
-            self.store_unexpected(from, label, len, cost, Body::Bytes(bytes))
-                .ok_or(NO_CREDIT)?;
-        } else {
+        } else if len > MAX_EAGER {
             return Err(TOO_EAGER);
+        } else if let Some(mut bytes) = self.room_for(from, len) {
+            payload.append_to(&mut bytes);
+            self.store_unexpected(from, label, len, cost, Body::Bytes(bytes))?;
         }
         Ok(())
     }
@@ -143,20 +142,24 @@ impl State {
         }
         self.expect_no_inflow(from)?;
         let cost = len + MESSAGE_COST;
-        let destination = if let Some(index) = self.posted.take(Envelope::new(from.0, label)) {
+        let destination = if let Some(waiting) = self.posted.take(Envelope::new(from.0, label)) {
             let arrival = self.store.next_arrival();
             self.repay(from, cost);
-            self.bind(index, from, label, len, arrival);
-            Destination::Message(self.ops.id(index))
+            self.bind(waiting, true, (from, label, len, arrival));
+            Destination::Message(self.ops.id(waiting.id))
         } else if self.closing {
             self.repay(from, cost);
             Destination::Nowhere
+        } else if let Some(bytes) = self.room_for(from, len) {
+            Destination::Unexpected(self.store_unexpected(
+                from,
+                label,
+                len,
+                cost,
+                Body::Bytes(bytes),
+            )?)
         } else {
-            let body = Body::Bytes(self.store.vector(len));
-            Destination::Unexpected(
-                self.store_unexpected(from, label, len, cost, body)
-                    .ok_or(NO_CREDIT)?,
-            )
+            return Ok(());
         };
         let mut inflow = Inflow::new(destination, 0, len);
         inflow.confirm = NonZero::new(opening.confirm.get());
@@ -176,18 +179,31 @@ impl State {
         if len > isize::MAX as usize {
             return Err("a message longer than any buffer");
         }
-        if let Some(index) = self.posted.take(Envelope::new(from.0, label)) {
+        if theirs == 0
+            || self
+                .peers
+                .connection(from)
+                .is_some_and(|with| with.offers.contains_key(&theirs))
+        {
+            return Err("two messages of one name");
+        }
+        let offer = Offer {
+            theirs,
+            remote,
+            needs_receive: rts.needs_receive != 0,
+        };
+        if let Some(waiting) = self.posted.take(Envelope::new(from.0, label)) {
             let arrival = self.store.next_arrival();
             self.repay(from, MESSAGE_COST);
-            self.bind(index, from, label, len, arrival);
-            self.fetch(index, theirs, remote);
+            self.bind(waiting, true, (from, label, len, arrival));
+            self.fetch(waiting.id, offer);
         } else if self.closing {
             self.repay(from, MESSAGE_COST);
             self.say(from, wire::DECLINED, theirs);
+        } else if self.budget.is_exhausted() {
+            self.turn_away(from);
         } else {
-            let body = Body::Rendezvous { theirs, remote };
-            self.store_unexpected(from, label, len, MESSAGE_COST, body)
-                .ok_or(NO_CREDIT)?;
+            self.store_unexpected(from, label, len, MESSAGE_COST, Body::Rendezvous(offer))?;
         }
         Ok(())
     }
@@ -199,88 +215,126 @@ impl State {
         }
     }
 
-    /// Ties a receive to a message whose bytes are still to come.
-    fn bind(&mut self, index: u32, from: PeerId, label: Label, len: usize, arrival: u64) {
-        let op = &mut self.ops[index];
-        (op.peer, op.label, op.len) = (self.peers.handle(from), label, len);
-        (op.stage, op.transfer.arrival, op.transfer.steps) = (Stage::Filling, arrival, 1);
+    /// Counts a message as matched, and says how many of its sender's have been.
+    #[inline]
+    fn count_matched(&mut self, from: PeerId, len: usize) -> u64 {
+        self.peers.connection(from).map_or(0, |with| {
+            with.traffic.bytes_received = with.traffic.bytes_received.wrapping_add(len as u64);
+            with.traffic.messages_received += 1;
+            with.traffic.messages_received
+        })
     }
 
-    fn fetch(&mut self, index: u32, theirs: u64, remote: Option<RemoteKey>) {
-        let id = self.ops.id(index);
+    /// Ties a receive to a message whose bytes are still to come.
+    fn bind(
+        &mut self,
+        waiting: Waiting,
+        is_reposted: bool,
+        (from, label, len, arrival): (PeerId, Label, usize, u64),
+    ) {
+        let place = self.count_matched(from, len);
+        let op = &mut self.ops[waiting.id];
+        (op.peer, op.label, op.len, op.stage) =
+            (self.peers.handle(from), label, len, Stage::Filling);
+        (op.transfer.arrival, op.transfer.place, op.transfer.steps) = (arrival, place, 1);
+        if waiting.is_for_anyone() {
+            op.transfer.rematch = Some(Rematch {
+                waiting,
+                is_reposted,
+            });
+            let (id, steps, times) = (op.id(waiting.id), 1, None);
+            self.bound.push(Bound {
+                id,
+                arrival,
+                steps,
+                times,
+            });
+        }
+        self.enlist(waiting.id);
+    }
+
+    pub(super) fn fetch(&mut self, index: u32, offer: Offer) {
         let op = &mut self.ops[index];
-        (op.stage, op.transfer.theirs, op.transfer.remote) = (Stage::Fetching, theirs, remote);
-        op.transfer.missing = op.wanted();
-        let from = op.peer.id();
+        (op.stage, op.transfer.missing) = (Stage::Fetching, op.wanted());
+        Offer {
+            theirs: op.transfer.theirs,
+            remote: op.transfer.remote,
+            needs_receive: op.transfer.needs_receive,
+        } = offer;
+        let (id, from) = (op.id(index), op.peer.id());
         if let Some(connection) = self.peers.connection(from) {
+            connection
+                .offers
+                .insert(offer.theirs, Offered::Fetching(id));
             connection.matched.push_back(id);
             self.attend(from);
         }
     }
 
-    /// Gives an unexpected message to a receive that is not in the queue.
+    /// Gives an unexpected message to a receive that is not in the queue. See [`Rematch::is_reposted`].
     #[inline]
-    pub(super) fn hand_over(&mut self, unexpected: u32, index: u32) {
-        let unexpected = self.unhold(unexpected);
-        match unexpected.body {
+    pub(super) fn hand_over(&mut self, index: u32, waiting: Waiting, is_reposted: bool) {
+        let (id, unexpected) = (
+            self.ops.id(waiting.id),
+            &mut self.store.messages[index as usize],
+        );
+        let (from, label, len) = (unexpected.from, unexpected.label, unexpected.len);
+        let message = (from, label, len, unexpected.arrival);
+        if let Body::Fetching { taker, .. } = &mut unexpected.body {
+            *taker = Some(id);
+            if !std::mem::replace(&mut unexpected.claimed, true) {
+                self.store.queue.remove(index);
+            }
+            self.bind(waiting, is_reposted, message);
+            let op = &mut self.ops[id.index];
+            return (op.stage, op.transfer.theirs) = (Stage::Claiming, index.into());
+        }
+        match self.take_out(index).body {
             Body::Bytes(bytes) => {
-                let op = &mut self.ops[index];
+                let op = &mut self.ops[id.index];
                 op.memory.write(0, bytes.as_slice().into());
-                if bytes.len() == unexpected.len {
-                    (op.peer, op.label, op.len) = (
-                        self.peers.handle(unexpected.from),
-                        unexpected.label,
-                        unexpected.len,
-                    );
-                    self.received(index);
+                if bytes.len() == len {
+                    (op.peer, op.label, op.len) = (self.peers.handle(from), label, len);
+                    self.count_matched(from, len);
+                    self.received(id.index);
                 } else {
-                    self.bind(
-                        index,
-                        unexpected.from,
-                        unexpected.label,
-                        unexpected.len,
-                        unexpected.arrival,
-                    );
-                    self.redirect_inflow(unexpected.from, Destination::Message(self.ops.id(index)));
+                    self.bind(waiting, is_reposted, message);
+                    self.redirect_inflow(from, Destination::Message(id));
                 }
                 self.store.recycle(bytes);
             }
-            Body::Rendezvous { theirs, remote } => {
-                self.bind(
-                    index,
-                    unexpected.from,
-                    unexpected.label,
-                    unexpected.len,
-                    unexpected.arrival,
-                );
-                self.fetch(index, theirs, remote);
+            Body::Rendezvous(offer) => {
+                self.bind(waiting, is_reposted, message);
+                self.fetch(id.index, offer);
             }
-            Body::Lost(why) => self.fail(index, why),
+            Body::Lost(why) => self.fail(id.index, why),
+            Body::Fetching { .. } => {}
         }
     }
 
     /// The sender has given up on a rendezvous message, or asks to.
     #[cold]
-    pub(super) fn called_off(&mut self, from: PeerId, op: u64, kind: u8) {
+    pub(super) fn called_off(&mut self, from: PeerId, send: u64, kind: u8) {
         let recall = kind == wire::RECALL;
-        let named = self.unexpected_from(from, |unexpected| {
-            matches!(unexpected.body, Body::Rendezvous { theirs, .. } if theirs == op)
-                && !(recall && unexpected.claimed)
-        });
-        if let Some(&index) = named.first() {
-            self.lose(index, Error::Withdrawn);
-            if recall {
-                self.say(from, wire::RETURNED, op);
+        match self
+            .peers
+            .connection(from)
+            .and_then(|with| with.offers.get(&send).copied())
+        {
+            Some(Offered::Unexpected(index))
+                if !(recall && self.store.messages[index as usize].claimed) =>
+            {
+                self.lose(index, Error::Withdrawn);
+                if recall {
+                    self.say(from, wire::RETURNED, send);
+                }
             }
-        } else if !recall {
-            let fetching = self.ops.pending().find(|(_, ours)| {
-                ours.stage == Stage::Fetching
-                    && ours.peer.id() == from
-                    && ours.transfer.theirs == op
-            });
-            if let Some((id, _)) = fetching {
+            Some(Offered::Fetching(id))
+                if !recall && self.ops[id.index].stage == Stage::Fetching =>
+            {
                 self.fail(id.index, Error::Withdrawn);
             }
+            _ => {}
         }
     }
 }

@@ -7,61 +7,30 @@ use tautline_transport::Transport;
 use super::ops::{OpId, Stage};
 use super::state::State;
 use super::stream::Destination;
-use super::unexpected::{Body, Unexpected};
+use super::unexpected::Body;
 use super::{Engine, OWN, wire};
-use crate::matching::Envelope;
 use crate::{Error, Peer, Stall};
 
 impl State {
-    pub(super) fn dequeue(&mut self, id: OpId) {
-        if let Some(connection) = self.peers.connection(self.ops[id.index].peer.id()) {
-            connection.outbox.retain(|other| *other != id);
-            connection.requests.retain(|other| *other != id);
-            self.attend(self.ops[id.index].peer.id());
-        }
-    }
-
-    /// Takes a message back from the receive that had matched it, so that it is not lost.
-    fn unmatch(&mut self, index: u32) {
-        let op = &self.ops[index];
-        let (from, label, len, arrival) = (op.peer.id(), op.label, op.len, op.transfer.arrival);
-        let arrived = self
-            .peers
-            .connection(from)
-            .and_then(|with| with.inflow)
-            .map_or(0, |flow| flow.offset);
-        let filling = op.stage == Stage::Filling;
-        let body = if !filling {
-            Body::Rendezvous {
-                theirs: op.transfer.theirs,
-                remote: op.transfer.remote,
-            }
-        } else if arrived <= op.memory.len() {
-            let mut bytes = self.store.vector(len);
-            op.memory.gather(arrived, &mut bytes);
-            Body::Bytes(bytes)
-        } else {
-            // The buffer is full, so the receive is as complete as it will ever be.
-            return self.end(index);
+    /// Fails an operation that may be in its connection's queues. It stays there for now, since
+    /// finding it would take as long as they are.
+    pub(super) fn fail_queued(&mut self, id: OpId, why: Error) {
+        let peer = self.ops[id.index].peer.id();
+        self.fail(id.index, why);
+        let Some(connection) = self.peers.connection(peer) else {
+            return;
         };
-        let unexpected = self.store(Unexpected {
-            from,
-            label,
-            len,
-            cost: 0,
-            arrival,
-            claimed: false,
-            body,
-        });
-        if filling {
-            self.redirect_inflow(from, Destination::Unexpected(unexpected));
+        connection.ended_in_queues += 1;
+        let sweeps =
+            connection.ended_in_queues > (connection.outbox.len() + connection.requests.len()) / 2;
+        for queue in [&mut connection.outbox, &mut connection.requests] {
+            if sweeps {
+                queue.retain(|id| self.ops.is_queued(*id));
+                connection.ended_in_queues = 0;
+            }
+            self.ops.skip_ended(queue);
         }
-        let envelope = Envelope::new(from.0, label);
-        self.store.queue.restore(unexpected, envelope, arrival);
-        self.fail(index, Error::TimedOut(Stall::Waiting));
-        if let Some(other) = self.posted.take(envelope) {
-            self.hand_over(unexpected, other);
-        }
+        self.attend(peer);
     }
 }
 
@@ -73,15 +42,14 @@ impl<T: Transport> Engine<T> {
             return false;
         };
         match (op.stage, op.peer.id()) {
-            (Stage::Posted, _) => state.posted.remove(id.index, state.ops[id.index].class),
-            (Stage::Queued, _) if !op.transfer.has_begun => state.dequeue(id),
+            (Stage::Posted, _) => state.unpost(id.index, Error::Cancelled),
+            (Stage::Queued, _) if !op.transfer.has_begun => state.fail_queued(id, Error::Cancelled),
             (Stage::Rendezvous, peer) => {
                 state.say(peer, wire::RECALL, id.into());
                 return false;
             }
             _ => return false,
         }
-        state.fail(id.index, Error::Cancelled);
         self.deregister_finished();
         true
     }
@@ -95,6 +63,9 @@ impl<T: Transport> Engine<T> {
     /// Ends an operation now, whatever that takes, because its memory is about to go.
     #[cold]
     pub fn abandon(&mut self, id: OpId, why: Error) {
+        if let Some(op) = self.state.ops.get(id) {
+            op.transfer.rematch = None;
+        }
         if let Some(peer) = self.copying_with(id) {
             self.disconnect(
                 peer,
@@ -108,25 +79,22 @@ impl<T: Transport> Engine<T> {
         let (unanswered, has_begun) = (Error::TimedOut(Stall::Unanswered), op.transfer.has_begun);
         match (op.stage, op.peer.id()) {
             (Stage::Free | Stage::Done | Stage::Ending, _) => {}
-            (Stage::Posted, _) => {
-                state.posted.remove(id.index, state.ops[id.index].class);
-                state.fail(id.index, why);
+            (Stage::Posted | Stage::Watching, _) => state.unpost(id.index, why),
+            (Stage::Filling | Stage::Fetching | Stage::Claiming, _) => {
+                state.unmatch(id.index, Error::TimedOut(Stall::Waiting));
             }
-            (Stage::Filling | Stage::Fetching, _) => state.unmatch(id.index),
             (stage, peer) => {
                 if stage == Stage::Rendezvous {
                     state.say(peer, wire::WITHDRAW, id.into());
                 }
-                state.dequeue(id);
-                let unsent = matches!(stage, Stage::Queued | Stage::Streaming) && !has_begun;
-                state.fail(
-                    id.index,
-                    if unsent {
+                let why = match why {
+                    Error::Deadlock(_) => why,
+                    _ if matches!(stage, Stage::Queued | Stage::Streaming) && !has_begun => {
                         Error::TimedOut(Stall::Unsent)
-                    } else {
-                        unanswered
-                    },
-                );
+                    }
+                    _ => unanswered,
+                };
+                state.fail_queued(id, why);
             }
         }
         self.deregister_finished();
@@ -153,29 +121,22 @@ impl<T: Transport> Engine<T> {
     pub fn begin_closing(&mut self) {
         let state = &mut self.state;
         state.closing = true;
-        let posted = state
-            .ops
-            .pending()
-            .filter(|(_, op)| op.stage == Stage::Posted);
-        for id in posted.map(|(id, _)| id).collect::<Vec<_>>() {
-            state.posted.remove(id.index, state.ops[id.index].class);
-            state.fail(id.index, Error::Cancelled);
+        for index in 0..state.ops.capacity() as u32 {
+            state.ops[index].transfer.rematch = None;
+            if matches!(state.ops[index].stage, Stage::Posted | Stage::Watching) {
+                state.unpost(index, Error::Cancelled);
+            }
         }
-        for index in state
-            .store
-            .messages
-            .iter()
-            .map(|(index, _)| index as u32)
-            .collect::<Vec<_>>()
-        {
-            let unexpected = state.unhold(index);
+        for index in Vec::from_iter(state.store.messages.iter().map(|(index, _)| index as u32)) {
+            let unexpected = state.take_out(index);
             match unexpected.body {
-                Body::Rendezvous { theirs, .. } => {
-                    state.say(unexpected.from, wire::DECLINED, theirs)
-                }
+                Body::Rendezvous(offer) => state.say(unexpected.from, wire::DECLINED, offer.theirs),
                 Body::Bytes(bytes) if bytes.len() < unexpected.len => {
-                    state.redirect_inflow(unexpected.from, Destination::Nowhere)
+                    state.redirect_inflow(unexpected.from, Destination::Nowhere);
                 }
+                Body::Fetching {
+                    taker: Some(taker), ..
+                } => state.fail(taker.index, Error::Cancelled),
                 _ => {}
             }
         }

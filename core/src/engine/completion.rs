@@ -2,23 +2,63 @@
 
 #![forbid(unsafe_code)]
 
-use super::ops::{Op, OpId, Reporting, Stage, Task, Transfer};
+use super::connection::Offered;
+use super::ops::{Op, OpId, Reporting, Stage, Task};
 use super::state::State;
 use crate::line::Line;
-use crate::{Completion, Error};
+use crate::{Completion, Error, Result};
 
 impl Op {
-    /// Queues its event, if it has one. False if nobody is to learn of its end.
+    /// Queues its event, if it has one. False if its end needs [`State::report_apart`].
     #[inline(always)]
     pub(super) fn report_to(&self, index: u32, finished: &mut Line<OpId>) -> bool {
         if self.report == Reporting::Event {
             finished.push(self.id(index));
         }
-        self.report != Reporting::Nobody
+        matches!(self.report, Reporting::Ticket | Reporting::Event)
     }
 }
 
 impl State {
+    /// Enters an operation in its connection's list.
+    #[inline]
+    pub(super) fn enlist(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        if let Some(connection) = self.peers.connection(op.peer.id())
+            && !std::mem::replace(&mut op.is_listed, true)
+        {
+            self.op_links.push(&mut connection.ops, index);
+            match op.task {
+                Task::Receive => connection.incoming += 1,
+                _ => connection.unflushed += 1,
+            }
+        }
+    }
+
+    #[inline]
+    fn delist(&mut self, index: u32) {
+        let op = &mut self.ops[index];
+        let is_listed = std::mem::take(&mut op.is_listed);
+        let Some(connection) = self.peers.connection(op.peer.id()).filter(|_| is_listed) else {
+            return;
+        };
+        self.op_links.remove(&mut connection.ops, index);
+        if op.task == Task::Receive {
+            connection.incoming -= 1;
+            if connection.offers.get(&op.transfer.theirs) == Some(&Offered::Fetching(op.id(index)))
+            {
+                connection.offers.remove(&op.transfer.theirs);
+            }
+            return;
+        }
+        connection.unflushed -= 1;
+        if op.task == Task::Send {
+            connection.waits.sends -= 1;
+            connection.waits.has_moved |= op.error.is_none();
+        }
+        self.has_undelivered |= op.error.is_some();
+    }
+
     /// Ends a receive that needs no clearing up.
     #[inline(always)]
     pub(super) fn received(&mut self, index: u32) {
@@ -32,28 +72,42 @@ impl State {
     #[inline(always)]
     pub(super) fn report(&mut self, index: u32) {
         if !self.ops[index].report_to(index, &mut self.finished) {
-            self.forget(index);
+            self.report_apart(index);
         }
     }
 
-    /// Collects an operation that nobody waits for.
+    /// Tells of the end of an operation that neither a ticket nor an event is enough for.
     #[inline(never)]
-    pub(super) fn forget(&mut self, index: u32) {
-        let is_receive = self.ops[index].task == Task::Receive;
-        if let Some(Completion {
-            result: Err(error), ..
-        }) = self.ops.collect(self.ops.id(index))
-            && !is_receive
-            && !matches!(error, Error::Cancelled)
-        {
-            self.keep_for_flush(self.ops[index].peer, error);
+    pub(super) fn report_apart(&mut self, index: u32) {
+        let op = &self.ops[index];
+        let (id, is_receive, context) = (op.id(index), op.task == Task::Receive, op.context);
+        match op.report {
+            Reporting::Ticket | Reporting::Event => {}
+            Reporting::Task => self.woken.push(index),
+            Reporting::Store => {
+                if let Some(completion) = self.ops.collect(id) {
+                    self.kept(context as u32, id, completion);
+                }
+            }
+            Reporting::Nobody => {
+                if let Some(Completion {
+                    result: Err(error), ..
+                }) = self.ops.collect(id)
+                    && !is_receive
+                    && !matches!(error, Error::Cancelled)
+                {
+                    self.keep_for_flush(self.ops[index].peer, error);
+                }
+            }
         }
     }
 
-    /// Changes who learns of an operation's end, once. False if the name is stale.
+    /// Changes who learns of an operation's end, unless that is no longer its ticket or the name is
+    /// stale. True if it did.
     #[inline(always)]
     pub fn redirect(&mut self, id: OpId, report: Reporting, context: u64) -> bool {
-        let Some(op) = self.ops.get(id).filter(|op| op.report == Reporting::Ticket) else {
+        let has_ticket = |op: &&mut Op| matches!(op.report, Reporting::Ticket | Reporting::Task);
+        let Some(op) = self.ops.get(id).filter(has_ticket) else {
             return false;
         };
         (op.report, op.context) = (report, context);
@@ -62,6 +116,18 @@ impl State {
             self.report(id.index);
         }
         true
+    }
+
+    /// Fails if a send or a request has lost its peer, and the program has yet to collect that.
+    pub fn check_uncollected(&mut self) -> Result<()> {
+        let mut all = self.ops.all().take_while(|_| self.has_undelivered);
+        let lost = all.find_map(|(_, op)| match op.error.as_deref() {
+            Some(error @ Error::PeerGone(_)) if op.task != Task::Receive => Some(error.clone()),
+            _ => None,
+        });
+        drop(all);
+        self.has_undelivered = lost.is_some();
+        lost.map_or(Ok(()), Err)
     }
 
     #[cold]
@@ -81,15 +147,16 @@ impl State {
             self.deregistering.push(self.ops.id(index));
             return self.attend(super::OWN);
         }
-        op.transfer = Transfer::default();
-        op.memory.shrink();
-        if std::mem::take(&mut op.outgoing)
-            && let Some(connection) = self.peers.connection(op.peer.id())
-        {
-            connection.unflushed -= 1;
+        self.delist(index);
+        let op = &mut self.ops[index];
+        let rematch = op.transfer.rematch;
+        op.transfer = Default::default();
+        if let Some(rematch) = rematch.filter(|rematch| rematch.is_reposted && op.error.is_some()) {
+            return self.repost(rematch.waiting);
         }
+        op.memory.shrink();
         match (op.task, &op.error) {
-            (Task::Receive, None) => self.received(index),
+            (Task::Receive, None) if op.report != Reporting::Store => self.received(index),
             _ => {
                 op.stage = Stage::Done;
                 self.report(index);

@@ -3,19 +3,20 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use tautline_transport::connection::Liveness;
 use tautline_transport::{Access, Frame, Loss, RemoteKey, Route};
 
+use super::budget::Allowance;
 use super::extents::Extents;
 use super::ops::OpId;
 use super::stream::{Inflow, Outflow};
 use super::wire::{self, FIRST_CREDIT, MAX_EAGER};
-use crate::Denial;
-
-/// Credit goes back in this many parts of the whole.
-const CREDIT_RETURNS: usize = 8;
+use crate::matching::Ends;
+use crate::{Counters, Denial, Gone};
 
 /// The route's sizes, kept within what the protocol can work with.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,7 +47,7 @@ impl Sizes {
         let whole = frame - size_of::<u64>();
         Self {
             whole,
-            after_head: frame - size_of::<wire::Request>(),
+            after_head: frame - wire::STREAM_HEAD,
             stream_frame: stream_frame.max(1),
             eager: eager.clamp(whole, MAX_EAGER),
             copy: copy.max(1),
@@ -67,8 +68,12 @@ pub(super) enum Control {
         into: Option<RemoteKey>,
     },
     Written {
-        theirs: u64,
-        len: usize,
+        attempt: u64,
+        part: wire::Part,
+    },
+    Backlog {
+        flags: u64,
+        backlog: wire::Backlog,
     },
     /// One of this endpoint's further addresses, by its number.
     Path(usize),
@@ -101,24 +106,73 @@ pub(super) struct KnownWindow {
     pub access: Access,
 }
 
+/// Where a peer's rendezvous message is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Offered {
+    Unexpected(u32),
+    Fetching(OpId),
+}
+
+/// How the sends to one peer are getting on.
+#[derive(Debug, Default)]
+pub(super) struct Waits {
+    /// The sends that are not over.
+    pub sends: usize,
+    /// Whether `try_send` has lacked credit since any last came.
+    pub was_refused: bool,
+    /// Whether the engine's list of senders has this connection.
+    pub is_listed: bool,
+    /// Whether any send has got further since the last review.
+    pub has_moved: bool,
+    pub stall: Option<Stall>,
+    /// Whether a `STALLED` awaits its answer.
+    pub is_asking: bool,
+    /// How often the programs have been told of a stall.
+    pub reports: u32,
+}
+
+/// A time in which no send to a peer has got further.
+#[derive(Debug, Default)]
+pub(super) struct Stall {
+    pub since: Duration,
+    pub next_question: Duration,
+    /// Whether the peer has said that its unreceived messages are the cause.
+    pub is_held: bool,
+    /// Whether we have told the peer that we are blocked and have no room for it either.
+    pub has_refused: bool,
+    pub is_reported: bool,
+}
+
+/// The messages between this endpoint and one peer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Traffic {
+    pub messages_sent: u64,
+    pub bytes_sent: u64,
+    /// Those that receives have matched, and not given back.
+    pub messages_received: u64,
+    pub bytes_received: u64,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Connection {
     pub credit: usize,
     pub shortage: Shortage,
     /// What `credit` would be without the messages that the link may still hold.
     pub settled_credit: usize,
-    /// Credit to give back, and how much of it is worth a frame.
-    pub owed: usize,
-    pub credit_threshold: usize,
+    pub allowance: Allowance,
+    pub traffic: Traffic,
     pub liveness: Liveness,
     pub attended: bool,
-    /// The cost of its unexpected messages.
-    pub unexpected: usize,
     pub sizes: Sizes,
+    /// As [`Route::has_late_writes`].
+    pub has_late_writes: bool,
     pub provider: &'static str,
     pub control: VecDeque<Control>,
+    /// These two may hold operations that have ended.
     pub outbox: VecDeque<OpId>,
     pub requests: VecDeque<OpId>,
+    /// About how many of those there are.
+    pub ended_in_queues: usize,
     pub unanswered: usize,
     /// Receives that have matched an RTS and have yet to act on it.
     pub matched: VecDeque<OpId>,
@@ -127,44 +181,77 @@ pub(super) struct Connection {
     /// One stream runs each way at a time, so stream frames need no name.
     pub inflow: Option<Inflow>,
     pub outflow: Option<Outflow>,
-    /// Streams that the peer has asked for.
+    /// Streams that the peer has asked for. Short and long ones take turns.
     pub asked: VecDeque<Outflow>,
+    pub asked_long: VecDeque<Outflow>,
+    pub long_turn: bool,
     /// Whether the last stream was asked for, so that our own come next.
     pub own_turn: bool,
-    /// Sends and one-sided operations that are not over.
+    /// Whether a short message or put waits for the stream.
+    pub is_stream_wanted: bool,
+    /// Whether streams hold back, so that the link's backlog can clear.
+    pub is_yielding: bool,
+    /// The operations that are under way with it, but for receives that have no message.
+    pub ops: Ends,
+    /// How many of those are receives, and how many are not.
+    pub incoming: usize,
     pub unflushed: usize,
+    pub waits: Waits,
+    /// Its rendezvous messages that are not whole yet, by its name for each.
+    pub offers: HashMap<u64, Offered>,
+    /// Whether any has come unexpected since they were last considered for keeping.
+    pub has_new_offers: bool,
+    /// Set once it has turned a message down by closing.
+    pub declined: Option<Arc<Gone>>,
     pub windows: HashMap<u64, KnownWindow>,
+    /// Whether the provider has `rma`, and whether a window has been out of its reach even so.
+    pub has_rma: bool,
+    pub has_served_windows: bool,
     /// The atomic that the link is performing. Later ones wait for it, since it may yet need frames.
     pub direct_atomic: Option<OpId>,
     /// Where the put that is arriving goes, if it has several pieces.
     pub put_list: Extents,
     /// The same for each such get in `asked` or `outflow`, oldest first.
     pub get_lists: VecDeque<Extents>,
+    /// Whether a call has waited for it since the last audit.
     pub awaited: bool,
-    /// What `awaited` was at the last check. Silence counts only between two checks that both had it.
-    pub was_awaited: bool,
+    /// Whether its silence is being timed.
+    pub is_timed: bool,
     pub pong_due: bool,
     pub ponged: bool,
     /// Set once it is lost. Its frames are ignored from then on.
     pub failure: Option<Loss>,
+    /// What it is to be told of the reason, if this endpoint has one.
+    pub farewell: Option<u64>,
+    /// Whether the program has never heard of it, as it was turned away at once.
+    pub is_stranger: bool,
 }
 
 impl Connection {
-    pub fn new(credit_limit: usize) -> Box<Self> {
+    pub fn new() -> Box<Self> {
         Box::new(Self {
             credit: FIRST_CREDIT,
             settled_credit: FIRST_CREDIT,
-            owed: credit_limit - FIRST_CREDIT,
-            credit_threshold: credit_limit / CREDIT_RETURNS,
             ..Self::default()
         })
     }
 
-    /// Adds to the credit that goes back. True if that is now worth a frame.
+    /// Counts a message of `len` bytes as sent, `unasked` of them against credit.
     #[inline(always)]
-    pub fn owe(&mut self, cost: usize) -> bool {
-        self.owed += cost;
-        self.owed >= self.credit_threshold
+    pub fn charge(&mut self, len: usize, unasked: usize, counters: &mut Counters) {
+        self.credit -= unasked + wire::MESSAGE_COST;
+        self.traffic.messages_sent += 1;
+        self.traffic.bytes_sent += len as u64;
+        counters.messages_sent += 1;
+        counters.bytes_sent += len as u64;
+    }
+
+    /// True if there is any to give.
+    pub fn give_credit(&mut self, credit: usize) -> bool {
+        if credit > 0 {
+            self.say(wire::CREDIT, credit as u64);
+        }
+        credit > 0
     }
 
     pub fn say(&mut self, kind: u8, word: u64) {
@@ -175,6 +262,7 @@ impl Connection {
         let credit = credit.min(usize::MAX - self.settled_credit);
         self.credit += credit;
         self.settled_credit += credit;
+        self.waits.has_moved |= std::mem::take(&mut self.waits.was_refused);
         self.shortage = match self.shortage {
             Shortage::Checking | Shortage::Relieved => Shortage::Relieved,
             Shortage::Unchecked | Shortage::Real => Shortage::Unchecked,
@@ -191,7 +279,26 @@ impl Connection {
 
     /// Whether a stream that the peer did not ask for may start now.
     pub fn may_start_stream(&self) -> bool {
-        self.outflow.is_none() && (self.asked.is_empty() || self.own_turn)
+        self.outflow.is_none() && (!self.is_asked() || self.own_turn)
+    }
+
+    pub fn is_asked(&self) -> bool {
+        !self.asked.is_empty() || !self.asked_long.is_empty()
+    }
+
+    pub fn ask(&mut self, flow: Outflow) {
+        match flow.is_long() {
+            true => self.asked_long.push_back(flow),
+            false => self.asked.push_back(flow),
+        }
+    }
+
+    /// The queue that the next stream comes from.
+    pub fn next_asked(&mut self) -> &mut VecDeque<Outflow> {
+        match self.asked.is_empty() || (self.long_turn && !self.asked_long.is_empty()) {
+            true => &mut self.asked_long,
+            false => &mut self.asked,
+        }
     }
 
     /// Whether a message goes in one frame that needs no answer.

@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 use tautline_transport::{PeerId, Transport};
-use zerocopy::little_endian::U64;
 
 use super::connection::Control;
 use super::wire::{self, Head};
@@ -14,9 +13,9 @@ impl<T: Transport> Engine<T> {
         while let Some(connection) = self.state.peers.connection(to).filter(|_| !pass.link_full) {
             // These two wait for an empty queue, so that a peer cannot make them pile up.
             if connection.control.is_empty() {
-                if connection.owed >= connection.credit_threshold {
-                    let owed = std::mem::take(&mut connection.owed);
-                    connection.say(wire::CREDIT, owed as u64);
+                if connection.allowance.owe(0) {
+                    let owed = self.state.budget.settle(&mut connection.allowance);
+                    connection.give_credit(owed);
                 }
                 if std::mem::take(&mut connection.pong_due) {
                     connection.say(wire::PONG, 0);
@@ -33,9 +32,8 @@ impl<T: Transport> Engine<T> {
                     let into = into.map(wire::Reachable::from);
                     (wire::CTS, theirs, Head::of(&cts).and(into.as_ref()))
                 }
-                Control::Written { theirs, len } => {
-                    (wire::WRITTEN, theirs, Head::of(&U64::new(len as u64)))
-                }
+                Control::Written { attempt, part } => (wire::WRITTEN, attempt, Head::of(&part)),
+                Control::Backlog { flags, backlog } => (wire::BACKLOG, flags, Head::of(&backlog)),
                 Control::Path(number) => (
                     wire::PATH,
                     0,

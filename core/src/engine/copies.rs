@@ -6,13 +6,12 @@ use std::ops::Range;
 
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Access, OneSided, PeerId, Plan, RemoteKey, Started, Transport};
-use zerocopy::little_endian::U64;
 
 use super::connection::Control;
 use super::memory::{View, start_one_sided};
 use super::ops::{OpId, Stage, Task};
 use super::state::State;
-use super::stream::{Outflow, Source};
+use super::stream::{LONG, Outflow, Source};
 use super::wire::{SHORT_FRAME, Violation};
 use super::{Engine, OWN, Pass, wire};
 
@@ -26,7 +25,7 @@ impl State {
     fn ask_for(&mut self, id: OpId, range: Range<usize>, into: Option<RemoteKey>) {
         let op = &self.ops[id.index];
         let cts = wire::Cts {
-            op: u64::from(id).into(),
+            attempt: op.transfer.attempt.into(),
             offset: (range.start as u64).into(),
             len: (range.len() as u64).into(),
             hint: op.transfer.hint,
@@ -56,31 +55,39 @@ impl State {
             .checked_add(cts.len.get() as usize)
             .filter(|end| *end <= op.len);
         let range = start..end.ok_or("a request for bytes outside a message")?;
-        let theirs = cts.op.get();
+        // What an earlier attempt asked for is dropped as its turn comes.
+        op.transfer.attempt = Some(cts.attempt.get())
+            .filter(|it| *it != 0)
+            .ok_or("a nameless request")?;
         op.transfer.steps += 1;
         op.transfer.hint = cts.hint;
+        connection.waits.has_moved = true;
         if into.is_some() && op.transfer.copy.is_empty() && !range.is_empty() {
-            (op.transfer.remote, op.transfer.copy, op.transfer.theirs) = (into, range, theirs);
+            (op.transfer.remote, op.transfer.copy, op.transfer.theirs) =
+                (into, range, op.transfer.attempt);
             connection.copies.push_back(id);
         } else {
-            let source = Source::Op(id);
-            connection.asked.push_back(Outflow {
-                source,
-                range,
-                theirs,
-            });
+            connection.ask(Outflow::new(Source::Op(id), range, op.transfer.attempt));
         }
         Ok(())
+    }
+
+    pub(super) fn stopped(&mut self, from: PeerId, id: OpId) {
+        if let Some(op) = self.ops.with_peer(id, from, &[Stage::Rendezvous]) {
+            op.transfer.attempt = 0;
+        }
     }
 
     pub(super) fn written(
         &mut self,
         from: PeerId,
-        id: OpId,
+        attempt: u64,
         payload: SourceBuf<'_>,
     ) -> Result<(), Violation> {
-        let (len, _) = payload.read::<U64>().ok_or(SHORT_FRAME)?;
-        self.fetched(from, id, len.get() as usize);
+        let (part, _) = payload.read::<wire::Part>().ok_or(SHORT_FRAME)?;
+        if let Some(id) = self.fetching(from, part.send.get(), attempt) {
+            self.fetched(from, id, part.len.get() as usize);
+        }
         Ok(())
     }
 
@@ -132,8 +139,8 @@ impl State {
         match op.task {
             Task::Receive => self.fetched(peer, id, len),
             Task::Send => connection.control.push_back(Control::Written {
-                theirs: op.transfer.theirs,
-                len,
+                attempt: op.transfer.theirs,
+                part: wire::Part::new(op.transfer.copy.start - len, len, id.into()),
             }),
             _ if op.transfer.copy.is_empty() => self.request_done(id),
             _ => {}
@@ -154,11 +161,7 @@ impl State {
         op.transfer.remote = None;
         match op.task {
             Task::Receive => self.ask_for(id, range, None),
-            Task::Send => connection.asked.push_back(Outflow {
-                source,
-                range,
-                theirs,
-            }),
+            Task::Send => connection.ask(Outflow::new(source, range, theirs)),
             _ => {
                 if !unsupported {
                     connection.windows.remove(&theirs);
@@ -181,15 +184,19 @@ impl<T: Transport> Engine<T> {
             let Some(id) = connection.matched.pop_front() else {
                 return;
             };
-            let Some(op) = self.state.ops.with_peer(id, from, &[Stage::Fetching]) else {
+            let op = self.state.ops.with_peer(id, from, &[Stage::Fetching]);
+            let Some(op) = op.filter(|op| op.transfer.attempt == 0) else {
                 continue;
             };
+            op.transfer.attempt = self.state.store.next_arrival();
             let len = op.wanted();
             if len == 0 {
                 self.state.fetched(from, id, 0);
                 continue;
             }
-            let all = op.memory.whole();
+            // A receive from anyone may go on to another message, which no late write must spoil.
+            let is_exposed = connection.has_late_writes && op.transfer.rematch.is_some();
+            let all = op.memory.whole().filter(|_| !is_exposed);
             let plan = match from {
                 OWN => Plan::default(),
                 _ => self
@@ -203,6 +210,7 @@ impl<T: Transport> Engine<T> {
             let ours = op.transfer.remote.map_or(0, |_| plan.pull.min(len));
             op.transfer.hint = plan.hint;
             op.transfer.copy = 0..ours;
+            op.transfer.fills_in_order = ours == 0 && into.is_none();
             if ours > 0 {
                 connection.copies.push_back(id);
             }
@@ -215,6 +223,11 @@ impl<T: Transport> Engine<T> {
     pub(super) fn make_copies(&mut self, peer: PeerId, pass: &mut Pass) {
         let mut budget = BUDGET;
         while let Some(connection) = self.state.peers.connection(peer).filter(|_| budget > 0) {
+            let is_long = |id: &OpId| self.state.ops[id.index].transfer.copy.len() > LONG;
+            let mut line = connection.copies.iter();
+            if line.next().is_some_and(is_long) && line.next().is_some_and(|next| !is_long(next)) {
+                connection.copies.swap(0, 1);
+            }
             let Some(&id) = connection.copies.front() else {
                 return;
             };

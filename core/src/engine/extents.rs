@@ -7,6 +7,7 @@ use std::cell::Cell;
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::stream::LONG;
 use super::wire::Extent;
 
 /// Runs of a window, taken as one run of bytes. A position counts through all of them.
@@ -22,11 +23,13 @@ pub(super) struct Extents {
 impl Extents {
     /// Adds `len` bytes at `offset` in the window. There must be at least one.
     pub fn push(&mut self, offset: u64, len: usize) {
-        let end = ((self.end() + len) as u64).into();
-        self.list.push(Extent {
-            offset: offset.into(),
-            end,
-        });
+        for start in (0..len).step_by(LONG) {
+            let end = ((self.end() + LONG.min(len - start)) as u64).into();
+            self.list.push(Extent {
+                offset: offset.saturating_add(start as u64).into(),
+                end,
+            });
+        }
     }
 
     /// A peer's extents, unless they are malformed.
@@ -85,7 +88,8 @@ impl Extents {
     /// position after those.
     pub fn batch(&self, position: usize, most: usize) -> (&[u8], usize) {
         let first = self.index_of(position);
-        let last = self.list.len().min(first + most);
+        let fit = |extent: &Extent| extent.end.get() as usize - position <= LONG;
+        let last = first + self.list[first..].partition_point(fit).min(most);
         (self.list[first..last].as_bytes(), self.start_of(last))
     }
 }

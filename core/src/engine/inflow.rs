@@ -5,6 +5,7 @@
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Access, PeerId};
 
+use super::connection::Offered;
 use super::ops::{OpId, Stage, Task};
 use super::state::State;
 use super::stream::{Destination, Inflow};
@@ -44,13 +45,53 @@ impl State {
     pub(super) fn part_begun(
         &mut self,
         from: PeerId,
-        id: OpId,
+        word: u64,
         payload: SourceBuf<'_>,
     ) -> Result<(), Violation> {
         let (part, first) = payload.read::<wire::Part>().ok_or(SHORT_FRAME)?;
         self.expect_no_inflow(from)?;
         let (offset, len) = (part.offset.get() as usize, part.len.get() as usize);
-        self.begin_inflow(from, Inflow::new(Destination::Part(id), offset, len), first)
+        let id = match part.send.get() {
+            0 => Some(word.into())
+                .filter(|id| self.ops.with_peer(*id, from, &[Stage::Requested]).is_some()),
+            send => self.fetching(from, send, word),
+        };
+        let destination = id.map_or(Destination::Nowhere, Destination::Part);
+        self.begin_inflow(from, Inflow::new(destination, offset, len), first)
+    }
+
+    /// The receive that has asked for a rendezvous message, unless it has asked again since.
+    pub(super) fn fetching(&mut self, from: PeerId, send: u64, attempt: u64) -> Option<OpId> {
+        let &Offered::Fetching(id) = self.peers.connection(from)?.offers.get(&send)? else {
+            return None;
+        };
+        (self.ops.get(id)?.transfer.attempt == attempt).then_some(id)
+    }
+
+    /// Sends the rest of the stream that fills an operation elsewhere, and says how much has come.
+    pub(super) fn divert_inflow(&mut self, from: PeerId, id: OpId, to: Destination) -> usize {
+        let fills = |inflow: &&mut Inflow| matches!(inflow.destination, Destination::Message(it) | Destination::Part(it) if it == id);
+        self.inflow(from).filter(fills).map_or(0, |inflow| {
+            inflow.destination = to;
+            inflow.len - inflow.left
+        })
+    }
+
+    /// The sender has ended a part or a put early.
+    pub(super) fn paused(&mut self, from: PeerId) -> Result<(), Violation> {
+        let can_pause = |inflow: &&mut Inflow| {
+            !matches!(
+                inflow.destination,
+                Destination::Message(_) | Destination::Unexpected(_)
+            )
+        };
+        let inflow = self
+            .inflow(from)
+            .filter(can_pause)
+            .ok_or("a pause outside a long stream")?;
+        inflow.len -= std::mem::take(&mut inflow.left);
+        self.advance_inflow(from, 0);
+        Ok(())
     }
 
     /// Where the next bytes go. `None` if they must be appended or dropped instead.
@@ -156,6 +197,9 @@ impl State {
                 self.end(id.index)
             }
             Destination::Part(id) => self.fetched(from, id, inflow.len),
+            Destination::Unexpected(index) => {
+                self.store.messages[index as usize].is_lagging = false
+            }
             Destination::Window {
                 key,
                 theirs,

@@ -1,11 +1,8 @@
-//! How a peer comes to be known, connected, watched and torn down.
+//! How a peer comes to be known, connected and torn down.
 
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
-use std::time::Duration;
-
-use tautline_transport::connection::Pulse;
 use tautline_transport::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
 
 use super::connection::{Connection, Sizes};
@@ -42,11 +39,67 @@ impl State {
     }
 }
 
+impl State {
+    /// Ends a connection for a reason of this endpoint's, which the peer is to be told.
+    pub(super) fn part_with(&mut self, id: PeerId, loss: Loss, farewell: u64) {
+        if let Some(connection) = self
+            .peers
+            .connection(id)
+            .filter(|with| id != OWN && with.failure.is_none())
+        {
+            connection.farewell = Some(farewell);
+            self.lost(id, loss);
+        }
+    }
+
+    pub(super) fn heard_farewell(&mut self, from: PeerId, reason: u64) {
+        let loss = match reason {
+            wire::BYE_FULL => Loss::new(
+                LossKind::Refused,
+                "its memory for unreceived messages is full; it must receive or discard some, or \
+                 raise Config::total_unexpected_limit",
+            ),
+            _ => Loss::new(
+                LossKind::Exited,
+                "it ended the connection, as this endpoint did not answer it in time; raise its \
+                 Config::unreachable_after, or add its address again",
+            ),
+        };
+        self.lost(from, loss);
+    }
+
+    /// Drops a lost peer's messages that are not whole, and ends the credit of the rest.
+    fn orphan_messages(&mut self, id: PeerId, error: &Error) {
+        for index in Vec::from_iter(self.unexpected_from(id)) {
+            let unexpected = &mut self.store.messages[index as usize];
+            // Its receive fails with the peer's other operations, when no such message is left to take.
+            if let Body::Fetching {
+                taker: taker @ Some(_),
+                ..
+            } = &mut unexpected.body
+            {
+                *taker = None;
+                self.take_out(index);
+                continue;
+            }
+            let cost = std::mem::take(&mut unexpected.cost);
+            self.budget.uncovered += cost;
+            if !unexpected.is_whole() {
+                self.lose(index, error.clone());
+            }
+        }
+    }
+}
+
 impl<T: Transport> Engine<T> {
-    /// With `keep_gone`, a peer that has gone but left messages keeps its handle.
+    /// With `keep_gone`, a peer that has gone but left messages keeps its handle, which will connect
+    /// anew.
     pub fn add_peer(&mut self, address: &Address, keep_gone: bool) -> Result<Peer> {
         let peers = &mut self.state.peers;
         if let Some(id) = peers.find(address, keep_gone) {
+            if let Standing::Gone { may_return, .. } = &mut peers.at(id).standing {
+                *may_return = true;
+            }
             return Ok(peers.handle(id));
         }
         if !peers.paths(address).any(|path| self.link.reaches(&path)) {
@@ -76,11 +129,13 @@ impl<T: Transport> Engine<T> {
     /// The connection with a peer, which this connects to if need be.
     pub(super) fn ensure_connected(&mut self, peer: Peer) -> Result<&mut Connection> {
         let id = peer.id();
-        let entry = self.state.peers.entry(peer)?;
-        if matches!(entry.standing, Standing::Known) {
-            let (address, own) = (entry.address, self.state.peers.own_address());
-            self.state.peers.begin(id, self.state.credit_limit);
-            self.state.attend(id);
+        self.state.peers.entry(peer)?;
+        if self.state.peers.is_dormant(id) {
+            let (address, own) = (
+                self.state.peers.at(id).address,
+                self.state.peers.own_address(),
+            );
+            self.state.begin(id);
             let path = self
                 .state
                 .peers
@@ -112,6 +167,8 @@ impl<T: Transport> Engine<T> {
                 (Loopback::sizes(), OWN_ROUTE)
             } else {
                 let route = self.link.route(id);
+                connection.has_late_writes = route.has_late_writes;
+                connection.has_rma = route.spec.caps.contains(tautline_transport::Caps::RMA);
                 (Sizes::from(&route), route.spec.name)
             };
         }
@@ -130,17 +187,25 @@ impl<T: Transport> Engine<T> {
 
     /// Whether everything given to a peer is safe from this process's exit.
     pub fn is_flushed(&mut self, peer: Peer) -> Result<bool> {
-        match &self.state.peers.entry(peer)?.standing {
+        match &mut self.state.peers.entry(peer)?.standing {
             Standing::Known | Standing::Gone { settled: true, .. } => Ok(true),
             Standing::Gone { why, .. } => Err(Error::PeerGone(Arc::clone(why))),
             Standing::Connected(with) => {
                 let idle = with.unflushed == 0
                     && with.control.is_empty()
                     && with.outflow.is_none()
-                    && with.asked.is_empty();
-                Ok(idle
+                    && !with.is_asked();
+                if let Some(why) = with.declined.as_ref().filter(|_| idle) {
+                    return Err(Error::PeerGone(Arc::clone(why)));
+                }
+                let is_flushed = idle
                     && with.failure.is_none()
-                    && (peer.id() == OWN || self.link.is_flushed(peer.id())))
+                    && (peer.id() == OWN || self.link.is_flushed(peer.id()));
+                if is_flushed {
+                    with.settled_credit = with.credit;
+                }
+                with.awaited |= !is_flushed;
+                Ok(is_flushed)
             }
         }
     }
@@ -156,6 +221,18 @@ impl<T: Transport> Engine<T> {
             with.settled_credit = with.credit;
         }
         settled
+    }
+
+    /// Whether the link holds frames for a peer that need more polling. While it does, streams hold back.
+    pub fn yield_to_backlog(&mut self, peer: Peer, yields: bool) -> bool {
+        let has_backlog = yields && self.link.has_backlog(peer.id());
+        if let Some(with) = self.state.peers.talking_to(peer) {
+            with.awaited |= has_backlog;
+            if std::mem::replace(&mut with.is_yielding, has_backlog) && !has_backlog {
+                self.state.attend(peer.id());
+            }
+        }
+        has_backlog
     }
 
     /// As [`Engine::has_flushed_messages`], for every peer.
@@ -210,69 +287,48 @@ impl<T: Transport> Engine<T> {
             LossKind::Exited | LossKind::Disconnected => tracing::debug!("{why}"),
             _ => tracing::warn!("{why}"),
         }
-        let settled = self.has_flushed_messages(id);
+        let is_flushed = self.has_flushed_messages(id);
+        let Some(with) = self.state.peers.connection(id) else {
+            return;
+        };
+        // A peer that refuses may have taken frames from its link, and dropped them.
+        let is_dropped = why.loss.kind == LossKind::Refused && with.traffic.messages_sent > 0;
+        let (is_lost, is_stranger) = (!is_flushed || is_dropped, with.is_stranger);
+        let settled = !is_lost && with.unflushed == 0 && with.declined.is_none();
+        if let Some(reason) = with.farewell {
+            let _ = self
+                .link
+                .try_send(id, wire::Head::EMPTY.frame(wire::BYE, reason), false);
+        }
+        let under_way = Vec::from_iter(self.state.op_links.iter(with.ops.first));
         self.link.disconnect(id);
         let (state, error) = (&mut self.state, Error::PeerGone(Arc::clone(&why)));
-        let failed = state.ops.pending().filter(|(_, op)| op.peer.id() == id);
-        for op in failed.map(|(op, _)| op.index).collect::<Vec<_>>() {
+        state.orphan_messages(id, &error);
+        for op in under_way {
             state.ops[op].transfer.in_flight = 0;
             match state.ops[op].stage {
-                Stage::Ending => {
-                    state.end(op);
-                    continue;
-                }
-                Stage::Posted => state.posted.remove(op, state.ops[op].class),
-                _ => {}
+                Stage::Ending => state.end(op),
+                _ => state.fail(op, error.clone()),
             }
-            state.fail(op, error.clone());
         }
-        let unfinished = state.unexpected_from(
-            id,
-            |unexpected| !matches!(&unexpected.body, Body::Bytes(bytes) if bytes.len() == unexpected.len),
-        );
-        for unexpected in unfinished {
-            state.lose(unexpected, error.clone());
+        for op in [state.posted.naming(id.0), state.watchers.naming(id.0)].concat() {
+            state.unpost(op, error.clone());
         }
         self.deregister_finished();
         let state = &mut self.state;
-        state.store.orphaned += state.peers.connection(id).map_or(0, |with| with.unexpected);
+        if let Some(with) = state.peers.connection(id) {
+            state.budget.dismiss(&with.allowance);
+        }
         state.peers.end(id, Arc::clone(&why), settled);
+        if is_stranger {
+            return;
+        }
         if why.loss.kind != LossKind::Disconnected {
             state.deserted = state.peers.are_all_gone().then(|| error.clone());
-            if !settled {
+            if is_lost {
                 state.keep_for_flush(why.peer, error);
             }
         }
         state.note(Event::Gone(why));
-    }
-
-    /// Pings the peers that something waits for, and gives up on those that stay silent.
-    pub fn watch_silence(&mut self, now: Duration, limit: Duration, also: Option<Peer>) {
-        let state = &mut self.state;
-        let awaited = state.ops.pending().map(|(_, op)| op.peer).chain(also);
-        for peer in awaited {
-            if let Some(connection) = state.peers.talking_to(peer) {
-                connection.awaited = true;
-            }
-        }
-        for at in 1..state.peers.connected().len() {
-            let id = state.peers.connected()[at];
-            let Some(with) = state.peers.connection(id) else {
-                continue;
-            };
-            let is_awaited = std::mem::take(&mut with.awaited);
-            if !(std::mem::replace(&mut with.was_awaited, is_awaited) && is_awaited) {
-                with.liveness.heard();
-            }
-            let pulse = with.liveness.check(now, limit / 4, limit);
-            if pulse == Pulse::Probe {
-                state.say(id, wire::PING, 0);
-            } else if pulse == Pulse::Silent {
-                let why = format!(
-                    "it has not answered for {limit:?}; if it is only busy, raise Config::unreachable_after"
-                );
-                state.lost(id, Loss::new(LossKind::Unreachable, why));
-            }
-        }
     }
 }

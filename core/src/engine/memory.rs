@@ -221,6 +221,14 @@ impl Memory {
         }
     }
 
+    /// Copies the first bytes, as many as fit.
+    pub fn copy_to(&self, into: DestBuf<'_>) {
+        let mut offset = 0;
+        while let copied @ 1.. = into.skip(offset).copy_from(self.at(offset).as_source()) {
+            offset += copied;
+        }
+    }
+
     /// Appends the first `len` bytes to a vector.
     pub fn gather(&self, len: usize, into: &mut Vec<u8>) {
         let mut offset = 0;

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::ops::{Index, IndexMut, Range};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -9,6 +10,7 @@ use tautline_transport::{Atomic, Mr, PeerId, RemoteKey, Started, Width};
 
 use super::extents::Extents;
 use super::memory::{Lent, Memory};
+use crate::matching::Waiting;
 use crate::message::Class;
 use crate::{Buffer, Completion, Error, Label, Message, Peer};
 
@@ -53,6 +55,8 @@ pub(super) enum Stage {
     Free,
     /// A receive that has no message yet.
     Posted,
+    /// A wait for a message to come, which leaves it unexpected.
+    Watching,
     /// A send or a request of which the peer has seen nothing.
     Queued,
     /// A send whose bytes are going out unasked.
@@ -69,6 +73,8 @@ pub(super) enum Stage {
     Filling,
     /// A receive that has matched an RTS.
     Fetching,
+    /// A receive whose message the store is fetching.
+    Claiming,
     /// Over, but a device or a peer still has its memory.
     Ending,
     Done,
@@ -80,13 +86,34 @@ pub(crate) enum Reporting {
     Ticket = 0,
     Event,
     Nobody,
+    /// Its ticket, after the task that waits for it has been woken.
+    Task,
+    /// The unexpected message that its context numbers, which it fetches.
+    Store,
+}
+
+/// What a receive from any source needs to go on to another message.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rematch {
+    pub waiting: Waiting,
+    /// If not, it fails, and its caller looks again.
+    pub is_reposted: bool,
 }
 
 /// What only long and one-sided operations need.
 #[derive(Debug, Default)]
 pub(super) struct Transfer {
-    /// The peer's operation, or the window's key.
+    /// The peer's operation or attempt, the window's key, or the number of a claimed message.
     pub theirs: u64,
+    /// Names the receiver's latest request for a rendezvous message's bytes, if there is one.
+    pub attempt: u64,
+    /// Whether all of them come by frames, from the first on.
+    pub fills_in_order: bool,
+    /// Whether the sender waits for a receive to have the message, and not only this endpoint.
+    pub needs_receive: bool,
+    pub rematch: Option<Rematch>,
+    /// How many of its peer's messages had been matched, its own included.
+    pub place: u64,
     /// Where in the window. With `extents`, where the last of them ends.
     pub offset: u64,
     pub extents: Option<Box<Extents>>,
@@ -137,8 +164,8 @@ pub(crate) struct Op {
     pub(super) len: usize,
     // These keep `len` from `label`, or one wide load would read both and wait for their two stores.
     next_free: u32,
-    /// Whether its connection counts it as unflushed.
-    pub(super) outgoing: bool,
+    /// Whether its connection's list has it.
+    pub(super) is_listed: bool,
     /// Its data holds an atomic's result.
     pub(super) label: Label,
     pub(super) error: Option<Box<Error>>,
@@ -223,7 +250,7 @@ impl Ops {
             generation,
             stage: Stage::Free,
             report: Reporting::Ticket,
-            outgoing: false,
+            is_listed: false,
             class: Class::UNTAGGED,
             peer: Peer::ANY,
             label: Label::UNTAGGED,
@@ -269,11 +296,21 @@ impl Ops {
             .filter(|op| op.peer.id() == peer && stages.contains(&op.stage))
     }
 
-    /// The operations that are not over yet.
-    pub(super) fn pending(&self) -> impl Iterator<Item = (OpId, &Op)> {
-        let all = (0..).zip(&self.table);
-        let pending = all.filter(|(_, op)| !matches!(op.stage, Stage::Free | Stage::Done));
-        pending.map(|(index, op)| (self.id(index), op))
+    pub(super) fn all(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        (0..).zip(&self.table).map(|(index, op)| (op.id(index), op))
+    }
+
+    /// Whether an operation in a connection's queue has still to be sent.
+    #[inline]
+    pub(super) fn is_queued(&self, id: OpId) -> bool {
+        let op = &self[id.index];
+        op.generation == id.generation && matches!(op.stage, Stage::Queued | Stage::Requested)
+    }
+
+    /// Drops the operations at the front of such a queue that have ended meanwhile.
+    #[inline]
+    pub(super) fn skip_ended(&self, queue: &mut VecDeque<OpId>) {
+        while queue.pop_front_if(|id| !self.is_queued(*id)).is_some() {}
     }
 
     /// Whether there is no point in waiting longer: it is done, or the name is stale.
@@ -303,9 +340,18 @@ impl Ops {
             .map(|op| op.peer)
     }
 
+    /// The peer that a send waits for.
+    pub fn awaited_receiver(&mut self, id: OpId) -> Option<Peer> {
+        self.get(id)
+            .filter(|op| op.task == Task::Send)
+            .map(|op| op.peer)
+    }
+
     /// A count that grows while its bytes move.
     pub fn steps(&mut self, id: OpId) -> u64 {
-        let op = self.get(id).filter(|op| op.stage != Stage::Posted);
+        let op = self
+            .get(id)
+            .filter(|op| !matches!(op.stage, Stage::Posted | Stage::Claiming));
         op.map_or(0, |op| op.transfer.steps)
     }
 

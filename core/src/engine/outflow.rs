@@ -7,6 +7,7 @@ use std::ops::Range;
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Access, Frame, PeerId, Transport};
 
+use super::connection::Connection;
 use super::ops::Stage;
 use super::state::State;
 use super::stream::{Outflow, Source};
@@ -15,7 +16,9 @@ use super::{Engine, Pass};
 use crate::Denial;
 
 /// Bytes streamed to one peer before the others, and incoming frames, get a turn.
-const BUDGET: usize = 4 << 20;
+const BUDGET: usize = 1 << 20;
+/// How much of a long stream goes between two short ones.
+const TURN: usize = 128 << 10;
 
 /// Pieces shorter than this are joined, up to the second length, since a frame costs more than the
 /// copy.
@@ -27,7 +30,7 @@ impl State {
     fn next_piece(
         &mut self,
         to: PeerId,
-        source: Source,
+        &Outflow { source, theirs, .. }: &Outflow,
         Range { start, end }: Range<usize>,
     ) -> Result<SourceBuf<'static>, Denial> {
         let rest = match source {
@@ -45,9 +48,12 @@ impl State {
                     to,
                     &[Stage::Streaming, Stage::Rendezvous, Stage::Requested],
                 );
-                op.ok_or(Denial::Key)?.memory.at(start)
+                op.filter(|op| op.transfer.attempt == theirs)
+                    .ok_or(Denial::Key)?
+                    .memory
+                    .at(start)
             }
-            Source::Window(key) => {
+            Source::Window { key, .. } => {
                 self.windows
                     .range(key, start as u64, (end - start) as u64, Access::Read)?
             }
@@ -64,7 +70,7 @@ impl State {
         gathered: &'a mut Vec<u8>,
     ) -> Result<SourceBuf<'a>, Denial> {
         let Range { start, end } = flow.range;
-        let mut piece = self.next_piece(to, flow.source, start..end)?;
+        let mut piece = self.next_piece(to, flow, start..end)?;
         if piece.len() >= MIN_PIECE.min(limit).min(end - start) {
             return Ok(piece.take(limit));
         }
@@ -72,7 +78,7 @@ impl State {
         gathered.clear();
         while !piece.is_empty() {
             piece.take(len - gathered.len()).append_to(gathered);
-            piece = self.next_piece(to, flow.source, start + gathered.len()..start + len)?;
+            piece = self.next_piece(to, flow, start + gathered.len()..start + len)?;
         }
         Ok(gathered.as_slice().into())
     }
@@ -85,7 +91,7 @@ impl State {
                     .map(|with| with.get_lists.pop_front());
                 self.reply(to, flow.theirs, outcome, Some(key));
             }
-            Source::Window(key) => self.reply(to, flow.theirs, outcome, Some(key)),
+            Source::Window { key, .. } => self.reply(to, flow.theirs, outcome, Some(key)),
             Source::Op(id) if self.ops.with_peer(id, to, &[Stage::Streaming]).is_some() => {
                 self.sent(id)
             }
@@ -95,22 +101,55 @@ impl State {
 }
 
 impl<T: Transport> Engine<T> {
+    /// Ends a long stream early if a short one waits, and queues its rest.
+    fn pause_for_short(&mut self, to: PeerId, pass: &mut Pass) {
+        let is_in_the_way = |with: &mut Connection| {
+            let has_had_turn = with
+                .outflow
+                .as_ref()
+                .is_some_and(|flow| flow.is_long() && flow.run >= TURN);
+            has_had_turn && (with.is_stream_wanted || !with.asked.is_empty())
+        };
+        if !self.state.peers.connection(to).is_some_and(is_in_the_way)
+            || !self.emit(to, Head::EMPTY.frame(wire::PAUSE, 0), pass)
+        {
+            return;
+        }
+        let Some(connection) = self.state.peers.connection(to) else {
+            return;
+        };
+        connection.is_stream_wanted = false;
+        match connection.outflow.take() {
+            Some(Outflow {
+                source: Source::Op(id),
+                range,
+                theirs: 0,
+                ..
+            }) => {
+                if let Some(put) = self.state.ops.with_peer(id, to, &[Stage::Requested]) {
+                    put.transfer.copy = range;
+                    connection.requests.push_back(id);
+                }
+            }
+            Some(flow) => connection.asked_long.push_front(Outflow { run: 0, ..flow }),
+            None => {}
+        }
+        self.send_outbox(to, pass);
+        self.send_requests(to, pass);
+    }
+
     pub(super) fn send_streams(&mut self, to: PeerId, pass: &mut Pass) {
         let mut budget = BUDGET;
         while let Some(connection) = self
             .state
             .peers
             .connection(to)
-            .filter(|_| budget > 0 && !pass.link_full)
+            .filter(|with| budget > 0 && !pass.link_full && !with.is_yielding)
         {
             let sizes = connection.sizes;
             let begun = connection.outflow.is_some();
-            let Some(mut flow) = connection
-                .outflow
-                .as_ref()
-                .or(connection.asked.front())
-                .cloned()
-            else {
+            let next = connection.outflow.clone();
+            let Some(mut flow) = next.or_else(|| connection.next_asked().front().cloned()) else {
                 return;
             };
             let limit = if begun {
@@ -133,18 +172,22 @@ impl<T: Transport> Engine<T> {
             };
             if begun {
                 flow.range.start += piece.unwrap_or(0);
+                flow.run += piece.unwrap_or(0);
             } else {
-                connection.asked.pop_front();
-                connection.own_turn = true;
+                let was_short = !connection.asked.is_empty() && !connection.long_turn;
+                connection.next_asked().pop_front();
+                (connection.own_turn, connection.long_turn) = (true, was_short);
             }
             budget = budget.saturating_sub(piece.unwrap_or(0));
             if let Source::Op(id) = flow.source
                 && let Some(op) = self.state.ops.get(id).filter(|_| piece.is_ok())
             {
                 op.transfer.steps += 1;
+                connection.waits.has_moved = true;
             }
             if piece.is_ok() && !flow.range.is_empty() {
                 connection.outflow = Some(flow);
+                self.pause_for_short(to, pass);
                 continue;
             }
             connection.outflow = None;
@@ -164,7 +207,7 @@ impl<T: Transport> Engine<T> {
     ) -> bool {
         let hint = match flow.source {
             Source::Op(id) => self.state.ops.get(id).map_or(0, |op| op.transfer.hint),
-            Source::Window(_) | Source::List(_) => 0,
+            Source::Window { .. } | Source::List(_) => 0,
         };
         let frame = Head::EMPTY.frame(Frame::STREAM, Frame::stream_word(hint, flow.range.len()));
         self.emit(to, Frame { body, ..frame }, pass)
@@ -177,15 +220,13 @@ impl<T: Transport> Engine<T> {
         body: SourceBuf<'_>,
         pass: &mut Pass,
     ) -> bool {
-        let offset = match flow.source {
-            Source::Op(_) | Source::List(_) => flow.range.start as u64,
-            Source::Window(_) => 0,
+        let (offset, send) = match flow.source {
+            Source::Op(id) => (flow.range.start, id.into()),
+            Source::List(_) => (flow.range.start, 0),
+            Source::Window { base, .. } => (flow.range.start - base, 0),
         };
         let len = flow.range.len();
-        let head = Head::of(&wire::Part {
-            offset: offset.into(),
-            len: (len as u64).into(),
-        });
+        let head = Head::of(&wire::Part::new(offset, len, send));
         let body = lead(body, len);
         flow.range.start += body.len();
         self.emit(

@@ -10,6 +10,7 @@ use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Address, PeerId};
 
 use super::connection::Connection;
+use crate::matching::Ends;
 use crate::{Error, Gone, Peer, Result};
 
 /// The endpoint itself, whose frames never reach the link.
@@ -35,18 +36,39 @@ pub(super) enum Standing {
     Gone {
         why: Arc<Gone>,
         settled: bool,
+        /// Whether its address has been added again, so that its handle connects anew.
+        may_return: bool,
     },
 }
 
 #[derive(Debug)]
 pub(super) struct Entry {
     pub generation: u32,
-    /// How many of its messages wait for a receive.
-    pub messages: u32,
     pub standing: Standing,
+    /// Its messages that wait for a receive, oldest first, with their number and size.
+    pub unexpected: Ends,
+    pub messages: u32,
+    pub held: usize,
+    /// Where it is among the connected.
+    place: usize,
     pub address: Address,
     /// Its addresses for the links that the first has no room for. They come on contact.
     pub paths: Vec<Address>,
+}
+
+impl Entry {
+    fn new(address: Address, paths: Vec<Address>) -> Self {
+        Self {
+            generation: 0,
+            standing: Standing::Known,
+            unexpected: Ends::default(),
+            messages: 0,
+            held: 0,
+            place: 0,
+            address,
+            paths,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -60,20 +82,12 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(addresses: &[Address], credit_limit: usize) -> Self {
-        let address = addresses[0];
-        let own = Entry {
-            generation: 0,
-            messages: 0,
-            standing: Standing::Connected(Connection::new(credit_limit)),
-            address,
-            paths: addresses[1..].into(),
-        };
+    pub(super) fn new(addresses: &[Address]) -> Self {
         Self {
-            entries: vec![own],
-            by_id: [(address.identity().id, OWN)].into_iter().collect(),
+            entries: vec![Entry::new(addresses[0], addresses[1..].into())],
+            by_id: [(addresses[0].identity().id, OWN)].into_iter().collect(),
             gone: VecDeque::new(),
-            connected: vec![OWN],
+            connected: Vec::new(),
         }
     }
 
@@ -188,7 +202,7 @@ impl Peers {
         let id = *self.by_id.get(&address.identity().id)?;
         let entry = &self.entries[id.index()];
         let gone = matches!(entry.standing, Standing::Gone { .. });
-        let counts = !gone || (keep_gone && entry.messages > 0);
+        let counts = !gone || (keep_gone && entry.messages > 0) || self.is_dormant(id);
         (counts && entry.address == *address).then_some(id)
     }
 
@@ -200,13 +214,7 @@ impl Peers {
         {
             return None;
         }
-        let mut entry = Entry {
-            generation: 0,
-            messages: 0,
-            standing: Standing::Known,
-            address,
-            paths: self.paths(&address).skip(1).collect(),
-        };
+        let mut entry = Entry::new(address, self.paths(&address).skip(1).collect());
         let id = match self.forget_one() {
             Some(id) => {
                 entry.generation = self.at(id).generation.wrapping_add(1);
@@ -224,12 +232,12 @@ impl Peers {
     }
 
     fn forget_one(&mut self) -> Option<PeerId> {
-        let mut old = self
-            .gone
-            .iter()
-            .take(self.gone.len().saturating_sub(REMEMBERED));
-        let at = old.position(|id| self.entries[id.index()].messages == 0)?;
-        let id = self.gone.remove(at)?;
+        let is_old = self.gone.len() > REMEMBERED;
+        let id = self.gone.pop_front_if(|_| is_old)?;
+        if self.at(id).messages > 0 {
+            self.gone.push_back(id);
+            return None;
+        }
         let endpoint = self.at(id).address.identity().id;
         if self.by_id.get(&endpoint) == Some(&id) {
             self.by_id.remove(&endpoint);
@@ -237,18 +245,66 @@ impl Peers {
         Some(id)
     }
 
-    pub(super) fn begin(&mut self, id: PeerId, credit_limit: usize) {
-        let mut connection = Connection::new(credit_limit);
+    /// The peers that have unreceived messages.
+    pub(super) fn with_messages(&self) -> impl Iterator<Item = PeerId> {
+        let all = (0..).zip(&self.entries);
+        all.filter(|(_, entry)| entry.messages > 0)
+            .map(|(id, _)| PeerId(id))
+    }
+
+    /// Whether the latest connection with the endpoint at an address has ended.
+    pub fn has_lost(&self, address: &Address) -> bool {
+        let id = self.by_id.get(&address.identity().id);
+        id.is_some_and(|id| matches!(self.entries[id.index()].standing, Standing::Gone { .. }))
+    }
+
+    /// Whether a peer is to be connected to on its next use.
+    #[inline]
+    pub(super) fn is_dormant(&self, id: PeerId) -> bool {
+        match self.entries[id.index()].standing {
+            Standing::Known => true,
+            Standing::Connected(_) => false,
+            Standing::Gone { may_return, .. } => {
+                may_return
+                    && self
+                        .by_id
+                        .get(&self.entries[id.index()].address.identity().id)
+                        == Some(&id)
+            }
+        }
+    }
+
+    pub(super) fn begin(&mut self, id: PeerId) -> &mut Connection {
+        if matches!(self.at(id).standing, Standing::Gone { .. }) {
+            self.gone
+                .iter()
+                .rposition(|other| *other == id)
+                .map(|at| self.gone.remove(at));
+        }
+        let mut connection = Connection::new();
+        let paths = (0..self.at(OWN).paths.len()).filter(|_| id != OWN);
         connection
             .control
-            .extend((0..self.at(OWN).paths.len()).map(super::connection::Control::Path));
-        self.at(id).standing = Standing::Connected(connection);
+            .extend(paths.map(super::connection::Control::Path));
+        self.at(id).place = self.connected.len();
         self.connected.push(id);
+        self.at(id).standing = Standing::Connected(connection);
+        self.connection(id).expect("it has just been connected")
     }
 
     pub(super) fn end(&mut self, id: PeerId, why: Arc<Gone>, settled: bool) {
-        self.at(id).standing = Standing::Gone { why, settled };
-        self.connected.retain(|other| *other != id);
+        let gone = Standing::Gone {
+            why,
+            settled,
+            may_return: false,
+        };
+        if let Standing::Connected(_) = std::mem::replace(&mut self.at(id).standing, gone) {
+            let place = self.at(id).place;
+            self.connected.swap_remove(place);
+            if let Some(&moved) = self.connected.get(place) {
+                self.at(moved).place = place;
+            }
+        }
         self.gone.push_back(id);
     }
 }

@@ -4,13 +4,12 @@
 
 use tautline_transport::{PeerId, Transport};
 
-use super::Engine;
 use super::memory::Lent;
 use super::ops::{OpId, Stage, Task};
 use super::state::State;
 use super::unexpected::UnexpectedId;
-use crate::engine::unexpected::{Body, Unexpected};
-use crate::matching::{Envelope, Pattern};
+use super::{Engine, OWN};
+use crate::matching::{Envelope, Waiting};
 use crate::{Error, Filter, Label, Message, Peer, Result};
 
 impl<T: Transport> Engine<T> {
@@ -38,9 +37,12 @@ impl<T: Transport> Engine<T> {
         let index = id.index;
         let unexpected = self
             .check_source(filter.source)
-            .map(|()| self.state.store.queue.find(filter.into()));
+            .map(|()| self.state.pick(filter.into()));
         match unexpected {
-            Ok(Some(unexpected)) => self.take_unexpected(unexpected, index),
+            Ok(Some(unexpected)) => {
+                let waiting = self.state.posted.rank(index, filter.into());
+                self.take_unexpected(unexpected, waiting, true);
+            }
             _ => match unexpected.and_then(|_| self.watch_source(filter.source)) {
                 Ok(()) => self.state.posted.push(index, filter.into()),
                 Err(error) => self.state.fail(index, error),
@@ -61,32 +63,43 @@ impl<T: Transport> Engine<T> {
     fn watch_source(&mut self, source: Peer) -> Result<()> {
         match source {
             Peer::ANY => Ok(()),
-            _ => self.ensure_connected(source).map(drop),
+            _ => self
+                .ensure_connected(source)
+                .map(|with| with.awaited = true),
         }
     }
 
     /// The sender may be waiting for our answer or our credit, and the program may not poll soon.
     #[inline]
-    fn take_unexpected(&mut self, unexpected: u32, index: u32) {
+    fn take_unexpected(&mut self, unexpected: u32, waiting: Waiting, is_reposted: bool) {
         let from = self.state.store.messages[unexpected as usize].from;
-        self.state.hand_over(unexpected, index);
+        self.state.hand_over(unexpected, waiting, is_reposted);
         if self
             .state
             .peers
             .connection(from)
             .is_some_and(|with| with.attended)
         {
-            self.starting(index, |engine| _ = engine.serve());
+            self.starting(waiting.id, |engine| _ = engine.serve());
         }
     }
 
-    pub fn post_claimed(&mut self, claim: &UnexpectedId, lent: Lent<'_>) -> OpId {
-        let (id, _) = self
+    /// With a filter for any source, it fails as [`Error::Withdrawn`] to give way to another sender.
+    pub fn post_claimed(
+        &mut self,
+        claim: &UnexpectedId,
+        filter: Option<Filter>,
+        lent: Lent<'_>,
+    ) -> OpId {
+        let (id, op) = self
             .state
             .ops
             .begin(Task::Receive, Stage::Filling, Peer::ANY, lent);
+        let filter = filter.unwrap_or(Filter::UNTAGGED.from_peer(self.state.peers.handle(OWN)));
+        op.class = filter.class;
+        let waiting = self.state.posted.rank(id.index, filter.into());
         match self.state.claimed(claim) {
-            Some(unexpected) => self.take_unexpected(unexpected, id.index),
+            Some(unexpected) => self.take_unexpected(unexpected, waiting, false),
             None => self.state.fail(
                 id.index,
                 Error::Invalid("this claim belongs to another endpoint"),
@@ -105,113 +118,51 @@ impl<T: Transport> Engine<T> {
     }
 }
 
+#[cfg(feature = "tokio")]
+impl<T: Transport> Engine<T> {
+    /// Starts a wait for a message that [`Engine::look`] has not found. Each new message ends one
+    /// wait, whose owner must then [pass it on](Engine::pass_on).
+    pub fn watch(&mut self, filter: Filter) -> OpId {
+        let lent = Lent::One(super::View::EMPTY);
+        let (id, op) = self
+            .state
+            .ops
+            .begin(Task::Receive, Stage::Watching, filter.source, lent);
+        op.class = filter.class;
+        self.state.watchers.push(id.index, filter.into());
+        id
+    }
+
+    /// Ends another wait, if a message like this one is still there, or `is_elsewhere`.
+    pub fn pass_on(&mut self, filter: Filter, message: Message, is_elsewhere: bool) {
+        let label = Label::new(filter.class, message.tag);
+        let envelope = Envelope::new(message.peer.number, label);
+        if is_elsewhere || self.state.store.queue.find(envelope.exactly()).is_some() {
+            self.state.tell_watcher(envelope, label, message.len);
+        }
+    }
+}
+
 impl State {
-    /// Stores a message, without entering it in the queue.
     #[inline]
-    pub(super) fn store(&mut self, unexpected: Unexpected) -> u32 {
-        self.peers.at(unexpected.from).messages += 1;
-        if let Some(connection) = self.peers.connection(unexpected.from) {
-            connection.unexpected += unexpected.cost;
-        }
-        self.store.messages.insert(unexpected) as u32
-    }
-
-    /// Stores the newest message. `None` if its sender had no credit for it.
-    #[inline]
-    pub(super) fn store_unexpected(
-        &mut self,
-        from: PeerId,
-        label: Label,
-        len: usize,
-        cost: usize,
-        body: Body,
-    ) -> Option<u32> {
-        if self.peers.connection(from)?.unexpected + cost > self.credit_limit {
-            return None;
-        }
-        let (arrival, claimed) = (self.store.next_arrival(), false);
-        let index = self.store(Unexpected {
-            from,
-            label,
-            len,
-            cost,
-            arrival,
-            claimed,
-            body,
-        });
-        self.store
-            .queue
-            .push(index, Envelope::new(from.0, label), arrival);
-        self.counters.unexpected += 1;
-        // The sender's first credit is only a part of what it may have.
-        self.repay(from, 0);
-        Some(index)
-    }
-
-    /// Takes a message out, and gives its credit back.
-    #[inline]
-    pub(super) fn unhold(&mut self, index: u32) -> Unexpected {
-        let unexpected = self.store.messages.remove(index as usize);
-        if !unexpected.claimed {
-            self.store.queue.remove(index);
-        }
-        self.peers.at(unexpected.from).messages -= 1;
-        match self.peers.connection(unexpected.from) {
-            Some(connection) => connection.unexpected -= unexpected.cost,
-            None => self.store.orphaned -= unexpected.cost,
-        }
-        self.repay(unexpected.from, unexpected.cost);
-        unexpected
-    }
-
-    /// Drops a message that can no longer be completed. A claim on it keeps the reason.
-    #[cold]
-    pub(super) fn lose(&mut self, index: u32, why: Error) {
-        match &mut self.store.messages[index as usize] {
-            unexpected if unexpected.claimed => unexpected.body = Body::Lost(why),
-            _ => drop(self.unhold(index)),
+    pub(super) fn tell_watcher(&mut self, envelope: Envelope, label: Label, len: usize) {
+        if !self.watchers.of(label.class()).is_empty()
+            && let Some(Waiting { id: index, .. }) = self.watchers.take(envelope)
+        {
+            let op = &mut self.ops[index];
+            (op.peer, op.label, op.len) = (self.peers.handle(PeerId(envelope.source)), label, len);
+            op.stage = Stage::Done;
+            self.report(index);
         }
     }
 
-    #[inline]
-    pub(super) fn repay(&mut self, to: PeerId, cost: usize) {
-        if self.peers.connection(to).is_some_and(|with| with.owe(cost)) {
-            self.attend(to);
+    /// Ends a receive or a wait that has no message.
+    pub(super) fn unpost(&mut self, index: u32, why: Error) {
+        let op = &self.ops[index];
+        match op.stage {
+            Stage::Watching => self.watchers.remove(index, op.class),
+            _ => self.posted.remove(index, op.class),
         }
-    }
-
-    /// The numbers of the messages from one peer that `wanted` picks.
-    pub(super) fn unexpected_from(
-        &self,
-        from: PeerId,
-        wanted: impl Fn(&Unexpected) -> bool,
-    ) -> Vec<u32> {
-        let all = self.store.messages.iter();
-        let picked = all.filter(|(_, unexpected)| unexpected.from == from && wanted(unexpected));
-        picked.map(|(index, _)| index as u32).collect()
-    }
-
-    /// Describes the oldest message that matches, and with `claim` takes it out of matching.
-    pub(super) fn look(
-        &mut self,
-        pattern: Pattern,
-        claim: bool,
-    ) -> Option<(Message, UnexpectedId)> {
-        let index = self.store.queue.find(pattern)?;
-        let unexpected = &mut self.store.messages[index as usize];
-        if claim {
-            unexpected.claimed = true;
-            self.store.queue.remove(index);
-        }
-        let message = unexpected
-            .label
-            .describe(self.peers.handle(unexpected.from), unexpected.len);
-        let arrival = unexpected.arrival;
-        Some((message, UnexpectedId { index, arrival }))
-    }
-
-    pub(super) fn claimed(&self, id: &UnexpectedId) -> Option<u32> {
-        let unexpected = self.store.messages.get(id.index as usize)?;
-        (unexpected.claimed && unexpected.arrival == id.arrival).then_some(id.index)
+        self.fail(index, why);
     }
 }

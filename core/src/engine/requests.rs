@@ -12,14 +12,14 @@ use super::memory::Lent;
 use super::ops::{Op, OpId, Stage, Task, Transfer};
 use super::outflow::lead;
 use super::state::State;
-use super::stream::Source;
+use super::stream::{LONG, Source};
 use super::wire::{self, Head, MAX_REQUESTS, SHORT_FRAME, Violation};
 use super::{Engine, Pass};
 use crate::engine::OWN;
 use crate::{Error, Label, Piece, Target};
 
 /// Windows of one peer that are remembered. One more starts afresh.
-const MAX_KNOWN_WINDOWS: usize = 4096;
+const MAX_KNOWN_WINDOWS: usize = 1 << 17;
 
 impl State {
     pub(super) fn request_done(&mut self, id: OpId) {
@@ -77,6 +77,9 @@ impl State {
                     access,
                 },
             );
+        } else if connection.has_rma && reply.outcome().is_ok() {
+            let was_known = std::mem::replace(&mut connection.has_served_windows, true);
+            self.counters.fallbacks += u64::from(!was_known);
         }
         op.transfer.steps += 1;
         let is_all_requested = op.transfer.copy.is_empty();
@@ -88,12 +91,7 @@ impl State {
                 self.request_done(id);
             }
             Ok(_) => {}
-            Err(denial) => {
-                if !is_all_requested {
-                    self.dequeue(id);
-                }
-                self.fail(id.index, Error::Denied(denial));
-            }
+            Err(denial) => self.fail_queued(id, Error::Denied(denial)),
         }
         Ok(())
     }
@@ -143,8 +141,7 @@ impl<T: Transport> Engine<T> {
         match selected.and_then(|()| self.ensure_connected(at.peer)) {
             Ok(connection) => {
                 connection.requests.push_back(id);
-                connection.unflushed += 1;
-                self.state.ops[id.index].outgoing = true;
+                self.state.enlist(id.index);
                 self.state.counters.one_sided += 1;
                 self.starting(id.index, |engine| {
                     let (to, pass) = (at.peer.id(), &mut Pass::default());
@@ -170,8 +167,23 @@ impl<T: Transport> Engine<T> {
         id
     }
 
+    /// Whether the link reaches a peer's window by itself, as far as is known.
+    pub fn reaches_directly(&mut self, at: Target) -> bool {
+        let connection = self.state.peers.talking_to(at.peer);
+        connection.is_some_and(|with| with.windows.contains_key(&at.key.into()))
+    }
+
+    /// Whether a link that reaches some windows by itself has met one of this peer's that it does not.
+    pub fn has_served_windows(&mut self, peer: crate::Peer) -> bool {
+        self.state
+            .peers
+            .talking_to(peer)
+            .is_some_and(|with| with.has_served_windows)
+    }
+
     pub(super) fn send_requests(&mut self, to: PeerId, pass: &mut Pass) {
         while let Some(connection) = self.state.peers.connection(to) {
+            self.state.ops.skip_ended(&mut connection.requests);
             let Some(&id) = connection.requests.front() else {
                 return;
             };
@@ -210,10 +222,13 @@ impl<T: Transport> Engine<T> {
         };
         let op = &mut self.state.ops[id.index];
         let (is_put, room) = (op.task == Task::Put, connection.sizes.after_head);
-        let first = lead(op.memory.at(0).as_source().take(room), op.len);
-        let streams = is_put && (first.len() < op.len || op.transfer.extents.is_some());
+        // A put that has given way goes on from where it was.
+        let (start, left) = (op.transfer.copy.start, op.transfer.copy.len());
+        let first = lead(op.memory.at(start).as_source().take(room), left);
+        let streams = is_put && (first.len() < left || op.transfer.extents.is_some());
         // A short put is a stream that ends at once, and streams do not nest.
         if (streams && !connection.may_start_stream()) || (is_put && connection.outflow.is_some()) {
+            connection.is_stream_wanted |= left <= LONG;
             return false;
         }
         let (key, offset, mut range) = (
@@ -224,8 +239,8 @@ impl<T: Transport> Engine<T> {
         let extents = op.transfer.extents.take();
         let request = wire::Request {
             key: key.into(),
-            offset: offset.into(),
-            len: (op.len as u64).into(),
+            offset: offset.saturating_add(start as u64).into(),
+            len: (left as u64).into(),
         };
         let (kind, head, body) = match (op.task, &extents) {
             (_, Some(extents)) => {

@@ -17,10 +17,15 @@ use super::{Engine, Pass};
 use crate::{Error, Label, Level, Peer, Result};
 
 impl State {
-    #[inline(always)]
-    fn count_sent(&mut self, len: usize) {
-        self.counters.messages_sent += 1;
-        self.counters.bytes_sent += len as u64;
+    /// Has a peer's sends reviewed for as long as any waits.
+    pub(super) fn list_sender(&mut self, to: PeerId) {
+        if self
+            .peers
+            .connection(to)
+            .is_some_and(|with| !std::mem::replace(&mut with.waits.is_listed, true))
+        {
+            self.senders.push(to);
+        }
     }
 
     /// All of a message has gone to the link.
@@ -36,9 +41,12 @@ impl State {
     pub(super) fn queue_send(&mut self, id: OpId) {
         let op = &mut self.ops[id.index];
         (op.task, op.stage, op.len) = (Task::Send, Stage::Queued, op.memory.len());
-        if let Some(connection) = self.peers.connection(op.peer.id()) {
-            connection.unflushed += usize::from(!std::mem::replace(&mut op.outgoing, true));
+        let to = op.peer.id();
+        if let Some(connection) = self.peers.connection(to) {
+            connection.waits.sends += 1;
             connection.outbox.push_back(id);
+            self.enlist(id.index);
+            self.list_sender(to);
         }
     }
 
@@ -58,6 +66,9 @@ impl State {
                 let mut loss = Loss::exited();
                 loss.detail = "it closed its endpoint without receiving this message".into();
                 let why = self.gone(from, loss);
+                if let Some(connection) = self.peers.connection(from) {
+                    connection.declined = Some(std::sync::Arc::clone(&why));
+                }
                 self.fail(id.index, Error::PeerGone(why));
             }
         }
@@ -105,8 +116,7 @@ impl<T: Transport> Engine<T> {
             _ => self.link.try_send(to, frame, more).is_ok(),
         };
         if went {
-            connection.credit -= len + MESSAGE_COST;
-            self.state.count_sent(len);
+            connection.charge(len, len, &mut self.state.counters);
             if to == super::OWN {
                 self.state.attend(to);
             }
@@ -137,14 +147,18 @@ impl<T: Transport> Engine<T> {
             return Ok(());
         }
         self.state.counters.retries += 1;
+        if let Some(connection) = self.state.peers.talking_to(to) {
+            connection.awaited = true;
+            connection.waits.was_refused |= !connection.affords(len);
+            self.state.list_sender(to.id());
+        }
         Err(Error::Busy)
     }
 
     fn charge(&mut self, to: PeerId, len: usize, unasked: usize) {
         if let Some(connection) = self.state.peers.connection(to) {
-            connection.credit -= unasked + MESSAGE_COST;
+            connection.charge(len, unasked, &mut self.state.counters);
         }
-        self.state.count_sent(len);
     }
 
     #[inline]
@@ -169,6 +183,7 @@ impl<T: Transport> Engine<T> {
 
     pub(super) fn send_outbox(&mut self, to: PeerId, pass: &mut Pass) {
         while let Some(connection) = self.state.peers.connection(to).filter(|_| !pass.link_full) {
+            self.state.ops.skip_ended(&mut connection.outbox);
             let Some(&id) = connection.outbox.front() else {
                 return;
             };
@@ -179,7 +194,8 @@ impl<T: Transport> Engine<T> {
                 match connection.sends_whole(op.label, len) {
                     true => self.send_queued(to, id, pass),
                     false => {
-                        connection.may_start_stream()
+                        connection.is_stream_wanted = !connection.may_start_stream();
+                        !connection.is_stream_wanted
                             && self.open_stream(to, id, sizes.after_head, pass)
                     }
                 }
@@ -224,7 +240,7 @@ impl<T: Transport> Engine<T> {
         let went = if let Some(whole) = op.memory.whole() {
             self.send_whole(to, label, whole.dest_buf().as_source(), more)
         } else {
-            let mut joined = self.state.store.vector(len);
+            let mut joined = self.state.store.vector(len).unwrap_or_default();
             op.memory.gather(len, &mut joined);
             let went = self.send_whole(to, label, joined.as_slice().into(), more);
             self.state.store.recycle(joined);
@@ -268,12 +284,7 @@ impl<T: Transport> Engine<T> {
 
     pub(super) fn start_own_stream(&mut self, to: PeerId, id: OpId, range: std::ops::Range<usize>) {
         if let Some(connection) = self.state.peers.connection(to) {
-            let (source, theirs) = (Source::Op(id), 0);
-            connection.outflow = Some(Outflow {
-                source,
-                range,
-                theirs,
-            });
+            connection.outflow = Some(Outflow::new(Source::Op(id), range, 0));
             connection.own_turn = false;
         }
     }
@@ -296,6 +307,7 @@ impl<T: Transport> Engine<T> {
             len: (len as u64).into(),
             data: label.data.into(),
             op: u64::from(id).into(),
+            needs_receive: (label.level == Level::Matched).into(),
         };
         let head = Head::of(&rts).and(reachable.as_ref());
         let went = self.emit(

@@ -5,34 +5,32 @@
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 
-use super::peers::{OWN, Standing};
+use super::peers::OWN;
 use super::state::State;
-use super::wire::{self, MAX_REQUESTS, MESSAGE_COST};
+use super::wire::{self, MAX_REQUESTS};
 use crate::engine::wire::Violation;
 use crate::{Error, Event};
 
-/// New peers are refused while those that have gone hold this many times one peer's credit.
-const MAX_ORPHANED_LIMITS: usize = 32;
-
 impl Sink for State {
     fn admit(&mut self, address: &Address) -> Option<PeerId> {
-        let id = match self.peers.find(address, false) {
-            None if self.store.orphaned / MAX_ORPHANED_LIMITS >= self.credit_limit => {
-                tracing::warn!(
-                    "a new peer was refused: peers that have gone left {} bytes of messages; receive or discard them",
-                    self.store.orphaned
-                );
-                None
-            }
-            None => self.peers.add(*address),
-            known => known,
-        };
+        let id = self
+            .peers
+            .find(address, false)
+            .or_else(|| self.peers.add(*address));
         let id = id.filter(|id| *id != OWN)?;
-        if matches!(self.peers.at(id).standing, Standing::Known) {
-            self.peers.begin(id, self.credit_limit);
-            self.deserted = None;
+        if !self.peers.is_dormant(id) {
+            return Some(id);
+        }
+        let deserted = self.deserted.clone();
+        self.begin(id);
+        if self.budget.admits_peers() {
             self.note(Event::Arrived(self.peers.handle(id)));
-            self.attend(id);
+        } else {
+            // It is let in only to be told why not.
+            self.turn_away(id);
+            self.peers.connection(id)?.is_stranger = true;
+            self.deserted = deserted;
+            self.counters.rejected += 1;
         }
         Some(id)
     }
@@ -133,8 +131,14 @@ impl State {
             }
             wire::CREDIT => self.credited(from, word),
             wire::CTS => self.got_cts(from, word.into(), payload)?,
-            wire::PART => self.part_begun(from, word.into(), payload)?,
-            wire::WRITTEN => self.written(from, word.into(), payload)?,
+            wire::PART => self.part_begun(from, word, payload)?,
+            wire::WRITTEN => self.written(from, word, payload)?,
+            wire::PAUSE => self.paused(from)?,
+            wire::STOP => self.stopped(from, word.into()),
+            wire::STALLED => self.answer_stalled(from, word),
+            wire::BACKLOG => self.heard_backlog(from, word, payload)?,
+            wire::DEADLOCK => self.heard_deadlock(from),
+            wire::BYE => self.heard_farewell(from, word),
             wire::CUT => self.cut(from),
             wire::FIN | wire::RETURNED | wire::DECLINED => self.answered(from, word.into(), kind),
             wire::WITHDRAW | wire::RECALL => self.called_off(from, word, kind),
@@ -171,11 +175,12 @@ impl State {
     /// A correct peer can make us queue only so many answers: a few for each operation of ours,
     /// one for each message that it has credit for, and one for each request.
     fn check_backlog(&mut self, from: PeerId) -> Result<(), Violation> {
-        let bound = 4 * self.ops.capacity() + self.credit_limit / MESSAGE_COST + MAX_REQUESTS;
+        let own = 4 * self.ops.capacity() + MAX_REQUESTS;
         self.attend(from);
         match self.peers.connection(from) {
             Some(with)
-                if with.control.len() + with.asked.len() > bound
+                if with.control.len() + with.asked.len() + with.asked_long.len()
+                    > own + self.budget.most_messages(&with.allowance)
                     || with.get_lists.len() > MAX_REQUESTS =>
             {
                 Err("more requests than it may have unanswered")

@@ -3,15 +3,18 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
-use tautline_transport::PeerId;
+use tautline_transport::{Address, PeerId};
 
+use super::budget::{Budget, Limits};
 use super::ops::{OpId, Ops};
 use super::peers::Peers;
 use super::unexpected::UnexpectedStore;
 use super::window_table::Windows;
 use crate::line::Line;
-use crate::matching::Posted;
+use crate::matching::{Links, Posted};
 use crate::{Counters, Error, Event, Peer, Result};
 
 /// Arrivals and departures that are kept for a program that does not read them.
@@ -20,6 +23,26 @@ pub(super) const MAX_PEER_EVENTS: usize = 1 << 14;
 /// Peers whose failures are kept for a program that does not flush.
 pub(super) const MAX_UNREPORTED: usize = 1024;
 
+/// A receive from any source that waits for the bytes of one sender's message.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bound {
+    pub id: OpId,
+    /// Tells this message from a later one of the same receive.
+    pub arrival: u64,
+    pub steps: u64,
+    /// When it was first seen, and when its steps last grew.
+    pub times: Option<(Duration, Duration)>,
+}
+
+/// A blocking call that waits for sends to one peer.
+#[derive(Clone, Debug)]
+pub(crate) struct Blocked {
+    pub on: Peer,
+    pub is_long: bool,
+    /// Set when it can never end.
+    pub deadlock: Option<Arc<str>>,
+}
+
 /// What the engine knows, apart from its transport.
 #[derive(Debug)]
 pub(crate) struct State {
@@ -27,7 +50,22 @@ pub(crate) struct State {
     pub peers: Peers,
     pub counters: Counters,
     pub(super) posted: Posted,
+    /// Waits for messages, which take none.
+    pub(super) watchers: Posted,
     pub(super) store: UnexpectedStore,
+    pub(super) budget: Budget,
+    /// Joins the operations of each connection.
+    pub(super) op_links: Links,
+    pub(super) bound: Vec<Bound>,
+    /// Peers that sends wait for, or lately did.
+    pub(super) senders: Vec<PeerId>,
+    /// When those two lists next need a look.
+    pub(super) next_review: Duration,
+    pub blocked: Option<Blocked>,
+    /// The places in the table of finished operations whose tasks are to be woken.
+    pub woken: Vec<u32>,
+    /// Whether a send or a request may have failed since [`State::check_uncollected`] found none.
+    pub(super) has_undelivered: bool,
     pub(super) windows: Windows,
     /// Peers that have work for [`Engine::serve`].
     pub(super) attention: Vec<PeerId>,
@@ -42,8 +80,6 @@ pub(crate) struct State {
     pub deserted: Option<Error>,
     /// Set while a limit keeps new peers out.
     pub out_of_resources: Option<Error>,
-    /// The credit that each peer gets in all.
-    pub(super) credit_limit: usize,
     pub(super) closing: bool,
     /// Whether the last frame took the last posted receive of its class.
     pub(super) stops_polling: bool,
@@ -52,6 +88,49 @@ pub(crate) struct State {
 }
 
 impl State {
+    pub(super) fn new(addresses: &[Address], limits: Limits) -> Self {
+        let mut state = Self {
+            ops: Ops::default(),
+            peers: Peers::new(addresses),
+            counters: Counters::default(),
+            posted: Posted::default(),
+            watchers: Posted::default(),
+            store: UnexpectedStore::default(),
+            budget: Budget::new(limits),
+            op_links: Links::default(),
+            bound: Vec::new(),
+            senders: Vec::new(),
+            next_review: Duration::ZERO,
+            blocked: None,
+            woken: Vec::new(),
+            has_undelivered: false,
+            windows: Windows::default(),
+            attention: Vec::new(),
+            deregistering: Vec::new(),
+            finished: Line::default(),
+            peer_events: VecDeque::new(),
+            unreported: VecDeque::new(),
+            deserted: None,
+            out_of_resources: None,
+            closing: false,
+            stops_polling: false,
+            last_whole: super::wire::WHOLE,
+        };
+        let own = state.peers.begin(super::peers::OWN);
+        let credit = state.budget.welcome(&mut own.allowance);
+        own.credited(credit);
+        state
+    }
+
+    /// Gives a peer a connection.
+    pub(super) fn begin(&mut self, id: PeerId) {
+        let connection = self.peers.begin(id);
+        let credit = self.budget.welcome(&mut connection.allowance);
+        connection.give_credit(credit);
+        self.deserted = None;
+        self.attend(id);
+    }
+
     /// Makes sure that [`Engine::serve`] looks at a peer.
     #[inline]
     pub(super) fn attend(&mut self, peer: PeerId) {

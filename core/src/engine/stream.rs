@@ -8,6 +8,9 @@ use std::ops::Range;
 use super::ops::OpId;
 use crate::Denial;
 
+/// A longer stream lets short ones go first. No batch of a list's pieces is longer.
+pub(super) const LONG: usize = 512 << 10;
+
 /// Where a stream's bytes go. It is looked up for each piece, since it may have gone meanwhile.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Destination {
@@ -53,7 +56,11 @@ impl Inflow {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source {
     Op(OpId),
-    Window(u64),
+    /// A get, which starts at `base` in the window.
+    Window {
+        key: u64,
+        base: usize,
+    },
     /// The first of the connection's `get_lists`, in this window.
     List(u64),
 }
@@ -63,6 +70,23 @@ pub(super) struct Outflow {
     pub source: Source,
     /// What is left, as offsets into the source.
     pub range: Range<usize>,
-    /// The operation that asked for it.
+    /// The get or the attempt that asked for it, or 0 if nothing did.
     pub theirs: u64,
+    /// How much has gone since it last began.
+    pub run: usize,
+}
+
+impl Outflow {
+    pub fn new(source: Source, range: Range<usize>, theirs: u64) -> Self {
+        Self {
+            source,
+            range,
+            theirs,
+            run: 0,
+        }
+    }
+
+    pub fn is_long(&self) -> bool {
+        self.range.len() > LONG && !matches!(self.source, Source::List(_))
+    }
 }

@@ -73,15 +73,12 @@ impl State {
             self.peers.connection(from),
         ) {
             (Ok(bytes), Some(connection)) => {
-                let (source, range) = (
-                    Source::Window(key),
-                    offset as usize..offset as usize + bytes.len(),
-                );
-                connection.asked.push_back(Outflow {
-                    source,
-                    range,
+                let base = offset as usize;
+                connection.ask(Outflow::new(
+                    Source::Window { key, base },
+                    base..base + bytes.len(),
                     theirs,
-                });
+                ));
             }
             (denied, _) => self.reply(from, theirs, denied.map(|_| 0), None),
         }
@@ -126,11 +123,7 @@ impl State {
             }
             (Some(connection), None) => {
                 connection.get_lists.push_back(list);
-                connection.asked.push_back(Outflow {
-                    source: Source::List(key),
-                    range,
-                    theirs,
-                });
+                connection.ask(Outflow::new(Source::List(key), range, theirs));
             }
             (_, denial) => self.reply(from, theirs, denial.map_or(Ok(0), Err), None),
         }

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::Denial;
 use crate::message::Label;
 
-/// The credit that a sender starts with. The receiver grants the rest on first contact.
+/// The credit that a sender starts with. The receiver grants more as its memory allows.
 pub(crate) const FIRST_CREDIT: usize = 512 << 10;
 /// What a message costs beside its bytes: about what it takes to hold one unexpected.
 pub(crate) const MESSAGE_COST: usize = 256;
@@ -38,9 +38,9 @@ pub(super) const FORM: u8 = 0xf8;
 pub(super) const CREDIT: u8 = 0x80;
 /// For the sender's operation in `word`: [`Cts`], then perhaps a [`Reachable`] to write to.
 pub(super) const CTS: u8 = 0x81;
-/// For the receiver's operation in `word`: [`Part`], then its first bytes.
+/// For the get or the [`Cts::attempt`] in `word`: [`Part`], then its first bytes.
 pub(super) const PART: u8 = 0x82;
-/// For the receiver's operation in `word`: a count of bytes that were written directly.
+/// As `PART`, for bytes that were written directly.
 pub(super) const WRITTEN: u8 = 0x83;
 /// The stream in progress ends here, unfinished.
 pub(super) const CUT: u8 = 0x84;
@@ -69,6 +69,44 @@ pub(super) const GET_LIST: u8 = 0x92;
 pub(super) const PATH: u8 = 0x93;
 pub(super) const PING: u8 = 0x8f;
 pub(super) const PONG: u8 = 0x90;
+/// The part or the put in progress ends here, to let others go first. The rest follows as another.
+pub(super) const PAUSE: u8 = 0x94;
+/// The receiver no longer wants what it asked for of the send in `word`, and may ask again.
+pub(super) const STOP: u8 = 0x95;
+/// Sends have been waiting. `word` holds [`stalled`]'s flags, and a `BACKLOG` answers it.
+pub(super) const STALLED: u8 = 0x96;
+/// [`Backlog`]. `word` holds [`backlog`]'s flags.
+pub(super) const BACKLOG: u8 = 0x97;
+/// The sender's blocking send has failed as a deadlock, and so should the receiver's.
+pub(super) const DEADLOCK: u8 = 0x98;
+/// The connection is about to end, for the reason in `word`.
+pub(super) const BYE: u8 = 0x99;
+pub(super) const BYE_FULL: u64 = 1;
+pub(super) const BYE_SILENT: u64 = 2;
+
+pub(super) mod stalled {
+    /// The sender is short of credit.
+    pub const FULL: u64 = 1;
+    /// Its program is in a call that waits for them.
+    pub const BLOCKING: u64 = 2;
+    /// They have waited too long for a receiver that is merely slow.
+    pub const LONG: u64 = 4;
+    /// Both programs are to be told.
+    pub const REPORT: u64 = 8;
+}
+
+pub(super) mod backlog {
+    /// One of the messages is being received.
+    pub const MOVING: u64 = 1;
+    /// Unreceived messages are in the way.
+    pub const HOLDS: u64 = 2;
+    /// And the receiver's program is itself blocked, sending the other way.
+    pub const STUCK: u64 = 4;
+    /// The receiver's program has been told.
+    pub const REPORTED: u64 = 8;
+    /// How many tags are named.
+    pub const TAGS: usize = 4;
+}
 
 #[inline(always)]
 pub(super) fn kind(form: u8, label: Label) -> u8 {
@@ -95,6 +133,10 @@ pub(super) fn open_whole(frame: Received<'_>) -> Option<(Label, SourceBuf<'_>)> 
     label.data = u64::from_le_bytes(data);
     Some((label, bytes))
 }
+
+/// The longest head that a stream's first bytes follow.
+pub(super) const STREAM_HEAD: usize = size_of::<Request>();
+const _: () = assert!(size_of::<Part>() <= STREAM_HEAD && size_of::<Opening>() <= STREAM_HEAD);
 
 /// A frame's head, assembled from the structures below.
 pub(super) struct Head {
@@ -142,11 +184,12 @@ macro_rules! layouts {
 
 layouts! {
     Opening { len: U64, data: U64, confirm: U64 }
-    Rts { len: U64, data: U64, op: U64 }
-    Cts { op: U64, offset: U64, len: U64, hint: u8 }
+    Rts { len: U64, data: U64, op: U64, needs_receive: u8 }
+    Cts { attempt: U64, offset: U64, len: U64, hint: u8 }
     ListRequest { key: U64, position: U64, span: U64 }
     Extent { offset: U64, end: U64 }
-    Part { offset: U64, len: U64 }
+    Part { offset: U64, len: U64, send: U64 }
+    Backlog { messages: U64, bytes: U64, tags: [U64; backlog::TAGS], tag_count: u8 }
     Request { key: U64, offset: U64, len: U64 }
     AtomicRequest { key: U64, offset: U64, operand: U64, new: U64, code: u8, width: u8 }
     Reply { value: U64, denial: u8 }
@@ -172,6 +215,17 @@ impl From<Reachable> for RemoteKey {
             key: wire.key.get(),
             address: wire.address.get(),
             extra: wire.extra.map(U64::get),
+        }
+    }
+}
+
+impl Part {
+    /// `send` is the sender's name for the rendezvous message, or 0 for a get.
+    pub fn new(offset: usize, len: usize, send: u64) -> Self {
+        Self {
+            offset: (offset as u64).into(),
+            len: (len as u64).into(),
+            send: send.into(),
         }
     }
 }

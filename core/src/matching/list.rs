@@ -1,17 +1,23 @@
 //! Doubly linked lists of small numbers, which allocate only to grow.
 
 use std::collections::hash_map::Entry;
+use std::hash::Hash;
 
 use foldhash::HashMap;
-
-use super::Pattern;
 
 pub(super) const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ends {
+pub(crate) struct Ends {
     pub first: u32,
     last: u32,
+}
+
+impl Ends {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.first == NONE
+    }
 }
 
 impl Default for Ends {
@@ -31,7 +37,7 @@ struct Node {
 
 /// The links of any number of lists that share no member.
 #[derive(Debug, Default)]
-pub(super) struct Links(Vec<Node>);
+pub(crate) struct Links(Vec<Node>);
 
 impl Links {
     #[inline(always)]
@@ -48,9 +54,25 @@ impl Links {
         std::iter::successors(member(first), move |at| member(self.next(*at)))
     }
 
+    #[inline(always)]
+    pub fn push(&mut self, ends: &mut Ends, member: u32) {
+        self.insert(ends, member, NONE);
+    }
+
+    /// Puts `member` ahead of the first that `is_later`, or last.
+    pub fn insert_in_order(
+        &mut self,
+        ends: &mut Ends,
+        member: u32,
+        is_later: impl Fn(u32) -> bool,
+    ) {
+        let next = self.iter(ends.first).find(|other| is_later(*other));
+        self.insert(ends, member, next.unwrap_or(NONE));
+    }
+
     /// Puts `member` ahead of `next`, or last if that is `NONE`.
     #[inline(always)]
-    pub fn insert(&mut self, ends: &mut Ends, member: u32, next: u32) {
+    fn insert(&mut self, ends: &mut Ends, member: u32, next: u32) {
         let previous = match self.0.get_mut(next as usize) {
             Some(link) => std::mem::replace(&mut link.previous, member),
             None => std::mem::replace(&mut ends.last, member),
@@ -89,25 +111,46 @@ pub(super) fn set<T: Copy>(table: &mut Vec<T>, member: u32, value: T) {
     }
 }
 
-/// One list for each pattern, oldest first.
-#[derive(Debug, Default)]
-pub(super) struct Chains {
+/// One list for each key, oldest first.
+#[derive(Debug)]
+pub(super) struct Chains<K> {
     links: Links,
-    ends: HashMap<Pattern, Ends>,
+    ends: HashMap<K, Ends>,
 }
 
-impl Chains {
-    pub fn first(&self, pattern: &Pattern) -> Option<u32> {
-        self.ends.get(pattern).map(|ends| ends.first)
+impl<K> Default for Chains<K> {
+    fn default() -> Self {
+        Self {
+            links: Links::default(),
+            ends: HashMap::default(),
+        }
+    }
+}
+
+impl<K: Copy + Eq + Hash> Chains<K> {
+    pub fn first(&self, key: &K) -> Option<u32> {
+        self.ends.get(key).map(|ends| ends.first)
     }
 
-    pub fn push(&mut self, pattern: Pattern, member: u32) {
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        self.ends.keys().copied()
+    }
+
+    pub fn members(&self, key: &K) -> impl Iterator<Item = u32> + use<'_, K> {
+        self.links.iter(self.first(key).unwrap_or(NONE))
+    }
+
+    pub fn push(&mut self, key: K, member: u32) {
+        self.links.push(self.ends.entry(key).or_default(), member);
+    }
+
+    pub fn insert_in_order(&mut self, key: K, member: u32, is_later: impl Fn(u32) -> bool) {
         self.links
-            .insert(self.ends.entry(pattern).or_default(), member, NONE);
+            .insert_in_order(self.ends.entry(key).or_default(), member, is_later);
     }
 
-    pub fn remove(&mut self, pattern: Pattern, member: u32) {
-        if let Entry::Occupied(mut ends) = self.ends.entry(pattern) {
+    pub fn remove(&mut self, key: K, member: u32) {
+        if let Entry::Occupied(mut ends) = self.ends.entry(key) {
             self.links.remove(ends.get_mut(), member);
             if ends.get().first == NONE {
                 ends.remove();

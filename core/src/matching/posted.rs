@@ -9,12 +9,8 @@ use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
 use crate::line::Line;
 use crate::message::Class;
 
-#[derive(Clone, Copy, Debug)]
-struct Hashed {
-    pattern: Pattern,
-    /// Its place in the order of posting.
-    rank: u64,
-}
+/// Up to this many receives are walked to find one source's. More are hashed, once.
+const WALKED: usize = 64;
 
 /// A receive in the line of its class.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,6 +19,8 @@ pub(crate) struct Waiting {
     compared: u64,
     source: u32,
     pub id: u32,
+    /// Its place in the order of posting.
+    rank: u64,
 }
 
 impl Waiting {
@@ -46,7 +44,7 @@ impl Waiting {
     }
 
     #[inline(always)]
-    fn pattern(&self, class: Class) -> Pattern {
+    pub fn pattern(&self, class: Class) -> Pattern {
         let Self {
             tag,
             compared,
@@ -64,37 +62,96 @@ impl Waiting {
 
 /// Each class has its own queue, so that a standing receive of one does not slow the others.
 #[derive(Debug, Default)]
-pub(crate) struct Posted([Queue; Class::COUNT]);
+pub(crate) struct Posted {
+    queues: [Queue; Class::COUNT],
+    last_rank: u64,
+}
 
 impl Posted {
     #[inline(always)]
     pub fn of(&mut self, class: Class) -> &mut Queue {
-        &mut self.0[class.index()]
+        &mut self.queues[class.index()]
     }
 
+    /// Describes the newest receive, without entering it.
     #[inline(always)]
-    pub fn push(&mut self, id: u32, pattern: Pattern) {
+    pub fn rank(&mut self, id: u32, pattern: Pattern) -> Waiting {
+        self.last_rank += 1;
         let Pattern {
             tag,
             compared,
             source,
-            class,
+            ..
         } = pattern;
-        self.of(class).fresh.push(Waiting {
+        Waiting {
             tag,
             compared,
             source,
             id,
-        });
+            rank: self.last_rank,
+        }
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, id: u32, pattern: Pattern) {
+        let waiting = self.rank(id, pattern);
+        self.of(pattern.class).fresh.push(waiting);
+    }
+
+    /// Puts a receive back in its place among the others.
+    pub fn restore(&mut self, waiting: Waiting, class: Class) {
+        let queue = self.of(class);
+        queue.hash_fresh(class);
+        let rank = |other: u32| queue.hashed[other as usize].map(|other| other.rank);
+        let is_later = |other| rank(other) > Some(waiting.rank);
+        queue
+            .chains
+            .insert_in_order(waiting.pattern(class), waiting.id, is_later);
+        queue.note_hashed(waiting, class);
     }
 
     /// Removes and returns the oldest receive that matches.
-    pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
+    pub fn take(&mut self, envelope: Envelope) -> Option<Waiting> {
         self.of(envelope.class).search(envelope)
     }
 
     pub fn remove(&mut self, id: u32, class: Class) {
         self.of(class).remove(id, class);
+    }
+
+    /// The receives that name a source.
+    pub fn naming(&mut self, source: u32) -> Vec<u32> {
+        let mut found = Vec::new();
+        for class in Class::ALL {
+            let queue = self.of(class);
+            if queue.fresh.as_slice().len() > WALKED {
+                queue.hash_fresh(class);
+            }
+            let fresh = queue
+                .fresh
+                .as_slice()
+                .iter()
+                .filter(|one| one.source == source);
+            found.extend(
+                queue
+                    .sources
+                    .members(&source)
+                    .chain(fresh.map(|one| one.id)),
+            );
+        }
+        found
+    }
+
+    /// The sources that receives name, some of them more than once.
+    pub fn sources(&self) -> impl Iterator<Item = u32> {
+        self.queues.iter().flat_map(|queue| {
+            let fresh = queue
+                .fresh
+                .as_slice()
+                .iter()
+                .filter(|one| !one.is_for_anyone());
+            queue.sources.keys().chain(fresh.map(|one| one.source))
+        })
     }
 }
 
@@ -102,11 +159,12 @@ impl Posted {
 pub(crate) struct Queue {
     /// The newest receives, oldest first. All that are hashed are older still.
     fresh: Line<Waiting>,
-    hashed: Vec<Option<Hashed>>,
-    chains: Chains,
+    hashed: Vec<Option<Waiting>>,
+    chains: Chains<Pattern>,
+    /// The hashed receives that name a source, by that.
+    sources: Chains<u32>,
     /// How many hashed receives have each shape.
     shapes: HashMap<Shape, usize>,
-    last_rank: u64,
 }
 
 impl Queue {
@@ -137,11 +195,11 @@ impl Queue {
     }
 
     #[inline(never)]
-    fn search(&mut self, envelope: Envelope) -> Option<u32> {
+    fn search(&mut self, envelope: Envelope) -> Option<Waiting> {
         if self.shapes.is_empty() {
             let mut oldest = self.fresh.as_slice().iter().take(SHORT);
             match oldest.position(|one| one.matches(envelope)) {
-                Some(at) => return Some(self.fresh.remove(at).id),
+                Some(at) => return Some(self.fresh.remove(at)),
                 None if self.fresh.as_slice().len() <= SHORT => return None,
                 None => {}
             }
@@ -150,8 +208,7 @@ impl Queue {
         let shapes = self.shapes.keys();
         let candidates = shapes.filter_map(|shape| self.chains.first(&envelope.seen_as(*shape)));
         let id = candidates.min_by_key(|id| self.hashed[*id as usize].map(|hashed| hashed.rank))?;
-        self.unhash(id);
-        Some(id)
+        self.unhash(id, envelope.class)
     }
 
     fn remove(&mut self, id: u32, class: Class) {
@@ -170,34 +227,44 @@ impl Queue {
         if waiting > SHORT {
             self.hash_fresh(class);
         }
-        self.unhash(id);
+        self.unhash(id, class);
     }
 
     fn hash_fresh(&mut self, class: Class) {
-        for waiting in self.fresh.as_slice() {
-            let (pattern, id) = (waiting.pattern(class), waiting.id);
-            self.last_rank += 1;
-            let rank = self.last_rank;
-            self.hashed
-                .resize(self.hashed.len().max(id as usize + 1), None);
-            self.hashed[id as usize] = Some(Hashed { pattern, rank });
-            self.chains.push(pattern, id);
-            *self.shapes.entry(pattern.shape()).or_default() += 1;
+        for at in 0..self.fresh.as_slice().len() {
+            let waiting = self.fresh.as_slice()[at];
+            self.chains.push(waiting.pattern(class), waiting.id);
+            self.note_hashed(waiting, class);
         }
         self.fresh.clear();
     }
 
-    fn unhash(&mut self, id: u32) {
-        let Some(Hashed { pattern, .. }) = self.hashed.get_mut(id as usize).and_then(Option::take)
-        else {
-            return;
-        };
+    fn note_hashed(&mut self, waiting: Waiting, class: Class) {
+        let at = waiting.id as usize;
+        self.hashed.resize(self.hashed.len().max(at + 1), None);
+        self.hashed[at] = Some(waiting);
+        *self
+            .shapes
+            .entry(waiting.pattern(class).shape())
+            .or_default() += 1;
+        if !waiting.is_for_anyone() {
+            self.sources.push(waiting.source, waiting.id);
+        }
+    }
+
+    fn unhash(&mut self, id: u32, class: Class) -> Option<Waiting> {
+        let waiting = self.hashed.get_mut(id as usize)?.take()?;
+        let pattern = waiting.pattern(class);
         self.chains.remove(pattern, id);
+        if !waiting.is_for_anyone() {
+            self.sources.remove(waiting.source, id);
+        }
         if let Entry::Occupied(mut count) = self.shapes.entry(pattern.shape()) {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
                 count.remove();
             }
         }
+        Some(waiting)
     }
 }

@@ -94,7 +94,7 @@ proptest! {
                     let at = receives.iter().position(|(_, filter)| naive_match(filter, from, &label));
                     let expected = at.map(|at| receives.remove(at).0);
                     let envelope = Envelope::new(from, label);
-                    prop_assert_eq!(posted.take(envelope), expected);
+                    prop_assert_eq!(posted.take(envelope).map(|taken| taken.id), expected);
                     if let Some(id) = expected {
                         ids.remove(id as usize);
                     } else {

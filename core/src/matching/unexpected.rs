@@ -16,7 +16,7 @@ struct Waiting {
 #[derive(Debug)]
 struct Index {
     shape: Shape,
-    chains: Chains,
+    chains: Chains<Pattern>,
     newest: Option<u32>,
 }
 
@@ -39,16 +39,15 @@ impl UnexpectedQueue {
     #[inline]
     pub fn push(&mut self, id: u32, envelope: Envelope, arrival: u64) {
         list::set(&mut self.messages, id, Waiting { envelope, arrival });
-        self.links.insert(&mut self.ends, id, NONE);
+        self.links.push(&mut self.ends, id);
     }
 
     /// Puts a message back in its place among the others.
     pub fn restore(&mut self, id: u32, envelope: Envelope, arrival: u64) {
         self.indexes.clear();
-        let later = |other: &u32| self.messages[*other as usize].arrival > arrival;
-        let next = self.links.iter(self.ends.first).find(later);
         list::set(&mut self.messages, id, Waiting { envelope, arrival });
-        self.links.insert(&mut self.ends, id, next.unwrap_or(NONE));
+        let is_later = |other| self.messages[other as usize].arrival > arrival;
+        self.links.insert_in_order(&mut self.ends, id, is_later);
     }
 
     /// The oldest message that matches.

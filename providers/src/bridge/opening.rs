@@ -130,6 +130,7 @@ impl<R: SafeReads> Libfabric<R> {
         let liveness_socket =
             liveness_socket.map_err(|error| OpenError::os("binding a Unix socket", error))?;
         let route = Route {
+            has_late_writes: false,
             spec,
             device: setup.device.name.clone(),
             mode: rma.as_ref().map_or("messages", |_| "messages and RMA"),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tautline_hw::ring::spsc;
 use tautline_transport::connection::{Manager, Outcome, StateMachine};
-use tautline_transport::os::Socket;
+use tautline_transport::os::{Socket, is_readable};
 use tautline_transport::{Arm, Frame, Loss, OneSided, PeerId, Received, RemoteKey, Sink, Started};
 
 use super::free_list::FreeList;
@@ -354,6 +354,16 @@ impl Connection {
         let partner = far.inbound.theirs.partner(far.peer_index).load(Relaxed);
         let is_earlier = (1..1 << 32).contains(&self.state.epoch().wrapping_sub(partner));
         (partner != 0 && !is_earlier).then_some(consumed)
+    }
+
+    /// Frames in our memory outlast us, so they are safe if the peer has read them or still can.
+    pub fn is_flushed(&self) -> bool {
+        let is_read = self.consumed_by_peer().unwrap_or(0) >= self.outbound.end_of_frames();
+        let has_left = || {
+            self.sockets.iter().any(Socket::has_hung_up)
+                || self.process.as_ref().is_some_and(is_readable)
+        };
+        is_read || !(self.state.is_over() || has_left())
     }
 
     pub fn reclaim(&mut self, free_list: &mut FreeList) {

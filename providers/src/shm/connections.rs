@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{PidfdFlags, pidfd_open};
-use tautline_transport::connection::{Outcome, StateMachine};
+use tautline_transport::connection::{Hello, Outcome, StateMachine};
 use tautline_transport::os::{Interest, Poller, Socket, Verdict, is_readable};
 use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 
@@ -151,7 +151,7 @@ impl Shm {
                             .caller(&introduction.hello)
                             .filter(|_| introduction.files.is_some());
                         let Some(address) = caller else {
-                            handshake::refuse(socket, &introduction.hello);
+                            handshake::refuse(socket, introduction.hello.denial());
                             return Verdict::Reject;
                         };
                         Verdict::Accept((address, introduction))
@@ -171,14 +171,15 @@ impl Shm {
     }
 
     fn admit(&mut self, arrival: Arrival, sink: &mut impl Sink) {
+        let no_room = arrival.introduction.hello.denial().map(Hello::at_limit);
         let Some(peer) = sink.admit(&arrival.address) else {
-            return handshake::refuse(&arrival.socket, &arrival.introduction.hello);
+            return handshake::refuse(&arrival.socket, no_room);
         };
         if self.peers.get(peer).is_none()
             && let state = self.manager.accept(&arrival.address)
             && let Err(loss) = self.add_peer(peer, state)
         {
-            handshake::refuse(&arrival.socket, &arrival.introduction.hello);
+            handshake::refuse(&arrival.socket, no_room);
             return sink.lost(peer, loss);
         }
         let Some(connection) = self.peers.get_mut(peer) else {

@@ -94,8 +94,8 @@ pub(super) fn say(socket: &Socket, hello: &Hello, files: [BorrowedFd<'_>; 2]) ->
     net::sendmsg(socket, &bytes, &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-pub(super) fn refuse(socket: &Socket, request: &Hello) {
-    if let Some(denial) = request.denial() {
+pub(super) fn refuse(socket: &Socket, denial: Option<Hello>) {
+    if let Some(denial) = denial {
         let _ = socket.send(denial.as_bytes());
     }
 }

@@ -55,6 +55,8 @@ pub(super) struct Outbound {
     familiar: u128,
     left_fifo: Option<InUse>,
     wake_asked_at: u64,
+    /// The latest run of markers, as counts of entries.
+    markers: Range<u64>,
     written_at_review: u64,
 }
 
@@ -82,6 +84,7 @@ impl Outbound {
             familiar: 0,
             left_fifo: None,
             wake_asked_at: 0,
+            markers: 0..0,
             written_at_review: 0,
         }
     }
@@ -150,7 +153,8 @@ impl Outbound {
         Some(entry.with_place((start / PAYLOAD_ALIGN) as u32))
     }
 
-    fn publish(&mut self, segment: &Segment, entry: Slot) {
+    fn publish_marker(&mut self, segment: &Segment, entry: Slot) {
+        self.markers = self.end_of_frames()..self.written() + 1;
         segment.publish(self.cursor, entry);
         (self.cursor, self.index) = (self.cursor.after(1), self.index + 1);
     }
@@ -158,6 +162,14 @@ impl Outbound {
     #[inline(always)]
     fn written(&self) -> u64 {
         self.base + self.index
+    }
+
+    /// How many entries there are up to the last frame.
+    pub fn end_of_frames(&self) -> u64 {
+        match self.written() {
+            written if written == self.markers.end => self.markers.start,
+            written => written,
+        }
     }
 
     /// Whether the reader's count, if believed, frees anything.
@@ -221,7 +233,7 @@ impl Outbound {
         let cursor = own_fifo(fifo);
         segment.clear(cursor);
         let marker = Slot::new().with_marker(Marker::MOVE_ON);
-        self.publish(segment, marker.with_word(fifo as u64));
+        self.publish_marker(segment, marker.with_word(fifo as u64));
         (self.base, self.index) = (self.written(), 0);
         (self.burst_from, self.prepared) = (0, 0);
         (self.fifo, self.cursor) = (fifo, cursor);
@@ -250,7 +262,7 @@ impl Outbound {
     pub fn ask_for_wake(&mut self, segment: &Segment) -> bool {
         let asks = self.wake_asked_at <= self.consumed && self.index <= self.limit;
         if asks {
-            self.publish(segment, Slot::new().with_marker(Marker::WAKE_ME));
+            self.publish_marker(segment, Slot::new().with_marker(Marker::WAKE_ME));
             self.wake_asked_at = self.written();
         }
         asks

@@ -233,15 +233,23 @@ impl Connection {
         self.flush(peer, watch);
     }
 
-    /// Closes the spare connection once the peer knows of it and holds all its bytes.
-    pub fn finish_moving(&mut self, watch: &mut Watch) {
-        if self.state.is_open()
-            && !self.state.is_over()
-            && matches!(self.spare, Some(Spare::Writing(_)))
-            && self.is_flushed()
-        {
+    /// Closes the spare connection once the peer knows of it and holds all its bytes. True if that is
+    /// still to come.
+    pub fn keep_moving(&mut self, watch: &mut Watch) -> bool {
+        let is_moving = !self.state.is_over() && matches!(self.spare, Some(Spare::Writing(_)));
+        let is_done = is_moving && self.state.is_open() && self.is_flushed();
+        if is_done {
             self.set_stalled(false, PeerId(0), watch);
             self.spare = None;
+        }
+        is_moving && !is_done
+    }
+
+    /// Follows whatever may have failed, so that idle connections need never be looked at.
+    #[inline]
+    pub fn note_end(&self, peer: PeerId, ended: &mut Vec<PeerId>) {
+        if self.state.has_report() && !ended.contains(&peer) {
+            ended.push(peer);
         }
     }
 

@@ -19,6 +19,7 @@ impl Tcp {
         let connection = self.connections.insert(peer, connection);
         connection.dial(at, &self.manager);
         connection.resume(peer, &self.setup, &mut self.watch);
+        connection.note_end(peer, &mut self.ended);
         Ok(())
     }
 
@@ -34,7 +35,7 @@ impl Tcp {
                 return Verdict::Reject;
             };
             let Some(address) = self.manager.caller(&request) else {
-                refuse(socket, &request);
+                refuse(socket, request.denial());
                 return Verdict::Reject;
             };
             Verdict::Accept((address, request))
@@ -59,7 +60,10 @@ impl Tcp {
 
     fn admit(&mut self, arrival: Arrival, sink: &mut impl Sink) {
         let Some(peer) = sink.admit(&arrival.address) else {
-            return refuse(&arrival.socket, &arrival.request);
+            return refuse(
+                &arrival.socket,
+                arrival.request.denial().map(Hello::at_limit),
+            );
         };
         // An answer may be waiting on our own call, and would make this a later connection.
         self.read(peer, sink);
@@ -80,6 +84,7 @@ impl Tcp {
                 &self.manager,
                 &mut self.watch,
             );
+            self.moving.push(peer);
             self.read(peer, sink);
         } else {
             connection.successors.push(arrival);
@@ -104,8 +109,8 @@ impl Tcp {
     }
 }
 
-fn refuse(socket: &Socket, request: &Hello) {
-    if let Some(denial) = request.denial() {
+fn refuse(socket: &Socket, denial: Option<Hello>) {
+    if let Some(denial) = denial {
         let _ = socket.send(&in_band(&denial));
     }
 }

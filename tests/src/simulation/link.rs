@@ -59,6 +59,7 @@ impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHEC
             max_stream_frame: STREAM_FRAME * max_frame,
             max_eager: (EAGER * max_frame).min(limits::MAX_EAGER),
             max_copy: 0,
+            has_late_writes: false,
         }
     }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use tautline::{Error, LossKind};
-use tautline_tests::endpoints::{carry, config, loss, open};
+use tautline_tests::endpoints::{carry, config, loss, manual, open};
 use tautline_tests::process::{Child, Line};
 
 use crate::echo::{self, SIZES};
@@ -109,7 +109,7 @@ pub fn short_of_descriptors(line: &mut Line) {
             Err(error) => names_the_limit(&error),
         }
     }
-    let (mut endpoint, mut other) = (open(&provider), open(&provider));
+    let (mut endpoint, mut other) = (manual(&provider), manual(&provider));
     let (files, peer) = (hoard(0), endpoint.peer(&other.address()).unwrap());
     let refused = endpoint.send(peer, 1, &[]);
     names_the_limit(refused.as_ref().unwrap_err());

@@ -92,6 +92,7 @@ impl Transport for Wire {
 
     fn route(&self, _: PeerId) -> Route {
         Route {
+            has_late_writes: false,
             spec: &SPEC,
             device: String::new(),
             mode: "",

@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpStream};
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketType};
 use tautline::providers::tcp::spec::{Header, Marker};
 use tautline::{Address, Endpoint, Event, Filter, LossKind};
-use tautline_tests::endpoints::{carry, eventually, loss, open, pattern, providers};
+use tautline_tests::endpoints::{carry, eventually, loss, manual, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
 use tautline_transport::Identity;
 use tautline_transport::connection::{Delivery, Hello, Manager};
@@ -156,7 +156,7 @@ fn the_tcp_parser_survives_random_frames_cut_at_random_places() {
 
 /// Overwrites all the shared memory that this process can write, as a stray pointer might.
 pub fn scribbler(line: &mut Line) {
-    let (mut endpoint, seed) = (open("shm"), line.hear());
+    let (mut endpoint, seed) = (manual("shm"), line.hear());
     let peer = endpoint.peer(&line.hear()).unwrap();
     line.say(endpoint.address());
     endpoint.recv(1, &mut []).unwrap();

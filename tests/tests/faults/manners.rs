@@ -126,7 +126,9 @@ fn a_killed_shm_process_leaves_no_name_behind() {
 }
 
 pub fn without_system_calls(_: &mut Line) {
-    let config = config("shm").wait(Wait::Spin);
+    let config = config("shm")
+        .wait(Wait::Spin)
+        .progress(tautline::Progress::Manual);
     let mut pair = [(); 2].map(|()| config.open().unwrap());
     let [a, b] = &mut pair;
     let (to_b, _) = carry(a, b, 8);

@@ -6,7 +6,7 @@ use tautline::{
     Access, Atomic, Completion, Endpoint, Error, Filter, Label, Piece, Region, SharedBuffer,
     Target, Ticket,
 };
-use tautline_tests::endpoints::{carry, eventually, open, pattern, providers};
+use tautline_tests::endpoints::{carry, eventually, manual, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
 
 fn complete(endpoint: &mut Endpoint, ticket: Ticket, other: &mut Endpoint) -> Completion {
@@ -266,7 +266,7 @@ fn a_limit_on_file_size_does_not_use_up_alloc() {
 
 #[test]
 fn a_put_whose_bytes_have_landed_cannot_be_cancelled() {
-    let (mut client, mut owner) = (open("shm"), open("shm"));
+    let (mut client, mut owner) = (manual("shm"), manual("shm"));
     let memory = owner.alloc(64).unwrap();
     let at = known_window(&mut client, &mut owner, &memory);
     // Its notification must wait for credit.

@@ -9,7 +9,7 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use tautline::{Access, AsyncEndpoint, Atomic, Buffer, Endpoint, Error, Filter, LossKind, Target};
-use tautline_tests::endpoints::{TIMEOUT, carry, eventually, loss, open, pattern};
+use tautline_tests::endpoints::{TIMEOUT, carry, eventually, loss, manual, open, pattern};
 use tautline_tests::process::{Child, Line};
 
 use crate::deadlines::{LENS, at_every_stage, finish, receive, take_turns};
@@ -194,7 +194,7 @@ pub fn logging_badly(_: &mut Line) {
         .flat_map(|p| [0, 1, 2].map(|c| (p, c)))
     {
         for was_connected in [false, true] {
-            let [mut a, mut b, mut c] = [(); 3].map(|()| open(provider));
+            let [mut a, mut b, mut c] = [(); 3].map(|()| manual(provider));
             let to_b = a.peer(&b.address()).unwrap();
             if was_connected {
                 carry(&mut a, &mut b, 8);
@@ -216,7 +216,7 @@ pub fn logging_badly(_: &mut Line) {
     }
 
     // After a panic at a peer's loss, abandoning any operation makes the next send meet it again.
-    let (mut a, mut b) = (open("shm"), open("shm"));
+    let (mut a, mut b) = (manual("shm"), manual("shm"));
     carry(&mut a, &mut b, 8);
     let (own, unrelated) = (a.peer(&a.address()).unwrap(), a.post_recv(2, Buffer::Empty));
     drop(b);

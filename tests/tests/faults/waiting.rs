@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use tautline::{Endpoint, Error, Filter, Ticket, Wait};
-use tautline_tests::endpoints::{carry, config, loss, providers};
+use tautline_tests::endpoints::{carry, config, loss, manual, providers};
 
 use crate::echo::{self, SIZES};
 
@@ -59,7 +59,7 @@ fn settle(endpoint: &mut Endpoint) {
 
 #[test]
 fn the_descriptor_reports_a_caller_a_message_room_and_an_exit() {
-    let [mut sleeper, mut other] = [(); 2].map(|()| config("shm").open().unwrap());
+    let [mut sleeper, mut other] = [(); 2].map(|()| manual("shm"));
     let peer = other.peer(&sleeper.address()).unwrap();
     for _ in 0..2 {
         settle(&mut sleeper);

@@ -223,7 +223,6 @@ fn a_flood_at_an_absent_receiver_takes_bounded_memory_and_outlasts_a_lap_of_numb
             sent += 1;
         }
         if pair.world.now() < back_at {
-            pair.far.endpoint.progress();
             assert!(sent < COUNT / 10);
         } else {
             while let Some(tag) = pair.take() {

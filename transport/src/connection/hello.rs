@@ -98,6 +98,12 @@ impl Hello {
             ..Self::new_zeroed()
         })
     }
+
+    /// Makes a rejection say that the caller was right, and one too many.
+    #[must_use]
+    pub fn at_limit(self) -> Self {
+        self.with_private(true as u8)
+    }
 }
 
 impl std::fmt::Debug for Hello {

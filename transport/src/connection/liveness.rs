@@ -30,6 +30,11 @@ impl Liveness {
         self.was_heard = true;
     }
 
+    /// Whether there has been a sign of life since the last check.
+    pub fn was_heard(&self) -> bool {
+        self.was_heard
+    }
+
     /// Probes come after `interval` of silence, and then ever more rarely, so that few pile up at a
     /// peer that is stopped. The peer is silent after `limit`.
     pub fn check(&mut self, now: Duration, interval: Duration, limit: Duration) -> Pulse {

@@ -241,8 +241,10 @@ impl StateMachine {
             Some(Step::Confirm) if is_echo && is_current => self.heard(),
             Some(Step::Close) if is_current || (is_echo && is_newer) => self.fail(Loss::exited()),
             Some(Step::Reject) if is_echo && (!self.is_open || is_current) => {
-                let why = "the address is stale, or the endpoint has reached its limit on peers or on \
-           unreceived messages; get its address again, and see its log";
+                let why = match hello.private::<u8>() {
+                    0 => "the address is stale or has a wrong secret; get it again",
+                    _ => "it has reached its limit on peers, memory or descriptors; see its log",
+                };
                 // It explains a write that has failed meanwhile.
                 self.loss.take_if(|_| !self.is_reported);
                 self.fail(Loss::new(LossKind::Refused, why));
@@ -330,7 +332,7 @@ impl StateMachine {
 
     /// The hello for a caller that was accepted, and then found to be one too many.
     pub fn rejection(&self, manager: &Manager) -> Hello {
-        self.hello(manager, Step::Reject)
+        self.hello(manager, Step::Reject).at_limit()
     }
 
     /// Ends the connection. The first loss is the one reported.

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 
@@ -46,6 +47,12 @@ impl Socket {
     #[inline]
     pub fn receive(&self, into: &mut [u8]) -> Result<usize> {
         Self::received(net::recv(self, into, RecvFlags::empty()).map(|(len, _)| len))
+    }
+
+    /// Whether the other end has closed, whatever it left to be read.
+    pub fn has_hung_up(&self) -> bool {
+        let mut watched = [PollFd::new(self, PollFlags::RDHUP)];
+        poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 
     /// Reads the result of any receiving call as [`Socket::receive`] does.

@@ -8,6 +8,8 @@ use crate::datagram::{Datagram, MIN_BODY};
 
 /// A round begins this often at most. A peer that was quiet for a whole one is probed.
 const ROUND: Nanos = 200 * MILLISECOND;
+/// Among many peers rounds are longer, by this much for each, so that idle ones cause little traffic.
+const ROUND_PER_PEER: Nanos = 30 * MILLISECOND;
 /// A round visits [`VISITS`] connections this often, so that many idle peers cost little.
 const STEP: Nanos = 25 * MILLISECOND;
 const VISITS: usize = 32;
@@ -35,8 +37,11 @@ impl<D: Datagram> ConnectionTable<D> {
         let upkeep = &mut self.upkeep;
         upkeep.cursor = slot;
         if slot >= self.connections.capacity() {
-            upkeep.next_at = upkeep.next_at.max(upkeep.round_began + ROUND);
             upkeep.callers = std::mem::take(&mut upkeep.callers_found);
+            let peers = self.connections.len().saturating_sub(upkeep.callers) as Nanos;
+            upkeep.next_at = upkeep
+                .next_at
+                .max(upkeep.round_began + ROUND.max(peers * ROUND_PER_PEER));
             (upkeep.cursor, upkeep.denials) = (0, 0);
         }
     }
