@@ -216,7 +216,7 @@ impl<T: Transport> Endpoint<T> {
         if worker.engine.state.peers.has_lost(address) {
             // A call that the peer has given up must not be taken for its answer to our next.
             let now = worker.waiter.clock.coarse();
-                        let _ = (0..STALE_CALLS).all(|_| worker.tick_and_turn(now));
+            let _ = (0..STALE_CALLS).all(|_| worker.tick_and_turn(now));
         }
         worker.engine.add_peer(address, true)
     }

@@ -235,7 +235,7 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
                         *into = bytes;
                     }
                     match completion.result {
-                        Err(Error::Withdrawn | Error::PeerGone(_))
+                        Err(Error::TimedOut(_) | Error::Withdrawn | Error::PeerGone(_))
                             if taken.gives_way() || filter.source == Peer::ANY => {}
                         result => break result,
                     }

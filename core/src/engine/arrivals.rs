@@ -71,6 +71,7 @@ impl State {
         if count == 0 {
             return 0;
         }
+        let newest = line[count - 1];
         connection.liveness.heard();
         self.counters.count_received(count, total);
         connection.traffic.messages_received += count as u64;
@@ -82,7 +83,7 @@ impl State {
         }
         let queue = self.posted.of(class);
         if matched.is_none() {
-            queue.advance(count);
+            queue.advance(count, newest);
         }
         self.stops_polling = queue.is_empty();
         count
@@ -280,6 +281,7 @@ impl State {
         );
         let (from, label, len) = (unexpected.from, unexpected.label, unexpected.len);
         let message = (from, label, len, unexpected.arrival);
+        self.posted.of(label.class()).note_matched(&waiting);
         if let Body::Fetching { taker, .. } = &mut unexpected.body {
             *taker = Some(id);
             if !std::mem::replace(&mut unexpected.claimed, true) {

@@ -81,7 +81,7 @@ impl<T: Transport> Engine<T> {
             (Stage::Free | Stage::Done | Stage::Ending, _) => {}
             (Stage::Posted | Stage::Watching, _) => state.unpost(id.index, why),
             (Stage::Filling | Stage::Fetching | Stage::Claiming, _) => {
-                state.unmatch(id.index, Error::TimedOut(Stall::Waiting));
+                state.unmatch(id.index);
             }
             (stage, peer) => {
                 if stage == Stage::Rendezvous {

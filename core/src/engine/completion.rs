@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::connection::Offered;
-use super::ops::{Op, OpId, Reporting, Stage, Task};
+use super::ops::{Op, OpId, Rematch, Reporting, Stage, Task};
 use super::state::State;
 use crate::line::Line;
 use crate::{Completion, Error, Result};
@@ -151,7 +151,12 @@ impl State {
         let op = &mut self.ops[index];
         let rematch = op.transfer.rematch;
         op.transfer = Default::default();
-        if let Some(rematch) = rematch.filter(|rematch| rematch.is_reposted && op.error.is_some()) {
+        // A sender's death never fails a receive from any source. Its giving up does, to keep the order.
+        let goes_on = |it: &Rematch| match op.error.as_deref().filter(|_| it.is_reposted) {
+            Some(Error::Withdrawn) => !self.posted.of(op.class).has_overtaken(&it.waiting),
+            error => error.is_some(),
+        };
+        if let Some(rematch) = rematch.filter(goes_on) {
             return self.repost(rematch.waiting);
         }
         op.memory.shrink();

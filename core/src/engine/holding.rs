@@ -117,17 +117,29 @@ impl State {
         index
     }
 
-    /// Lets a claimed message be matched again.
-    pub(super) fn unclaim(&mut self, index: u32) {
+    /// Lets a claimed message be matched again: by whatever `first` does, and then by posted receives.
+    pub(super) fn unclaim(&mut self, index: u32, first: impl FnOnce(&mut Self)) {
         let unexpected = &mut self.store.messages[index as usize];
         unexpected.claimed = false;
-        let (envelope, label, len) = (unexpected.envelope(), unexpected.label, unexpected.len);
-        self.store
-            .queue
-            .restore(index, envelope, unexpected.arrival);
-        match self.posted.take(envelope) {
-            Some(waiting) => self.hand_over(index, waiting, true),
-            None => self.tell_watcher(envelope, label, len),
+        let Unexpected {
+            label,
+            len,
+            arrival,
+            ..
+        } = *unexpected;
+        let envelope = unexpected.envelope();
+        self.store.queue.restore(index, envelope, arrival);
+        first(self);
+        if self
+            .store
+            .messages
+            .get(index as usize)
+            .is_some_and(|it| it.arrival == arrival && !it.claimed)
+        {
+            match self.posted.take(envelope) {
+                Some(waiting) => self.hand_over(index, waiting, true),
+                None => self.tell_watcher(envelope, label, len),
+            }
         }
     }
 

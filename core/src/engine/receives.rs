@@ -84,7 +84,7 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// With a filter for any source, it fails as [`Error::Withdrawn`] to give way to another sender.
+    /// With a filter for any source, it times out to give way to another sender.
     pub fn post_claimed(
         &mut self,
         claim: &UnexpectedId,

@@ -10,12 +10,12 @@ use std::time::Duration;
 use tautline_transport::PeerId;
 
 use super::connection::Connection;
-use super::ops::{OpId, Stage};
+use super::ops::{OpId, Rematch, Stage};
 use super::state::{Bound, State};
 use super::stream::Destination;
 use super::unexpected::{Body, Offer};
 use crate::matching::{Pattern, Waiting};
-use crate::{Error, Peer};
+use crate::{Error, Peer, Stall};
 
 /// A message whose bytes have not moved for this long gives way to any other,
 const STALLED: Duration = Duration::from_millis(200);
@@ -50,8 +50,8 @@ impl State {
         })
     }
 
-    /// Puts the message of a receive back, and ends the receive with `why`.
-    pub(super) fn unmatch(&mut self, index: u32, why: Error) {
+    /// Puts the message of a receive back, and ends the receive as timed out.
+    pub(super) fn unmatch(&mut self, index: u32) {
         let op = &self.ops[index];
         let (id, from, label, len) = (op.id(index), op.peer.id(), op.label, op.len);
         let (theirs, arrival, place) = (op.transfer.theirs, op.transfer.arrival, op.transfer.place);
@@ -92,8 +92,9 @@ impl State {
             traffic.messages_received -= u64::from(traffic.messages_received == place);
             traffic.bytes_received = traffic.bytes_received.wrapping_sub(len as u64);
         }
-        self.unclaim(unexpected);
-        self.fail(index, why);
+        self.unclaim(unexpected, |state| {
+            state.fail(index, Error::TimedOut(Stall::Waiting))
+        });
     }
 
     /// Has a receive from any source, whose message has come to nothing, wait for another.
@@ -171,7 +172,10 @@ impl State {
             && op.stage != Stage::Ending
             && transfer.in_flight == 0
             && self.peers.connection(from).is_some_and(is_latest);
-        let Some(rematch) = transfer.rematch.filter(|_| may) else {
+        // Nor may it take a message that follows the one which a later receive has.
+        let is_newest =
+            |it: &Rematch| !it.is_reposted || !self.posted.of(op.class).has_overtaken(&it.waiting);
+        let Some(rematch) = transfer.rematch.filter(|_| may).filter(is_newest) else {
             return false;
         };
         let (pattern, len) = (rematch.waiting.pattern(op.class), op.len);
@@ -182,7 +186,7 @@ impl State {
         };
         let moves = other.is_some_and(is_better);
         if moves {
-            self.unmatch(id.index, Error::Withdrawn);
+            self.unmatch(id.index);
         }
         moves
     }

@@ -112,7 +112,10 @@ impl Posted {
 
     /// Removes and returns the oldest receive that matches.
     pub fn take(&mut self, envelope: Envelope) -> Option<Waiting> {
-        self.of(envelope.class).search(envelope)
+        let queue = self.of(envelope.class);
+        queue
+            .search(envelope)
+            .inspect(|taken| queue.note_matched(taken))
     }
 
     pub fn remove(&mut self, id: u32, class: Class) {
@@ -165,6 +168,8 @@ pub(crate) struct Queue {
     sources: Chains<u32>,
     /// How many hashed receives have each shape.
     shapes: HashMap<Shape, usize>,
+    /// The highest rank that has had a message.
+    newest_matched: u64,
 }
 
 impl Queue {
@@ -188,9 +193,20 @@ impl Queue {
         }
     }
 
-    /// Removes the first `count` of [`Queue::in_line`].
     #[inline(always)]
-    pub fn advance(&mut self, count: usize) {
+    pub fn note_matched(&mut self, receive: &Waiting) {
+        self.newest_matched = self.newest_matched.max(receive.rank);
+    }
+
+    /// Whether a receive that was posted after this one has had a message.
+    pub fn has_overtaken(&self, receive: &Waiting) -> bool {
+        self.newest_matched > receive.rank
+    }
+
+    /// Removes the first `count` of [`Queue::in_line`], of which the last is `newest`.
+    #[inline(always)]
+    pub fn advance(&mut self, count: usize, newest: Waiting) {
+        self.note_matched(&newest);
         self.fresh.advance(count);
     }
 
