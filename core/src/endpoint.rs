@@ -48,9 +48,6 @@ use crate::{Auto, Config, Denial, Error, Peer, Progress, Result};
 
 const PARTLY_SERVED: &str = "some windows are served by their owner";
 
-/// The most rounds of clearing up that precede a reconnection.
-const STALE_CALLS: usize = 8;
-
 const FORKED: Error = Error::Invalid(
     "this endpoint belongs to the process that opened it; a forked child must open its own",
 );
@@ -213,10 +210,8 @@ impl<T: Transport> Endpoint<T> {
     /// [`Error::NoRoute`] if the two have no provider in common.
     pub fn peer(&mut self, address: &Address) -> Result<Peer> {
         let mut worker = self.enter()?;
-        if worker.engine.state.peers.has_lost(address) {
-            // A call that the peer has given up must not be taken for its answer to our next.
-            let now = worker.waiter.clock.coarse();
-            let _ = (0..STALE_CALLS).all(|_| worker.tick_and_turn(now));
+        if !worker.engine.state.peers.is_connected_to(address) {
+            worker.answer_calls();
         }
         worker.engine.add_peer(address, true)
     }

@@ -1,5 +1,6 @@
 //! Tests of Tautline that span crates or processes.
 
+pub mod checker;
 pub mod endpoints;
 pub mod process;
 pub mod simulation;

@@ -37,16 +37,21 @@ pub(super) struct Watch {
     /// The endpoint's descriptors, which are in that set only while the program is away. The kernel
     /// would otherwise tell it of every packet.
     fds: Vec<RawFd>,
+    link_fds: usize,
     pub hook: Option<Hook>,
     is_hook_due: bool,
 }
 
 impl Watch {
-    fn listen(&mut self, fds: Vec<BorrowedFd<'_>>, token: u64) -> bool {
-        let Some(poller) = &self.poller else {
-            return false;
+    /// False if the kernel has no room for that.
+    fn listen<T: Transport>(&mut self, worker: &Worker<T>, token: u64) -> bool {
+        let count = self.link_fds + usize::from(worker.server.is_some());
+        let Some(poller) = self.poller.as_ref().filter(|_| self.fds.len() < count) else {
+            return true;
         };
         // A server's descriptor is the last, and none is ever taken away.
+        let mut fds = worker.engine.link.wait_fds();
+        fds.extend(worker.server.as_ref().map(|server| server.listener.as_fd()));
         fds.into_iter().skip(self.fds.len()).all(|fd| {
             let added = poller.add(fd, token, Interest::Read);
             added.map(|()| self.fds.push(fd.as_raw_fd())).is_ok()
@@ -65,11 +70,13 @@ impl Watch {
 
 impl<T: Transport> Shared<T> {
     pub fn new(worker: Worker<T>, poller: Option<Arc<Poller>>) -> Self {
+        let link_fds = worker.engine.link.wait_fds().len();
         Self {
             presence: Arc::clone(&worker.presence),
             gate: Gate::new(ManuallyDrop::new(worker), |worker| worker.left()),
             watch: Mutex::new(Watch {
                 poller,
+                link_fds,
                 ..Watch::default()
             }),
         }
@@ -104,9 +111,7 @@ impl<T: Transport> Shared<T> {
         };
         let (has_moved, mut pause) = worker.stand_in(|| self.gate.is_recalled());
         watch.is_hook_due |= has_moved;
-        let mut fds = worker.engine.link.wait_fds();
-        fds.extend(worker.server.as_ref().map(|server| server.listener.as_fd()));
-        if !watch.listen(fds, token) {
+        if !watch.listen(&worker, token) {
             pause = pause.into_iter().chain([QUICK]).min();
         }
         self.presence.look_after(pause);

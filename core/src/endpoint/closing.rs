@@ -58,6 +58,7 @@ impl<T: Transport> Endpoint<T> {
     /// to it may be lost.
     pub fn abort(&mut self, peer: Peer) {
         if let Ok(mut worker) = self.enter() {
+            worker.answer_calls();
             let why = "this endpoint ended the connection; add its address again";
             worker.engine.disconnect(peer, why);
         }
@@ -164,12 +165,15 @@ impl<T: Transport> Worker<T> {
                 let is_late = worker.time_left() == Some(Duration::ZERO);
                 let now = worker.waiter.clock.coarse();
                 let before = now.checked_sub(patience).filter(|before| *before >= began);
-                if let Some(before) = before.or(is_late.then_some(now)) {
-                    left.extend(worker.withdraw(before));
-                }
+                let before = before.or(is_late.then_some(now));
+                let sends = before.map_or(Vec::new(), |before| {
+                    worker.engine.state.stalled_sends(before)
+                });
+                left.extend(worker.engine.state.describe_sends(&sends));
                 if is_late {
                     return Err(Error::TimedOut(Stall::Unanswered));
                 }
+                sends.into_iter().for_each(|send| worker.discard(send));
             }
             worker.flush_all()
         });
@@ -182,13 +186,5 @@ impl<T: Transport> Worker<T> {
             }
             _ => Err(Error::Undelivered(left.into())),
         }
-    }
-
-    /// Gives up the sends that have got no further since `before`, and says what they were.
-    fn withdraw(&mut self, before: Duration) -> Vec<Backlog> {
-        let sends = self.engine.state.stalled_sends(before);
-        let left = self.engine.state.describe_sends(&sends);
-        sends.into_iter().for_each(|send| self.discard(send));
-        left
     }
 }

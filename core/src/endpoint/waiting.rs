@@ -12,6 +12,9 @@ use crate::{Error, Peer, Result, Stall, Wait};
 /// How often to look for a change that no descriptor announces.
 pub(super) const POLITE_PAUSE: Duration = Duration::from_micros(500);
 
+/// One peer's calls are answered one after the other, and so many at most in one go.
+const CALLS_AT_ONCE: usize = 8;
+
 /// What a blocking call waits for, which decides what else may end it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Awaiting {
@@ -47,6 +50,13 @@ impl<T: Transport> Worker<T> {
             return self.tick_and_turn(now);
         }
         self.engine.turn()
+    }
+
+    /// Takes in the peers that are calling, before a connection begins or ends. A call that was made
+    /// for one connection would otherwise be paired with the next, which spoils both.
+    pub(super) fn answer_calls(&mut self) {
+        let now = self.waiter.clock.coarse();
+        let _ = (0..CALLS_AT_ONCE).all(|_| self.tick_and_turn(now));
     }
 
     #[cold]

@@ -244,7 +244,7 @@ impl State {
                 is_reposted,
             });
             let (id, steps, times) = (op.id(waiting.id), 1, None);
-            self.bound.push(Bound {
+            self.note_bound(Bound {
                 id,
                 arrival,
                 steps,

@@ -151,9 +151,12 @@ impl State {
         let op = &mut self.ops[index];
         let rematch = op.transfer.rematch;
         op.transfer = Default::default();
-        // A sender's death never fails a receive from any source. Its giving up does, to keep the order.
+        // A program that collects tickets in turn would find its messages out of order, or wait for
+        // this one while later ones are full. Events come in the order of their ends anyway.
         let goes_on = |it: &Rematch| match op.error.as_deref().filter(|_| it.is_reposted) {
-            Some(Error::Withdrawn) => !self.posted.of(op.class).has_overtaken(&it.waiting),
+            Some(Error::Withdrawn | Error::PeerGone(_)) if op.report != Reporting::Event => {
+                !self.posted.of(op.class).has_overtaken(&it.waiting)
+            }
             error => error.is_some(),
         };
         if let Some(rematch) = rematch.filter(goes_on) {

@@ -252,10 +252,9 @@ impl Peers {
             .map(|(id, _)| PeerId(id))
     }
 
-    /// Whether the latest connection with the endpoint at an address has ended.
-    pub fn has_lost(&self, address: &Address) -> bool {
+    pub fn is_connected_to(&self, address: &Address) -> bool {
         let id = self.by_id.get(&address.identity().id);
-        id.is_some_and(|id| matches!(self.entries[id.index()].standing, Standing::Gone { .. }))
+        id.is_some_and(|id| matches!(self.entries[id.index()].standing, Standing::Connected(_)))
     }
 
     /// Whether a peer is to be connected to on its next use.

@@ -116,6 +116,17 @@ impl State {
         })
     }
 
+    /// Makes room by dropping those that have ended, so that steady traffic allocates nothing.
+    pub(super) fn note_bound(&mut self, new: Bound) {
+        if self.bound.len() == self.bound.capacity() {
+            let mut all = std::mem::take(&mut self.bound);
+            all.retain(|bound| self.is_still_bound(bound));
+            all.reserve(all.len() + 1);
+            self.bound = all;
+        }
+        self.bound.push(new);
+    }
+
     /// Notes which receives from any source are still waiting for bytes, and when those last came.
     pub(super) fn time_bound(&mut self, now: Duration) {
         let mut all = std::mem::take(&mut self.bound);
@@ -141,21 +152,16 @@ impl State {
 
     /// True if any receive has gone on to another message.
     pub(super) fn rematch_lagging(&mut self, now: Duration) -> bool {
-        let mut any = false;
-        // A peer's latest message must give way first.
-        for at in (0..self.bound.len()).rev() {
+        // The newest must give way first. That changes the list, so the rest wait for the next look.
+        (0..self.bound.len()).rev().any(|at| {
             let bound = self.bound[at];
-            if self.store.queue.is_empty() {
-                break;
-            }
-            if self.is_still_bound(&bound) {
-                let (since, moved_at) = bound.times.unwrap_or((now, now));
+            let (since, moved_at) = bound.times.unwrap_or((now, now));
+            !self.store.queue.is_empty() && self.is_still_bound(&bound) && {
                 let is_stalled =
                     now >= moved_at + STALLED && self.ops.steps(bound.id) == bound.steps;
-                any |= self.rematch(bound.id, is_stalled, now >= since + SLOW);
+                self.rematch(bound.id, is_stalled, now >= since + SLOW)
             }
-        }
-        any
+        })
     }
 
     /// Moves a receive on to another sender's message, if it may and one is waiting. True if it did.

@@ -111,7 +111,13 @@ fn a_call_that_crosses_a_redial_loses_and_reorders_nothing() {
 pub fn churn(line: &mut Line) {
     let provider: String = line.hear();
     let config = config(&provider).wait(tautline::Wait::Block);
-    let mut pair = [(); 2].map(|()| config.open().unwrap());
+    let mut pair = [(); 2].map(|()| {
+        config
+            .clone()
+            .progress(tautline::Progress::Manual)
+            .open()
+            .unwrap()
+    });
     let mut visit = |count| {
         for _ in 0..count {
             pair.reverse();

@@ -150,12 +150,15 @@ fn more_busy_shm_peers_than_wide_or_hot_lanes_all_get_through() {
 
 #[test]
 fn clients_that_leave_their_messages_behind_cannot_fill_a_server() {
-    let mut server = config("shm").unexpected_limit(1 << 20).open().unwrap();
+    let mut server = config("shm")
+        .total_unexpected_limit(16 << 20)
+        .open()
+        .unwrap();
     let (bytes, mut visits) = (vec![7; 4096], 0);
     let visit = |server: &mut tautline::Endpoint| {
         let mut client = open("shm");
         let peer = client.peer(&server.address())?;
-        for _ in 0..200 {
+        for _ in 0..80 {
             let ticket = client.post_send(
                 peer,
                 tautline::Label::tag(1).until(tautline::Level::Delivered),
@@ -174,7 +177,7 @@ fn clients_that_leave_their_messages_behind_cannot_fill_a_server() {
         assert!(visits < 60, "the server holds {visits} clients' messages");
     }
     assert!(visits >= 32);
-    for _ in 0..visits * 200 {
+    for _ in 0..visits * 80 {
         server.recv(1, &mut [0; 4096]).unwrap();
     }
     visit(&mut server).unwrap();

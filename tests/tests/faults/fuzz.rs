@@ -60,7 +60,7 @@ impl Wire {
         match rng.u8(..8) {
             0 => return,
             1 => queue.push_back((kind, word, bytes.clone())),
-            2 => kind = rng.u8(0x80..=0x93),
+            2 => kind = rng.u8(0x80..=0x99),
             3 => kind ^= 1 << rng.u8(..8),
             4 => word ^= rng.choice([1, 2, 3, 1 << 32, u64::MAX]).unwrap(),
             5 => bytes.resize(rng.usize(..60), 0),

@@ -1,12 +1,15 @@
 //! Peers that die, stop, flood and lie. Those in `lab` need root, memory or minutes, and run from
 //! the lab's `faults` suite.
 
+mod absence;
 mod answers;
+mod bounds;
 mod connections;
 mod containers;
 mod deadlines;
 mod echo;
 mod exits;
+mod fairness;
 mod floods;
 mod fuzz;
 mod garbage;
@@ -15,15 +18,24 @@ mod lab;
 mod manners;
 mod memory;
 mod misuse;
+mod promises;
 #[cfg(address_sanitizer)]
 mod sanitizer;
 mod servers;
 mod silence;
 mod soak;
 mod waiting;
+mod whole_api;
 
 tautline_tests::roles![
+    absence::thread_counter,
+    bounds::crowd,
+    bounds::overrun,
     connections::churn,
+    fairness::staller,
+    promises::forking_sender,
+    promises::hasty_sender,
+    whole_api::actor,
     containers::short_of_descriptors,
     containers::without_cma,
     containers::without_locked_memory,

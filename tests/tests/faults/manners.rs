@@ -59,7 +59,7 @@ fn no_handler_no_variable_no_sigpipe_and_no_descriptor_across_exec() {
     }
 }
 
-fn fork() -> Option<Pid> {
+pub fn fork() -> Option<Pid> {
     // SAFETY: the process's only other thread is waiting for this one, and holds no lock.
     Pid::from_raw(unsafe { libc::fork() })
 }

@@ -289,14 +289,19 @@ fn run_seed(seed: u64) -> Tally {
     })
 }
 
-#[test]
-fn every_message_arrives_once_and_in_order() {
-    let seeds = std::env::var("TAUTLINE_SEEDS").map_or(SEEDS, |text| {
+/// Those that `TAUTLINE_SEEDS` names, or else the usual ones.
+pub fn seeds(usual: Range<u64>) -> Range<u64> {
+    std::env::var("TAUTLINE_SEEDS").map_or(usual, |text| {
         let (start, end) = text
             .split_once("..")
             .expect("TAUTLINE_SEEDS is like 0..100");
         start.trim().parse().unwrap()..end.trim().parse().unwrap()
-    });
+    })
+}
+
+#[test]
+fn every_message_arrives_once_and_in_order() {
+    let seeds = seeds(SEEDS);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
         for first in 0..threads {

@@ -3,6 +3,7 @@
 mod chaos;
 mod situations;
 mod sockets;
+mod whole_api;
 
 #[global_allocator]
 static HEAP: tautline_tests::simulation::heap::Counting =

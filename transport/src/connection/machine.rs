@@ -219,7 +219,13 @@ impl StateMachine {
                 self.liveness.heard();
                 return Outcome::Paired;
             }
-            Some(Step::Request) if is_stream => return Outcome::Later,
+            Some(Step::Request) if is_stream => {
+                // An earlier call may have brought frames, which must not wait for as long as we talk.
+                if !is_newer && !is_current {
+                    self.fail(Loss::exited());
+                }
+                return Outcome::Later;
+            }
             Some(Step::Request) if is_newer => {
                 self.fail(Loss::exited());
                 return Outcome::Later;

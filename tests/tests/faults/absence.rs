@@ -1,0 +1,194 @@
+//! What goes on while a program does not call its endpoint, and what it costs.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use tautline::{
+    Access, Atomic, Caps, Error, Filter, Label, Level, LossKind, Progress, Region, Target, Wait,
+};
+use tautline_tests::endpoints::{
+    TIMEOUT, carry, config, eventually, loss, manual, open, pattern, providers,
+};
+use tautline_tests::process::{Child, Line};
+
+use crate::echo::{self, SIZES};
+
+#[test]
+fn transfers_and_one_sided_operations_need_no_call_of_the_other_side() {
+    for (provider, wait) in providers()
+        .iter()
+        .flat_map(|name| [Wait::Adaptive, Wait::Spin].map(|wait| (name, wait)))
+    {
+        let (mut here, mut away) = (open(provider), config(provider).wait(wait).open().unwrap());
+        let (to_away, to_here) = (
+            here.peer(&away.address()).unwrap(),
+            away.peer(&here.address()).unwrap(),
+        );
+        let region = Region::new(vec![0u64; 1 << 18]);
+        let window = Target::new(to_away, away.register(&region, Access::ReadWrite));
+        for len in SIZES {
+            let (receive, send) = (
+                away.post_recv(1, vec![0; len]),
+                away.post_send(to_here, 2, pattern(2, len)),
+            );
+            let mut bytes = pattern(1, len);
+            here.send(to_away, Label::tag(1).until(Level::Matched), &bytes)
+                .unwrap();
+            here.put(window.at(8), &bytes).unwrap();
+            here.recv(2, &mut bytes).unwrap();
+            assert!(bytes == pattern(2, len));
+            here.get(window.at(8), &mut bytes).unwrap();
+            assert!(bytes == pattern(1, len));
+            here.atomic(window, Atomic::Add(1u64)).unwrap();
+            assert!(away.wait(receive).unwrap().buffer.into_vec() == bytes);
+            away.finish(send).unwrap();
+        }
+        assert_eq!(
+            region.atomic(0, Atomic::<u64>::Load).unwrap(),
+            SIZES.len() as u64
+        );
+    }
+}
+
+#[test]
+fn with_manual_progress_nothing_moves_between_calls() {
+    let (mut here, mut away) = (open("shm"), manual("shm"));
+    let (peer, _) = carry(&mut here, &mut away, 8);
+    let label = Label::tag(1).until(Level::Delivered);
+    let sent = here.within(Duration::from_millis(100), |here| {
+        here.send(peer, label, b"")
+    });
+    assert!(matches!(sent, Err(Error::TimedOut(_))), "{sent:?}");
+}
+
+#[test]
+fn a_peer_that_computes_is_not_unreachable() {
+    for provider in providers() {
+        let silence = Duration::from_secs(2);
+        let mut master = config(&provider).unreachable_after(silence).open().unwrap();
+        let mut worker = open(&provider);
+        let (peer, _) = carry(&mut master, &mut worker, 8);
+        let waited = master.within(silence * 3 / 2, |it| {
+            it.recv(Filter::tag(1).from_peer(peer), &mut [])
+        });
+        assert!(matches!(waited, Err(Error::TimedOut(_))), "{waited:?}");
+    }
+}
+
+#[test]
+fn calls_that_only_poll_notice_a_stopped_peer() {
+    for provider in providers() {
+        let mut endpoint = config(&provider)
+            .unreachable_after(Duration::from_millis(300))
+            .open()
+            .unwrap();
+        for is_sending in [false, true] {
+            let (child, peer) = echo::start(&mut endpoint, &provider);
+            endpoint.route(peer).unwrap();
+            child.stop();
+            let error = eventually(|| match is_sending {
+                true => endpoint
+                    .try_send(peer, 1, &[0; 100])
+                    .err()
+                    .filter(|why| !matches!(why, Error::Busy)),
+                false => endpoint
+                    .try_recv(Filter::tag(2).from_peer(peer), &mut [])
+                    .err(),
+            });
+            assert_eq!(loss::<()>(Err(error)), LossKind::Unreachable);
+        }
+    }
+}
+
+#[test]
+fn an_event_loop_is_woken_for_what_the_progress_thread_has_done() {
+    let (mut sleeper, mut other) = (open("shm"), open("shm"));
+    let (peer, _) = carry(&mut other, &mut sleeper, 8);
+    let (tell, told) = mpsc::channel();
+    sleeper.on_background_progress(move || tell.send(()).is_ok());
+    sleeper.wait_fd().unwrap();
+    for is_armed_first in [true, false] {
+        let receive = sleeper.post_recv(1, vec![0]);
+        eventually(|| (!is_armed_first || (!sleeper.progress() && sleeper.arm())).then_some(()));
+        told.try_iter().for_each(drop);
+        other
+            .send(peer, Label::tag(1).until(Level::Matched), &[7])
+            .unwrap();
+        told.recv_timeout(TIMEOUT).unwrap();
+        if is_armed_first {
+            let (fd, at_once) = (
+                sleeper.wait_fd().unwrap(),
+                Duration::from_millis(500).try_into().unwrap(),
+            );
+            assert_eq!(
+                poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&at_once)),
+                Ok(1)
+            );
+        } else {
+            assert!(!sleeper.arm());
+        }
+        sleeper.finish(receive).unwrap();
+    }
+}
+
+#[test]
+fn a_route_says_how_each_window_is_reached() {
+    let (mut client, mut owner) = (open("shm"), open("shm"));
+    let peer = client.peer(&owner.address()).unwrap();
+    let (shared, private) = (owner.alloc(64).unwrap(), Region::new(vec![0u8; 64]));
+    let direct = Target::new(peer, owner.register(&shared, Access::Write));
+    let served = Target::new(peer, owner.register(&private, Access::ReadWrite));
+    assert!(
+        client
+            .window_route(direct)
+            .unwrap()
+            .native
+            .contains(Caps::RMA)
+    );
+    assert_eq!(client.counters().fallbacks, 0);
+    let route = client.window_route(served).unwrap();
+    assert!(!route.native.contains(Caps::RMA) && route.mode.contains("owner"));
+    assert!(client.route(peer).unwrap().mode.contains("owner"));
+    assert_eq!(
+        (
+            client.window_route(direct).unwrap().mode,
+            client.counters().fallbacks
+        ),
+        ("", 1)
+    );
+    owner.revoke(direct.key);
+    assert!(matches!(client.window_route(direct), Err(Error::Denied(_))));
+}
+
+pub fn thread_counter(_: &mut Line) {
+    let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+    let before = threads();
+    let mut all = vec![manual("udp")];
+    assert_eq!(threads(), before);
+    all.extend(["shm", "tcp", "udp"].repeat(4).into_iter().map(open));
+    assert_eq!(threads(), before + 1);
+    all.truncate(1);
+    eventually(|| (threads() == before).then_some(()));
+
+    // SAFETY: no other thread of this process reads the environment.
+    let set = |name, value| unsafe { std::env::set_var(name, value) };
+    set("TAUTLINE_PROGRESS", " Manual\r");
+    all.push(open("shm"));
+    assert_eq!(threads(), before);
+    all.push(config("shm").progress(Progress::Auto).open().unwrap());
+    assert_eq!(threads(), before + 1);
+    for (name, value) in [
+        ("TAUTLINE_PROGRESS", "always"),
+        ("TAUTLINE_UNREACHABLE_AFTER", "-1"),
+    ] {
+        set(name, value);
+        let error = config("shm").open().unwrap_err().to_string();
+        assert!(error.contains(name) && error.contains(value), "{error}");
+    }
+}
+
+#[test]
+fn one_thread_serves_all_endpoints_and_ends_with_the_last() {
+    Child::spawn(thread_counter, &[]).finish();
+}
