@@ -5,6 +5,7 @@
 
 mod connection;
 mod connections;
+mod queue_limit;
 mod reader;
 mod sockets;
 mod writer;
@@ -154,10 +155,14 @@ impl Transport for Tcp {
             .connections
             .get(peer)
             .is_some_and(|connection| connection.is_local);
-        Route::new(
+        let mut route = Route::new(
             Self::SPEC,
             tautline_transport::ip::carrier(&self.setup.device, local),
-        )
+        );
+        if !local {
+            route.max_stream_frame = limits::MAX_REMOTE_STREAM_FRAME;
+        }
+        route
     }
 
     #[inline]

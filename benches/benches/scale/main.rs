@@ -1,9 +1,11 @@
 //! What an endpoint costs among many peers, with long queues, and while it waits.
 //!
-//! `cargo bench --bench scale` needs CPUs 0 and 1 to be idle.
+//! `cargo bench --bench scale` needs CPUs 0 and 1 to be idle. A part's name runs only that part.
 
+mod background;
 mod crowd;
 mod matching;
+mod pending;
 mod rally;
 mod waiting;
 
@@ -37,7 +39,22 @@ fn main() -> Result<()> {
     if let Ok(place) = std::env::var(crowd::RANK_VARIABLE) {
         return crowd::join(&place);
     }
-    crowd::lead()?;
-    matching::measure()?;
-    waiting::measure()
+    let parts = [
+        ("crowd", crowd::lead as fn() -> Result<()>),
+        ("matching", matching::measure),
+        ("waiting", waiting::measure),
+        ("pending", pending::measure),
+        ("background", background::measure),
+    ];
+    let only = std::env::args().skip(1).find(|word| !word.starts_with('-'));
+    let mut chosen = parts
+        .iter()
+        .filter(|(name, _)| only.as_ref().is_none_or(|only| only == name))
+        .peekable();
+    anyhow::ensure!(
+        chosen.peek().is_some(),
+        "the parts are {:?}",
+        parts.map(|(name, _)| name)
+    );
+    chosen.try_for_each(|(_, part)| part())
 }

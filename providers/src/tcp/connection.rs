@@ -9,6 +9,7 @@ use tautline_transport::os::{Interest, Poller, Socket};
 use tautline_transport::{Address, Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
 use zerocopy::IntoBytes;
 
+use super::queue_limit::QueueLimit;
 use super::reader::{Fault, Reader};
 use super::sockets;
 use super::writer::{self, Writer};
@@ -69,6 +70,7 @@ pub(super) struct Connection {
     spare: Option<Spare>,
     reader: Reader,
     writer: Writer,
+    queue_limit: QueueLimit,
     /// Until the hello is out.
     dialling: Option<Dialling>,
     /// The socket is in `Watch::writable`, and takes no frames.
@@ -86,6 +88,7 @@ impl Connection {
             spare: None,
             reader: Reader::default(),
             writer: Writer::default(),
+            queue_limit: QueueLimit::default(),
             dialling: None,
             stalled: false,
             state,
@@ -264,6 +267,13 @@ impl Connection {
     ) -> Result<bool, Busy> {
         if self.stalled || self.state.is_over() {
             return Err(Busy);
+        }
+        if frame.kind == Frame::STREAM
+            && !self.is_local
+            && let Some(socket) = writing(&self.spare, &self.socket)
+        {
+            self.queue_limit
+                .follow(socket, frame.body.len(), Frame::hint(frame.word).1);
         }
         let first = self.writer.is_empty();
         let body = self.writer.queue(frame);
