@@ -44,7 +44,7 @@ use crate::engine::{Engine, OWN, OWN_ROUTE, OpId};
 pub use crate::event::{Completion, Event};
 use crate::progress::{Membership, Presence, Services};
 use crate::select::Report;
-use crate::{Auto, Config, Denial, Error, Peer, Progress, Result};
+use crate::{Auto, Config, Error, Peer, Progress, Result};
 
 const PARTLY_SERVED: &str = "some windows are served by their owner";
 
@@ -256,31 +256,6 @@ impl<T: Transport> Endpoint<T> {
             max_try_send,
             max_eager,
         })
-    }
-
-    /// As [`Endpoint::route`], for operations on one window. If they go through its owner's endpoint,
-    /// `native` lacks `rma` and `atomic`, and `mode` says so. It asks the owner.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::get`].
-    pub fn window_route(&mut self, window: Target) -> Result<Route> {
-        match self.get(window.at(0), &mut []) {
-            Err(Error::Denied(Denial::Access)) => self.put(window.at(0), &[]),
-            answer => answer,
-        }?;
-        let mut route = self.route(window.peer)?;
-        if self.enter()?.engine.reaches_directly(window) {
-            route.mode = if route.mode == PARTLY_SERVED {
-                ""
-            } else {
-                route.mode
-            };
-        } else {
-            route.native = route.native.difference(Caps::RMA | Caps::ATOMIC);
-            route.mode = "served by the window's owner";
-        }
-        Ok(route)
     }
 
     /// Opening a provider may have found less than its spec claims.

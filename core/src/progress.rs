@@ -25,6 +25,7 @@ pub(crate) struct Services {
 impl Services {
     pub fn get(has_thread: bool) -> io::Result<Self> {
         members::watch_forks();
+        tautline_transport::gate::prepare();
         Ok(Self {
             exit: ExitSignal::get()?,
             thread: has_thread.then(ProgressThread::get).transpose()?,

@@ -43,7 +43,7 @@ impl<T> Drop for Lender<T> {
 /// It dereferences to a [`SharedBuffer`], so operations take [slices](SharedBuffer::slice) of it and
 /// [`Endpoint::register`](crate::Endpoint::register) opens windows onto it. An endpoint's NIC pins
 /// it on first use and keeps it pinned. That gives peers nothing: only a window does. Over `shm`, a
-/// writable window is served by its owner's polling.
+/// writable window is served by its owner's endpoint, also between calls.
 ///
 /// ```
 /// use tautline::{Access, Config, Region, Target};

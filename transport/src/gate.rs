@@ -9,6 +9,12 @@ mod tests;
 
 pub use protocol::{Entered, Gate, Locked};
 
+/// Does the slow part of making the first gate. With other threads running, that takes the kernel
+/// many milliseconds.
+pub fn prepare() {
+    primitives::has_heavy_fence();
+}
+
 /// What the protocol is built on. The tests build it on loom's as well.
 mod primitives {
     pub use std::sync::atomic::{AtomicBool, AtomicU8};

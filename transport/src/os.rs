@@ -1,6 +1,7 @@
 //! The few kernel services that the engine and several providers share.
 
 mod clock;
+mod heirs;
 mod listener;
 mod memory_file;
 pub mod netlink;

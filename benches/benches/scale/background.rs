@@ -11,7 +11,7 @@ use tautline::{Access, Endpoint, Peer, Progress, Region, Target, Wait};
 use crate::rally::rally;
 use crate::{config, median, pin};
 
-const TURNS: usize = 21;
+const TURNS: usize = 15;
 const IDLE: Duration = Duration::from_secs(3);
 
 type Pair = [(Endpoint, Peer); 2];
@@ -54,10 +54,14 @@ fn latency(provider: &str, progress: Progress, has_window: bool) -> Result<f64> 
     let batches = |end: &mut Endpoint, peer, serves| {
         rally(end, peer, serves, rounds).and_then(|_| rally(end, peer, serves, rounds))
     };
-    together(
+    let nanos = together(
         || batches(&mut a, to_b, true),
         || batches(&mut b, to_a, false).map(drop),
-    )
+    );
+    // With manual progress, each would wait for the other's last acknowledgement.
+    a.abort(to_b);
+    b.abort(to_a);
+    nanos
 }
 
 /// The owner polls for a while and then computes on its only CPU. Each put comes just as it leaves.

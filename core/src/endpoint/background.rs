@@ -105,7 +105,11 @@ impl<T: Transport> Shared<T> {
     }
 
     fn serve(&self, watch: &mut Watch, token: u64) {
-        let worker = self.presence.is_away().then(|| self.gate.ask()).flatten();
+        let worker = self
+            .presence
+            .is_away(self.gate.seems_entered())
+            .then(|| self.gate.ask())
+            .flatten();
         let Some(mut worker) = worker else {
             return watch.stop_listening();
         };

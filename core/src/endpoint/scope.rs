@@ -91,21 +91,15 @@ impl<'memory, T: Transport> Scope<'_, 'memory, T> {
     /// Starts a send.
     pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &'memory [u8]) -> Scoped {
         // SAFETY: the scope ends it, and the borrow outlasts the scope.
-        self.start(|worker| {
-            worker
-                .engine
-                .post_send(to, label.into(), Lent::One(unsafe { lend(bytes) }))
-        })
+        let lent = Lent::One(unsafe { lend(bytes) });
+        self.start(|worker| worker.engine.post_send(to, label.into(), lent))
     }
 
     /// Posts a receive.
     pub fn recv(&mut self, filter: impl Into<Filter>, into: &'memory mut [u8]) -> Scoped {
         // SAFETY: as in `send`.
-        self.start(|worker| {
-            worker
-                .engine
-                .post_receive(filter.into(), Lent::One(unsafe { lend_mut(into) }))
-        })
+        let lent = Lent::One(unsafe { lend_mut(into) });
+        self.start(|worker| worker.engine.post_receive(filter.into(), lent))
     }
 
     /// Starts a put.

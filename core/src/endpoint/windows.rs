@@ -2,11 +2,11 @@
 
 use tautline_transport::{Access, Atomic, Transport};
 
-use super::Endpoint;
 use super::messages::{lend, lend_mut};
 use super::worker::Worker;
+use super::{Endpoint, PARTLY_SERVED, Route};
 use crate::engine::{Lent, OpId, STALE_TICKET, Task, View};
-use crate::{Error, Integer, Label, Peer, Piece, Result, SharedBuffer};
+use crate::{Caps, Denial, Error, Integer, Label, Peer, Piece, Result, SharedBuffer};
 
 const REQUESTS_PER_POLL: u64 = 128;
 
@@ -109,6 +109,31 @@ impl<T: Transport> Endpoint<T> {
             worker.presence.set_has_windows(worker.engine.has_windows());
             was_open
         })
+    }
+
+    /// As [`Endpoint::route`], for operations on one window. If they go through its owner's endpoint,
+    /// `native` lacks `rma` and `atomic`, and `mode` says so. It asks the owner.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::get`].
+    pub fn window_route(&mut self, window: Target) -> Result<Route> {
+        match self.get(window.at(0), &mut []) {
+            Err(Error::Denied(Denial::Access)) => self.put(window.at(0), &[]),
+            answer => answer,
+        }?;
+        let mut route = self.route(window.peer)?;
+        if self.enter()?.engine.reaches_directly(window) {
+            route.mode = if route.mode == PARTLY_SERVED {
+                ""
+            } else {
+                route.mode
+            };
+        } else {
+            route.native = route.native.difference(Caps::RMA | Caps::ATOMIC);
+            route.mode = "served by the window's owner";
+        }
+        Ok(route)
     }
 
     /// Writes to a peer's window, and returns when the peer can see the bytes.

@@ -11,8 +11,8 @@ use super::connection::Control;
 use super::memory::{View, start_one_sided};
 use super::ops::{OpId, Stage, Task};
 use super::state::State;
-use super::stream::{LONG, Outflow, Source};
-use super::wire::{SHORT_FRAME, Violation};
+use super::stream::{Outflow, Source};
+use super::wire::{LONG, SHORT_FRAME, Violation};
 use super::{Engine, OWN, Pass, wire};
 
 /// Bytes copied for one peer before the others, and incoming frames, get a turn.

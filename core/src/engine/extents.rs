@@ -7,8 +7,7 @@ use std::cell::Cell;
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::stream::LONG;
-use super::wire::Extent;
+use super::wire::{Extent, LONG};
 
 /// Runs of a window, taken as one run of bytes. A position counts through all of them.
 #[derive(Debug, Default)]

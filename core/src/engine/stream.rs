@@ -6,10 +6,8 @@ use std::num::NonZero;
 use std::ops::Range;
 
 use super::ops::OpId;
+use super::wire::LONG;
 use crate::Denial;
-
-/// A longer stream lets short ones go first. No batch of a list's pieces is longer.
-pub(super) const LONG: usize = 512 << 10;
 
 /// Where a stream's bytes go. It is looked up for each piece, since it may have gone meanwhile.
 #[derive(Clone, Copy, Debug)]

@@ -19,6 +19,8 @@ pub(super) const SMALL: usize = 256;
 pub(super) const RESERVED_CREDIT: usize = 128 << 10;
 /// No route's eager limit may be higher, so that the first credit always covers one message.
 pub(super) const MAX_EAGER: usize = 256 << 10;
+/// A longer stream lets short ones go first. No batch of a list's pieces is longer.
+pub(super) const LONG: usize = 512 << 10;
 /// Requests that may await their replies from one peer.
 pub(super) const MAX_REQUESTS: usize = 256;
 

@@ -89,9 +89,9 @@ pub(super) fn watch_forks() {
     }
 
     static ONCE: Once = Once::new();
-    // SAFETY: the child's handler only stores flags, and glibc forgets all three if this library is
-    // unloaded.
     ONCE.call_once(|| {
-        _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
+        // SAFETY: the child's handler only stores flags, and glibc forgets all three if this library
+        // is unloaded.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     });
 }

@@ -9,17 +9,20 @@ use std::time::Duration;
 
 use tautline_transport::os::Timer;
 
-/// A program that has not polled for this long is away.
+/// The least time between two looks, and the most: with a window open, and without.
 pub(crate) const QUICK: Duration = Duration::from_micros(300);
+const WITH_WINDOWS: Duration = Duration::from_micros(900);
 const SLOW: Duration = Duration::from_millis(20);
+/// A program that is found outside its calls is away unless it polls within this long.
+const TRIAL: Duration = Duration::from_micros(100);
 
 #[derive(Debug, Default)]
 pub(crate) struct Presence {
     has_polled: AtomicBool,
     has_windows: AtomicBool,
-    /// Whether the last look began a trial of [`QUICK`], which the next one ends.
+    /// Whether the last look began a trial, which the next one ends.
     is_on_trial: AtomicBool,
-    /// What the time between trials exceeds [`QUICK`] by, in microseconds.
+    /// What the time between looks exceeds [`QUICK`] by, in microseconds.
     slack: AtomicU32,
     /// What a blocking call has said to the exit handler, if anything: 1 for no and 2 for yes.
     settled: AtomicU8,
@@ -45,11 +48,12 @@ impl Presence {
     }
 
     /// The progress thread's look. Unless the program is away, it sets the time of the next.
-    pub fn is_away(&self) -> bool {
+    pub fn is_away(&self, is_in_call: bool) -> bool {
         let is_away = !self.has_polled.swap(false, Relaxed);
         if !is_away {
-            let begins_trial = !self.is_on_trial.fetch_not(Relaxed);
-            self.look_after(Some(if begins_trial { QUICK } else { self.slacken() }));
+            let begins_trial = !is_in_call && !self.is_on_trial.load(Relaxed);
+            self.is_on_trial.store(begins_trial, Relaxed);
+            self.look_after(Some(if begins_trial { TRIAL } else { self.slacken() }));
         }
         is_away
     }
@@ -66,12 +70,12 @@ impl Presence {
 
     fn slacken(&self) -> Duration {
         let slack = Duration::from_micros(self.slack.load(Relaxed).into());
-        let pause = if self.has_windows() {
-            QUICK
+        let pause = (QUICK + slack).min(if self.has_windows() {
+            WITH_WINDOWS
         } else {
-            QUICK + slack
-        };
-        let next = (pause + pause / 4).min(SLOW) - QUICK;
+            SLOW
+        });
+        let next = pause + pause / 4 - QUICK;
         self.slack.store(next.as_micros() as u32, Relaxed);
         pause
     }

@@ -43,7 +43,7 @@ impl Tcp {
         let accepted = accepted
             .into_iter()
             .map(|(socket, (address, request))| Arrival {
-                socket,
+                socket: socket.withheld(),
                 address,
                 request,
             });

@@ -15,7 +15,7 @@ const MAX_KEEPALIVE: Duration = Duration::from_secs(32767);
 
 /// Accepted sockets inherit all of this from their listener.
 fn create(ip: IpAddr, silence: Duration) -> Result<Socket, Errno> {
-    let socket = Socket::new(ip::family(ip), SocketType::STREAM)?;
+    let socket = Socket::new(ip::family(ip), SocketType::STREAM)?.withheld();
     sockopt::set_tcp_nodelay(&socket, true)?;
     // A user timeout would also end a live peer whose window stays closed; keepalive does not.
     let seconds = |time: Duration| time.clamp(Duration::from_secs(1), MAX_KEEPALIVE);

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketFlags, SocketType, sockopt};
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Header};
+use tautline_transport::os::Socket;
 use tautline_transport::{Busy, OpenError, Setup, ip};
 
 use super::inbox::Inbox;
@@ -26,7 +27,7 @@ const IPV6_OVERHEAD: usize = 48;
 
 #[derive(Debug)]
 pub struct Port {
-    socket: OwnedFd,
+    socket: Socket,
     outbox: Outbox,
     warmth: u32,
     /// How many reads in a row have found something.
@@ -85,7 +86,7 @@ impl Port {
         let can_segment = set_option(socket.as_fd(), libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         net::bind(&socket, &at)?;
         Ok(Self {
-            socket,
+            socket: Socket::from(socket).withheld(),
             outbox: Outbox::new(can_segment),
             warmth: 0,
             streak: 0,

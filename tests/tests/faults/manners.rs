@@ -79,19 +79,16 @@ pub fn forker(line: &mut Line) {
     assert_eq!(status.exit_status(), Some(0));
     assert_eq!(&shared.to_vec()[..4], b"kept");
     echo::serve(&mut endpoint);
-    // This child holds copies of the sockets until the test lets it go.
+    // This child lives until the test lets it go.
     if fork().is_none() {
         line.pause();
-    } else if provider != "shm" {
-        // Only `shm` can see a bare exit while a child has the sockets.
-        drop(endpoint);
     }
     std::process::exit(0);
 }
 
 #[test]
 fn a_forked_child_neither_ends_connections_nor_keeps_them_alive() {
-    for provider in ["shm", "tcp"] {
+    for provider in ["shm", "tcp", "udp"] {
         let mut endpoint = open(provider);
         let mut child = Child::spawn(forker, &[&provider]);
         let peer = endpoint.peer(&child.line.hear()).unwrap();

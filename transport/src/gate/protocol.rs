@@ -170,6 +170,11 @@ impl<V> Gate<V> {
         }
     }
 
+    /// A hint of whether the owner is inside.
+    pub fn seems_entered(&self) -> bool {
+        self.is_inside.load(Relaxed)
+    }
+
     /// Whether the owner is waiting to get back in.
     pub fn is_recalled(&self) -> bool {
         self.is_recalled.load(Relaxed)

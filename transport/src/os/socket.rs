@@ -6,6 +6,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 
+use super::heirs;
+
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A socket whose peer sees it close on drop, even if a forked child holds a copy.
@@ -20,6 +22,13 @@ impl Socket {
     /// If descriptors have run out or the family is not supported.
     pub fn new(family: AddressFamily, kind: SocketType) -> Result<Self> {
         net::socket_with(family, kind, FLAGS, None).map(Self)
+    }
+
+    /// Keeps it from forked children, so that its peer also sees it close if this process is killed.
+    #[must_use]
+    pub fn withheld(self) -> Self {
+        heirs::withhold(self.as_fd());
+        self
     }
 
     pub(super) fn accept(&self) -> Result<Self> {
@@ -96,6 +105,7 @@ impl From<OwnedFd> for Socket {
 impl From<Socket> for OwnedFd {
     /// Dropping the descriptor closes only this process's copy.
     fn from(socket: Socket) -> Self {
+        heirs::release(socket.as_fd());
         let socket = std::mem::ManuallyDrop::new(socket);
         // SAFETY: the socket is never dropped or used again, so the descriptor has one owner.
         unsafe { std::ptr::read(&socket.0) }
@@ -111,6 +121,7 @@ impl AsFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        heirs::release(self.as_fd());
         let _ = net::shutdown(&*self, Shutdown::Both);
     }
 }
