@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use tautline::launch;
 use tautline::select::InputError;
 
-use crate::output::ClosedPipe;
+use crate::output::{ClosedPipe, printable_lines};
 
 const FAILURE: u8 = 1;
 const USAGE: u8 = 2;
@@ -33,7 +33,11 @@ pub fn status(result: anyhow::Result<()>) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     // With standard error gone too, the status is all that is left to report with.
-    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    let _ = writeln!(
+        std::io::stderr(),
+        "error: {}",
+        printable_lines(&format!("{error:#}"))
+    );
     ExitCode::from(error.chain().find_map(special_status).unwrap_or(FAILURE))
 }
 

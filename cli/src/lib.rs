@@ -4,6 +4,8 @@ mod bench;
 mod check;
 mod devices;
 mod exit;
+mod fabric;
+mod host;
 mod info;
 mod logging;
 mod manual;
@@ -43,6 +45,8 @@ enum Command {
     Bench(bench::BenchArgs),
     /// Test that a provider does all that it claims
     Check(check::CheckArgs),
+    /// Test every pair of a job's ranks, and name slow hosts and broken pairs
+    Fabric(fabric::FabricArgs),
     /// Check provider specs, and show their layouts
     #[command(subcommand)]
     Spec(spec::Command),
@@ -66,6 +70,7 @@ pub fn main<R: tautline::Registry>() -> ExitCode {
         Command::Devices(args) => devices::run(&args, out),
         Command::Bench(args) => bench::run::<R>(&args, out),
         Command::Check(args) => check::run::<R>(&args, out),
+        Command::Fabric(args) => fabric::run::<R>(&args, out),
         Command::Spec(command) => spec::run(&command, out),
         Command::Completions(args) => manual::completions(&args, Cli::command(), out),
         Command::Man(args) => manual::man(&args, Cli::command(), out),

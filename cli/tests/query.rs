@@ -291,3 +291,14 @@ fn a_closed_pipe_ends_a_command_quietly() {
         assert_eq!((run.status, &*run.stderr), (0, ""), "{args}");
     }
 }
+
+#[test]
+fn no_name_steers_the_terminal() {
+    let host = Host::with("mlx\x1b[2J\u{9b}", INFINIBAND);
+    for args in ["info", "devices", "devices --json", "info -d absent"] {
+        let Run { stdout, stderr, .. } = run(&mut on(&host, args));
+        let said = stdout + &stderr;
+        assert!(said.contains("[2J"), "{args}: {said}");
+        assert!(!said.contains(['\x1b', '\u{9b}']), "{args}: {said:?}");
+    }
+}

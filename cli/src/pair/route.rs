@@ -1,14 +1,14 @@
 //! Narrows a request to the one provider that is to carry a pair's traffic.
 
-use std::net::IpAddr;
 use std::{fmt, fs};
 
 use anyhow::Result;
 use serde::Serialize;
-use tautline::select::{self, Caps, Inventory, Report, Request, Spec, Verdict};
-use tautline::{Config, Registry, Route, is_compiled};
+use tautline::select::{self, Report, Request};
+use tautline::{Config, Registry, Route};
 
 use super::{Pair, Partner};
+use crate::host::Host;
 
 /// What really carried the traffic.
 #[derive(Serialize)]
@@ -49,21 +49,12 @@ impl fmt::Display for Carrier {
 impl Pair {
     /// Settings that open one provider: the one that the request means, and the peer has too.
     pub fn configure<R: Registry>(&mut self, request: Request) -> Result<Config> {
-        let wants_network = request.wants(Caps::REMOTE_COMM)
-            || (request.names_device() && !request.names_providers());
-        let mut request = request.loopback_only(self.shares_host()?);
+        let host = Host::new::<R>();
+        let mut request = host.for_a_test(request, self.shares_host()?);
         let local = match self.partner {
             Partner::Dialled(_, local) => Some(local),
             _ => None,
         };
-        let host = Host {
-            inventory: Inventory::host(),
-            specs: R::SPECS,
-            is_compiled: is_compiled::<R>,
-        };
-        if wants_network {
-            request = host.network_only(request);
-        }
         let leaders = self.agree(names(&host.judge(&host.on_device_of(local, &request))))?;
         if local.is_some() && !self.leads && !request.names_providers() {
             request = request.providers(&leaders.join(","));
@@ -112,45 +103,4 @@ fn names(report: &Report) -> Vec<String> {
         }
     }
     names
-}
-
-struct Host {
-    inventory: Inventory,
-    specs: &'static [Spec],
-    is_compiled: fn(&Spec) -> bool,
-}
-
-impl Host {
-    fn judge(&self, request: &Request) -> Report {
-        select::select(self.specs, &self.is_compiled, request, &self.inventory)
-    }
-
-    /// Leaves out shared memory, which would otherwise serve any peer on this host.
-    fn network_only(&self, request: Request) -> Request {
-        let report = self.judge(&request);
-        let usable = report.candidates().iter().filter(|candidate| {
-            use Verdict::{Fallback, Selected, Usable};
-            matches!(candidate.verdict, Selected | Fallback | Usable)
-                && candidate.caps.contains(Caps::REMOTE_COMM)
-        });
-        let names: Vec<_> = usable.map(|candidate| candidate.spec.name).collect();
-        match report.failure() {
-            None => request.providers(&names.join(",")),
-            Some(_) => request,
-        }
-    }
-
-    /// Takes the device that has an address, unless one is named or that would cost a better
-    /// provider, as when two hosts with RDMA meet over their management network.
-    fn on_device_of(&self, address: Option<IpAddr>, request: &Request) -> Request {
-        let Some(address) = address.filter(|_| !request.names_device()) else {
-            return request.clone();
-        };
-        let named = request.clone().device(&address.to_string());
-        let provider = |request| self.judge(request).remote().map(|choice| choice.spec.name);
-        match (provider(request), provider(&named)) {
-            (best, Some(there)) if best.is_none_or(|best| best == there) => named,
-            _ => request.clone(),
-        }
-    }
 }

@@ -113,5 +113,5 @@ fn describe(error: &Diagnostic) -> Value {
 
 fn note(text: &str) {
     // If standard error is gone, the exit status still tells.
-    let _ = writeln!(io::stderr(), "{text}");
+    let _ = writeln!(io::stderr(), "{}", crate::output::printable_lines(text));
 }
