@@ -199,7 +199,8 @@ impl Attributes {
             control_progress: or(self.domain.control_progress, FI_PROGRESS_AUTO),
             data_progress: FI_PROGRESS_MANUAL,
             resource_mgmt: or(self.domain.resource_mgmt, FI_RM_ENABLED),
-            av_type: or(self.domain.av_type, FI_AV_TABLE),
+            // Unspecified says that either kind can be opened.
+            av_type: self.domain.av_type,
             mr_mode: if is_scalable { MR_SCALABLE } else { 0 },
             mr_key_size: WORD,
             cq_data_size: WORD,

@@ -10,6 +10,7 @@ mod domain;
 mod name;
 mod selection;
 mod status;
+mod variables;
 
 use name::NAME;
 use tautline_abi::libfabric::{fi_context, fi_provider, version};
@@ -23,7 +24,11 @@ const fn number(digits: &str) -> u32 {
 }
 
 /// libfabric writes to it.
-static mut PROVIDER: fi_provider = fi_provider {
+static mut PROVIDER: fi_provider = OURSELVES;
+/// The variables keep their names when the provider takes another's.
+static mut OWNER_OF_VARIABLES: fi_provider = OURSELVES;
+
+const OURSELVES: fi_provider = fi_provider {
     version: version(
         number(env!("CARGO_PKG_VERSION_MAJOR")),
         number(env!("CARGO_PKG_VERSION_MINOR")),
@@ -55,6 +60,15 @@ pub extern "C" fn fi_prov_ini() -> *mut fi_provider {
         .try_init();
     if let Err(mistake) = level {
         tracing::warn!("{mistake}");
+    }
+    // SAFETY: libfabric calls this once, under a lock, and before it reads either structure.
+    unsafe {
+        variables::define(&raw const OWNER_OF_VARIABLES);
+        if let Some(name) = variables::stand_in() {
+            PROVIDER.name = name.as_ptr();
+            // Of two providers with one name, libfabric keeps the later version.
+            PROVIDER.version = version(0xffff, 0);
+        }
     }
     &raw mut PROVIDER
 }

@@ -34,6 +34,7 @@ crate::mirror! {
         FI_MATCH_COMPLETE = 1 << 31,
         FI_LOCAL_COMM = 1 << 51,
         FI_REMOTE_COMM = 1 << 52,
+        FI_RMA_EVENT = 1 << 56,
         FI_SOURCE = 1 << 57,
         FI_DIRECTED_RECV = 1 << 59,
         FI_DISCARD = 1 << 58,
@@ -62,7 +63,7 @@ crate::mirror! {
     }
     // Addresses
     const u64 { FI_ADDR_UNSPEC = u64::MAX, FI_ADDR_NOTAVAIL = u64::MAX }
-    const u32 { FI_FORMAT_UNSPEC = 0 }
+    const u32 { FI_FORMAT_UNSPEC = 0, FI_SOCKADDR = 1, FI_SOCKADDR_IN = 2 }
     const c_int { FI_AV_UNSPEC = 0, FI_AV_MAP = 1, FI_AV_TABLE = 2 }
     // Attributes
     const c_int {
@@ -73,7 +74,12 @@ crate::mirror! {
         FI_THREAD_SAFE = 1,
         FI_THREAD_DOMAIN = 3,
         FI_RM_ENABLED = 2,
+        FI_BUS_UNSPEC = 0,
+        FI_BUS_PCI = 1,
+        FI_LINK_UP = 2,
+        FI_PARAM_STRING = 0,
     }
+    const u32 { FI_PROTO_XNET = 25 }
     // Objects and their commands
     const usize {
         FI_CLASS_FABRIC = 1,
@@ -85,12 +91,14 @@ crate::mirror! {
         FI_CLASS_CQ = 14,
         FI_CLASS_CNTR = 15,
         FI_CLASS_POLL = 17,
+        FI_CLASS_NIC = 20,
     }
     const c_int {
         FI_GETOPSFLAG = 2,
         FI_SETOPSFLAG = 3,
         FI_GETWAIT = 5,
         FI_ENABLE = 6,
+        FI_DUP = 15,
         FI_GETWAITOBJ = 16,
         FI_OPT_ENDPOINT = 0,
         FI_OPT_MIN_MULTI_RECV = 0,
@@ -110,6 +118,10 @@ crate::mirror! {
     }
     // Atomics
     const c_int {
+        FI_INT8 = 0,
+        FI_UINT8 = 1,
+        FI_INT16 = 2,
+        FI_UINT16 = 3,
         FI_INT32 = 4,
         FI_UINT32 = 5,
         FI_INT64 = 6,
@@ -119,12 +131,22 @@ crate::mirror! {
         FI_MIN = 0,
         FI_MAX = 1,
         FI_SUM = 2,
+        FI_PROD = 3,
+        FI_LOR = 4,
+        FI_LAND = 5,
         FI_BOR = 6,
         FI_BAND = 7,
+        FI_LXOR = 8,
         FI_BXOR = 9,
         FI_ATOMIC_READ = 10,
         FI_ATOMIC_WRITE = 11,
         FI_CSWAP = 12,
+        FI_CSWAP_NE = 13,
+        FI_CSWAP_LE = 14,
+        FI_CSWAP_LT = 15,
+        FI_CSWAP_GE = 16,
+        FI_CSWAP_GT = 17,
+        FI_MSWAP = 18,
     }
     // Errors
     const c_int {

@@ -70,6 +70,19 @@ crate::mirror! {
         prov_version: u32, api_version: u32,
     }
 
+    struct fi_device_attr whole {
+        name: *mut c_char, device_id: *mut c_char, device_version: *mut c_char,
+        vendor_id: *mut c_char, driver: *mut c_char, firmware: *mut c_char,
+    }
+    struct fi_pci_attr whole { domain_id: u16, bus_id: u8, device_id: u8, function_id: u8 }
+    struct fi_bus_attr whole { bus_type: c_int, pci: fi_pci_attr = "attr.pci" }
+    struct fi_link_attr whole {
+        address: *mut c_char, mtu: usize, speed: usize, state: c_int, network_type: *mut c_char,
+    }
+    struct fid_nic whole {
+        fid: fid, device_attr: *mut fi_device_attr, bus_attr: *mut fi_bus_attr,
+        link_attr: *mut fi_link_attr, prov_attr: *mut c_void,
+    }
     struct fi_av_attr prefix {
         r#type: c_int, rx_ctx_bits: c_int, count: usize, ep_per_node: usize,
         name: *const c_char, map_addr: *mut c_void, flags: u64,

@@ -1,18 +1,20 @@
 //! `fi_getinfo`.
 
+mod heap;
+mod nic;
+
 use std::ffi::{c_char, c_int};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use tautline_abi::libfabric::*;
 
+use self::heap::{boxed, string};
 use super::{code, name_at, text};
 use crate::attributes::Attributes;
 use crate::name::{NAME, Name};
-use crate::selection;
 use crate::status::{Status, ensure};
+use crate::{selection, variables};
 
-/// libfabric copies and frees results at the size of its own structures, which may be newer.
-const ROOM: usize = 1024;
 /// The source address of an endpoint that does not listen.
 const NOWHERE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
@@ -26,16 +28,18 @@ pub unsafe extern "C" fn getinfo(
 ) -> c_int {
     code(|| {
         let hints = hints.as_ref().copied().unwrap_or_default();
+        let wanted = hints.fabric_attr.as_ref().copied().unwrap_or_default();
+        let (provider, fabric) = (text(wanted.prov_name), text(wanted.name));
+        let hinted = [&provider, &fabric].map(|name| name.as_deref().unwrap_or_default());
+        ensure(variables::is_asked_for(&hinted), FI_ENODATA)?;
+        // The bridge asks so for a vendor's provider, whose name the plug-in may have taken.
+        ensure(flags & OFI_GETINFO_HIDDEN == 0, FI_ENODATA)?;
         let asked = attributes(&hints);
         if let Some(what) = asked.unmet() {
             tracing::debug!("fi_getinfo: the program asks for {what}");
             return Err(FI_ENODATA);
         }
         let name = NAME.to_string_lossy();
-        let fabric = hints
-            .fabric_attr
-            .as_ref()
-            .and_then(|fabric| text(fabric.name));
         ensure(fabric.is_none_or(|fabric| fabric == name), FI_ENODATA)?;
 
         let mut source = name_at(hints.src_addr, hints.src_addrlen).map_err(|_| FI_ENODATA)?;
@@ -51,30 +55,36 @@ pub unsafe extern "C" fn getinfo(
             }) = Some(Name::Place(place));
         }
         let local = source.and_then(Name::place).map(|at| at.ip());
-        let selected =
-            selection::select(asked.wanted(), text(asked.domain.name).as_deref(), local)?;
-
-        let mut answer = asked.answer(selected.caps, api);
-        answer.domain.name = string(&selected.domain);
-        answer.domain.domain = asked.domain.domain;
+        let domain = text(asked.domain.name);
+        let domains = selection::domains(asked.wanted(), domain.as_deref(), local)?;
         let source = source.unwrap_or(Name::Place(NOWHERE));
-        *result = boxed(fi_info {
-            caps: answer.caps,
-            src_addrlen: Name::SIZE,
-            src_addr: boxed(source.to_bytes()).cast(),
-            dest_addrlen: destination.map_or(0, |_| Name::SIZE),
-            dest_addr: destination.map_or(std::ptr::null_mut(), |to| boxed(to.to_bytes()).cast()),
-            tx_attr: boxed(answer.tx),
-            rx_attr: boxed(answer.rx),
-            ep_attr: boxed(answer.ep),
-            domain_attr: boxed(answer.domain),
-            // libfabric fills in the provider's name, and would take one from us for a layering.
-            fabric_attr: boxed(fi_fabric_attr {
-                name: string(&name),
+        *result = std::ptr::null_mut();
+        for selected in domains.iter().rev() {
+            let mut answer = asked.answer(selected.caps, api);
+            answer.domain.name = string(&selected.domain);
+            answer.domain.domain = asked.domain.domain;
+            let nic = selected.port.as_ref().map(|port| nic::describe(port));
+            *result = boxed(fi_info {
+                next: *result,
+                caps: answer.caps,
+                src_addrlen: Name::SIZE,
+                src_addr: boxed(source.to_bytes()).cast(),
+                dest_addrlen: destination.map_or(0, |_| Name::SIZE),
+                dest_addr: destination
+                    .map_or(std::ptr::null_mut(), |to| boxed(to.to_bytes()).cast()),
+                tx_attr: boxed(answer.tx),
+                rx_attr: boxed(answer.rx),
+                ep_attr: boxed(answer.ep),
+                domain_attr: boxed(answer.domain),
+                // libfabric fills in the provider's name, and would take one from us for a layering.
+                fabric_attr: boxed(fi_fabric_attr {
+                    name: string(&name),
+                    ..Default::default()
+                }),
+                nic: nic.unwrap_or_default().cast(),
                 ..Default::default()
-            }),
-            ..Default::default()
-        });
+            });
+        }
         Ok(())
     })
 }
@@ -98,25 +108,4 @@ fn resolve(node: Option<&str>, service: Option<&str>, is_source: bool) -> Status
     let node = node.unwrap_or(if is_source { "0.0.0.0" } else { "127.0.0.1" });
     let found = (node, port).to_socket_addrs().map_err(|_| FI_ENODATA)?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or(FI_ENODATA)
-}
-
-/// Zeroed memory that libfabric can `free`.
-fn zeroed(len: usize) -> Void {
-    // SAFETY: any size may be asked for.
-    let memory = unsafe { libc::calloc(1, len) };
-    assert!(!memory.is_null(), "out of memory");
-    memory
-}
-
-unsafe fn boxed<T>(value: T) -> *mut T {
-    const { assert!(size_of::<T>() <= ROOM / 2) };
-    let memory = zeroed(ROOM).cast::<T>();
-    memory.write(value);
-    memory
-}
-
-unsafe fn string(text: &str) -> *mut c_char {
-    let memory = zeroed(text.len() + 1);
-    std::ptr::copy_nonoverlapping(text.as_ptr(), memory.cast(), text.len());
-    memory.cast()
 }

@@ -148,6 +148,44 @@ static void one_sided(void) {
     CHECK(winners == 1 && (rank != 0 || (cells.count == 1 && cells.sum == half * total)));
 }
 
+static void matched_receive_with_gaps(void) {
+    int sent[8] = {[0] = rank + 1, [4] = rank + 2}, got[8] = {0};
+    MPI_Datatype strided;
+    MPI_Message message;
+    MPI_Request request;
+    MPI_Type_vector(2, 1, 4, MPI_INT, &strided);
+    MPI_Type_commit(&strided);
+    MPI_Isend(sent, 1, strided, right, 0, WORLD, &request);
+    MPI_Mprobe(left, 0, WORLD, &message, MPI_STATUS_IGNORE);
+    MPI_Mrecv(got, 1, strided, &message, MPI_STATUS_IGNORE);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    MPI_Type_free(&strided);
+    CHECK(got[0] == left + 1 && got[4] == left + 2);
+}
+
+/* Every rank adds a vector to rank 0's, which is attached after the window is made. */
+static void dynamic_window(void) {
+    enum { COUNT = 5000 };
+    static double sums[COUNT], mine[COUNT];
+    MPI_Aint at;
+    MPI_Win window;
+    for (int index = 0; index < COUNT; index++)
+        mine[index] = index + 0.5;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_attach(window, sums, sizeof sums);
+    MPI_Get_address(sums, &at);
+    MPI_Bcast(&at, 1, MPI_AINT, 0, WORLD);
+    MPI_Win_fence(0, window);
+    MPI_Accumulate(mine, COUNT, MPI_DOUBLE, 0, at, COUNT, MPI_DOUBLE, MPI_SUM, window);
+    MPI_Win_fence(0, window);
+    MPI_Get(mine, COUNT, MPI_DOUBLE, 0, at, COUNT, MPI_DOUBLE, window);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    MPI_Win_detach(window, sums);
+    MPI_Win_free(&window);
+    for (int index = 0; index < COUNT; index++)
+        CHECK(mine[index] == size * (index + 0.5));
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
@@ -169,7 +207,10 @@ int main(int argc, char **argv) {
     }
     many_unexpected();
     cancel_and_truncate();
+        if (argc == 1 || strcmp(argv[1], "no-matched-receive"))
+        matched_receive_with_gaps();
     one_sided();
+    dynamic_window();
     MPI_Finalize();
     printf("rank %d passed\n", rank);
     return 0;
