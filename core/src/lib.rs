@@ -58,6 +58,7 @@ pub mod select;
 mod buffer;
 mod config;
 mod counters;
+mod custodian;
 mod debug;
 mod endpoint;
 mod engine;
@@ -79,10 +80,12 @@ mod shared_buffer;
 pub use buffer::Buffer;
 pub use config::{Config, Progress, Wait};
 pub use counters::Counters;
+pub use custodian::Custodian;
 #[cfg(feature = "tokio")]
 pub use endpoint::AsyncEndpoint;
 pub use endpoint::{
-    Claim, Completion, Endpoint, Event, Key, RawBytes, Route, Scope, Scoped, Target, Ticket,
+    Claim, Completion, Endpoint, Event, Inquiry, Key, RawBytes, Route, Scope, Scoped, Target,
+    Ticket,
 };
 pub use error::{Denial, Error, Gone, Result, Stall};
 pub use event::Backlog;

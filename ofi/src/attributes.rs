@@ -4,7 +4,11 @@
 
 use std::ffi::c_int;
 
+use tautline::Progress;
 use tautline_abi::libfabric::*;
+
+use crate::name::Format;
+use crate::variables::stand_in;
 
 /// The longest message that an inject call takes.
 pub const INJECT_SIZE: usize = 8192;
@@ -14,7 +18,9 @@ pub const MAX_MESSAGE: usize = isize::MAX as usize;
 const QUEUE_DEPTH: usize = 16384;
 /// The same for counts of objects, which only memory and descriptors limit.
 const OBJECTS: usize = 1024;
-/// The size of keys, of remote CQ data, and of the largest atomic operation.
+/// The most bytes that one atomic call works on.
+pub const MAX_ATOMIC_BYTES: usize = 8192;
+/// The size of keys and of remote CQ data.
 const WORD: usize = size_of::<u64>();
 
 const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
@@ -28,6 +34,7 @@ const RECEIVE_CAPS: u64 = KINDS
     | FI_REMOTE_WRITE
     | FI_DIRECTED_RECV
     | FI_MULTI_RECV
+    | FI_RMA_EVENT
     | FI_SOURCE;
 /// Every capability that some choice of providers has.
 const ALL_CAPS: u64 = TRANSMIT_CAPS | RECEIVE_CAPS | REACH;
@@ -69,10 +76,33 @@ fn or<T: Default + PartialEq>(hint: T, otherwise: T) -> T {
     }
 }
 
+fn progress() -> c_int {
+    match Progress::from_env() {
+        Ok(Progress::Manual) => FI_PROGRESS_MANUAL,
+        _ => FI_PROGRESS_AUTO,
+    }
+}
+
 impl Attributes {
     /// The capabilities that these hints ask for anywhere.
     pub fn wanted(&self) -> u64 {
         self.caps | self.tx.caps | self.rx.caps | self.domain.caps
+    }
+
+    /// `FI_MR_BASIC`.
+    pub fn is_basic(&self) -> bool {
+        self.domain.mr_mode & MR_BASIC != 0
+    }
+
+    /// The format to answer these hints with. Clients of a provider that the plug-in stands in for
+    /// have room for a socket address, and some have none for ours.
+    pub fn format(&self) -> Format {
+        match Format::of(self.addr_format) {
+            Some(Format::Opaque) if stand_in().is_some() && self.wanted() & FI_SOURCE == 0 => {
+                Format::Socket
+            }
+            format => format.unwrap_or(Format::Opaque),
+        }
     }
 
     /// The first of these hints that no choice of providers meets.
@@ -100,8 +130,19 @@ impl Attributes {
                 self.wanted() & !ALL_CAPS != 0,
                 "a capability that is not offered",
             ),
-            (self.addr_format != FI_FORMAT_UNSPEC, "an address format"),
-            (ep.protocol != 0, "a wire protocol"),
+            (Format::of(self.addr_format).is_none(), "an address format"),
+            (
+                self.addr_format != FI_FORMAT_UNSPEC && stand_in().is_none(),
+                "socket addresses, which need TAUTLINE_OFI_NAME",
+            ),
+            (
+                self.addr_format != FI_FORMAT_UNSPEC && self.wanted() & FI_SOURCE != 0,
+                "the sources of messages as socket addresses",
+            ),
+            (
+                ep.protocol != 0 && stand_in().is_none(),
+                "a wire protocol, which needs TAUTLINE_OFI_NAME",
+            ),
             (ep.max_msg_size > MAX_MESSAGE, "longer messages"),
             (
                 contexts.iter().any(|count| *count > 1),
@@ -120,7 +161,7 @@ impl Attributes {
                 "more message ordering",
             ),
             (
-                ordered.iter().any(|size| *size > WORD),
+                ordered.iter().any(|size| *size > MAX_ATOMIC_BYTES),
                 "more data ordering",
             ),
             (tx.comp_order | rx.comp_order != 0, "ordered completions"),
@@ -139,14 +180,13 @@ impl Attributes {
                 "vectors of remote memory",
             ),
             (
-                domain.data_progress == FI_PROGRESS_AUTO,
-                "automatic progress",
+                domain.data_progress == FI_PROGRESS_AUTO && progress() != FI_PROGRESS_AUTO,
+                "automatic progress, which TAUTLINE_PROGRESS has turned off",
             ),
             (
                 domain.cq_data_size.max(domain.mr_key_size) > WORD,
                 "more than 64 bits of data or key",
             ),
-            (domain.mr_mode == MR_BASIC, "FI_MR_BASIC"),
         ];
         demands
             .into_iter()
@@ -179,11 +219,19 @@ impl Attributes {
         };
         let ep = fi_ep_attr {
             r#type: FI_EP_RDM,
+            protocol: or(
+                self.ep.protocol,
+                if stand_in().is_some_and(|other| *other.name == *c"tcp") {
+                    FI_PROTO_XNET
+                } else {
+                    0
+                },
+            ),
             protocol_version: tautline::Address::VERSION.into(),
             max_msg_size: MAX_MESSAGE,
-            max_order_raw_size: WORD,
-            max_order_war_size: WORD,
-            max_order_waw_size: WORD,
+            max_order_raw_size: MAX_ATOMIC_BYTES,
+            max_order_war_size: MAX_ATOMIC_BYTES,
+            max_order_waw_size: MAX_ATOMIC_BYTES,
             // Since 2.0, small values name formats. A mask is a right answer to those too.
             mem_tag_format: match self.ep.mem_tag_format {
                 ..=0xffff => ANY_TAG_FORMAT,
@@ -197,11 +245,15 @@ impl Attributes {
             threading: or(self.domain.threading, FI_THREAD_SAFE),
             // Every control call is complete when it returns.
             control_progress: or(self.domain.control_progress, FI_PROGRESS_AUTO),
-            data_progress: FI_PROGRESS_MANUAL,
+            data_progress: or(self.domain.data_progress, progress()),
             resource_mgmt: or(self.domain.resource_mgmt, FI_RM_ENABLED),
             // Unspecified says that either kind can be opened.
             av_type: self.domain.av_type,
-            mr_mode: if is_scalable { MR_SCALABLE } else { 0 },
+            mr_mode: match (self.is_basic(), is_scalable) {
+                (true, _) => MR_BASIC,
+                (false, true) => MR_SCALABLE,
+                (false, false) => 0,
+            },
             mr_key_size: WORD,
             cq_data_size: WORD,
             cq_cnt: count(self.domain.cq_cnt),
@@ -219,7 +271,7 @@ impl Attributes {
         };
         Self {
             caps,
-            addr_format: FI_FORMAT_UNSPEC,
+            addr_format: self.format().code(),
             tx,
             rx,
             ep,
@@ -235,7 +287,10 @@ impl Attributes {
             caps |= offered & KINDS;
         }
         if wanted == 0 {
-            caps |= offered | FI_SOURCE;
+            caps |= offered;
+            if self.format() == Format::Opaque {
+                caps |= FI_SOURCE;
+            }
         }
         for (kinds, ways) in [
             (FI_MSG | FI_TAGGED, MESSAGE_WAYS),
@@ -268,7 +323,7 @@ mod tests {
 
     #[test]
     fn enables_only_the_primary_capabilities_that_are_requested() {
-        assert_eq!(answer(0).caps, ALL_CAPS & !FI_REMOTE_COMM);
+        assert_eq!(answer(0).caps, ALL_CAPS & !(FI_REMOTE_COMM | FI_RMA_EVENT));
         assert_eq!(
             answer(FI_TAGGED).caps,
             FI_TAGGED | MESSAGE_WAYS | FI_LOCAL_COMM
@@ -289,7 +344,7 @@ mod tests {
     fn refuses_what_would_fail_later() {
         let changes: [fn(&mut Attributes); 4] = [
             |hints| hints.caps |= FI_TRIGGER,
-            |hints| hints.domain.data_progress = FI_PROGRESS_AUTO,
+            |hints| hints.addr_format = FI_SOCKADDR_IN,
             |hints| hints.tx.inject_size += 1,
             |hints| hints.tx.op_flags |= FI_COMMIT_COMPLETE,
         ];

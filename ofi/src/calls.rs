@@ -26,20 +26,22 @@ use std::sync::Arc;
 
 use tautline::RawBytes;
 use tautline_abi::libfabric::*;
+use tautline_transport::gate::Gate;
 
 pub use self::fabric::open_fabric;
 pub use self::info::getinfo;
 use crate::attributes::IOV_LIMIT;
 use crate::bell::Bell;
 use crate::domain::{Domain, Session};
-use crate::name::Name;
+use crate::name::{Format, Name};
 use crate::status::{Status, ensure};
-use tautline_transport::gate::Gate;
 
 /// What every object of a domain has.
 #[derive(Clone)]
 struct Member {
     gate: Arc<Gate<Domain>>,
+    /// Counts the domain's objects. The progress thread may hold the gate too.
+    objects: Arc<()>,
     /// Under `FI_THREAD_DOMAIN` transfers never overlap, and so can be the gate's owner. Control calls
     /// may still come from any thread.
     is_serial: bool,
@@ -49,6 +51,7 @@ struct Member {
     sleeps: bool,
     /// The API version that the program asked for.
     api: u32,
+    format: Format,
 }
 
 /// An object: the structure that C sees, and then our own.
@@ -221,12 +224,12 @@ unsafe fn text<'a>(string: *const c_char) -> Option<std::borrow::Cow<'a, str>> {
 }
 
 /// The address in an `fi_info`, if it has one.
-unsafe fn name_at(address: Bytes, len: usize) -> Status<Option<Name>> {
+unsafe fn name_at(format: Format, address: Bytes, len: usize) -> Status<Option<Name>> {
     if address.is_null() || len == 0 {
         return Ok(None);
     }
-    ensure(len >= Name::SIZE, FI_EINVAL)?;
-    let name = Name::from_bytes(&*address.cast::<[u8; Name::SIZE]>());
+    ensure(len >= format.size(), FI_EINVAL)?;
+    let name = format.read(std::slice::from_raw_parts(address.cast(), format.size()));
     name.map(Some).ok_or(FI_EINVAL)
 }
 

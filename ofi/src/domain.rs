@@ -1,8 +1,13 @@
 //! A libfabric domain: its endpoints, and the objects that they share.
 
+mod arithmetic;
+mod atomic_order;
+mod atomic_request;
+mod atomic_target;
 mod atomics;
 mod books;
 mod call;
+mod dialling;
 mod endpoint;
 mod members;
 mod memory;
@@ -10,25 +15,27 @@ mod messages;
 mod operations;
 mod outputs;
 mod pending;
+mod region;
 mod vector;
 
 use std::sync::{Arc, Weak};
 
-use foldhash::HashMap;
 use slab::Slab;
 use tautline::select::Request;
-use tautline::{Access, RawBytes};
 use tautline_abi::libfabric::*;
+use tautline_transport::gate::Gate;
 
-pub use self::atomics::{Family, Operands, atomic_size};
+pub use self::atomics::{Family, Operands, atomic_limits};
 pub use self::call::Call;
 pub use self::endpoint::Endpoint;
 pub use self::memory::Place;
 pub use self::messages::Tag;
 pub use self::operations::Session;
 pub use self::outputs::{Counter, Entries, Entry, Outputs, Reader};
+use self::region::Regions;
 pub use self::vector::Vector;
 use crate::bell::Bell;
+use crate::dialect::Dialect;
 use crate::status::{Status, ensure};
 
 /// Objects are named by their index in the table of their kind.
@@ -38,8 +45,15 @@ pub struct Domain {
     pub vectors: Slab<Vector>,
     /// The open queues and counters of each poll set, by class and index.
     pub poll_sets: Slab<Vec<((usize, usize), *mut fid)>>,
-    windows: HashMap<u64, (RawBytes, Access)>,
+    regions: Regions,
+    /// Makes each key of `FI_MR_BASIC` differ from the last one at its address.
+    key_serial: u16,
+    /// Whether any counter counts peers' operations.
+    counts_served: bool,
+    dialect: Dialect,
     request: Request,
+    /// The way in for the progress thread.
+    gate: Weak<Gate<Domain>>,
     bells: Vec<Weak<Bell>>,
     /// The bells of threads that have prepared to sleep.
     sleepers: Vec<Arc<Bell>>,
@@ -52,13 +66,17 @@ pub struct Domain {
 unsafe impl Send for Domain {}
 
 impl Domain {
-    pub fn new(request: Request) -> Self {
+    pub fn new(request: Request, dialect: Dialect, gate: Weak<Gate<Domain>>) -> Self {
         Self {
+            gate,
             endpoints: Slab::new(),
             outputs: Outputs::default(),
             vectors: Slab::new(),
             poll_sets: Slab::new(),
-            windows: HashMap::default(),
+            regions: Regions::default(),
+            key_serial: 0,
+            counts_served: false,
+            dialect,
             request,
             bells: Vec::new(),
             sleepers: Vec::new(),
@@ -71,7 +89,8 @@ impl Domain {
     pub fn session(&mut self, endpoint: usize) -> Status<Session<'_>> {
         self.rouse();
         let endpoint = self.endpoints.get_mut(endpoint);
-        let session = endpoint.and_then(|open| open.session(&mut self.outputs, &mut self.vectors));
+        let session = endpoint
+            .and_then(|open| open.session(&mut self.outputs, &mut self.vectors, &self.regions));
         session.ok_or(FI_EOPBADSTATE)
     }
 
@@ -99,8 +118,13 @@ impl Domain {
     fn progress_each(&mut self, mut progress: impl FnMut(&mut Session<'_>) -> bool) -> bool {
         let mut moved = false;
         for (_, endpoint) in &mut self.endpoints {
-            if let Some(mut session) = endpoint.session(&mut self.outputs, &mut self.vectors) {
+            if let Some(mut session) =
+                endpoint.session(&mut self.outputs, &mut self.vectors, &self.regions)
+            {
                 moved |= progress(&mut session);
+                if self.counts_served {
+                    moved |= session.count_tally();
+                }
             }
         }
         self.idle_polls = if moved {
@@ -109,6 +133,18 @@ impl Domain {
             self.idle_polls.wrapping_add(1)
         };
         moved
+    }
+
+    /// What the progress thread is to do when operations have ended while the program is away:
+    /// peers' atomics wait for that, and so does the next message for a multi-receive buffer.
+    fn background_work(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let gate = self.gate.clone();
+        move || {
+            gate.upgrade().is_none_or(|gate| {
+                let done = gate.try_lock().map(|mut domain| domain.progress());
+                done.is_some() || gate.is_closed()
+            })
+        }
     }
 
     /// Any use of an endpoint undoes its readiness for sleep, and may finish what a sleeper awaits.
@@ -127,7 +163,7 @@ impl Domain {
     /// Has the domain's endpoints, present and future, wake whoever sleeps on a bell.
     pub fn add_bell(&mut self, bell: &Arc<Bell>) -> Status {
         for (_, endpoint) in &mut self.endpoints {
-            endpoint.wait_fd().map_or(Ok(()), |fd| bell.watch(fd))?;
+            endpoint.wake(bell)?;
         }
         self.bells.retain(|other| other.strong_count() > 0);
         self.bells.push(Arc::downgrade(bell));
@@ -152,7 +188,7 @@ impl Domain {
     /// Whether some endpoint gives no sign when it has work.
     pub fn needs_polling(&mut self) -> bool {
         let mut endpoints = self.endpoints.iter_mut();
-        endpoints.any(|(_, endpoint)| endpoint.is_open() && endpoint.wait_fd().is_none())
+        endpoints.any(|(_, endpoint)| endpoint.is_open() && !endpoint.can_wake())
     }
 
     /// Removes the object of this class and index, unless an endpoint is bound to it.
@@ -168,7 +204,12 @@ impl Domain {
         match class {
             FI_CLASS_AV => drop(self.vectors.remove(index)),
             FI_CLASS_CQ => drop(self.outputs.queues.remove(index)),
-            _ => drop(self.outputs.counters.remove(index)),
+            _ => {
+                for region in self.regions.values_mut() {
+                    region.counter.take_if(|counter| *counter == index);
+                }
+                self.outputs.counters.remove(index);
+            }
         }
         Ok(())
     }

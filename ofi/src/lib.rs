@@ -6,10 +6,13 @@
 mod attributes;
 mod bell;
 mod calls;
+mod dialect;
 mod domain;
+mod mapped;
 mod name;
 mod selection;
 mod status;
+mod token;
 mod variables;
 
 use name::NAME;
@@ -64,8 +67,8 @@ pub extern "C" fn fi_prov_ini() -> *mut fi_provider {
     // SAFETY: libfabric calls this once, under a lock, and before it reads either structure.
     unsafe {
         variables::define(&raw const OWNER_OF_VARIABLES);
-        if let Some(name) = variables::stand_in() {
-            PROVIDER.name = name.as_ptr();
+        if let Some(other) = variables::stand_in() {
+            PROVIDER.name = other.name.as_ptr();
             // Of two providers with one name, libfabric keeps the later version.
             PROVIDER.version = version(0xffff, 0);
         }

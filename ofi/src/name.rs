@@ -2,9 +2,10 @@
 
 use std::ffi::CStr;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 
 use tautline::Address;
+use tautline_abi::libfabric::{FI_FORMAT_UNSPEC, FI_SOCKADDR, FI_SOCKADDR_IN};
 use tautline_transport::ip::{from_iface_address, to_iface_address};
 
 /// Starts the bytes of a [`Name::Place`]. An [`Address`] starts with its version instead.
@@ -55,6 +56,79 @@ impl fmt::Display for Name {
         match self {
             Self::Endpoint(address) => address.fmt(f),
             Self::Place(at) => at.fmt(f),
+        }
+    }
+}
+
+/// How a domain's program writes names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    /// The bytes of a [`Name`].
+    #[default]
+    Opaque,
+    /// A `sockaddr_in`, so every endpoint listens.
+    Socket,
+}
+
+const INET: [u8; 2] = (libc::AF_INET as u16).to_ne_bytes();
+
+impl Format {
+    /// From an `addr_format`.
+    pub fn of(code: u32) -> Option<Self> {
+        match code {
+            FI_FORMAT_UNSPEC => Some(Self::Opaque),
+            FI_SOCKADDR | FI_SOCKADDR_IN => Some(Self::Socket),
+            _ => None,
+        }
+    }
+
+    pub fn code(self) -> u32 {
+        match self {
+            Self::Opaque => FI_FORMAT_UNSPEC,
+            Self::Socket => FI_SOCKADDR_IN,
+        }
+    }
+
+    pub fn size(self) -> usize {
+        match self {
+            Self::Opaque => Name::SIZE,
+            Self::Socket => size_of::<libc::sockaddr_in>(),
+        }
+    }
+
+    pub fn read(self, bytes: &[u8]) -> Option<Name> {
+        match (self, bytes.strip_prefix(&INET)) {
+            (Self::Opaque, _) => Name::from_bytes(bytes),
+            (Self::Socket, Some(&[high, low, a, b, c, d, ..])) => {
+                let at = SocketAddrV4::new([a, b, c, d].into(), u16::from_be_bytes([high, low]));
+                Some(Name::Place(at.into()))
+            }
+            (Self::Socket, _) => None,
+        }
+    }
+
+    /// `None` if the format has no room for the name.
+    pub fn write(self, name: Name) -> Option<Vec<u8>> {
+        match (self, name) {
+            (Self::Opaque, _) => Some(name.to_bytes().into()),
+            (Self::Socket, Name::Place(SocketAddr::V4(at))) => Some(
+                [
+                    &INET[..],
+                    &at.port().to_be_bytes(),
+                    &at.ip().octets(),
+                    &[0; 8],
+                ]
+                .concat(),
+            ),
+            (Self::Socket, _) => None,
+        }
+    }
+
+    /// As `fi_av_straddr`. Programs parse libfabric's form of a socket address.
+    pub fn show(self, name: Name) -> String {
+        match self {
+            Self::Opaque => name.to_string(),
+            Self::Socket => format!("fi_sockaddr_in://{name}"),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Asking the engine's selection what a libfabric program can have.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use tautline::Error;
 use tautline::select::{self, Caps, Inventory, PROVIDERS, Port, Report, Request};
@@ -29,6 +29,8 @@ pub struct Selected {
     pub port: Option<Port>,
     /// Those of libfabric's capabilities that depend on the providers.
     pub caps: u64,
+    /// An address at which the hosts that it reaches can dial this one.
+    pub ip: Ipv4Addr,
     provider: &'static str,
 }
 
@@ -108,8 +110,19 @@ impl Selected {
         let port = ports.find(|port| (&port.name, port.number) == (&device.name, device.port));
         let offered = offered(report);
         let caps = CAPS.iter().filter(|(_, cap)| offered.contains(*cap));
+        // A fabric need not carry IP.
+        let routed = inventory
+            .ports()
+            .iter()
+            .filter(|it| it.default_route && port.is_some());
+        let mut addresses = (device.addresses.iter()).chain(routed.flat_map(|it| &it.addresses));
+        let ip = addresses.find_map(|ip| match ip {
+            IpAddr::V4(ip) => Some(*ip),
+            IpAddr::V6(_) => None,
+        });
         Self {
             request,
+            ip: ip.unwrap_or(Ipv4Addr::LOCALHOST),
             domain: port.map_or(device.name, |port| domain_name(port, inventory)),
             port: port.cloned(),
             caps: caps.fold(0, |all, (bit, _)| all | bit),

@@ -8,7 +8,7 @@ use tautline_abi::libfabric::{FI_PARAM_STRING, fi_provider};
 use crate::name::NAME;
 
 /// Each is `TAUTLINE_` and its name. libfabric lists it with `FI_` before that, which works too.
-const VARIABLES: [(&CStr, &CStr); 6] = [
+const VARIABLES: [(&CStr, &CStr); 9] = [
     (
         c"PROVIDER",
         c"What runs beneath: providers in order of preference, or ^ and those to exclude",
@@ -20,6 +20,18 @@ const VARIABLES: [(&CStr, &CStr); 6] = [
     (
         c"ALLOW_BETA",
         c"1 lets beta providers compete without being named",
+    ),
+    (
+        c"PORTS",
+        c"LOW-HIGH: the ports that socket providers may listen on",
+    ),
+    (
+        c"PROGRESS",
+        c"auto (the default), or manual for no progress thread",
+    ),
+    (
+        c"UNREACHABLE_AFTER",
+        c"Seconds after which a peer that is waited for and silent is given up",
     ),
     (
         c"LOG",
@@ -41,31 +53,59 @@ pub fn variable(name: &str) -> Option<String> {
     value(name.to_owned()).or_else(|| value(format!("FI_{name}")))
 }
 
-/// The name of the provider that the plug-in stands in for, if any.
-pub fn stand_in() -> Option<&'static CStr> {
-    static STAND_IN: OnceLock<Option<CString>> = OnceLock::new();
+/// The provider that the plug-in stands in for.
+pub struct StandIn {
+    /// What it registers as. Of `tcp;ofi_rxm`, that is the layer.
+    pub name: CString,
+    /// The provider under that layer, which libfabric puts before the name in each answer.
+    pub beneath: Option<CString>,
+}
+
+impl StandIn {
+    fn parse(text: &str) -> Option<Self> {
+        let word = |word: &str, is_layer| {
+            let word = word.trim().to_lowercase();
+            let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            let fits = is_plain && !word.is_empty() && word.starts_with("ofi_") == is_layer;
+            CString::new(word).ok().filter(|_| fits)
+        };
+        Some(match text.split_once(';') {
+            None => Self {
+                name: word(text, false)?,
+                beneath: None,
+            },
+            Some((beneath, layer)) => Self {
+                name: word(layer, true)?,
+                beneath: Some(word(beneath, false)?),
+            },
+        })
+    }
+
+    /// The name by which filters and hints choose it.
+    fn core(&self) -> &CStr {
+        self.beneath.as_ref().unwrap_or(&self.name)
+    }
+}
+
+pub fn stand_in() -> Option<&'static StandIn> {
+    static STAND_IN: OnceLock<Option<StandIn>> = OnceLock::new();
     let read = || {
-        let name = variable("TAUTLINE_OFI_NAME")?.to_lowercase();
-        // libfabric takes the others for providers that are layered over one.
-        let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-            && !name.starts_with("ofi_")
-            && !name.starts_with("off_");
-        if !is_plain {
+        let text = variable("TAUTLINE_OFI_NAME")?;
+        let Some(other) = StandIn::parse(&text) else {
             tracing::warn!(
-                "TAUTLINE_OFI_NAME is {name:?} and has no effect; name one core provider, such as tcp"
+                "TAUTLINE_OFI_NAME is {text:?} and has no effect; \
+                 name one provider, such as tcp or verbs;ofi_rxm"
+            );
+            return None;
+        };
+        if filter_names(NAME) && !filter_names(other.core()) {
+            tracing::warn!(
+                "FI_PROVIDER hides the plug-in, which TAUTLINE_OFI_NAME has renamed; set it to {text:?}"
             );
         }
-        let name = CString::new(name)
-            .ok()
-            .filter(|name| is_plain && **name != *NAME)?;
-        if filter_names(NAME) && !filter_names(&name) {
-            tracing::warn!(
-                "FI_PROVIDER hides the plug-in, which TAUTLINE_OFI_NAME has renamed; set it to {name:?}"
-            );
-        }
-        Some(name)
+        (*other.name != *NAME).then_some(other)
     };
-    STAND_IN.get_or_init(read).as_deref()
+    STAND_IN.get_or_init(read).as_ref()
 }
 
 fn filter_names(name: &CStr) -> bool {
@@ -79,8 +119,12 @@ fn names(list: &str, name: &CStr) -> bool {
 
 /// Whether the user or the hints ask for the plug-in. Programs take different paths by the
 /// providers that they find, so one that is merely installed must not answer.
-pub fn is_asked_for(hinted: &[&str]) -> bool {
-    stand_in().is_some() || filter_names(NAME) || hinted.iter().any(|list| names(list, NAME))
+pub fn is_asked_for(provider: &str, fabric: &str) -> bool {
+    match stand_in() {
+        // libfabric asks a layer whichever provider the hints want beneath it.
+        Some(other) => provider.is_empty() || names(provider, other.core()),
+        None => filter_names(NAME) || names(provider, NAME) || names(fabric, NAME),
+    }
 }
 
 /// Tells libfabric of the variables.
@@ -115,6 +159,16 @@ pub unsafe fn define(provider: *const fi_provider) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_stand_in_is_a_provider_with_or_without_a_layer() {
+        let layered = StandIn::parse("TCP; ofi_rxm").unwrap();
+        assert_eq!((&*layered.name, layered.core()), (c"ofi_rxm", c"tcp"));
+        assert_eq!(StandIn::parse("efa").unwrap().core(), c"efa");
+        for text in ["ofi_rxm", "tcp,verbs", "tcp;verbs", ";ofi_rxm", "^tcp"] {
+            assert!(StandIn::parse(text).is_none(), "{text}");
+        }
+    }
 
     #[test]
     fn only_a_list_that_includes_the_name_asks_for_it() {

@@ -113,8 +113,9 @@ impl<T: Transport> Shared<T> {
         let Some(mut worker) = worker else {
             return watch.stop_listening();
         };
-        let (has_moved, mut pause) = worker.stand_in(|| self.gate.is_recalled());
-        watch.is_hook_due |= has_moved;
+        let mut pause = worker.stand_in(|| self.gate.is_recalled());
+        // A hook takes the endpoint back, which would slow a long transfer for nothing.
+        watch.is_hook_due |= !worker.engine.state.finished.is_empty();
         if !watch.listen(&worker, token) {
             pause = pause.into_iter().chain([QUICK]).min();
         }
@@ -170,8 +171,8 @@ impl<T: Transport> Member for Shared<T> {
 }
 
 impl<T: Transport> Worker<T> {
-    /// Makes progress for the program. It says whether anything moved, and how long it may sleep.
-    fn stand_in(&mut self, is_recalled: impl Fn() -> bool) -> (bool, Option<Duration>) {
+    /// Makes progress for the program. It says how long it may sleep.
+    fn stand_in(&mut self, is_recalled: impl Fn() -> bool) -> Option<Duration> {
         let now = fine_now();
         let mut is_moving = self.tick_and_turn(self.waiter.clock.coarse());
         let has_moved = is_moving;
@@ -198,12 +199,11 @@ impl<T: Transport> Worker<T> {
             true => SHORTEST_NAP,
             false => (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP),
         };
-        let pause = match arm {
+        match arm {
             Arm::Ready if has_moved => Some(Duration::ZERO),
             Arm::Ready => Some(least),
             Arm::Sleep(time) => time.map(|time| time.max(least)),
-        };
-        (has_moved, pause)
+        }
     }
 
     /// A program that only sends is back at once, and gains nothing from frequent looks.

@@ -23,6 +23,34 @@ impl<T: Transport> Endpoint<T> {
         Ok(self.poller.as_fd())
     }
 
+    /// Shows each descriptor that [`Endpoint::wait_fd`] stands for, to be watched for reading in its
+    /// place. That saves one of the few levels to which Linux nests `epoll` sets. Call it after
+    /// [`listen`](Endpoint::listen), which adds one.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::wait_fd`].
+    pub fn each_wait_fd(&mut self, mut watch: impl FnMut(BorrowedFd<'_>)) -> Result<()> {
+        let mut worker = self.enter()?;
+        worker.make_timer()?;
+        worker
+            .engine
+            .link
+            .wait_fds()
+            .into_iter()
+            .for_each(&mut watch);
+        worker
+            .waiter
+            .timer
+            .iter()
+            .for_each(|timer| watch(timer.as_fd()));
+        worker
+            .server
+            .iter()
+            .for_each(|server| watch(server.listener.as_fd()));
+        Ok(())
+    }
+
     /// Prepares to wait on [`Endpoint::wait_fd`]. If it returns false, something has happened or
     /// is about to: look at your tickets and events again instead of waiting.
     #[must_use]
@@ -30,8 +58,8 @@ impl<T: Transport> Endpoint<T> {
         self.enter().is_ok_and(|mut worker| worker.arm())
     }
 
-    /// Has the progress thread call `hook` after it has moved something, and again soon for as long
-    /// as that returns false. It is for bindings with queues of their own to fill. The hook must not
+    /// Has the progress thread call `hook` when it leaves an [`Event::Done`](crate::Event::Done)
+    /// waiting, and again soon for as long as that returns false. It is for bindings with queues of their own to fill. The hook must not
     /// block, and may run once more after the endpoint has gone.
     pub fn on_background_progress(&mut self, hook: impl Fn() -> bool + Send + Sync + 'static) {
         if !self.shared.gate.is_closed() {

@@ -7,7 +7,7 @@ use tautline_transport::{Access, SourceBuf, Transport};
 
 use super::{Claim, Endpoint, Key, Target, Ticket};
 use crate::engine::{Engine, Lent, OpId, View};
-use crate::{Error, Filter, Label, Peer, Result};
+use crate::{Custodian, Error, Filter, Label, Peer, Result};
 
 /// An address and a length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -178,9 +178,44 @@ impl<T: Transport> Endpoint<T> {
         access: Access,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
+        unsafe { self.open_raw(key, memory, access, None) }
+    }
+
+    /// As [`Endpoint::register_raw`], with a custodian. No link reaches such a window directly.
+    ///
+    /// # Safety
+    ///
+    /// As for that call, but only of the bytes that the custodian admits.
+    ///
+    /// # Errors
+    ///
+    /// As that call.
+    pub unsafe fn register_raw_with(
+        &mut self,
+        key: Key,
+        memory: RawBytes,
+        access: Access,
+        custodian: impl Custodian + 'static,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.open_raw(key, memory, access, Some(Box::new(custodian))) }
+    }
+
+    unsafe fn open_raw(
+        &mut self,
+        key: Key,
+        memory: RawBytes,
+        access: Access,
+        custodian: Option<Box<dyn Custodian>>,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
         let view = unsafe { View::new(memory.start, memory.len) };
-        match self.enter()?.open_window(key.into(), view, access, None) {
-            true => Ok(()),
+        let mut worker = self.enter()?;
+        match worker.open_window(key.into(), view, access, None) {
+            true => {
+                worker.engine.set_custodian(key.into(), custodian);
+                Ok(())
+            }
             false => Err(Error::Invalid(
                 "another window has this key; revoke it or pick another",
             )),

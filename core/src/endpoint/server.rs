@@ -10,14 +10,12 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::net::SocketType;
-use tautline_transport::os::{Interest, Listener, Socket};
-use tautline_transport::{Address, Transport, ip};
-use zerocopy::{FromBytes, IntoBytes};
+use tautline_transport::os::{Interest, Listener};
+use tautline_transport::{Address, Transport};
 
 use super::Endpoint;
-use super::listening::{Answer, DialRequest, MAGIC, Server};
+use super::inquiry::{Inquiry, RETRY_PAUSE};
+use super::listening::{DialRequest, Server};
 use super::worker::Worker;
 use crate::{Error, Peer, Result};
 
@@ -25,14 +23,6 @@ use crate::{Error, Peer, Result};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one of a host's addresses may stay silent before the next is tried.
 const TIMEOUT_PER_TRY: Duration = Duration::from_secs(3);
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
-
-/// Why one try at a server failed.
-enum Failure {
-    /// It may yet come up.
-    Absent(io::Error),
-    Refused(&'static str),
-}
 
 impl<T: Transport> Endpoint<T> {
     /// Lets clients [`dial`](Endpoint::dial) this endpoint at a host and port, and returns the
@@ -95,14 +85,13 @@ impl<T: Transport> Endpoint<T> {
     /// [`Error::Dial`] if it does not answer or refuses the token, [`Error::NoRoute`], or
     /// [`Error::PeerGone`] if its data port cannot be reached.
     pub fn dial(&mut self, server: impl ToSocketAddrs, token: Option<&str>) -> Result<Peer> {
-        let request = DialRequest::new(token)?;
         let unresolved =
             |error| Error::Dial(format!("the server's HOST:PORT does not resolve: {error}").into());
         let places: Vec<SocketAddr> = server.to_socket_addrs().map_err(unresolved)?.collect();
         let mut worker = self.enter()?;
         let timeout = worker.time_left().unwrap_or(DEFAULT_TIMEOUT);
         worker.within(timeout, |worker| {
-            let address = worker.ask_around(&places, &request)?;
+            let address = worker.ask_around(&places, token)?;
             let peer = worker.engine.add_peer(&address, false)?;
             worker.engine.ping(peer)?;
             let answered = worker.block_politely(|engine| !matches!(engine.has_answered(peer), Ok(false)));
@@ -121,67 +110,26 @@ impl<T: Transport> Endpoint<T> {
 }
 
 impl<T: Transport> Worker<T> {
-    fn ask_around(&mut self, places: &[SocketAddr], request: &DialRequest) -> Result<Address> {
+    /// This endpoint keeps polling meanwhile, as the server may be dialling it too.
+    fn ask_around(&mut self, places: &[SocketAddr], token: Option<&str>) -> Result<Address> {
         for &at in places.iter().cycle() {
-            let why = match self.within(TIMEOUT_PER_TRY, |worker| worker.ask(at, request)) {
-                Ok(address) => {
-                    return Address::from_bytes(&address)
-                        .map_err(|why| Error::Dial(format!("{at}: {why}").into()));
-                }
-                Err(Failure::Refused(why)) => {
-                    return Err(Error::Dial(format!("{at} {why}").into()));
-                }
-                Err(Failure::Absent(error)) if tautline_transport::os::is_limit(&error) => {
-                    return Err(Error::os("dialling", error));
-                }
-                Err(Failure::Absent(error)) => error,
-            };
+            let (mut inquiry, mut answer) = (Inquiry::new(at, token)?, Ok(None));
+            let _ = self.within(TIMEOUT_PER_TRY, |worker| {
+                worker.block_politely(|_| {
+                    if matches!(answer, Ok(None)) {
+                        answer = inquiry.poll();
+                    }
+                    !matches!(answer, Ok(None)) || inquiry.has_failed()
+                })
+            });
+            if let Some(address) = answer? {
+                return Ok(address);
+            }
             let _ = self.within(RETRY_PAUSE, |worker| worker.block_politely(|_| false));
             if self.time_left() == Some(Duration::ZERO) {
-                let why = format!(
-                    "no answer from {at}: {why}; check that the server is running and listens there"
-                );
-                return Err(Error::Dial(why.into()));
+                return Err(inquiry.give_up());
             }
         }
         Err(Error::Dial("the server's name has no address".into()))
-    }
-
-    /// This endpoint keeps polling meanwhile, as the server may be dialling it too.
-    fn ask(
-        &mut self,
-        at: SocketAddr,
-        request: &DialRequest,
-    ) -> Result<[u8; Address::SIZE], Failure> {
-        let absent = |errno: Errno| Failure::Absent(errno.into());
-        let socket = Socket::new(ip::family(at.ip()), SocketType::STREAM).map_err(absent)?;
-        match rustix::net::connect(&socket, &at) {
-            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
-            Err(errno) => return Err(absent(errno)),
-        }
-        let (mut unsent, mut heard, mut step) = (request.as_bytes(), Vec::new(), Ok(false));
-        let waited = self.block_politely(|_| {
-            if step == Ok(false) {
-                let sent = if unsent.is_empty() {
-                    Ok(0)
-                } else {
-                    socket.send(unsent)
-                };
-                unsent = &unsent[sent.unwrap_or(0)..];
-                step = sent.and_then(|_| socket.gather(&mut heard, size_of::<Answer>()));
-            }
-            step != Ok(false)
-        });
-        if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) {
-            return Err(Failure::Refused("is not a Tautline server; check the port"));
-        }
-        waited.map_err(|_| absent(Errno::TIMEDOUT))?;
-        step.map_err(absent)?;
-        match Answer::read_from_bytes(&heard) {
-            Ok(answer) if answer.admitted != 0 => Ok(answer.address),
-            _ => Err(Failure::Refused(
-                "refused the token; use the one that the server was given",
-            )),
-        }
     }
 }

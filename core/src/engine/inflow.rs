@@ -90,6 +90,7 @@ impl State {
             .filter(can_pause)
             .ok_or("a pause outside a long stream")?;
         inflow.len -= std::mem::take(&mut inflow.left);
+        inflow.is_paused = true;
         self.advance_inflow(from, 0);
         Ok(())
     }
@@ -206,7 +207,11 @@ impl State {
                 denial,
                 ..
             } => {
-                self.reply(from, theirs, denial.map_or(Ok(0), Err), Some(key));
+                let outcome = denial.map_or(Ok(0), Err);
+                if !inflow.is_paused {
+                    self.windows.served(key, outcome, true);
+                }
+                self.reply(from, theirs, outcome, Some(key));
             }
             _ => {}
         }

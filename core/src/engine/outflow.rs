@@ -84,6 +84,9 @@ impl State {
     }
 
     fn outflow_ended(&mut self, to: PeerId, flow: &Outflow, outcome: Result<u64, Denial>) {
+        if let Source::List(key) | Source::Window { key, .. } = flow.source {
+            self.windows.served(key, outcome, false);
+        }
         match flow.source {
             Source::List(key) => {
                 self.peers

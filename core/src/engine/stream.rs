@@ -36,6 +36,8 @@ pub(super) struct Inflow {
     pub confirm: Option<NonZero<u64>>,
     pub(super) left: usize,
     pub(super) len: usize,
+    /// Whether its rest follows as another stream.
+    pub(super) is_paused: bool,
 }
 
 impl Inflow {
@@ -46,6 +48,7 @@ impl Inflow {
             confirm: None,
             left: len,
             len,
+            is_paused: false,
         }
     }
 }

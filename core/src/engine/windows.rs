@@ -5,7 +5,7 @@
 use std::collections::hash_map::Entry;
 
 use tautline_hw::shared::SourceBuf;
-use tautline_transport::{Access, PeerId, Transport};
+use tautline_transport::{Access, Atomic, PeerId, Transport};
 
 use super::connection::Control;
 use super::extents::Extents;
@@ -15,7 +15,7 @@ use super::stream::{Destination, Inflow, Outflow, Source};
 use super::window_table::Window;
 use super::wire::{SHORT_FRAME, Violation};
 use super::{Engine, OWN, wire};
-use crate::{Denial, SharedBuffer};
+use crate::{Custodian, Denial, SharedBuffer};
 
 impl State {
     pub(super) fn reply(
@@ -45,7 +45,7 @@ impl State {
         let (request, first) = payload.read::<wire::Request>().ok_or(SHORT_FRAME)?;
         let (key, offset, len) = (request.key.get(), request.offset.get(), request.len.get());
         self.expect_no_inflow(from)?;
-        let denial = self.windows.range(key, offset, len, Access::Write).err();
+        let denial = self.windows.admit(key, offset, len, Access::Write).err();
         let destination = Destination::Window {
             key,
             is_list: false,
@@ -69,7 +69,7 @@ impl State {
         let (key, offset) = (request.key.get(), request.offset.get());
         match (
             self.windows
-                .range(key, offset, request.len.get(), Access::Read),
+                .admit(key, offset, request.len.get(), Access::Read),
             self.peers.connection(from),
         ) {
             (Ok(bytes), Some(connection)) => {
@@ -102,7 +102,7 @@ impl State {
         let list = list.ok_or("a malformed list of pieces")?;
         let (is_put, range) = (kind == wire::PUT_LIST, position as usize..list.end());
         let access = if is_put { Access::Write } else { Access::Read };
-        let denial = self.windows.range(key, 0, request.span.get(), access).err();
+        let denial = self.windows.admit(key, 0, request.span.get(), access).err();
         if is_put {
             self.expect_no_inflow(from)?;
         }
@@ -141,8 +141,9 @@ impl State {
         let key = request.key.get();
         let cell = self
             .windows
-            .range(key, request.offset.get(), width as u64, Access::ReadWrite);
+            .admit(key, request.offset.get(), width as u64, Access::ReadWrite);
         let outcome = cell.and_then(|cell| cell.atomic(atomic, width).ok_or(Denial::Alignment));
+        self.windows.served(key, outcome, atomic != Atomic::Load);
         self.reply(from, theirs, outcome, Some(key));
         Ok(())
     }
@@ -163,10 +164,17 @@ impl<T: Transport> Engine<T> {
         entry.insert(Window {
             memory,
             access,
+            custodian: None,
             _owner: owner,
             mrs: Vec::new(),
         });
         true
+    }
+
+    pub fn set_custodian(&mut self, key: u64, custodian: Option<Box<dyn Custodian>>) {
+        if let Some(window) = self.state.windows.0.get_mut(&key) {
+            window.custodian = custodian;
+        }
     }
 
     pub fn has_windows(&self) -> bool {
@@ -186,7 +194,12 @@ impl<T: Transport> Engine<T> {
 
     /// How a peer that has shown the key can reach the window directly, if the link allows it.
     pub(super) fn describe_window(&mut self, to: PeerId, key: u64) -> Option<wire::WindowInfo> {
-        let window = self.state.windows.0.get_mut(&key).filter(|_| to != OWN)?;
+        let window = self
+            .state
+            .windows
+            .0
+            .get_mut(&key)
+            .filter(|window| to != OWN && window.custodian.is_none())?;
         let remote = match window.mrs.iter().find(|mr| self.link.share(to, mr)) {
             Some(mr) => mr.remote,
             None => {

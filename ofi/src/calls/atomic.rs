@@ -1,4 +1,4 @@
-//! `fi_atomic`. Each call takes one element, as `fi_query_atomic` says.
+//! `fi_atomic`.
 #![allow(clippy::too_many_arguments, reason = "libfabric's signatures")]
 
 use std::ffi::c_int;
@@ -7,8 +7,8 @@ use std::ptr::null_mut;
 use tautline_abi::libfabric::*;
 
 use super::{code, post};
-use crate::domain::{Call, Family, Operands, Place, atomic_size};
-use crate::status::{Status, ensure};
+use crate::domain::{Call, Family, Operands, Place, atomic_limits};
+use crate::status::ensure;
 
 type Ep = *mut fid_ep;
 type Iocs = *const fi_ioc;
@@ -16,7 +16,7 @@ type Iocs = *const fi_ioc;
 type What = (c_int, c_int);
 /// The values, those to compare with, and room for the results. A family has the first, the first
 /// and the last, or all three.
-type Buffers = (Status<Void>, Option<Status<Void>>, Option<Status<Void>>);
+type Buffers<'a> = (&'a [fi_ioc], Option<&'a [fi_ioc]>, Option<&'a [fi_ioc]>);
 
 pub(super) static OPS: fi_ops_atomic = fi_ops_atomic {
     size: size_of::<fi_ops_atomic>(),
@@ -49,9 +49,9 @@ pub(super) unsafe extern "C" fn query(
             FI_COMPARE_ATOMIC => Family::Compare,
             _ => return Err(FI_EOPNOTSUPP),
         };
-        let size = atomic_size(family, datatype, operation)?;
+        let limits = atomic_limits(family, datatype, operation)?;
         if !answer.is_null() {
-            *answer = fi_atomic_attr { count: 1, size };
+            *answer = limits;
         }
         Ok(())
     })
@@ -69,60 +69,61 @@ unsafe extern "C" fn valid<const FLAGS: u64>(
     status
 }
 
-fn one(buffer: Bytes, count: usize) -> Status<Void> {
-    ensure(count == 1, FI_EMSGSIZE).map(|()| buffer.cast_mut())
+fn one(buffer: Bytes, count: usize) -> [fi_ioc; 1] {
+    let addr = buffer.cast_mut();
+    [fi_ioc { addr, count }]
 }
 
-unsafe fn only(vector: Iocs, len: usize) -> Status<Void> {
-    ensure(len == 1 && !vector.is_null(), FI_EMSGSIZE)?;
-    one((*vector).addr, (*vector).count)
+unsafe fn list<'a>(vector: Iocs, len: usize) -> &'a [fi_ioc] {
+    match vector.is_null() {
+        true => &[],
+        false => std::slice::from_raw_parts(vector, len),
+    }
 }
 
 #[inline(never)]
-unsafe fn start(
-    ep: Ep,
-    call: Call,
-    place: Place,
-    (datatype, operation): What,
-    buffers: Buffers,
-) -> isize {
+unsafe fn start(ep: Ep, call: Call, place: Place, what: What, buffers: Buffers) -> isize {
     post(ep, |session| {
-        let (value, expected, result) = buffers;
-        let operands = Operands {
-            family: match (expected, result) {
-                (Some(_), _) => Family::Compare,
-                (_, Some(_)) => Family::Fetch,
-                _ => Family::Write,
-            },
-            datatype,
-            operation,
-            // A read has no operand, and need not name one.
-            value: if operation == FI_ATOMIC_READ {
-                null_mut()
-            } else {
-                value?
-            },
-            expected: expected.unwrap_or(Ok(null_mut()))?,
-            result: result.unwrap_or(Ok(null_mut()))?,
-        };
-        session.atomic(call, place, operands)
+        session.atomic(call, place, operands(what, buffers))
     })
+}
+
+fn operands<'a>(
+    (datatype, operation): What,
+    (values, expected, results): Buffers<'a>,
+) -> Operands<'a> {
+    Operands {
+        family: match (expected, results) {
+            (Some(_), _) => Family::Compare,
+            (_, Some(_)) => Family::Fetch,
+            _ => Family::Write,
+        },
+        datatype,
+        operation,
+        values,
+        expected: expected.unwrap_or_default(),
+        results: results.unwrap_or_default(),
+    }
 }
 
 unsafe fn start_message(
     ep: Ep,
     message: &fi_msg_atomic,
     flags: u64,
-    expected: Option<Status<Void>>,
-    result: Option<Status<Void>>,
+    expected: Option<&[fi_ioc]>,
+    results: Option<&[fi_ioc]>,
 ) -> isize {
-    if message.rma_iov_count != 1 || (*message.rma_iov).count != 1 {
-        return -FI_EMSGSIZE as isize;
-    }
-    let call = Call::flagged(message.addr, message.context, flags, 0);
-    let place = ((*message.rma_iov).addr, (*message.rma_iov).key);
-    let buffers = (only(message.msg_iov, message.iov_count), expected, result);
-    start(ep, call, place, (message.datatype, message.op), buffers)
+    post(ep, |session| {
+        ensure(message.rma_iov_count == 1, FI_EINVAL)?;
+        let call = Call::flagged(message.addr, message.context, flags, 0);
+        let buffers = (list(message.msg_iov, message.iov_count), expected, results);
+        let (operands, remote) = (
+            operands((message.datatype, message.op), buffers),
+            *message.rma_iov,
+        );
+        ensure(operands.count()? <= remote.count, FI_EINVAL)?;
+        session.atomic(call, (remote.addr, remote.key), operands)
+    })
 }
 
 /// Defines calls that differ only in their buffers, whose arguments come before a common tail.
@@ -137,18 +138,18 @@ macro_rules! calls {
 }
 
 calls! {
-    write(value: Bytes, count: usize, _: Void) => (one(value, count), None, None);
-    writev(values: Iocs, _: Descs, len: usize) => (only(values, len), None, None);
+    write(value: Bytes, count: usize, _: Void) => (&one(value, count), None, None);
+    writev(values: Iocs, _: Descs, len: usize) => (list(values, len), None, None);
     readwrite(value: Bytes, count: usize, _: Void, result: Void, _: Void)
-        => (one(value, count), None, Some(one(result, count)));
+        => (&one(value, count), None, Some(&one(result, count)));
     readwritev(values: Iocs, _: Descs, len: usize, results: Iocs, _: Descs, results_len: usize)
-        => (only(values, len), None, Some(only(results, results_len)));
+        => (list(values, len), None, Some(list(results, results_len)));
     compwrite(value: Bytes, count: usize, _: Void, expected: Bytes, _: Void, result: Void, _: Void)
-        => (one(value, count), Some(one(expected, count)), Some(one(result, count)));
+        => (&one(value, count), Some(&one(expected, count)), Some(&one(result, count)));
     compwritev(
         values: Iocs, _: Descs, len: usize, expected: Iocs, _: Descs, expected_len: usize,
         results: Iocs, _: Descs, results_len: usize
-    ) => (only(values, len), Some(only(expected, expected_len)), Some(only(results, results_len)));
+    ) => (list(values, len), Some(list(expected, expected_len)), Some(list(results, results_len)));
 }
 
 unsafe extern "C" fn inject(
@@ -166,7 +167,7 @@ unsafe extern "C" fn inject(
         Call::inject(to),
         (at, key),
         (datatype, op),
-        (one(value, count), None, None),
+        (&one(value, count), None, None),
     )
 }
 
@@ -182,7 +183,7 @@ unsafe extern "C" fn readwritemsg(
     len: usize,
     flags: u64,
 ) -> isize {
-    start_message(ep, &*message, flags, None, Some(only(results, len)))
+    start_message(ep, &*message, flags, None, Some(list(results, len)))
 }
 
 unsafe extern "C" fn compwritemsg(
@@ -196,6 +197,6 @@ unsafe extern "C" fn compwritemsg(
     results_len: usize,
     flags: u64,
 ) -> isize {
-    let (expected, result) = (only(expected, expected_len), only(results, results_len));
+    let (expected, result) = (list(expected, expected_len), list(results, results_len));
     start_message(ep, &*message, flags, Some(expected), Some(result))
 }

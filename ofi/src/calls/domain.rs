@@ -2,20 +2,21 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tautline::RawBytes;
 use tautline_abi::libfabric::*;
+use tautline_transport::gate::Gate;
 
 use super::{
-    Member, Object, atomic, base, closing_with, code, counter, endpoint, info, name_at, poll_set,
-    queue, text, unsupported, vector,
+    Member, Object, atomic, base, closing_with, code, counter, endpoint, info, poll_set, queue,
+    text, unsupported, vector,
 };
+use crate::dialect::Dialect;
 use crate::domain::Domain;
-use crate::name::Name;
-use crate::selection;
+use crate::name::Format;
 use crate::status::ensure;
-use tautline_transport::gate::Gate;
+use crate::{selection, token};
 
 type Handle = Object<fid_domain>;
 /// A region, and its key if peers can reach it.
@@ -59,17 +60,31 @@ pub(super) unsafe extern "C" fn open(
     code(|| {
         let asked = info::attributes(&*info);
         ensure(asked.unmet().is_none(), FI_EINVAL)?;
-        let source = name_at((*info).src_addr, (*info).src_addrlen)?;
-        let local = source.and_then(Name::place).map(|at| at.ip());
+        let (format, source) = info::source(&*info)?;
+        let local = source.map(|at| at.ip());
         let selected = selection::select(asked.wanted(), text(asked.domain.name).as_deref(), local);
-        let state = Domain::new(selected.map_err(|_| FI_EINVAL)?.request);
+        let selected = selected.map_err(|_| FI_EINVAL)?;
+        let dialect = Dialect {
+            format,
+            ip: Some(selected.ip),
+            token: match format {
+                Format::Opaque => token::given(),
+                Format::Socket => Some(token::required()?),
+            },
+            is_basic: asked.is_basic(),
+            counts_remote: asked.wanted() & FI_RMA_EVENT != 0,
+        };
+        let gate =
+            |own: &Weak<_>| Gate::new(Domain::new(selected.request, dialect, own.clone()), |_| ());
         let member = Member {
-            gate: Arc::new(Gate::new(state, |_| ())),
+            gate: Arc::new_cyclic(gate),
+            objects: Arc::default(),
             is_serial: asked.domain.threading == FI_THREAD_DOMAIN,
             index: 0,
             bell: None,
             sleeps: false,
             api: (*fabric).api_version,
+            format,
         };
         let fid = base(FI_CLASS_DOMAIN, context, &BASE);
         Handle::give(
@@ -86,7 +101,10 @@ pub(super) unsafe extern "C" fn open(
 
 unsafe extern "C" fn close(domain: *mut fid) -> c_int {
     code(|| {
-        ensure(Arc::strong_count(&Handle::own(domain).gate) == 1, FI_EBUSY)?;
+        ensure(
+            Arc::strong_count(&Handle::own(domain).objects) == 1,
+            FI_EBUSY,
+        )?;
         Handle::free(domain)
     })
 }
@@ -114,13 +132,13 @@ unsafe extern "C" fn reg(
     code(|| {
         ensure(offset == 0, FI_EINVAL)?;
         let (parent, memory) = (Handle::own(domain), RawBytes::new(start.cast(), len));
-        let is_window = parent.control(|domain| domain.open_window(key, memory, access))?;
+        let opened = parent.control(|domain| domain.open_window(key, memory, access))?;
         let face = fid_mr {
             fid: base(FI_CLASS_MR, context, &REGION),
             mem_desc: null_mut(),
-            key,
+            key: opened.unwrap_or(key),
         };
-        MrObject::give(face, (parent.sibling(0), is_window.then_some(key)), region)
+        MrObject::give(face, (parent.sibling(0), opened), region)
     })
 }
 
@@ -172,8 +190,17 @@ unsafe extern "C" fn close_region(region: *mut fid) -> c_int {
 }
 
 /// A region serves every endpoint of its domain from the start.
-unsafe extern "C" fn bind_region(_: *mut fid, object: *mut fid, _: u64) -> c_int {
-    code(|| ensure((*object).fclass == FI_CLASS_EP, FI_ENOSYS))
+unsafe extern "C" fn bind_region(region: *mut fid, object: *mut fid, flags: u64) -> c_int {
+    code(|| {
+        if (*object).fclass == FI_CLASS_EP {
+            return Ok(());
+        }
+        ensure((*object).fclass == FI_CLASS_CNTR, FI_ENOSYS)?;
+        ensure(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
+        let ((member, key), counter) = (MrObject::own(region), Object::<fid_cntr>::own(object));
+        ensure(Arc::ptr_eq(&member.gate, &counter.gate), FI_EDOMAIN)?;
+        member.control(|domain| domain.count_writes(key.ok_or(FI_EINVAL)?, counter.index))
+    })
 }
 
 unsafe extern "C" fn control_region(_: *mut fid, command: c_int, _: Void) -> c_int {

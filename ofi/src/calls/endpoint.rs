@@ -9,11 +9,11 @@ use tautline_abi::libfabric::*;
 
 use super::waiting::output;
 use super::{
-    Member, Object, atomic, base, closing_with, code, copy_out, info, messages, name_at, post, rma,
+    Member, Object, atomic, base, closing_with, code, copy_out, info, messages, post, rma,
     unsupported,
 };
 use crate::attributes::{RECEIVE_FLAGS, TRANSMIT_FLAGS};
-use crate::name::Name;
+use crate::name::Format;
 use crate::status::{self, Status, ensure};
 
 /// How long closing waits for a peer to take what was reported as sent.
@@ -73,10 +73,11 @@ pub(super) unsafe extern "C" fn open(
     code(|| {
         let asked = info::attributes(&*info);
         ensure(asked.unmet().is_none(), FI_EINVAL)?;
-        let source = name_at((*info).src_addr, (*info).src_addrlen)?;
-        let listen_at = source.and_then(Name::place).filter(|at| at.port() != 0);
-        let flags = [asked.tx.op_flags, asked.rx.op_flags];
         let parent = Object::<fid_domain>::own(domain);
+        let (format, source) = info::source(&*info)?;
+        ensure(format == parent.format, FI_EINVAL)?;
+        let listen_at = source.filter(|at| at.port() != 0 || format == Format::Socket);
+        let flags = [asked.tx.op_flags, asked.rx.op_flags];
         let index =
             parent.control(|domain| Ok(domain.add_endpoint(asked.caps, flags, listen_at)))?;
         let face = fid_ep {
@@ -131,7 +132,11 @@ unsafe extern "C" fn bind(endpoint: *mut fid, object: *mut fid, flags: u64) -> c
         };
         ensure(Arc::ptr_eq(&member.gate, &other.gate), FI_EDOMAIN)?;
         member.control(|domain| {
-            domain.endpoints[member.index].bind(class, other.index, flags, other.sleeps)
+            domain.endpoints[member.index].bind(class, other.index, flags, other.sleeps)?;
+            match flags & (FI_REMOTE_READ | FI_REMOTE_WRITE) {
+                0 => Ok(()),
+                _ => domain.expose_all(member.index),
+            }
         })
     })
 }
@@ -221,7 +226,8 @@ unsafe extern "C" fn setopt(
 unsafe extern "C" fn getname(endpoint: *mut fid, to: Void, len: *mut usize) -> c_int {
     let member = Handle::own(endpoint);
     code(|| {
-        let address = member.control(|domain| domain.address(member.index))?;
-        ensure(copy_out(&address.to_bytes(), to, len), FI_ETOOSMALL)
+        let name = member.control(|domain| domain.name(member.index))?;
+        let bytes = member.format.write(name).ok_or(FI_EADDRNOTAVAIL)?;
+        ensure(copy_out(&bytes, to, len), FI_ETOOSMALL)
     })
 }

@@ -8,7 +8,6 @@ use super::{
     Object, base, closing_with, code, copy_out, copy_text_out, count, name_at, unsupported,
 };
 use crate::domain::Vector;
-use crate::name::Name;
 use crate::status::ensure;
 
 type Handle = Object<fid_av>;
@@ -80,7 +79,8 @@ unsafe extern "C" fn insert(
         ensure(flags & !(FI_MORE | FI_SYNC_ERR) == 0, FI_EBADFLAGS)?;
         let mut inserted = 0;
         for at in 0..len {
-            let name = name_at(names.wrapping_byte_add(at * Name::SIZE), Name::SIZE);
+            let size = member.format.size();
+            let name = name_at(member.format, names.wrapping_byte_add(at * size), size);
             let address = name
                 .ok()
                 .flatten()
@@ -126,19 +126,20 @@ unsafe extern "C" fn lookup(
     let member = Handle::own(vector);
     code(|| {
         let name = member.control(|domain| domain.vectors[member.index].get(at))?;
-        copy_out(&name.to_bytes(), to, len);
+        copy_out(&member.format.write(name).ok_or(FI_EINVAL)?, to, len);
         Ok(())
     })
 }
 
 unsafe extern "C" fn straddr(
-    _: *mut fid_av,
+    vector: *mut fid_av,
     name: Bytes,
     to: *mut c_char,
     len: *mut usize,
 ) -> *const c_char {
-    let name = name_at(name, Name::SIZE).ok().flatten();
-    let text = name.map_or("(not a Tautline address)".into(), |name| name.to_string());
+    let format = Handle::own(vector).format;
+    let name = name_at(format, name, format.size()).ok().flatten();
+    let text = name.map_or("(not a Tautline address)".into(), |name| format.show(name));
     copy_text_out(text.as_bytes(), to, len);
     to
 }

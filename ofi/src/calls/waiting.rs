@@ -85,14 +85,34 @@ impl Member {
         Ok(self.transfer(|domain| Ok(domain.arm(bell, is_met)))? && !bell.take_signal())
     }
 
+    /// Programs also wait on what they opened with no wait object, as other providers let them.
+    unsafe fn poll_until(
+        &self,
+        deadline: &Deadline,
+        is_met: impl Fn(&Outputs) -> bool,
+    ) -> Status<bool> {
+        loop {
+            let (is_over, idle_polls) = self.transfer(|domain| {
+                domain.progress();
+                Ok((is_met(&domain.outputs), domain.idle_polls))
+            })?;
+            if is_over || deadline.left().is_none() {
+                return Ok(is_over);
+            }
+            relax(idle_polls);
+        }
+    }
+
     /// Makes progress until the condition `is_met`, the deadline or a signal. True if it is met.
     pub(super) unsafe fn wait(
         &self,
         deadline: &Deadline,
         is_met: impl Fn(&Outputs) -> bool,
     ) -> Status<bool> {
-        let bell = self.bell.as_ref().ok_or(FI_ENOSYS)?;
         let began = Instant::now();
+        let Some(bell) = &self.bell else {
+            return self.poll_until(deadline, is_met);
+        };
         loop {
             let waited = began.elapsed();
             let (is_over, nap) = self.transfer(|domain| {

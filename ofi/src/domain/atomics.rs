@@ -1,15 +1,25 @@
-//! libfabric's atomic operations as the engine's: on one value of 32 or 64 bits.
+//! Starts libfabric's atomic operations. One that the engine has goes to the engine, which may
+//! leave it to a NIC. Any other is a [request](super::atomic_request) to the peer's plug-in.
 
 use std::ffi::c_int;
 
-use tautline::{Atomic, Error, Message};
+use tautline::{Atomic, Error, Filter, Label, Message, Peer, RawBytes, Target, Ticket};
 use tautline_abi::libfabric::*;
+use tautline_hw::shared::SourceBuf;
+use zerocopy::IntoBytes;
 
 use super::Place;
+use super::arithmetic::Arithmetic;
+use super::atomic_order::Request;
+use super::atomic_request::{Header, REQUEST, reply_tag};
 use super::call::{Call, OpClass};
 use super::operations::Session;
 use super::pending::{CqInfo, Kind};
-use crate::status::Status;
+use crate::attributes::MAX_ATOMIC_BYTES;
+use crate::status::{Status, ensure};
+
+/// Requests that may be under way with one peer before the next meets `FI_EAGAIN`.
+const MAX_REQUESTS: usize = 1024;
 
 /// libfabric's three sets of atomic calls.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,102 +29,216 @@ pub enum Family {
     Compare,
 }
 
-/// Each pointer that the family and the operation use names one value of the type.
-pub struct Operands {
+/// Each list that the family and the operation use has room for the same number of values.
+pub struct Operands<'a> {
     pub family: Family,
     pub datatype: c_int,
     pub operation: c_int,
-    pub value: Bytes,
-    pub expected: Bytes,
-    pub result: Void,
+    pub values: &'a [fi_ioc],
+    pub expected: &'a [fi_ioc],
+    pub results: &'a [fi_ioc],
 }
 
-/// The engine's operation, with `Operand`s in place of numbers, and the size of the type.
-fn translate(
-    family: Family,
-    datatype: c_int,
-    operation: c_int,
-) -> Status<(Atomic<Operand>, usize)> {
-    let size = match datatype {
-        FI_INT32 | FI_UINT32 | FI_FLOAT => 4,
-        FI_INT64 | FI_UINT64 | FI_DOUBLE => 8,
-        _ => return Err(FI_EOPNOTSUPP),
+fn arithmetic(family: Family, datatype: c_int, operation: c_int) -> Status<Arithmetic> {
+    let fits = |it: &Arithmetic| match family {
+        Family::Write => it.has_operand() && !it.compares(),
+        Family::Fetch => !it.compares(),
+        Family::Compare => it.compares(),
     };
-    let is_integer = !matches!(datatype, FI_FLOAT | FI_DOUBLE);
-    let is_unsigned = matches!(datatype, FI_UINT32 | FI_UINT64);
-    let (new, expected) = (Operand::Value, Operand::Expected);
-    let atomic = match (family, operation) {
-        (Family::Compare, FI_CSWAP) if is_integer => Atomic::CompareSwap { expected, new },
-        (Family::Compare, _) => return Err(FI_EOPNOTSUPP),
-        (Family::Fetch, FI_ATOMIC_READ) => Atomic::Load,
-        (_, FI_ATOMIC_WRITE) => Atomic::Swap(new),
-        (_, FI_SUM) if is_integer => Atomic::Add(new),
-        (_, FI_BAND) if is_integer => Atomic::And(new),
-        (_, FI_BOR) if is_integer => Atomic::Or(new),
-        (_, FI_BXOR) if is_integer => Atomic::Xor(new),
-        (_, FI_MIN) if is_unsigned => Atomic::Min(new),
-        (_, FI_MAX) if is_unsigned => Atomic::Max(new),
-        _ => return Err(FI_EOPNOTSUPP),
-    };
-    Ok((atomic, size))
+    (Arithmetic::new(datatype, operation).filter(fits)).ok_or(FI_EOPNOTSUPP)
 }
 
-#[derive(Clone, Copy)]
-enum Operand {
-    Value,
-    Expected,
+/// The size of the type and the most values in a call, if the operation is supported on it.
+pub fn atomic_limits(family: Family, datatype: c_int, operation: c_int) -> Status<fi_atomic_attr> {
+    let size = arithmetic(family, datatype, operation)?.size();
+    Ok(fi_atomic_attr {
+        count: MAX_ATOMIC_BYTES / size,
+        size,
+    })
 }
 
-/// The size of the type, if the operation is supported on it.
-pub fn atomic_size(family: Family, datatype: c_int, operation: c_int) -> Status<usize> {
-    translate(family, datatype, operation).map(|(_, size)| size)
+/// The engine's operation on one value, with the lists that its numbers are in.
+fn native<'a>(operands: &Operands<'a>) -> Option<Atomic<&'a [fi_ioc]>> {
+    let is_integer = operands.datatype < FI_FLOAT;
+    let is_unsigned = matches!(operands.datatype, FI_UINT32 | FI_UINT64);
+    let (new, expected) = (operands.values, operands.expected);
+    Some(match operands.operation {
+        _ if operands.datatype < FI_INT32 => return None,
+        FI_ATOMIC_READ => Atomic::Load,
+        FI_ATOMIC_WRITE => Atomic::Swap(new),
+        FI_CSWAP if is_integer => Atomic::CompareSwap { expected, new },
+        FI_SUM if is_integer => Atomic::Add(new),
+        FI_BAND => Atomic::And(new),
+        FI_BOR => Atomic::Or(new),
+        FI_BXOR => Atomic::Xor(new),
+        FI_MIN if is_unsigned => Atomic::Min(new),
+        FI_MAX if is_unsigned => Atomic::Max(new),
+        _ => return None,
+    })
+}
+
+impl Operands<'_> {
+    /// How many values each list has.
+    pub fn count(&self) -> Status<usize> {
+        let total = |list: &[fi_ioc]| (list.iter()).fold(0, |sum, it| it.count.saturating_add(sum));
+        let lists = [
+            (self.operation != FI_ATOMIC_READ).then_some(self.values),
+            (self.family == Family::Compare).then_some(self.expected),
+            (self.family != Family::Write).then_some(self.results),
+        ];
+        let mut counts = lists.into_iter().flatten().map(total);
+        let count = counts.next().unwrap_or(0);
+        // Room for more results does no harm.
+        ensure(counts.all(|other| other >= count), FI_EINVAL).map(|()| count)
+    }
+}
+
+/// Where a list's first value is.
+fn first(list: &[fi_ioc]) -> Void {
+    let piece = list.iter().find(|piece| piece.count > 0);
+    piece.map_or(std::ptr::null_mut(), |piece| piece.addr)
+}
+
+/// The first `len` bytes of a list of values of `size` bytes.
+fn pieces(list: &[fi_ioc], size: usize, mut len: usize) -> impl Iterator<Item = RawBytes> {
+    let pieces = list.iter().map(move |piece| {
+        let taken = piece.count.saturating_mul(size).min(len);
+        len -= taken;
+        RawBytes::new(piece.addr.cast(), taken)
+    });
+    pieces.filter(|piece| piece.len > 0)
 }
 
 impl Session<'_> {
     /// # Safety
     ///
-    /// The operands must be readable now, and the result writable until the completion.
+    /// The operands must be readable now, and the results writable until the completion.
     pub unsafe fn atomic(&mut self, mut call: Call, place: Place, operands: Operands) -> Status {
-        let (atomic, size) = translate(operands.family, operands.datatype, operands.operation)?;
-        let (way, kind) = match operands.family {
-            Family::Write => (OpClass::Write, Kind::Plain),
-            _ => (OpClass::Read, Kind::Fetch),
+        let arithmetic = arithmetic(operands.family, operands.datatype, operands.operation)?;
+        let (size, count) = (arithmetic.size(), operands.count()?);
+        ensure(count <= MAX_ATOMIC_BYTES / size, FI_EMSGSIZE)?;
+        let fetches = operands.family != Family::Write;
+        let way = if fetches {
+            OpClass::Read
+        } else {
+            OpClass::Write
         };
         let mut report = self.prepare(&mut call, way, FI_ATOMIC)?;
-        crate::status::ensure(!call.has(FI_REMOTE_CQ_DATA), FI_EBADFLAGS)?;
-        report.buffer = operands.result;
+        ensure(!call.has(FI_REMOTE_CQ_DATA), FI_EBADFLAGS)?;
         let target = self.target(&call, place)?;
-        let is_injected = call.has(FI_INJECT) && kind == Kind::Plain;
+        let is_injected = call.has(FI_INJECT) && !fetches;
         if is_injected {
             self.ensure_room_for_copy()?;
         }
-        let atomic = atomic.map(|operand| match operand {
-            Operand::Value => operands.value,
-            Operand::Expected => operands.expected,
-        });
-        // SAFETY: the caller's promise.
-        let ticket = unsafe {
-            match size {
-                4 => (self.engine)
-                    .post_atomic(target, atomic.map(|at| at.cast::<u32>().read_unaligned())),
-                _ => (self.engine)
-                    .post_atomic(target, atomic.map(|at| at.cast::<u64>().read_unaligned())),
-            }
+
+        // The engine does not say whether an operation fetches, which a peer's counters tell apart.
+        let is_native = count == 1
+            && self.books.lanes.requests(target.peer) == 0
+            && !(fetches && self.books.dialect.counts_remote);
+        if let Some(atomic) = native(&operands).filter(|_| is_native) {
+            report.buffer = first(operands.results);
+            // SAFETY: the caller's promise.
+            let ticket = unsafe { self.post_native(target, atomic.map(first), size) };
+            self.books.lanes.begin(ticket, target.peer, true);
+            self.track(ticket, report, Kind::Atomic, is_injected);
+            return Ok(());
+        }
+
+        if self.books.lanes.requests(target.peer) >= MAX_REQUESTS {
+            self.progress();
+            return Err(FI_EAGAIN);
+        }
+        let header = Header {
+            key: u64::from(target.key).into(),
+            offset: target.offset.into(),
+            count: (count as u32).into(),
+            datatype: operands.datatype as u8,
+            operation: operands.operation as u8,
+            fetches: fetches.into(),
         };
-        self.track(ticket, report, kind, is_injected);
+        let (mut request, len) = (header.as_bytes().to_vec(), count * size);
+        let values = pieces(operands.values, size, len).filter(|_| arithmetic.has_operand());
+        for piece in values.chain(pieces(operands.expected, size, len)) {
+            // SAFETY: the caller's promise.
+            unsafe { SourceBuf::from_raw(piece.start, piece.len) }.append_to(&mut request);
+        }
+        self.books.lanes.last_serial += 1;
+        let serial = self.books.lanes.last_serial;
+        let filter = Filter::notice(reply_tag(serial)).from_peer(target.peer);
+        let results = Vec::from_iter(pieces(operands.results, size, len));
+        // SAFETY: the caller's promise.
+        let ticket = unsafe { self.engine.post_recv_raw(filter, &results) };
+        self.track(ticket, report, Kind::AtomicReply, false);
+        let lane = self.books.lanes.begin(ticket, target.peer, false);
+        match lane.native {
+            0 => self.send_requests(target.peer, [(serial, request)]),
+            _ => lane.held.push_back((serial, request)),
+        }
         Ok(())
     }
 
-    pub(super) fn fetched(&mut self, report: CqInfo, result: Result<&Message, &Error>, value: u64) {
+    /// # Safety
+    ///
+    /// Each operand must be a readable value of `size` bytes.
+    unsafe fn post_native(&mut self, at: Target, atomic: Atomic<Void>, size: usize) -> Ticket {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match size {
+                4 => (self.engine)
+                    .post_atomic(at, atomic.map(|it| it.cast::<u32>().read_unaligned())),
+                _ => (self.engine)
+                    .post_atomic(at, atomic.map(|it| it.cast::<u64>().read_unaligned())),
+            }
+        }
+    }
+
+    pub(super) fn send_requests(&mut self, to: Peer, requests: impl IntoIterator<Item = Request>) {
+        for (serial, bytes) in requests {
+            let ticket =
+                (self.engine).post_send(to, Label::notice(REQUEST).with_data(serial), bytes);
+            // If the peer goes, the receive of the reply fails too.
+            self.track(ticket, CqInfo::NONE, Kind::Unreported, true);
+        }
+    }
+
+    fn end_atomic(&mut self, ticket: Ticket) {
+        if let Some((peer, requests)) = self.books.lanes.end(ticket) {
+            self.send_requests(peer, requests);
+        }
+    }
+
+    pub(super) fn native_ended(
+        &mut self,
+        (ticket, report): (Ticket, CqInfo),
+        result: Result<&Message, &Error>,
+        value: u64,
+    ) {
         let into = report.buffer;
         // SAFETY: the caller of `atomic` keeps room for one value there, whose size this is.
         unsafe {
             match result {
+                _ if report.way != OpClass::Read => {}
                 Ok(done) if done.len == 4 => into.cast::<u32>().write_unaligned(value as u32),
                 Ok(_) => into.cast::<u64>().write_unaligned(value),
                 Err(_) => {}
             }
         }
         self.finish(report, result);
+        self.end_atomic(ticket);
+    }
+
+    pub(super) fn replied(
+        &mut self,
+        (ticket, report): (Ticket, CqInfo),
+        result: Result<&Message, &Error>,
+    ) {
+        match result.map(|reply| reply.data) {
+            Ok(Some(0)) | Err(_) => self.finish(report, result),
+            Ok(Some(error)) if error == FI_EACCES as u64 => {
+                self.fail_as(self.entry(report, None), report, FI_EACCES)
+            }
+            Ok(_) => self.fail_as(self.entry(report, None), report, FI_EIO),
+        }
+        self.end_atomic(ticket);
     }
 }

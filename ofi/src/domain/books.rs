@@ -5,14 +5,19 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use tautline::{Claim, Peer};
 
+use super::atomic_order::Lanes;
+use super::dialling::Dialling;
 use super::outputs::Outlet;
 use super::pending::{Pendings, Pool};
+use super::region::Tally;
+use crate::dialect::Dialect;
 
 /// What libfabric keeps for an endpoint beside the engine's own state.
 #[derive(Default)]
 pub struct Books {
     pub(super) index: u32,
     pub(super) caps: u64,
+    pub(super) dialect: Dialect,
     pub transmit_flags: u64,
     pub receive_flags: u64,
     pub min_multi_recv: usize,
@@ -28,4 +33,9 @@ pub struct Books {
     pub(super) pools: VecDeque<Pool>,
     /// By the address of the context that claimed them.
     pub(super) claims: HashMap<usize, Claim>,
+    pub(super) lanes: Lanes,
+    pub(super) dialling: Dialling,
+    /// The counters of peers' reads and of their writes.
+    pub(super) remote: [Outlet; 2],
+    pub(super) tally: Tally,
 }

@@ -1,7 +1,6 @@
 //! An endpoint's life: binding, opening and closing.
 
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
 
 use slab::Slab;
 use tautline_abi::libfabric::*;
@@ -9,8 +8,10 @@ use tautline_abi::libfabric::*;
 use super::books::Books;
 use super::call::OpClass;
 use super::operations::Session;
+use super::region::Regions;
 use super::{Outputs, Vector};
-use crate::status::{Status, ensure};
+use crate::bell::Bell;
+use crate::status::{self, Status, ensure};
 
 pub struct Endpoint {
     pub(super) engine: Option<tautline::Endpoint>,
@@ -26,12 +27,14 @@ impl Endpoint {
         &'a mut self,
         outputs: &'a mut Outputs,
         vectors: &'a mut Slab<Vector>,
+        regions: &'a Regions,
     ) -> Option<Session<'a>> {
         Some(Session {
             engine: self.engine.as_mut()?,
             books: &mut self.books,
             outputs,
             vectors,
+            regions,
         })
     }
 
@@ -43,13 +46,25 @@ impl Endpoint {
         self.engine.is_some()
     }
 
-    pub(super) fn wait_fd(&mut self) -> Option<BorrowedFd<'_>> {
-        self.engine.as_mut()?.wait_fd().ok()
+    /// One that was opened to spin cannot wake a sleeper.
+    pub(super) fn can_wake(&mut self) -> bool {
+        self.engine().is_some_and(|engine| engine.wait_fd().is_ok())
+    }
+
+    /// Has it wake whoever sleeps on the bell, if it can.
+    pub(super) fn wake(&mut self, bell: &Bell) -> Status {
+        let (can_wake, mut watched) = (self.can_wake(), Ok(()));
+        if let Some(engine) = self.engine().filter(|_| can_wake) {
+            // One by one, which leaves a level of nesting for the program's own sets.
+            let each = engine.each_wait_fd(|fd| watched = watched.and_then(|()| bell.watch(fd)));
+            each.map_err(|error| status::of(&error))?;
+        }
+        watched
     }
 
     /// False if it has work. One that cannot wake a sleeper does not stand in the way of sleep.
     pub(super) fn arm(&mut self) -> bool {
-        self.wait_fd().is_none() || self.engine.as_mut().is_some_and(|engine| engine.arm())
+        !self.can_wake() || self.engine.as_mut().is_some_and(|engine| engine.arm())
     }
 
     /// Binds the object of this class and index. `wakes` says whether the program sleeps on it.
@@ -63,9 +78,20 @@ impl Endpoint {
         let is_queue = class == FI_CLASS_CQ;
         let allowed = match is_queue {
             true => FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION,
-            false => FI_SEND | FI_RECV | FI_READ | FI_WRITE,
+            false => FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
         };
         ensure(flags & !allowed == 0, FI_EBADFLAGS)?;
+        for (outlet, flag) in self
+            .books
+            .remote
+            .iter_mut()
+            .zip([FI_REMOTE_READ, FI_REMOTE_WRITE])
+        {
+            if flags & flag != 0 {
+                ensure(outlet.counter.is_none(), FI_EINVAL)?;
+                outlet.counter = Some(index);
+            }
+        }
         for way in OpClass::ALL {
             let outlet = &mut self.books.outlets[way as usize];
             let side = if way == OpClass::Receive {
@@ -86,7 +112,7 @@ impl Endpoint {
     }
 
     pub(super) fn is_bound_to(&self, class: usize, index: usize) -> bool {
-        let mut outlets = self.books.outlets.iter();
+        let mut outlets = self.books.outlets.iter().chain(&self.books.remote);
         match class {
             FI_CLASS_AV => self.books.vector == Some(index),
             FI_CLASS_CQ => outlets.any(|outlet| outlet.queue == Some(index)),

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tautline::{Address, Config, Peer, Progress, Wait};
+use tautline::{Config, Peer, Progress, Wait};
 use tautline_abi::libfabric::*;
 
 use super::Domain;
+use super::atomic_request::MAX_REQUEST;
 use super::books::Books;
 use crate::domain::Endpoint;
-use crate::name::Name;
+use crate::name::{Format, Name};
 use crate::status;
 use crate::status::{Status, ensure};
 
@@ -24,6 +25,7 @@ impl Domain {
         let books = Books {
             index: self.endpoints.vacant_key() as u32,
             caps,
+            dialect: self.dialect.clone(),
             transmit_flags: flags[0],
             receive_flags: flags[1],
             min_multi_recv: 64,
@@ -52,12 +54,20 @@ impl Domain {
     }
 
     /// An endpoint's address. If it is not enabled yet, it may still be bound to anything.
-    pub fn address(&mut self, index: usize) -> Status<Address> {
+    pub fn name(&mut self, index: usize) -> Status<Name> {
         self.open(index, Wait::Adaptive)?;
-        Ok(self.session(index)?.engine.address())
+        let listens_at = self.endpoints[index].listen_at;
+        let Some(mut at) = listens_at.filter(|_| self.dialect.format == Format::Socket) else {
+            return Ok(Name::Endpoint(self.session(index)?.engine.address()));
+        };
+        if let Some(ip) = self.dialect.ip.filter(|_| at.ip().is_unspecified()) {
+            at.set_ip(ip.into());
+        }
+        Ok(Name::Place(at))
     }
 
     pub(super) fn open(&mut self, index: usize, wait: Wait) -> Status {
+        let background_work = self.background_work();
         let endpoint = &mut self.endpoints[index];
         if endpoint.is_open() {
             return Ok(());
@@ -71,26 +81,34 @@ impl Domain {
         };
         let config = config.unexpected_limit(UNEXPECTED_LIMIT);
         let mut engine = config.open().map_err(failed)?;
-        if let Some(at) = endpoint.listen_at {
-            engine.listen(at, None).map_err(failed)?;
+        if let Some(at) = &mut endpoint.listen_at {
+            *at = engine
+                .listen(*at, self.dialect.token.as_deref())
+                .map_err(failed)?;
         }
         if wait != Wait::Spin {
-            let fd = engine.wait_fd().map_err(failed)?;
-            let mut bells = self.bells.iter().filter_map(|bell| bell.upgrade());
-            bells.try_for_each(|bell| bell.watch(fd))?;
+            engine.wait_fd().map_err(failed)?;
         }
-        for (&key, &(memory, access)) in &self.windows {
-            // SAFETY: a window's memory is valid until `close_window`, which revokes it here too.
-            unsafe { engine.register_raw(key.into(), memory, access) }.map_err(failed)?;
-        }
+        engine.on_background_progress(background_work);
         endpoint.engine = Some(engine);
-        self.session(index)?.await_notice();
+        let mut bells = self.bells.iter().filter_map(|bell| bell.upgrade());
+        bells.try_for_each(|bell| endpoint.wake(&bell))?;
+        self.expose_all(index)?;
+        let mut session = self.session(index)?;
+        session.await_notice();
+        session.await_atomic_request(vec![0; MAX_REQUEST]);
         Ok(())
     }
 
     /// Removes an endpoint and drops its unfinished operations, as `fi_close` must. What has been
     /// reported as sent may still have to leave through the engine that this returns.
     pub fn remove_endpoint(&mut self, index: usize) -> Option<tautline::Endpoint> {
+        if let Ok(mut session) = self.session(index) {
+            // Some may have been injected, and the program counts on those.
+            for (peer, requests) in session.books.lanes.release_all() {
+                session.send_requests(peer, requests);
+            }
+        }
         let Endpoint { engine, books, .. } = self.endpoints.remove(index);
         for (_, queue) in &mut self.outputs.queues {
             queue.forget_sources(books.index);
@@ -99,7 +117,7 @@ impl Domain {
         for pending in books.pending.iter().filter(|one| !one.holds_copy) {
             engine.abandon(pending.ticket);
         }
-        for key in self.windows.keys() {
+        for key in self.regions.keys() {
             engine.revoke((*key).into());
         }
         let counts = engine.counters();

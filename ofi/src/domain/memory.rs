@@ -6,14 +6,21 @@ use tautline::{Access, Buffer, Error, Filter, Label, Message, RawBytes, Target};
 use tautline_abi::libfabric::*;
 
 use super::Domain;
+use super::atomic_request::REQUEST;
 use super::call::{Call, OpClass};
 use super::messages::copy_of;
 use super::operations::Session;
+use super::outputs::Outlet;
 use super::pending::{CqInfo, Kind};
-use crate::status::{Status, ensure};
+use super::region::{Keeper, Region};
+use crate::status::{self, Status, ensure};
 
 /// An offset into a peer's region, and the region's key.
 pub type Place = (u64, u64);
+
+/// Under `FI_MR_BASIC` these bits of a key are its region's address, so a peer can find the offset.
+const BASE_BITS: u32 = 48;
+const BASE: u64 = (1 << BASE_BITS) - 1;
 
 /// The entry that a peer's `fi_writedata` raises here.
 const NOTICE: CqInfo = CqInfo {
@@ -25,36 +32,100 @@ const NOTICE: CqInfo = CqInfo {
 };
 
 impl Domain {
-    /// Opens memory to the peers of every endpoint. False if `access` is only local.
+    /// Opens memory to the peers of every endpoint, and gives its key, unless `access` is only local.
     ///
     /// # Safety
     ///
     /// The memory must allow that access until [`Domain::close_window`].
-    pub unsafe fn open_window(&mut self, key: u64, memory: RawBytes, access: u64) -> Status<bool> {
+    pub unsafe fn open_window(
+        &mut self,
+        mut key: u64,
+        mut memory: RawBytes,
+        access: u64,
+    ) -> Status<Option<u64>> {
         let access = match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
             (true, true) => Access::ReadWrite,
             (true, false) => Access::Read,
             (false, true) => Access::Write,
-            (false, false) => return Ok(false),
+            (false, false) => return Ok(None),
         };
-        // MPICH offers the whole address space, and manages without when that is refused.
-        let is_real = !memory.start.is_null() && memory.len <= isize::MAX as usize;
-        ensure(is_real || memory.len == 0, FI_EINVAL)?;
-        ensure(!self.windows.contains_key(&key), FI_ENOKEY)?;
-        self.windows.insert(key, (memory, access));
-        for engine in self
-            .endpoints
-            .iter_mut()
-            .filter_map(|(_, one)| one.engine())
-        {
-            // SAFETY: the caller's promise. It cannot fail, as the engine has only our keys.
-            let _ = unsafe { engine.register_raw(key.into(), memory, access) };
+        // MPI libraries open the whole address space for a dynamic window.
+        let is_sparse = memory.start.is_null() || memory.len > isize::MAX as usize;
+        memory.len = memory.len.min(isize::MAX as usize);
+        if self.dialect.is_basic {
+            key = self.basic_key(memory.start.addr() as u64)?;
         }
-        Ok(true)
+        ensure(!self.regions.contains_key(&key), FI_ENOKEY)?;
+        let region = Region {
+            memory,
+            access,
+            is_sparse,
+            counter: None,
+        };
+        self.regions.insert(key, region);
+        self.expose_everywhere(key).map(|()| Some(key))
+    }
+
+    fn basic_key(&mut self, address: u64) -> Status<u64> {
+        ensure(address <= BASE, FI_EINVAL)?;
+        let mut keys = (0..=u16::MAX).map(|_| {
+            self.key_serial = self.key_serial.wrapping_add(1);
+            u64::from(self.key_serial) << BASE_BITS | address
+        });
+        keys.find(|key| !self.regions.contains_key(key))
+            .ok_or(FI_ENOKEY)
+    }
+
+    /// Has a counter count peers' writes to a region.
+    pub fn count_writes(&mut self, key: u64, counter: usize) -> Status {
+        let region = self.regions.get_mut(&key).ok_or(FI_EINVAL)?;
+        ensure(region.counter.is_none(), FI_EINVAL)?;
+        region.counter = Some(counter);
+        self.expose_everywhere(key)
+    }
+
+    fn expose_everywhere(&mut self, key: u64) -> Status {
+        let endpoints = Vec::from_iter(self.endpoints.iter().map(|(index, _)| index));
+        endpoints
+            .into_iter()
+            .try_for_each(|index| self.expose(index, key))
+    }
+
+    /// Opens every region on an endpoint, or opens it again for a new counter.
+    pub fn expose_all(&mut self, endpoint: usize) -> Status {
+        let keys = Vec::from_iter(self.regions.keys().copied());
+        keys.into_iter()
+            .try_for_each(|key| self.expose(endpoint, key))
+    }
+
+    fn expose(&mut self, endpoint: usize, key: u64) -> Status {
+        let (region, endpoint) = (self.regions[&key], &mut self.endpoints[endpoint]);
+        let has_counter = endpoint.books.remote.iter().any(|it| it.counter.is_some());
+        let tally = (has_counter || region.counter.is_some()).then(|| endpoint.books.tally.clone());
+        self.counts_served |= tally.is_some();
+        let Some(engine) = endpoint.engine() else {
+            return Ok(());
+        };
+        engine.revoke(key.into());
+        let Region { memory, access, .. } = region;
+        // SAFETY: a region's memory is valid until `close_window`, which revokes it here too. The keeper
+        // admits only those parts of a sparse one that are there.
+        let opened = unsafe {
+            match region.is_sparse || tally.is_some() {
+                true => engine.register_raw_with(
+                    key.into(),
+                    memory,
+                    access,
+                    Keeper { key, region, tally },
+                ),
+                false => engine.register_raw(key.into(), memory, access),
+            }
+        };
+        opened.map_err(|error| status::of(&error))
     }
 
     pub fn close_window(&mut self, key: u64) {
-        self.windows.remove(&key);
+        self.regions.remove(&key);
         for engine in self
             .endpoints
             .iter_mut()
@@ -66,8 +137,37 @@ impl Domain {
 }
 
 impl Session<'_> {
-    pub(super) fn target(&mut self, call: &Call, (offset, key): Place) -> Status<Target> {
-        Ok(Target::new(self.peer(call.address)?, key).at(offset))
+    pub(super) fn target(&mut self, call: &Call, (at, key): Place) -> Status<Target> {
+        let base = if self.books.dialect.is_basic {
+            key & BASE
+        } else {
+            0
+        };
+        Ok(Target::new(self.peer(call.address)?, key).at(at.wrapping_sub(base)))
+    }
+
+    /// Counts what the engine has served. True if there was anything.
+    #[cold]
+    pub(super) fn count_tally(&mut self) -> bool {
+        self.books.tally.clone().with(|served| {
+            let is_any = !served.is_empty();
+            for (key, changed) in served.drain(..) {
+                self.count_served(key, changed, !changed);
+            }
+            is_any
+        })
+    }
+
+    /// A region's counter counts what changes it. An endpoint's take whatever fetches for a read.
+    pub(super) fn count_served(&mut self, key: u64, changed: bool, fetched: bool) {
+        self.outputs
+            .count(&self.books.remote[usize::from(!fetched)], true);
+        let counter = self.regions.get(&key).and_then(|region| region.counter);
+        let outlet = Outlet {
+            counter: counter.filter(|_| changed),
+            ..Outlet::default()
+        };
+        self.outputs.count(&outlet, true);
     }
 
     /// # Safety
@@ -115,7 +215,7 @@ impl Session<'_> {
         if self.books.caps & FI_RMA != 0 {
             let ticket = self
                 .engine
-                .post_recv(Filter::notice(0).ignoring(u64::MAX), Buffer::Empty);
+                .post_recv(Filter::notice(0).ignoring(!REQUEST), Buffer::Empty);
             self.track(ticket, NOTICE, Kind::Notice, false);
         }
     }

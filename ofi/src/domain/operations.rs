@@ -1,7 +1,7 @@
 //! Keeping track of operations, and reporting their ends.
 
+use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::time::Duration;
 
 use slab::Slab;
 use tautline::{Error, Event, Message, Peer, Ticket};
@@ -11,14 +11,13 @@ use tracing::Level;
 use super::books::Books;
 use super::call::{Call, OpClass};
 use super::pending::{CqInfo, Kind, Pending};
+use super::region::Regions;
 use super::{Entry, Outputs, Reader, Vector};
-use crate::name::Name;
+use crate::name::{Format, Name};
 use crate::status::{self, Status, ensure};
 
 /// Injected operations that may be under way before the next meets `FI_EAGAIN`.
 const MAX_COPIES: usize = 1024;
-/// How long the first operation on a node and service waits for the server there.
-const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// An open endpoint, with what its operations need of the domain.
 pub struct Session<'a> {
@@ -26,6 +25,7 @@ pub struct Session<'a> {
     pub(super) books: &'a mut Books,
     pub(super) outputs: &'a mut Outputs,
     pub(super) vectors: &'a mut Slab<Vector>,
+    pub(super) regions: &'a Regions,
 }
 
 impl Session<'_> {
@@ -63,12 +63,20 @@ impl Session<'_> {
     #[cold]
     fn resolve(&mut self, at: fi_addr_t) -> Status<Peer> {
         let vector = &mut self.vectors[self.books.vector.ok_or(FI_ENOAV)?];
-        let peer = match vector.get(at)? {
-            Name::Endpoint(address) => self.engine.peer(&address),
-            Name::Place(place) => (self.engine).within(DIAL_TIMEOUT, |it| it.dial(place, None)),
+        let address = match vector.get(at)? {
+            Name::Endpoint(address) => address,
+            Name::Place(place) => {
+                let (token, engine) = (self.books.dialect.token.as_deref(), &mut self.engine);
+                self.books
+                    .dialling
+                    .ask(place, token, || _ = engine.progress())?
+            }
         };
-        let peer = peer.map_err(|error| status::of(&error))?;
-        if let Some(address) = self.engine.address_of(peer) {
+        let peer = self
+            .engine
+            .peer(&address)
+            .map_err(|error| status::of(&error))?;
+        if self.books.dialect.format == Format::Opaque {
             vector.set(at, Name::Endpoint(address));
         }
         if tracing::enabled!(Level::INFO)
@@ -140,7 +148,7 @@ impl Session<'_> {
     /// False if it had to take the long way, which later ones must then take too.
     #[inline(always)]
     fn hand_over(&mut self, (index, message): (u64, Message), reader: &mut impl Reader) -> bool {
-        let Some(report) = self.books.pending.remove_simple(index) else {
+        let Some(report) = self.books.pending.remove_if(index, Kind::Simple) else {
             std::hint::cold_path();
             self.conclude(index, Ok(message), 0);
             return false;
@@ -169,7 +177,10 @@ impl Session<'_> {
                 completion,
             } = event
             {
-                self.conclude(context, completion.result, completion.fetched);
+                match self.books.pending.remove_if(context, Kind::AtomicRequest) {
+                    Some(_) => self.serve_atomic(completion),
+                    None => self.conclude(context, completion.result, completion.fetched),
+                }
             }
         }
     }
@@ -193,7 +204,9 @@ impl Session<'_> {
             }
             Kind::Pooled => self.pooled(pending.ticket, result),
             Kind::Notice => self.noticed(result),
-            Kind::Fetch => self.fetched(pending.report, result, fetched),
+            Kind::Atomic => self.native_ended((pending.ticket, pending.report), result, fetched),
+            Kind::AtomicReply => self.replied((pending.ticket, pending.report), result),
+            Kind::AtomicRequest | Kind::Unreported => {}
         }
     }
 
@@ -224,7 +237,18 @@ impl Session<'_> {
             entry = self.entry(report, Some(message));
             (entry.tagged.len, entry.overflow) = (*capacity, message.len - capacity);
         }
-        entry.error = status::of(error);
+        if let (Error::PeerGone(gone), Format::Socket) = (error, self.books.dialect.format) {
+            // A server that starts again at the same port is a new peer, which the next call dials.
+            for peer in &mut self.books.peers {
+                peer.take_if(|peer| *peer == gone.peer);
+            }
+        }
+        self.fail_as(entry, report, status::of(error));
+    }
+
+    #[cold]
+    pub(super) fn fail_as(&mut self, mut entry: Entry, report: CqInfo, error: c_int) {
+        entry.error = error;
         let outlet = &self.books.outlets[report.way as usize];
         self.outputs.count(outlet, false);
         self.outputs.push(outlet, entry);
@@ -255,8 +279,11 @@ impl Session<'_> {
         let Some(pending) = named.filter(|_| !context.is_null()) else {
             return self.cancel_idle_pool(context);
         };
-        if matches!(pending.kind, Kind::Simple | Kind::Plain) {
-            pending.kind = Kind::Cancelled;
+        match pending.kind {
+            Kind::Simple | Kind::Plain => pending.kind = Kind::Cancelled,
+            // Its request has been made.
+            Kind::AtomicReply => return,
+            _ => {}
         }
         self.engine.cancel(pending.ticket);
     }

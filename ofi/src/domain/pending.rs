@@ -18,6 +18,17 @@ pub(super) struct CqInfo {
     pub wants_entry: bool,
 }
 
+impl CqInfo {
+    /// For an operation of the plug-in's own.
+    pub const NONE: Self = Self {
+        context: std::ptr::null_mut(),
+        flags: 0,
+        buffer: std::ptr::null_mut(),
+        way: OpClass::Send,
+        wants_entry: false,
+    };
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     /// A receive whose success is only an entry in its queue, as most are.
@@ -29,7 +40,13 @@ pub(super) enum Kind {
     Pooled,
     /// The receive that waits for a peer's `fi_writedata`.
     Notice,
-    Fetch,
+    /// One of the engine's atomics.
+    Atomic,
+    /// The receives that wait for a peer's request for an atomic, and for its reply to one of ours.
+    AtomicRequest,
+    AtomicReply,
+    /// The send of such a request or reply.
+    Unreported,
 }
 
 #[derive(Clone, Copy)]
@@ -66,14 +83,11 @@ impl Pendings {
         self.0.get_mut(index as usize)?.take()
     }
 
-    /// Removes an operation only if it is of [`Kind::Simple`].
+    /// Removes an operation only if it is of this kind.
     #[inline(always)]
-    pub fn remove_simple(&mut self, index: u64) -> Option<CqInfo> {
+    pub fn remove_if(&mut self, index: u64, kind: Kind) -> Option<CqInfo> {
         let place = self.0.get_mut(index as usize)?;
-        let report = place
-            .as_ref()
-            .filter(|one| one.kind == Kind::Simple)?
-            .report;
+        let report = place.as_ref().filter(|one| one.kind == kind)?.report;
         *place = None;
         Some(report)
     }

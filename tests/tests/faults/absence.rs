@@ -110,6 +110,7 @@ fn an_event_loop_is_woken_for_what_the_progress_thread_has_done() {
     sleeper.wait_fd().unwrap();
     for is_armed_first in [true, false] {
         let receive = sleeper.post_recv(1, vec![0]);
+        sleeper.enqueue(receive, 0);
         eventually(|| (!is_armed_first || (!sleeper.progress() && sleeper.arm())).then_some(()));
         told.try_iter().for_each(drop);
         other
@@ -128,7 +129,7 @@ fn an_event_loop_is_woken_for_what_the_progress_thread_has_done() {
         } else {
             assert!(!sleeper.arm());
         }
-        sleeper.finish(receive).unwrap();
+        while !matches!(sleeper.take_event().unwrap(), tautline::Event::Done { .. }) {}
     }
 }
 

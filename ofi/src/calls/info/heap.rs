@@ -21,8 +21,13 @@ pub unsafe fn boxed<T>(value: T) -> *mut T {
     memory
 }
 
+/// A zero follows them.
+pub unsafe fn bytes(bytes: &[u8]) -> Void {
+    let memory = zeroed(bytes.len() + 1);
+    std::ptr::copy_nonoverlapping(bytes.as_ptr(), memory.cast(), bytes.len());
+    memory
+}
+
 pub unsafe fn string(text: &str) -> *mut c_char {
-    let memory = zeroed(text.len() + 1);
-    std::ptr::copy_nonoverlapping(text.as_ptr(), memory.cast(), text.len());
-    memory.cast()
+    bytes(text.as_bytes()).cast()
 }

@@ -1,0 +1,19 @@
+//! What a program and the plug-in have agreed on for a whole domain.
+
+#![forbid(unsafe_code)]
+
+use std::net::Ipv4Addr;
+
+use crate::name::Format;
+
+#[derive(Clone, Default)]
+pub struct Dialect {
+    pub format: Format,
+    /// The address in an endpoint's name, if it listens on all of this host's.
+    pub ip: Option<Ipv4Addr>,
+    pub token: Option<String>,
+    /// `FI_MR_BASIC`: the plug-in chooses keys, and peers give virtual addresses.
+    pub is_basic: bool,
+    /// `FI_RMA_EVENT`.
+    pub counts_remote: bool,
+}
