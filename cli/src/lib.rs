@@ -14,6 +14,7 @@ mod pair;
 mod providers;
 mod selection;
 mod spec;
+mod top;
 
 use std::process::ExitCode;
 
@@ -47,6 +48,8 @@ enum Command {
     Check(check::CheckArgs),
     /// Test every pair of a job's ranks, and name slow hosts and broken pairs
     Fabric(fabric::FabricArgs),
+    /// Show this user's running endpoints: their peers, their traffic and what they wait for
+    Top(top::TopArgs),
     /// Check provider specs, and show their layouts
     #[command(subcommand)]
     Spec(spec::Command),
@@ -71,6 +74,7 @@ pub fn main<R: tautline::Registry>() -> ExitCode {
         Command::Bench(args) => bench::run::<R>(&args, out),
         Command::Check(args) => check::run::<R>(&args, out),
         Command::Fabric(args) => fabric::run::<R>(&args, out),
+        Command::Top(args) => top::run(&args, out),
         Command::Spec(command) => spec::run(&command, out),
         Command::Completions(args) => manual::completions(&args, Cli::command(), out),
         Command::Man(args) => manual::man(&args, Cli::command(), out),

@@ -12,6 +12,7 @@ mod inquiry;
 mod listening;
 mod messages;
 mod posting;
+mod publishing;
 mod raw;
 mod scope;
 mod server;
@@ -20,6 +21,7 @@ mod waiting;
 mod windows;
 mod worker;
 
+use crate::status::Publisher;
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -116,14 +118,18 @@ impl<T: Transport> Endpoint<T> {
         let failed = |error| Error::os("starting background progress", error);
         let timer = is_auto.then(Timer::new).transpose().map_err(failed)?;
         let services = Services::get(is_auto).map_err(failed)?;
-        let worker = Worker {
+        let fallback = report.fallback().map(|choice| choice.spec.name);
+        let publisher = Publisher::new(!clock.is_simulated(), fallback);
+        let mut worker = Worker {
             presence: Arc::new(Presence::new(timer)),
             waiter: Waiter::new(&link, config, clock, Arc::clone(&services.exit))?,
             engine: Engine::new(link, addresses, config.limits()),
             server: None,
             loan: None,
             exit_began: None,
+            publisher,
         };
+        worker.publish_if_due(worker.waiter.clock.coarse());
         let poller = Arc::clone(&worker.waiter.poller);
         let thread = services.thread.as_ref();
         let shared = Arc::new(Shared::new(worker, thread.map(|it| Arc::clone(&it.poller))));

@@ -13,6 +13,7 @@ mod connection;
 mod control;
 mod copies;
 mod extents;
+mod figures;
 mod holding;
 mod inflow;
 mod keeping;

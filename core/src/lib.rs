@@ -26,6 +26,7 @@
 //! | add a provider | [`registry!`] |
 //! | find peers | [`Endpoint::peer`], [`Endpoint::listen`], [`Endpoint::dial`], [`launch`] |
 //! | run an event loop | [`Endpoint::next_event`], [`Endpoint::wait_fd`] |
+//! | see what an endpoint is doing, or waiting for | [`Endpoint::status`], [`status`] |
 //! | choose providers, or learn why one was chosen | [`Config`], [`Endpoint::report`], [`select`] |
 //!
 //! # Threads
@@ -54,6 +55,7 @@ pub mod bench;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 pub mod select;
+pub mod status;
 
 mod buffer;
 mod config;

@@ -180,10 +180,14 @@ impl<T: Transport> Worker<T> {
             is_moving = self.engine.turn();
         }
         self.waiter.is_quiet &= !has_moved && self.loan.is_some();
+        if has_moved || self.loan.is_none() {
+            self.publisher.fall_behind();
+        }
         let arm = if is_moving {
             Arm::Ready
         } else {
-            self.prepare_sleep(!self.waiter.is_quiet)
+            let publication = Arm::Sleep(self.time_to_publication());
+            self.prepare_sleep(!self.waiter.is_quiet).and(publication)
         };
         self.presence.forget_polls();
         let loan = self.loan.get_or_insert(Loan {

@@ -100,6 +100,7 @@ impl<T: Transport> Worker<T> {
             waiter.is_quiet = !engine.state.watch_silence(now, waiter.silence);
         }
         engine.review(now);
+        self.publish_if_due(now);
     }
 
     /// Makes progress until `done`, the deadline, or something that `awaiting` makes hopeless.

@@ -7,6 +7,7 @@ use super::listening::Server;
 use super::waiter::Waiter;
 use crate::engine::Engine;
 use crate::progress::Presence;
+use crate::status::Publisher;
 
 /// What the program's calls and the progress thread take turns with.
 #[repr(C)]
@@ -19,6 +20,7 @@ pub(super) struct Worker<T> {
     pub loan: Option<Loan>,
     /// When the exit handler first asked about it.
     pub exit_began: Option<Duration>,
+    pub publisher: Publisher,
 }
 
 #[derive(Clone, Copy)]

@@ -16,6 +16,7 @@ use super::ops::OpId;
 use super::stream::{Inflow, Outflow};
 use super::wire::{self, FIRST_CREDIT, MAX_EAGER};
 use crate::matching::Ends;
+use crate::status::{Name, Process};
 use crate::{Counters, Denial, Gone};
 
 /// The route's sizes, kept within what the protocol can work with.
@@ -77,6 +78,7 @@ pub(super) enum Control {
     },
     /// One of this endpoint's further addresses, by its number.
     Path(usize),
+    About,
     /// `key` names a window that the peer could reach directly from now on.
     Reply {
         theirs: u64,
@@ -151,6 +153,11 @@ pub(super) struct Traffic {
     /// Those that receives have matched, and not given back.
     pub messages_received: u64,
     pub bytes_received: u64,
+    /// This endpoint's one-sided operations, and their bytes.
+    pub written: (u64, u64),
+    pub read: (u64, u64),
+    pub retries: u64,
+    pub fallbacks: u64,
 }
 
 #[derive(Debug, Default)]
@@ -225,6 +232,9 @@ pub(super) struct Connection {
     pub farewell: Option<u64>,
     /// Whether the program has never heard of it, as it was turned away at once.
     pub is_stranger: bool,
+    /// Who it has said that it is.
+    pub process: Process,
+    pub device: Name,
 }
 
 impl Connection {

@@ -34,6 +34,10 @@ impl<T: Transport> Engine<T> {
                 }
                 Control::Written { attempt, part } => (wire::WRITTEN, attempt, Head::of(&part)),
                 Control::Backlog { flags, backlog } => (wire::BACKLOG, flags, Head::of(&backlog)),
+                Control::About => {
+                    let (word, host) = self.state.peers.process.to_wire();
+                    (wire::ABOUT, word, Head::of(&host))
+                }
                 Control::Path(number) => (
                     wire::PATH,
                     0,

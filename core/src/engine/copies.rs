@@ -158,6 +158,7 @@ impl State {
         let (source, theirs) = (Source::Op(id), op.transfer.theirs);
         let unsupported = outcome == Started::Unsupported;
         self.counters.fallbacks += u64::from(unsupported);
+        connection.traffic.fallbacks += u64::from(unsupported);
         op.transfer.remote = None;
         match op.task {
             Task::Receive => self.ask_for(id, range, None),

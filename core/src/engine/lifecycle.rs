@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use crate::status::Name;
 use std::sync::Arc;
 use tautline_transport::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
 
@@ -167,6 +168,7 @@ impl<T: Transport> Engine<T> {
                 (Loopback::sizes(), OWN_ROUTE)
             } else {
                 let route = self.link.route(id);
+                connection.device = Name::new(&route.device);
                 connection.has_late_writes = route.has_late_writes;
                 connection.has_rma = route.spec.caps.contains(tautline_transport::Caps::RMA);
                 (Sizes::from(&route), route.spec.name)

@@ -9,8 +9,9 @@ use foldhash::HashMap;
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Address, PeerId};
 
-use super::connection::Connection;
+use super::connection::{Connection, Control};
 use crate::matching::Ends;
+use crate::status::Process;
 use crate::{Error, Gone, Peer, Result};
 
 /// The endpoint itself, whose frames never reach the link.
@@ -79,6 +80,8 @@ pub(crate) struct Peers {
     /// Oldest first.
     gone: VecDeque<PeerId>,
     connected: Vec<PeerId>,
+    /// What each peer is told on contact.
+    pub(super) process: Process,
 }
 
 impl Peers {
@@ -88,6 +91,7 @@ impl Peers {
             by_id: [(addresses[0].identity().id, OWN)].into_iter().collect(),
             gone: VecDeque::new(),
             connected: Vec::new(),
+            process: Process::own(),
         }
     }
 
@@ -134,6 +138,11 @@ impl Peers {
         entry
             .filter(|entry| entry.generation == peer.generation)
             .map(|entry| entry.address)
+    }
+
+    /// Where a peer that is connected is in [`Peers::connected`].
+    pub(super) fn place(&self, id: PeerId) -> usize {
+        self.entries[id.index()].place
     }
 
     /// This endpoint itself comes first.
@@ -282,9 +291,11 @@ impl Peers {
         }
         let mut connection = Connection::new();
         let paths = (0..self.at(OWN).paths.len()).filter(|_| id != OWN);
-        connection
-            .control
-            .extend(paths.map(super::connection::Control::Path));
+        connection.control.extend(
+            paths
+                .map(Control::Path)
+                .chain((id != OWN).then_some(Control::About)),
+        );
         self.at(id).place = self.connected.len();
         self.connected.push(id);
         self.at(id).standing = Standing::Connected(connection);

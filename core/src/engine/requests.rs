@@ -80,6 +80,7 @@ impl State {
         } else if connection.has_rma && reply.outcome().is_ok() {
             let was_known = std::mem::replace(&mut connection.has_served_windows, true);
             self.counters.fallbacks += u64::from(!was_known);
+            connection.traffic.fallbacks += u64::from(!was_known);
         }
         op.transfer.steps += 1;
         let is_all_requested = op.transfer.copy.is_empty();
@@ -138,8 +139,14 @@ impl<T: Transport> Engine<T> {
             _ => op.memory.len(),
         };
         op.transfer.copy = 0..op.len;
+        let len = op.len as u64;
         match selected.and_then(|()| self.ensure_connected(at.peer)) {
             Ok(connection) => {
+                let flow = match task {
+                    Task::Get => &mut connection.traffic.read,
+                    _ => &mut connection.traffic.written,
+                };
+                *flow = (flow.0 + 1, flow.1 + len);
                 connection.requests.push_back(id);
                 self.state.enlist(id.index);
                 self.state.counters.one_sided += 1;

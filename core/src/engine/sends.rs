@@ -149,6 +149,7 @@ impl<T: Transport> Engine<T> {
         self.state.counters.retries += 1;
         if let Some(connection) = self.state.peers.talking_to(to) {
             connection.awaited = true;
+            connection.traffic.retries += 1;
             connection.waits.was_refused |= !connection.affords(len);
             self.state.list_sender(to.id());
         }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use crate::status::Process;
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
 
@@ -145,6 +146,12 @@ impl State {
             wire::PUT => self.serve_put(from, word, payload)?,
             wire::GET => self.serve_get(from, word, payload)?,
             wire::PUT_LIST | wire::GET_LIST => self.serve_list(from, kind, word, payload)?,
+            wire::ABOUT => {
+                let (host, _) = payload.read().ok_or(wire::SHORT_FRAME)?;
+                if let Some(connection) = self.peers.connection(from) {
+                    connection.process = Process::from_wire(word, host);
+                }
+            }
             wire::PATH => self
                 .peers
                 .add_path(from, payload)

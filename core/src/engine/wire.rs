@@ -83,6 +83,8 @@ pub(super) const BACKLOG: u8 = 0x97;
 pub(super) const DEADLOCK: u8 = 0x98;
 /// The connection is about to end, for the reason in `word`.
 pub(super) const BYE: u8 = 0x99;
+/// Who the sender is, for `tautline top`: its pid and rank in `word`, and its host's name.
+pub(super) const ABOUT: u8 = 0x9a;
 pub(super) const BYE_FULL: u64 = 1;
 pub(super) const BYE_SILENT: u64 = 2;
 

@@ -145,6 +145,14 @@ impl Posted {
         found
     }
 
+    /// Each receive, with the tag that it asks for.
+    pub fn tags(&self) -> impl Iterator<Item = (u32, u64)> {
+        let queues = self.queues.iter();
+        let all =
+            queues.flat_map(|queue| queue.hashed.iter().flatten().chain(queue.fresh.as_slice()));
+        all.map(|one| (one.id, one.tag))
+    }
+
     /// The sources that receives name, some of them more than once.
     pub fn sources(&self) -> impl Iterator<Item = u32> {
         self.queues.iter().flat_map(|queue| {

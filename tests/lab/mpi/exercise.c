@@ -201,6 +201,10 @@ int main(int argc, char **argv) {
         }
         MPI_Recv(in, 1, MPI_BYTE, size - 1, 0, WORLD, MPI_STATUS_IGNORE);
     }
+    if (argc > 1 && !strcmp(argv[1], "hang")) {
+        collectives(1000);
+        MPI_Recv(in, 1, MPI_BYTE, left, 0, WORLD, MPI_STATUS_IGNORE);
+    }
     for (int at = 0; at < length_count; at++) {
         point_to_point(lengths[at]);
         collectives(lengths[at]);
