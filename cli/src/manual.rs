@@ -17,6 +17,7 @@ Environment (a flag beats a variable, and an empty variable counts as unset):
   FI_PROVIDER          Used when that is unset: a filter that keeps the built-in order
   TAUTLINE_DEVICE      Like -d
   TAUTLINE_ALLOW_BETA  Like --allow-beta
+  TAUTLINE_PROGRESS    auto (the default), or manual for no progress thread
   TAUTLINE_LOG         off, error, warn (the default), info, debug or trace
   FI_LOG_LEVEL         Used when that is unset, with libfabric's levels
 

@@ -10,11 +10,9 @@ use anyhow::Result;
 use clap::Args;
 use tautline::status::{self, Running, Users};
 
+use self::table::STALE;
 use crate::output::{Output, printable_lines};
 use crate::pair::parse_seconds;
-
-/// Rates that are older than this say nothing of the present.
-const STALE: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct TopArgs {

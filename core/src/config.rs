@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::engine::{FIRST_CREDIT, Limits};
-use crate::select::{InputError, Request};
+use crate::select::{InputError, Request, variable};
 
 /// Sums of a few such limits do not overflow.
 const MAX_LIMIT: usize = usize::MAX / 16;
@@ -39,11 +39,6 @@ impl Progress {
             ))),
         }
     }
-}
-
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
 }
 
 fn silence_from_env() -> Result<Duration, InputError> {

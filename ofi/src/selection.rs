@@ -3,11 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use tautline::Error;
-use tautline::select::{self, Caps, Inventory, PROVIDERS, Port, Report, Request};
+use tautline::select::{self, Caps, Inventory, PROVIDERS, Port, Report, Request, variable};
 use tautline_abi::libfabric::*;
 
 use crate::status::{self, Status};
-use crate::variables::variable;
 
 const CAPS: [(u64, Caps); 7] = [
     (FI_MSG, Caps::MSG),

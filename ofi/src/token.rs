@@ -5,11 +5,11 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use tautline::select::variable;
 use tautline_abi::libfabric::FI_EACCES;
 use tautline_transport::random;
 
 use crate::status::Status;
-use crate::variables::variable;
 
 const VARIABLE: &str = "TAUTLINE_OFI_TOKEN";
 

@@ -3,27 +3,24 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
+use tautline::select::variable;
 use tautline_abi::libfabric::{FI_PARAM_STRING, fi_provider};
 
 use crate::name::NAME;
 
 /// Each is `TAUTLINE_` and its name. libfabric lists it with `FI_` before that, which works too.
-const VARIABLES: [(&CStr, &CStr); 9] = [
+const VARIABLES: [(&CStr, &CStr); 8] = [
     (
         c"PROVIDER",
         c"What runs beneath: providers in order of preference, or ^ and those to exclude",
     ),
     (
         c"DEVICE",
-        c"The devices to use: RDMA names, interfaces, PCI or IP addresses, or subnets",
+        c"The device to use: an RDMA name, an interface, a PCI or IP address, or a subnet",
     ),
     (
         c"ALLOW_BETA",
         c"1 lets beta providers compete without being named",
-    ),
-    (
-        c"PORTS",
-        c"LOW-HIGH: the ports that socket providers may listen on",
     ),
     (
         c"PROGRESS",
@@ -46,12 +43,6 @@ const VARIABLES: [(&CStr, &CStr); 9] = [
         c"A secret that all share whose endpoints are named by host and port",
     ),
 ];
-
-pub fn variable(name: &str) -> Option<String> {
-    let value =
-        |name| Some(std::env::var(name).ok()?.trim().to_owned()).filter(|it| !it.is_empty());
-    value(name.to_owned()).or_else(|| value(format!("FI_{name}")))
-}
 
 /// The provider that the plug-in stands in for.
 pub struct StandIn {

@@ -8,6 +8,8 @@ use tautline::status::{Flow, Operation, PeerStatus, Process, Running, Waiting};
 
 use crate::output::{columns, si};
 
+/// Rates that are older than this say nothing of the present.
+pub const STALE: Duration = Duration::from_secs(3);
 /// An operation that is younger is part of the traffic, and no news.
 const NOTEWORTHY: Duration = Duration::from_millis(500);
 
@@ -44,7 +46,7 @@ fn endpoint(one: &Running) -> String {
     if one.is_stopped {
         text += ", STOPPED";
     }
-    if own.age() > super::STALE {
+    if own.age() > STALE {
         let _ = write!(text, ", last published {} s ago", own.age().as_secs());
     }
     for (count, what) in [(own.retransmits, "retransmits"), (own.rejected, "rejected")] {

@@ -12,7 +12,20 @@ pub(super) const DEVICE: &str = "TAUTLINE_DEVICE";
 pub(super) const ALLOW_BETA: &str = "TAUTLINE_ALLOW_BETA";
 const LOG: &str = "TAUTLINE_LOG";
 const FI_LOG_LEVEL: &str = "FI_LOG_LEVEL";
-const OURS: [&str; 6] = [PROVIDER, FI_PROVIDER, DEVICE, ALLOW_BETA, LOG, FI_LOG_LEVEL];
+const OURS: &[&str] = &[
+    PROVIDER,
+    FI_PROVIDER,
+    DEVICE,
+    ALLOW_BETA,
+    LOG,
+    FI_LOG_LEVEL,
+    "TAUTLINE_PROGRESS",
+    "TAUTLINE_UNREACHABLE_AFTER",
+    "TAUTLINE_IB_PKEY",
+    "TAUTLINE_IB_SL",
+    "TAUTLINE_IB_TRAFFIC_CLASS",
+    "TAUTLINE_IB_TIMEOUT",
+];
 
 /// The process's variables, without the empty ones.
 pub(super) fn variables() -> BTreeMap<String, String> {
@@ -24,9 +37,24 @@ pub(super) fn non_empty<S: AsRef<str>>(
     variables: impl IntoIterator<Item = (S, S)>,
 ) -> BTreeMap<String, String> {
     let trimmed = |(name, value): (S, S)| (name.as_ref().into(), value.as_ref().trim().into());
-    let mut variables: BTreeMap<_, String> = variables.into_iter().map(trimmed).collect();
+    let mut variables: BTreeMap<String, String> = variables.into_iter().map(trimmed).collect();
     variables.retain(|_, value| !value.is_empty());
+    // libfabric lists a provider's variables only under this prefix.
+    for (name, value) in variables.clone() {
+        if let Some(ours) = name
+            .strip_prefix("FI_")
+            .filter(|name| name.starts_with("TAUTLINE_"))
+        {
+            variables.entry(ours.into()).or_insert(value);
+        }
+    }
     variables
+}
+
+/// A variable's value without the spaces around it, unless that is empty. `FI_TAUTLINE_X` stands in
+/// for `TAUTLINE_X`.
+pub fn variable(name: &str) -> Option<String> {
+    variables().remove(name)
 }
 
 /// A yes or a no, in any of the usual spellings.
@@ -46,7 +74,7 @@ pub(super) fn near_miss(name: &str) -> Option<String> {
     let upper = name.to_uppercase();
     // `AI_PROVIDER` and `CI_PROVIDER` are one letter away too, and belong to other programs.
     let could_be_libfabric = ["FI", "IF_", "OFI_"].iter().any(|p| upper.starts_with(p));
-    let meant = OURS.into_iter().find(|ours| {
+    let meant = OURS.iter().copied().find(|ours| {
         (could_be_libfabric || !ours.starts_with("FI_"))
             && upper.len().abs_diff(ours.len()) <= 2
             && strsim::damerau_levenshtein(&upper, ours) <= 2

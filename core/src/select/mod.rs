@@ -32,7 +32,7 @@ pub use tautline_transport::{
     Caps, Device, Fabric, PROVIDERS, Profile, Selection, Spec, Status, Variable,
 };
 
-pub use self::environment::log_level;
+pub use self::environment::{log_level, variable};
 pub use self::input::{InputError, parse_profile, parse_providers};
 pub use self::inventory::{Backing, Details, Hardware, Inventory, Port};
 pub use self::policy::{select, settle};

@@ -8,7 +8,7 @@ use super::call::{Call, OpClass};
 use super::operations::Session;
 use super::pending::{CqInfo, Kind, Pool};
 use crate::attributes::INJECT_SIZE;
-use crate::status::{self, Status, ensure};
+use crate::status::{Status, ensure};
 
 /// A tag with the bits of it to ignore, or `None` for an untagged message.
 pub type Tag = Option<(u64, u64)>;
@@ -85,7 +85,7 @@ impl Session<'_> {
                     return Ok(());
                 }
                 Err(Error::TooLong { .. }) => {}
-                Err(error) => return Err(status::of(&error)),
+                Err(error) => return Err(self.status_of(&error)),
             }
         }
         // SAFETY: the caller's promise.

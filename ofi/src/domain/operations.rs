@@ -237,13 +237,20 @@ impl Session<'_> {
             entry = self.entry(report, Some(message));
             (entry.tagged.len, entry.overflow) = (*capacity, message.len - capacity);
         }
+        let error = self.status_of(error);
+        self.fail_as(entry, report, error);
+    }
+
+    /// The number for an operation's error.
+    #[cold]
+    pub(super) fn status_of(&mut self, error: &Error) -> c_int {
         if let (Error::PeerGone(gone), Format::Socket) = (error, self.books.dialect.format) {
             // A server that starts again at the same port is a new peer, which the next call dials.
             for peer in &mut self.books.peers {
                 peer.take_if(|peer| *peer == gone.peer);
             }
         }
-        self.fail_as(entry, report, status::of(error));
+        status::of(error)
     }
 
     #[cold]
