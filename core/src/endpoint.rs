@@ -151,7 +151,11 @@ impl<T: Transport> Endpoint<T> {
     #[inline(always)]
     fn enter(&mut self) -> Result<Entered<'_, ManuallyDrop<Worker<T>>>> {
         // SAFETY: the guard borrows the gate's only owner.
-        unsafe { self.shared.gate.enter() }.ok_or(FORKED)
+        match unsafe { self.shared.gate.enter() } {
+            Some(worker) => Ok(worker),
+            // `ok_or` would make and drop the error on every call.
+            None => Err(FORKED),
+        }
     }
 
     /// As [`Endpoint::enter`], for reading a figure.

@@ -133,6 +133,22 @@ impl<T: Transport> Worker<T> {
         self.engine.abandon(id, why);
     }
 
+    /// Ends and forgets a receive, unless it has its whole message or a device is bringing that.
+    #[cfg(feature = "tokio")]
+    pub(super) fn give_back(&mut self, id: OpId) -> bool {
+        let can = !self.engine.state.ops.is_over(id) && self.engine.copying_with(id).is_none();
+        if can {
+            self.engine.abandon(id, Error::Cancelled);
+        }
+        can && self
+            .engine
+            .state
+            .ops
+            .release(id, Op::has_timed_out)
+            .map(Op::take_completion)
+            .is_some()
+    }
+
     /// Ends an operation at once, and forgets it.
     pub(super) fn discard(&mut self, id: OpId) {
         if !self.engine.state.ops.is_over(id) {

@@ -58,12 +58,10 @@ impl<T: Transport> Endpoint<T> {
         if !worker.engine.state.ops.is_over(ticket.0) {
             worker.await_ticket(ticket)?;
         }
-        worker
-            .engine
-            .state
-            .ops
-            .collect(ticket.0)
-            .ok_or(STALE_TICKET)
+        match worker.engine.state.ops.collect(ticket.0) {
+            Some(completion) => Ok(completion),
+            None => Err(STALE_TICKET),
+        }
     }
 
     /// Ends an operation as its blocking form would, and drops its buffer. Unlike

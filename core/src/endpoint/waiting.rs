@@ -61,13 +61,7 @@ impl<T: Transport> Worker<T> {
 
     #[cold]
     pub(super) fn tick_and_turn(&mut self, now: Duration) -> bool {
-        let news = |state: &State| {
-            (
-                state.counters,
-                state.finished.as_slice().len(),
-                state.peer_events.len() + state.woken.len(),
-            )
-        };
+        let news = |state: &State| (state.counters, state.happenings);
         let before = news(&self.engine.state);
         self.tick(now);
         self.engine.turn() || news(&self.engine.state) != before
@@ -101,6 +95,10 @@ impl<T: Transport> Worker<T> {
         }
         engine.review(now);
         self.publish_if_due(now);
+        if self.waiter.exit.is_raised() {
+            let is_settled = self.is_settled();
+            self.presence.say_settled(is_settled);
+        }
     }
 
     /// Makes progress until `done`, the deadline, or something that `awaiting` makes hopeless.
@@ -113,7 +111,6 @@ impl<T: Transport> Worker<T> {
         if self.engine.batching {
             self.engine.link.flush();
         }
-        self.presence.polled();
         let mut wait_state = WaitState::default();
         let mut moved = false;
         // A run of short waits must tick too.
@@ -125,6 +122,7 @@ impl<T: Transport> Worker<T> {
         self.waiter.clock_skips = self.waiter.clock_skips.saturating_sub(1);
         let mut outcome = Ok(());
         while outcome.is_ok() && !done(&mut self.engine) {
+            self.presence.polled();
             if self.engine.turn() {
                 moved = true;
             } else {
@@ -149,12 +147,12 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Polls the peer that was heard last, for a moment or only once. Now and then it does nothing,
-    /// so that a run of answers that come at once cannot put off the clock.
+    /// so that a run of answers that come at once  cannot put off the clock. It leaves other peers waiting,
+    /// and so does not keep the progress thread away.
     #[inline(always)]
     pub(super) fn poll_hot(&mut self, waits: bool) {
         if let Some(clock_skips) = self.waiter.clock_skips.checked_sub(1) {
             self.waiter.clock_skips = clock_skips;
-            self.presence.polled();
             self.engine
                 .turn_hot(if waits { self.waiter.stride / 2 } else { 0 });
         } else if !waits {
@@ -197,11 +195,6 @@ impl<T: Transport> Worker<T> {
     ) -> Result<()> {
         let (ticks, now) = (self.waiter.clock.coarse(), Instant::now());
         self.waiter.clock_skips = u8::MAX;
-        self.presence.polled();
-        if self.waiter.exit.is_raised() {
-            let is_settled = self.is_settled();
-            self.presence.say_settled(is_settled);
-        }
         let waiter = &self.waiter;
         let own_deadline = || waiter.timeout.and_then(|timeout| now.checked_add(timeout));
         let deadline = *wait_state

@@ -81,10 +81,14 @@ impl Budget {
         first + self.granted + self.uncovered
     }
 
-    fn spare(&self) -> usize {
-        self.limits
-            .total
-            .saturating_sub(self.committed().max(self.held))
+    /// To end a deadlock, it also counts on first credit, and on a little of what has been granted.
+    fn spare(&self, is_urgent: bool) -> usize {
+        let total = self.limits.total;
+        let committed = match is_urgent {
+            true => (self.granted + self.uncovered).saturating_sub(total / 8),
+            false => self.committed(),
+        };
+        total.saturating_sub(committed.max(self.held))
     }
 
     /// Counts a new peer, and gives what it gets beyond its first credit.
@@ -93,8 +97,8 @@ impl Budget {
         let Limits {
             total, per_peer, ..
         } = self.limits;
-        match self.committed() < total / 4 {
-            true => self.raise(allowance, per_peer.min(GENEROUS).min(total / 16)),
+        match self.committed() < total / 8 {
+            true => self.raise(allowance, per_peer.min(GENEROUS).min(total / 16), false),
             false => 0,
         }
     }
@@ -106,7 +110,11 @@ impl Budget {
 
     /// Doubles an allowance as far as the limits let it, and gives the credit that this adds.
     pub fn widen(&mut self, allowance: &mut Allowance, stretches: bool) -> usize {
-        self.raise(allowance, self.share(stretches).min(2 * allowance.whole))
+        self.raise(
+            allowance,
+            self.share(stretches).min(2 * allowance.whole),
+            stretches,
+        )
     }
 
     fn share(&self, stretches: bool) -> usize {
@@ -116,8 +124,10 @@ impl Budget {
         }
     }
 
-    fn raise(&mut self, allowance: &mut Allowance, to: usize) -> usize {
-        let more = to.saturating_sub(allowance.whole).min(self.spare());
+    fn raise(&mut self, allowance: &mut Allowance, to: usize, is_urgent: bool) -> usize {
+        let more = to
+            .saturating_sub(allowance.whole)
+            .min(self.spare(is_urgent));
         self.granted += more;
         allowance.set(allowance.whole + more);
         more
@@ -139,11 +149,9 @@ impl Budget {
         std::mem::take(&mut allowance.owed) - kept
     }
 
-    /// Whether there is room for a long message that no credit covers. It may count on a little of
-    /// what peers have been granted.
+    /// Whether there is room for a long message that no credit covers.
     pub fn has_room_for(&self, len: usize) -> bool {
-        let total = self.limits.total;
-        len <= total.saturating_sub(self.held) && self.committed() + len <= total + total / 10
+        len <= self.spare(true)
     }
 
     /// The same, for a peer that has `held` bytes here already.

@@ -147,6 +147,7 @@ impl State {
             self.deregistering.push(self.ops.id(index));
             return self.attend(super::OWN);
         }
+        self.happenings += 1;
         self.delist(index);
         let op = &mut self.ops[index];
         let rematch = op.transfer.rematch;

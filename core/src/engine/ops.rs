@@ -56,6 +56,7 @@ pub(super) enum Stage {
     /// A receive that has no message yet.
     Posted,
     /// A wait for a message to come, which leaves it unexpected.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     Watching,
     /// A send or a request of which the peer has seen nothing.
     Queued,
@@ -87,6 +88,7 @@ pub(crate) enum Reporting {
     Event,
     Nobody,
     /// Its ticket, after the task that waits for it has been woken.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     Task,
     /// The unexpected message that its context numbers, which it fetches.
     Store,
@@ -369,21 +371,7 @@ impl Ops {
     /// Frees a finished operation and gives its outcome.
     #[inline]
     pub fn collect(&mut self, id: OpId) -> Option<Completion> {
-        let op = self.release(id, |_| true)?;
-        let fetched = if matches!(op.task, Task::Atomic(..)) {
-            op.label.data
-        } else {
-            0
-        };
-        let result = op
-            .error
-            .take()
-            .map_or(Ok(op.message()), |error| Err(*error));
-        Some(Completion {
-            result,
-            buffer: std::mem::take(&mut op.buffer),
-            fetched,
-        })
+        self.release(id, |_| true).map(Op::take_completion)
     }
 
     #[inline(always)]
@@ -421,6 +409,30 @@ impl Op {
 
     pub(super) fn set_error(&mut self, error: Error) {
         self.error.get_or_insert_with(|| Box::new(error));
+    }
+
+    #[cfg(feature = "tokio")]
+    pub fn has_timed_out(&self) -> bool {
+        matches!(self.error.as_deref(), Some(Error::TimedOut(_)))
+    }
+
+    /// Follows [`Ops::release`].
+    #[inline]
+    pub fn take_completion(&mut self) -> Completion {
+        let fetched = if matches!(self.task, Task::Atomic(..)) {
+            self.label.data
+        } else {
+            0
+        };
+        let result = self
+            .error
+            .take()
+            .map_or(Ok(self.message()), |error| Err(*error));
+        Completion {
+            result,
+            buffer: std::mem::take(&mut self.buffer),
+            fetched,
+        }
     }
 
     /// Whether its message is all that there is to hand over.

@@ -13,7 +13,7 @@ use super::connection::Connection;
 use super::ops::{OpId, Rematch, Stage};
 use super::state::{Bound, State};
 use super::stream::Destination;
-use super::unexpected::{Body, Offer};
+use super::unexpected::{Body, Offer, Unexpected};
 use crate::matching::{Pattern, Waiting};
 use crate::{Error, Peer, Stall};
 
@@ -28,26 +28,34 @@ impl State {
     pub(super) fn pick(&mut self, pattern: Pattern) -> Option<u32> {
         let oldest = self.store.queue.find(pattern)?;
         if self.store.messages[oldest as usize].is_lagging && pattern.is_for_anyone() {
-            return self.pick_healthy(pattern, None).or(Some(oldest));
+            return self
+                .pick_healthy(pattern, None, |it| Reverse(it.arrival))
+                .or(Some(oldest));
         }
         Some(oldest)
     }
 
-    /// The best of each sender's oldest match: the oldest whole one, or else the newest, whose sender
-    /// was the last to be alive.
+    /// The message for a receive that has waited in vain once, and must not again: the oldest whole
+    /// one, or else the newest, whose sender was the last to be alive.
+    fn pick_safest(&mut self, pattern: Pattern, except: Option<PeerId>) -> Option<u32> {
+        self.pick_healthy(pattern, except, |it| {
+            (it.is_whole().then_some(Reverse(it.arrival)), it.arrival)
+        })
+    }
+
+    /// The best of each sender's oldest match, leaving out those that lag.
     #[cold]
-    fn pick_healthy(&mut self, pattern: Pattern, except: Option<PeerId>) -> Option<u32> {
+    fn pick_healthy<K: Ord>(
+        &mut self,
+        pattern: Pattern,
+        except: Option<PeerId>,
+        merit: fn(&Unexpected) -> K,
+    ) -> Option<u32> {
         let (queue, messages) = (&mut self.store.queue, &self.store.messages);
         let senders = self.peers.with_messages().filter(|id| Some(*id) != except);
         let firsts = senders.filter_map(|id| queue.find(pattern.only_from(id.0)));
         let healthy = firsts.filter(|index| !messages[*index as usize].is_lagging);
-        healthy.max_by_key(|index| {
-            let message = &messages[*index as usize];
-            (
-                message.is_whole().then_some(Reverse(message.arrival)),
-                message.arrival,
-            )
-        })
+        healthy.max_by_key(|index| merit(&messages[*index as usize]))
     }
 
     /// Puts the message of a receive back, and ends the receive as timed out.
@@ -103,7 +111,9 @@ impl State {
         let (id, from, class) = (op.id(waiting.id), op.peer.id(), op.class);
         (op.stage, op.peer, op.error) = (Stage::Posted, Peer::ANY, None);
         self.divert_inflow(from, id, Destination::Nowhere);
-        match self.pick(waiting.pattern(class)) {
+        let pattern = waiting.pattern(class);
+        let oldest = self.store.queue.find(pattern);
+        match oldest.map(|oldest| self.pick_safest(pattern, None).unwrap_or(oldest)) {
             Some(unexpected) => self.hand_over(unexpected, waiting, true),
             None => self.posted.restore(waiting, class),
         }
@@ -185,7 +195,7 @@ impl State {
             return false;
         };
         let (pattern, len) = (rematch.waiting.pattern(op.class), op.len);
-        let other = self.pick_healthy(pattern, Some(from));
+        let other = self.pick_safest(pattern, Some(from));
         let is_better = |other: u32| {
             let other = &self.store.messages[other as usize];
             gives_way || other.is_whole() || other.len <= len / 8

@@ -93,6 +93,7 @@ impl State {
     #[inline(never)]
     fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
         self.stops_polling = false;
+        self.happenings += 1;
         match self.peers.connection(from) {
             Some(connection) if connection.failure.is_none() => connection.liveness.heard(),
             _ => return,

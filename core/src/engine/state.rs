@@ -80,6 +80,8 @@ pub(crate) struct State {
     pub deserted: Option<Error>,
     /// Set while a limit keeps new peers out.
     pub out_of_resources: Option<Error>,
+    /// Grows with whatever a program may be waiting for, but whole messages, which `counters` has.
+    pub happenings: u64,
     pub(super) closing: bool,
     /// Whether the last frame took the last posted receive of its class.
     pub(super) stops_polling: bool,
@@ -112,6 +114,7 @@ impl State {
             unreported: VecDeque::new(),
             deserted: None,
             out_of_resources: None,
+            happenings: 0,
             closing: false,
             stops_polling: false,
             last_whole: super::wire::WHOLE,
@@ -170,6 +173,7 @@ impl State {
     }
 
     pub(super) fn note(&mut self, event: Event) {
+        self.happenings += 1;
         if self.peer_events.len() == MAX_PEER_EVENTS {
             self.peer_events.pop_front();
             self.counters.events_dropped += 1;

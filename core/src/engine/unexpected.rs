@@ -6,7 +6,7 @@ use slab::Slab;
 use tautline_transport::{PeerId, RemoteKey};
 
 use super::ops::OpId;
-use super::wire::MAX_EAGER;
+use super::wire::{MAX_EAGER, MESSAGE_COST};
 use crate::matching::{Envelope, Links, UnexpectedQueue};
 use crate::{Error, Label};
 
@@ -79,8 +79,8 @@ pub(super) struct UnexpectedStore {
     pub queue: UnexpectedQueue,
     /// Joins the messages of each peer.
     pub links: Links,
-    /// The most that has been held since memory was last given back.
-    peak: usize,
+    /// After a flood, memory goes back when less than this is held, and again at each eighth of that.
+    mark: usize,
     is_drained: bool,
     last_arrival: u64,
     /// By their capacity's class.
@@ -94,7 +94,7 @@ impl Default for UnexpectedStore {
             messages: Slab::new(),
             queue: UnexpectedQueue::default(),
             links: Links::default(),
-            peak: 0,
+            mark: 0,
             is_drained: false,
             last_arrival: 0,
             spares: [const { Vec::new() }; SIZES],
@@ -151,8 +151,11 @@ impl UnexpectedStore {
     /// Follows each change of the size of all the messages.
     #[inline]
     pub fn note_size(&mut self, held: usize) {
-        self.peak = self.peak.max(held);
-        self.is_drained = self.peak >= FLOOD && held < self.peak / 8;
+        if held >= FLOOD {
+            self.mark = self.mark.max(held / 8);
+        }
+        self.is_drained =
+            held < self.mark || (held == 0 && self.messages.capacity() * MESSAGE_COST >= FLOOD);
     }
 
     pub fn give_back(&mut self) {
@@ -163,7 +166,7 @@ impl UnexpectedStore {
                     ..Self::default()
                 };
             }
-            self.peak /= 8;
+            self.mark /= 8;
             tautline_transport::os::release_free_memory();
         }
     }

@@ -44,10 +44,18 @@ impl UnexpectedQueue {
 
     /// Puts a message back in its place among the others.
     pub fn restore(&mut self, id: u32, envelope: Envelope, arrival: u64) {
-        self.indexes.clear();
         list::set(&mut self.messages, id, Waiting { envelope, arrival });
         let is_later = |other| self.messages[other as usize].arrival > arrival;
         self.links.insert_in_order(&mut self.ends, id, is_later);
+        for index in self
+            .indexes
+            .iter_mut()
+            .filter(|index| index.newest.is_some_and(is_later))
+        {
+            index
+                .chains
+                .insert_in_order(envelope.seen_as(index.shape), id, is_later);
+        }
     }
 
     /// The oldest message that matches.

@@ -18,7 +18,7 @@ const PAUSE: Duration = Duration::from_micros(500);
 /// How long a call that is under way has to answer. A signal handler that exits may have cut it off.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Tells threads that are inside blocking calls that the process is exiting.
+/// Tells threads that are inside calls that the process is exiting.
 #[derive(Debug)]
 pub(crate) struct ExitSignal {
     is_raised: AtomicBool,
@@ -86,15 +86,20 @@ extern "C" fn at_exit() {
 
 /// All of them move until the last is done, since they may be each other's peers.
 fn settle(members: &[Arc<dyn Member>]) {
-    let began = Instant::now();
-    let is_settled = |member: &Arc<dyn Member>| {
-        let answer = catch_unwind(AssertUnwindSafe(|| member.is_settled(true)));
-        answer
+    let mut answered = vec![Instant::now(); members.len()];
+    let is_settled = |member: &Arc<dyn Member>, answered: &mut Instant| {
+        let answer = catch_unwind(AssertUnwindSafe(|| member.is_settled(true)))
             .ok()
-            .flatten()
-            .unwrap_or_else(|| began.elapsed() > PATIENCE)
+            .flatten();
+        answer
+            .inspect(|_| *answered = Instant::now())
+            .unwrap_or_else(|| answered.elapsed() > PATIENCE)
     };
-    while members.iter().filter(|member| !is_settled(member)).count() > 0 {
+    while !members
+        .iter()
+        .zip(&mut answered)
+        .fold(true, |all, (member, at)| is_settled(member, at) && all)
+    {
         std::thread::sleep(PAUSE);
     }
 }

@@ -24,7 +24,7 @@ pub(crate) struct Presence {
     is_on_trial: AtomicBool,
     /// What the time between looks exceeds [`QUICK`] by, in microseconds.
     slack: AtomicU32,
-    /// What a blocking call has said to the exit handler, if anything: 1 for no and 2 for yes.
+    /// What a call has said to the exit handler, if anything: 1 for no and 2 for yes.
     settled: AtomicU8,
     /// `None` without background progress.
     pub timer: Option<Timer>,

@@ -133,12 +133,37 @@ fn a_killed_sender_fails_a_receive_from_anyone_only_to_keep_tickets_in_order() {
     }
 }
 
+#[test]
+fn beside_a_stalled_sender_the_others_are_served_in_turn() {
+    let mut server = open("tcp");
+    let _child = stalled(&mut server, "tcp");
+    let mut bytes = vec![0; LONG];
+    server
+        .within(Duration::ZERO, |it| it.recv(1, &mut bytes))
+        .unwrap_err();
+    let lens = [1 << 20, 2 << 20, 8];
+    let _clients = lens.map(|len| {
+        let mut client = open("tcp");
+        let (peer, back) = carry(&mut client, &mut server, 8);
+        let _ = client.post_send(peer, 1, vec![0; len]);
+        server.probe(Filter::tag(1).from_peer(back)).unwrap();
+        client
+    });
+    assert_eq!(lens.map(|_| server.recv(1, &mut bytes).unwrap().len), lens);
+}
+
 #[tokio::test]
 async fn an_async_receive_passes_over_a_stalled_sender() {
     let (mut server, mut client, mut bytes) = (open("tcp"), open("tcp"), Vec::new());
     let mut child = stalled(&mut server, "tcp");
     let peer = client.peer(&server.address()).unwrap();
+    let from_staller = Filter::tag(1).from_peer(server.probe(1).unwrap().peer);
     let server = AsyncEndpoint::new(server).unwrap();
+    let dropped = tokio::time::timeout(
+        Duration::from_millis(1),
+        server.recv(from_staller, &mut bytes, LONG),
+    );
+    dropped.await.unwrap_err();
     for len in [5, 6, LONG] {
         match len {
             LONG => drop(child.line.say("go")),

@@ -97,7 +97,15 @@ impl<T: Transport> Tasks<T> {
 
     /// Takes the oldest message that matches, from an orphan or from the endpoint.
     pub fn take(&mut self, filter: Filter, into: &mut Vec<u8>, limit: usize) -> Result<Found> {
-        let (engine, orphans) = (&mut self.endpoint.enter()?.engine, &mut self.orphans);
+        let (mut worker, orphans) = (self.endpoint.enter()?, &mut self.orphans);
+        // One that was for a single sender could not give way, so its message goes back to the endpoint.
+        orphans.retain(|orphan| {
+            let is_in_the_way = filter.source == Peer::ANY
+                && !orphan.gives_way()
+                && Pattern::from(filter).matches(orphan.envelope());
+            !(is_in_the_way && worker.give_back(orphan.ticket.0))
+        });
+        let engine = &mut worker.engine;
         let matching =
             (0..orphans.len()).filter(|&at| Pattern::from(filter).matches(orphans[at].envelope()));
         if let Some(at) = matching.min_by_key(|&at| orphans[at].arrival) {
