@@ -138,16 +138,21 @@ fn an_event_loop_is_woken_for_a_ticket_that_the_progress_thread_has_ended() {
     let (mut sleeper, mut other) = (open("tcp"), manual("tcp"));
     let (peer, _) = carry(&mut sleeper, &mut other, 8);
     sleeper.wait_fd().unwrap();
-    let send = sleeper.post_send(peer, Label::tag(1).until(Level::Delivered), vec![0]);
+    let memory = Region::new(vec![0u8]);
+    let window = Target::new(peer, other.register(&memory, Access::Write));
+    let put = sleeper.post_put(window, vec![1]);
     eventually(|| (!sleeper.progress() && sleeper.arm()).then_some(()));
     // Long enough for the thread to take over, and then to read the answer.
     std::thread::sleep(Duration::from_millis(50));
-    other.recv(1, &mut [0]).unwrap();
+    eventually(|| {
+        other.progress();
+        (memory.to_vec() == [1]).then_some(())
+    });
     std::thread::sleep(Duration::from_millis(50));
     assert!(tautline_transport::os::is_readable(
         sleeper.wait_fd().unwrap()
     ));
-    sleeper.finish(send).unwrap();
+    sleeper.finish(put).unwrap();
 }
 
 #[test]

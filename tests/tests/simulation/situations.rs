@@ -316,3 +316,33 @@ fn an_idle_peer_takes_at_most_256_bytes() {
     let bytes = traffic::bytes_per_idle_peer(100_000);
     assert!((64.0..=256.0).contains(&bytes), "{bytes}");
 }
+
+#[test]
+fn a_receive_that_keeps_giving_up_moves_its_message_once() {
+    const LEN: usize = 2 << 20;
+    let packets = |tries: usize| {
+        let mut pair = Pair::new(Conditions::default());
+        let bytes = tautline_tests::endpoints::pattern(1, LEN);
+        let send = pair.near.endpoint.post_send(pair.to_far, 1, bytes.clone());
+        pair.near.endpoint.detach(send);
+        for _ in 0..tries {
+            let receive = pair.far.endpoint.post_recv(1, vec![0; LEN]);
+            pair.idle(Duration::from_micros(100));
+            assert!(pair.far.endpoint.test(receive).is_none());
+            pair.far.endpoint.abandon(receive);
+        }
+        let receive = pair.far.endpoint.post_recv(1, vec![0; LEN]);
+        pair.until(|pair| {
+            pair.near.endpoint.progress();
+            let done = pair.far.endpoint.test(receive);
+            done.map(|done| assert!(done.buffer.into_vec() == bytes))
+                .is_some()
+        });
+        pair.world.tally().sent
+    };
+    let (at_once, with_retries) = (packets(0), packets(10));
+    assert!(
+        with_retries < at_once + at_once / 50,
+        "{at_once} {with_retries}"
+    );
+}
