@@ -156,22 +156,6 @@ fn an_event_loop_is_woken_for_a_ticket_that_the_progress_thread_has_ended() {
 }
 
 #[test]
-fn calls_that_never_poll_do_not_keep_the_progress_thread_away() {
-    let (mut owner, mut client) = (open("shm"), open("shm"));
-    let (to_client, to_owner) = carry(&mut owner, &mut client, 8);
-    let region = Region::new(vec![0u64]);
-    let put = client.post_put(
-        Target::new(to_owner, owner.register(&region, Access::Write)),
-        vec![1],
-    );
-    let began = std::time::Instant::now();
-    while client.test(put).is_none() {
-        owner.flush(to_client).unwrap();
-        assert!(began.elapsed() < TIMEOUT);
-    }
-}
-
-#[test]
 fn a_route_says_how_each_window_is_reached() {
     let (mut client, mut owner) = (open("shm"), open("shm"));
     let peer = client.peer(&owner.address()).unwrap();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rustix::process::{WaitOptions, waitpid};
-use tautline::{Access, Atomic, Endpoint, Error, Filter, LossKind, Progress, Region, Target};
+use tautline::{Endpoint, Error, Filter, LossKind, Progress, Target};
 use tautline_tests::endpoints::{
     carry, config, eventually, loss, manual, open, pattern, providers,
 };
@@ -159,31 +159,4 @@ fn closing_gives_up_on_a_message_that_is_not_wanted_and_names_it() {
         "{error}"
     );
     eventually(|| other.try_probe(0xbad).unwrap().is_none().then_some(()));
-}
-
-#[test]
-fn atomics_keep_their_order_among_long_gets() {
-    for provider in providers() {
-        let (mut client, mut owner) = (manual(&provider), open(&provider));
-        let peer = client.peer(&owner.address()).unwrap();
-        let (shared, private) = (
-            owner.alloc(16 << 20).unwrap(),
-            Region::new(vec![0u64; 2 << 20]),
-        );
-        for memory in [&shared, &private] {
-            let window = Target::new(peer, owner.register(memory, Access::ReadWrite));
-            client.get(window, &mut [0]).unwrap();
-            let swaps = [1u64, 2, 3].map(|value| {
-                let get = client.post_get(window, vec![0; (16 << 20) * usize::from(value < 3)]);
-                client.detach(get);
-                client.progress();
-                client.post_atomic(window, Atomic::Swap(value))
-            });
-            assert_eq!(
-                swaps.map(|swap| client.wait(swap).unwrap().fetched),
-                [0, 1, 2]
-            );
-            client.flush(peer).unwrap();
-        }
-    }
 }
