@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod list;
+mod overtaking;
 mod posted;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 
 use super::list::Chains;
+use super::overtaking::Overtaking;
 use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
 use crate::line::Line;
 use crate::message::Class;
@@ -20,7 +21,7 @@ pub(crate) struct Waiting {
     source: u32,
     pub id: u32,
     /// Its place in the order of posting.
-    rank: u64,
+    pub rank: u64,
 }
 
 impl Waiting {
@@ -64,6 +65,7 @@ impl Waiting {
 #[derive(Debug, Default)]
 pub(crate) struct Posted {
     queues: [Queue; Class::COUNT],
+    overtaking: [Overtaking; Class::COUNT],
     last_rank: u64,
 }
 
@@ -112,10 +114,24 @@ impl Posted {
 
     /// Removes and returns the oldest receive that matches.
     pub fn take(&mut self, envelope: Envelope) -> Option<Waiting> {
-        let queue = self.of(envelope.class);
+        let (queue, overtaking) = self.with_overtaking(envelope.class);
         queue
             .search(envelope)
-            .inspect(|taken| queue.note_matched(taken))
+            .inspect(|taken| overtaking.note(envelope.tag, taken.rank))
+    }
+
+    /// A class's queue, and where to note a match that is not made by [`Posted::take`].
+    #[inline(always)]
+    pub fn with_overtaking(&mut self, class: Class) -> (&mut Queue, &mut Overtaking) {
+        (
+            &mut self.queues[class.index()],
+            &mut self.overtaking[class.index()],
+        )
+    }
+
+    /// Whether a receive that was posted after this one may have had a message that matches both.
+    pub fn has_overtaken(&self, receive: &Waiting, class: Class) -> bool {
+        self.overtaking[class.index()].has_overtaken(receive.pattern(class), receive.rank)
     }
 
     pub fn remove(&mut self, id: u32, class: Class) {
@@ -176,8 +192,6 @@ pub(crate) struct Queue {
     sources: Chains<u32>,
     /// How many hashed receives have each shape.
     shapes: HashMap<Shape, usize>,
-    /// The highest rank that has had a message.
-    newest_matched: u64,
 }
 
 impl Queue {
@@ -201,20 +215,9 @@ impl Queue {
         }
     }
 
+    /// Removes the first `count` of [`Queue::in_line`].
     #[inline(always)]
-    pub fn note_matched(&mut self, receive: &Waiting) {
-        self.newest_matched = self.newest_matched.max(receive.rank);
-    }
-
-    /// Whether a receive that was posted after this one has had a message.
-    pub fn has_overtaken(&self, receive: &Waiting) -> bool {
-        self.newest_matched > receive.rank
-    }
-
-    /// Removes the first `count` of [`Queue::in_line`], of which the last is `newest`.
-    #[inline(always)]
-    pub fn advance(&mut self, count: usize, newest: Waiting) {
-        self.note_matched(&newest);
+    pub fn advance(&mut self, count: usize) {
         self.fresh.advance(count);
     }
 
