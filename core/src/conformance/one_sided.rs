@@ -339,6 +339,7 @@ pub fn idle_target<T: Transport>(side: &mut Side<T>) -> Check {
         if !side.active {
             side.receive(0, 0, 0)?;
             side.send(0, 0)?;
+            side.endpoint.flush(side.peer)?;
             let deadline = Instant::now() + side.timeout;
             let is_put = || {
                 windows
@@ -360,6 +361,12 @@ pub fn idle_target<T: Transport>(side: &mut Side<T>) -> Check {
         side.endpoint.get(flag, &mut [0])?;
         side.send(0, 0)?;
         side.receive(0, 0, 0)?;
+        // The target polls until its message is acknowledged, and would serve these.
+        let began = Instant::now();
+        side.until("the target to stop polling", |side| {
+            side.endpoint.progress();
+            Ok((began.elapsed() > Duration::from_millis(20)).then_some(()))
+        })?;
         side.endpoint.put(data, &bytes)?;
         bytes.fill(0);
         side.endpoint.get(data, &mut bytes)?;
