@@ -2,6 +2,7 @@
 # Each way to install for a site, and a job from it. Source it after setting `host`.
 
 lab_apt dpkg-dev environment-modules libfabric-bin libfabric-dev man-db
+unset FI_PROVIDER FI_PROVIDER_PATH
 
 on_host() { timeout --kill-after 5 600 ip netns exec "${host:?}" "$@"; }
 
