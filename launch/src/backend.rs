@@ -5,7 +5,8 @@ use std::time::Duration;
 use crate::deadline::Deadline;
 use crate::error::{Error, Result};
 
-/// The most bytes that one rank may give to [`Job::all_gather`](crate::Job::all_gather).
+/// The most bytes that one rank may give to [`Job::all_gather`](crate::Job::all_gather) or
+/// [`Job::publish`](crate::Job::publish).
 pub const MAX_GATHER_LEN: usize = 16 << 10;
 
 /// The most ranks in a job.
@@ -20,6 +21,11 @@ pub(super) trait Backend: Send {
 
     fn barrier(&mut self, deadline: Deadline) -> Result<()>;
 
+    /// The launcher's store, if it has one.
+    fn store(&mut self) -> Option<&mut dyn Store> {
+        None
+    }
+
     /// Tells the launcher that this rank ended well.
     fn finalize(&mut self, _deadline: Deadline) -> Result<()> {
         Ok(())
@@ -29,6 +35,14 @@ pub(super) trait Backend: Send {
     fn abort(&mut self, _deadline: Deadline) -> Result<()> {
         Ok(())
     }
+}
+
+/// A launcher's store, from which a rank reads only what it needs.
+pub(super) trait Store {
+    /// Stores `mine`, and waits until every rank has done so. Returns the number of the round.
+    fn publish(&mut self, mine: &[u8], deadline: Deadline) -> Result<u64>;
+
+    fn fetch(&mut self, round: u64, rank: usize, deadline: Deadline) -> Result<Vec<u8>>;
 }
 
 /// A process's position in its job.

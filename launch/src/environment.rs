@@ -26,6 +26,10 @@ const PMI: Numbering = Numbering {
     rank: "PMI_RANK",
     size: "PMI_SIZE",
 };
+const FLUX: Numbering = Numbering {
+    rank: "FLUX_TASK_RANK",
+    size: "FLUX_JOB_SIZE",
+};
 /// Only `srun` sets this size; `SLURM_NTASKS` is also set in a batch script, which is no rank.
 const SRUN: Numbering = Numbering {
     rank: "SLURM_PROCID",
@@ -77,7 +81,7 @@ struct Variables<F>(F);
 impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
     fn launcher(&self) -> Result<Option<Launcher>> {
         if let Some(address) = self.text("TAUTLINE_RENDEZVOUS")? {
-            let numbering = [&OURS, &OPEN_MPI, &PMI, &SRUN]
+            let numbering = [&OURS, &OPEN_MPI, &PMI, &FLUX, &SRUN]
                 .into_iter()
                 .find(|numbering| self.has(numbering.size) || self.has(OURS.rank))
                 .unwrap_or(&OURS);
@@ -106,13 +110,21 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
             ("mpiexec offers PMI only on a port", "drop its -pmi-port")
         } else if self.has_several(&OPEN_MPI) {
             ("mpirun offers no PMIx", "use Open MPI 4 or later")
-        } else if self.has_several(&PMI) {
-            ("the launcher set PMI_SIZE but no PMI_FD", "turn on its PMI")
+        } else if self.has_several(&FLUX) {
+            (
+                "Flux started several tasks without its PMI",
+                "add -o pmi=simple",
+            )
         } else if self.has_several(&SRUN) {
+            // Its default on a Cray sets PMI's and PALS's variables too.
             (
                 "srun started several tasks without PMI",
                 "run srun --mpi=pmi2 or --mpi=pmix",
             )
+        } else if self.is_among_pals_ranks() {
+            ("PALS offers only Cray's own PMI", "run mpiexec --pmi=pmix")
+        } else if self.has_several(&PMI) {
+            ("the launcher set PMI_SIZE but no PMI_FD", "turn on its PMI")
         } else {
             return Ok(None);
         };
@@ -130,7 +142,9 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
                 let path = (self.0)("PATH").unwrap_or_default();
                 let beside = std::env::split_paths(&path)
                     .filter(|folder| folder.is_absolute())
-                    .map(|folder| folder.with_file_name("lib").join(NAME));
+                    .flat_map(|folder| {
+                        ["lib", "lib64"].map(|lib| folder.with_file_name(lib).join(NAME))
+                    });
                 std::iter::once(NAME.into()).chain(beside).collect()
             }
         };
@@ -168,6 +182,15 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
 
     fn has_several(&self, numbering: &Numbering) -> bool {
         self.number(numbering.size).is_ok_and(|size: u64| size > 1)
+    }
+
+    /// PALS has no variable of its own for the job's size.
+    fn is_among_pals_ranks(&self) -> bool {
+        let exceeds = |name, most| self.number(name).is_ok_and(|value: u64| value > most);
+        self.has("PALS_RANKID")
+            && (exceeds("PALS_RANKID", 0)
+                || exceeds("PALS_LOCAL_SIZE", 1)
+                || self.has_several(&PMI))
     }
 
     fn has(&self, name: &str) -> bool {
@@ -227,6 +250,8 @@ mod tests {
             "TAUTLINE_RENDEZVOUS=,PMI_FD= ",
             "TAUTLINE_LAUNCH_TIMEOUT=soon",
             "SLURM_PROCID=0,SLURM_NTASKS=4",
+            "PALS_RANKID=0,FLUX_TASK_RANK=0,FLUX_JOB_SIZE=1",
+            "PALS_RANKID=0",
             "SLURM_PROCID=0,SLURM_NTASKS=4,SLURM_STEP_NUM_TASKS=1",
         ] {
             assert_eq!(detect(variables), Ok(None), "{variables}");
@@ -238,6 +263,7 @@ mod tests {
         for numbering in [
             "TAUTLINE_RANK= 1,TAUTLINE_SIZE=3\r,PMI_FD=5,PMI_RANK=0,PMI_SIZE=9",
             "SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=3",
+            "FLUX_TASK_RANK=1,FLUX_JOB_SIZE=3,SLURM_PROCID=0,SLURM_STEP_NUM_TASKS=2",
             "PMI_RANK=1,PMI_SIZE=3,SLURM_PROCID=0,SLURM_STEP_NUM_TASKS=2",
             "OMPI_COMM_WORLD_RANK=1,OMPI_COMM_WORLD_SIZE=3,PMIX_RANK=1",
         ] {
@@ -265,7 +291,9 @@ mod tests {
     #[test]
     fn mpirun_beats_the_step_around_it_and_finds_its_library() {
         let mpirun = "PMI_FD=6,PMIX_RANK=1,OMPI_COMM_WORLD_SIZE=3,PATH=/opt/mpi/bin/:bin:";
-        let libraries = vec!["libpmix.so.2".into(), "/opt/mpi/lib/libpmix.so.2".into()];
+        let libraries = ["", "/opt/mpi/lib/", "/opt/mpi/lib64/"]
+            .map(|at| format!("{at}libpmix.so.2").into())
+            .into();
         assert_eq!(launcher(mpirun), Launcher::Pmix { libraries });
         let libraries = vec!["/x.so".into()];
         let chosen = launcher(&format!("{mpirun},TAUTLINE_PMIX_LIBRARY=/x.so"));
@@ -277,6 +305,15 @@ mod tests {
         let at = "TAUTLINE_RENDEZVOUS=h:1";
         for (variables, expected) in [
             ("SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2", "--mpi=pmi2"),
+            (
+                "PMI_SIZE=2,PALS_RANKID=1,SLURM_STEP_NUM_TASKS=2",
+                "--mpi=pmi2",
+            ),
+            (
+                "PALS_RANKID=1,FLUX_TASK_RANK=1,FLUX_JOB_SIZE=2",
+                "pmi=simple",
+            ),
+            ("PALS_RANKID=1", "--pmi=pmix"),
             ("PMI_PORT=h:1,PMI_ID=0", "-pmi-port"),
             ("PMI_RANK=0,PMI_SIZE=2", "no PMI_FD"),
             ("OMPI_COMM_WORLD_SIZE=2", "no PMIx"),

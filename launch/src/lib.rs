@@ -43,8 +43,8 @@ use rustix::io::ioctl_fionread;
 
 /// This process's membership of a parallel job.
 ///
-/// Every rank must make the same calls in the same order. Once a call has failed, later ones
-/// return the same error.
+/// Every rank must make the same calls in the same order, but for [`fetch`](Job::fetch). Once a call
+/// has failed, later ones return the same error.
 ///
 /// Dropping a job tells the launcher that this rank ended well, and waits for no other rank.
 /// After a failed call it tells the launcher nothing; during a panic it [aborts](Job::abort).
@@ -53,9 +53,17 @@ pub struct Job {
     place: Place,
     timeout: Duration,
     failure: Option<Error>,
+    published: Option<Published>,
     aborting: bool,
     /// A forked child must not speak for its parent.
     owner: u32,
+}
+
+/// What the ranks gave to the last [`Job::publish`].
+enum Published {
+    /// It is with the launcher, under this round.
+    Stored(u64),
+    Gathered(Vec<Vec<u8>>),
 }
 
 impl Job {
@@ -132,6 +140,7 @@ impl Job {
             place,
             timeout,
             failure: None,
+            published: None,
             aborting: false,
             owner: process::id(),
         }
@@ -160,14 +169,47 @@ impl Job {
     ///
     /// [`Error::Invalid`] past that length, which leaves the job usable, or as [`Job::barrier`].
     pub fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        if mine.len() > MAX_GATHER_LEN {
-            return Err(Error::Invalid(format!(
-                "a rank may give all_gather {MAX_GATHER_LEN} bytes, not {}: \
-                 gather addresses, then send the rest through an endpoint",
-                mine.len()
-            )));
-        }
+        check_len("all_gather", mine)?;
         self.step(|backend, deadline| backend.all_gather(mine, deadline))
+    }
+
+    /// Offers `mine` to every rank, and returns once all have made their offers.
+    ///
+    /// Under a launcher its cost to a rank does not grow with the job, unlike that of
+    /// [`all_gather`](Job::all_gather).
+    ///
+    /// # Errors
+    ///
+    /// As [`Job::all_gather`].
+    pub fn publish(&mut self, mine: &[u8]) -> Result<()> {
+        check_len("publish", mine)?;
+        self.published = Some(self.step(|backend, deadline| match backend.store() {
+            Some(store) => store.publish(mine, deadline).map(Published::Stored),
+            None => backend.all_gather(mine, deadline).map(Published::Gathered),
+        })?);
+        Ok(())
+    }
+
+    /// What a rank gave to the last [`publish`](Job::publish). No other rank takes part.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] before any `publish` or for a rank outside the job, which leaves the job
+    /// usable, or as [`Job::barrier`].
+    pub fn fetch(&mut self, rank: usize) -> Result<Vec<u8>> {
+        Place::new(rank, self.size())?;
+        match self.published {
+            None => Err(Error::Invalid(
+                "nothing can be fetched before publish".into(),
+            )),
+            Some(Published::Gathered(ref all)) => {
+                self.failure.clone().map_or(Ok(all[rank].clone()), Err)
+            }
+            Some(Published::Stored(round)) => self.step(|backend, deadline| {
+                let store = backend.store().expect("it had one to publish to");
+                store.fetch(round, rank, deadline)
+            }),
+        }
     }
 
     /// Returns once every rank has called it. It does not drive any endpoint while it waits.
@@ -227,6 +269,16 @@ impl fmt::Debug for Job {
     }
 }
 
+fn check_len(call: &str, mine: &[u8]) -> Result<()> {
+    match mine.len() {
+        ..=MAX_GATHER_LEN => Ok(()),
+        len => Err(Error::Invalid(format!(
+            "a rank may give {call} {MAX_GATHER_LEN} bytes, not {len}: \
+             gather addresses, then send the rest through an endpoint"
+        ))),
+    }
+}
+
 /// MPICH discards unread output on an abort, and with it the message that says why.
 fn let_launcher_read_stderr() {
     let deadline = Deadline::after(Duration::from_secs(1));
@@ -262,6 +314,8 @@ mod tests {
     pub fn exercise(mut job: Job) {
         let too_long = job.all_gather(&[0; MAX_GATHER_LEN + 1]);
         assert!(matches!(too_long, Err(Error::Invalid(_))));
+        assert!(matches!(job.fetch(0), Err(Error::Invalid(_))));
+        job.publish(&job.rank().to_le_bytes()).unwrap();
         for len in [64, 0, 1, 31, 32, 62, MAX_GATHER_LEN] {
             let given_by = |rank: usize| {
                 let mut bytes = vec![0; len.saturating_sub(rank)];
@@ -271,6 +325,10 @@ mod tests {
             let expected: Vec<_> = (0..job.size()).map(given_by).collect();
             assert_eq!(job.all_gather(&given_by(job.rank())), Ok(expected));
             job.barrier().unwrap();
+        }
+        assert!(matches!(job.fetch(job.size()), Err(Error::Invalid(_))));
+        for rank in 0..job.size() {
+            assert_eq!(job.fetch(rank).unwrap(), rank.to_le_bytes());
         }
     }
 

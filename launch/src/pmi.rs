@@ -3,13 +3,13 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
-use data_encoding::HEXLOWER;
+use data_encoding::{BASE64URL_NOPAD, HEXLOWER};
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_getfd, fcntl_setfd};
 use rustix::net::{SocketType, sockopt};
 
 use super::deadline::Deadline;
 use super::stream::{Stream, malformed};
-use crate::backend::{Backend, MAX_GATHER_LEN, Place};
+use crate::backend::{Backend, MAX_GATHER_LEN, Place, Store};
 use crate::error::{Error, Result};
 
 /// Launchers read a request in one piece of 1024 bytes, which must also hold a store's name
@@ -97,16 +97,15 @@ impl Pmi {
         self.stream.send(line.as_bytes(), deadline)
     }
 
-    fn entry(&self, rank: usize, piece: usize) -> String {
-        let Self { store, round, .. } = self;
-        format!("kvsname={store} key=tautline-{round}-{rank}-{piece}")
+    fn entry(&self, round: u64, rank: usize, piece: usize) -> String {
+        format!("kvsname={} key={}", self.store, key(round, rank, piece))
     }
 
     fn put(&mut self, mut bytes: &[u8], deadline: Deadline) -> Result<()> {
         for index in 0.. {
             let (piece, rest) = bytes.split_at(bytes.len().min(self.piece_len));
             let mark = if rest.is_empty() { LAST } else { MORE };
-            let entry = self.entry(self.place.rank, index);
+            let entry = self.entry(self.round, self.place.rank, index);
             let request = format!("put {entry} value={mark}{}", HEXLOWER.encode(piece));
             self.call(&request, "put_result", deadline)?;
             if rest.is_empty() {
@@ -116,11 +115,30 @@ impl Pmi {
         }
         Ok(())
     }
+}
 
-    fn get(&mut self, rank: usize, deadline: Deadline) -> Result<Vec<u8>> {
+/// Slurm hashes a key by xoring every fourth byte, which crowds decimal numbers into a few chains.
+/// The ending spreads them out.
+fn key(round: u64, rank: usize, piece: usize) -> String {
+    let scrambled = (rank as u32).wrapping_mul(0x9e37_79b9).to_be_bytes();
+    format!(
+        "tautline-{round}-{rank}-{piece}-{}",
+        BASE64URL_NOPAD.encode(&scrambled[..3])
+    )
+}
+
+impl Store for Pmi {
+    fn publish(&mut self, mine: &[u8], deadline: Deadline) -> Result<u64> {
+        self.round += 1;
+        self.put(mine, deadline)?;
+        self.barrier(deadline)?;
+        Ok(self.round)
+    }
+
+    fn fetch(&mut self, round: u64, rank: usize, deadline: Deadline) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for index in 0.. {
-            let request = format!("get {}", self.entry(rank, index));
+            let request = format!("get {}", self.entry(round, rank, index));
             let reply = self
                 .call(&request, "get_result", deadline)
                 .map_err(|error| error.reading_from(rank))?;
@@ -142,12 +160,14 @@ impl Pmi {
 
 impl Backend for Pmi {
     fn all_gather(&mut self, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
-        self.round += 1;
-        self.put(mine, deadline)?;
-        self.barrier(deadline)?;
+        let round = self.publish(mine, deadline)?;
         (0..self.place.size)
-            .map(|rank| self.get(rank, deadline))
+            .map(|rank| self.fetch(round, rank, deadline))
             .collect()
+    }
+
+    fn store(&mut self) -> Option<&mut dyn Store> {
+        Some(self)
     }
 
     fn barrier(&mut self, deadline: Deadline) -> Result<()> {

@@ -12,7 +12,7 @@ use tautline_abi::Library;
 
 use self::abi::*;
 use super::deadline::Deadline;
-use crate::backend::{Backend, Place};
+use crate::backend::{Backend, Place, Store};
 use crate::error::{Error, Result};
 
 const JOB_SIZE: &CStr = c"pmix.job.size";
@@ -107,8 +107,8 @@ impl Pmix {
             .ok_or_else(|| Error::Failed(format!("PMIx's {key:?} has the wrong type")))
     }
 
-    /// Drops the leading byte that `publish` adds.
-    fn fetch(&self, rank: u32, key: &CStr) -> Result<Vec<u8>> {
+    /// Drops the leading byte that `put_bytes` adds.
+    fn get_bytes(&self, rank: u32, key: &CStr) -> Result<Vec<u8>> {
         let data = self.get(rank, key, PMIX_BYTE_OBJECT)?;
         // SAFETY: the data is a byte object: null, or `len` bytes from malloc that belong to us.
         unsafe {
@@ -120,7 +120,7 @@ impl Pmix {
         }
     }
 
-    fn publish(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
+    fn put_bytes(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
         // PMIx takes an empty object for a missing one.
         let padded = [&[0], bytes].concat();
         let object = pmix_byte_object {
@@ -139,14 +139,14 @@ impl Pmix {
         self.api.check("PMIx_Commit", status)
     }
 
-    /// Waits for every rank, and brings what they published to this host.
-    fn fence(&self) -> Result<()> {
+    /// Waits for every rank. With `collects`, it brings all that they have put to this host.
+    fn fence(&self, collects: bool) -> Result<()> {
         let mut collect = pmix_info {
             key: [0; 512],
             flags: 0,
             value: pmix_value {
                 kind: PMIX_BOOL,
-                data: Data { flag: true },
+                data: Data { flag: collects },
             },
         };
         collect.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
@@ -156,25 +156,51 @@ impl Pmix {
     }
 }
 
+fn key(round: u64) -> CString {
+    CString::new(format!("tautline-{round}")).expect("digits hold no zero")
+}
+
+impl Store for Pmix {
+    fn publish(&mut self, mine: &[u8], deadline: Deadline) -> Result<u64> {
+        self.round += 1;
+        let (pmix, mine) = (*self, mine.to_vec());
+        deadline.run("the other ranks", move || {
+            pmix.put_bytes(&key(pmix.round), &mine)?;
+            pmix.fence(false).map(|()| pmix.round)
+        })?
+    }
+
+    fn fetch(&mut self, round: u64, rank: usize, deadline: Deadline) -> Result<Vec<u8>> {
+        let pmix = *self;
+        let fetch = move || pmix.get_bytes(rank as u32, &key(round));
+        let fetched = deadline.run(&format!("what rank {rank} published"), fetch)?;
+        fetched.map_err(|error| error.reading_from(rank))
+    }
+}
+
 impl Backend for Pmix {
     fn all_gather(&mut self, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
         self.round += 1;
         let (pmix, mine) = (*self, mine.to_vec());
-        let key = CString::new(format!("tautline-{}", self.round)).expect("digits hold no zero");
+        let key = key(self.round);
         deadline.run("the other ranks", move || {
-            pmix.publish(&key, &mine)?;
-            pmix.fence()?;
+            pmix.put_bytes(&key, &mine)?;
+            pmix.fence(true)?;
             let fetch = |rank| {
-                pmix.fetch(rank, &key)
+                pmix.get_bytes(rank, &key)
                     .map_err(|error| error.reading_from(rank as usize))
             };
             (0..pmix.size).map(fetch).collect()
         })?
     }
 
+    fn store(&mut self) -> Option<&mut dyn Store> {
+        Some(self)
+    }
+
     fn barrier(&mut self, deadline: Deadline) -> Result<()> {
         let pmix = *self;
-        deadline.run("the other ranks", move || pmix.fence())?
+        deadline.run("the other ranks", move || pmix.fence(false))?
     }
 
     fn finalize(&mut self, deadline: Deadline) -> Result<()> {

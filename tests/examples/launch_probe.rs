@@ -49,6 +49,11 @@ fn run() -> Result<()> {
         let expected: Vec<_> = (0..job.size()).map(given_by).collect();
         assert_eq!(job.all_gather(&given_by(job.rank()))?, expected);
     }
+    job.publish(&job.rank().to_le_bytes())?;
+    let next = (job.rank() + 1) % job.size();
+    assert_eq!(job.fetch(next)?, next.to_le_bytes());
+    // A launcher may forget a rank that has ended.
+    job.barrier()?;
     Footprint::take()?.assert_same(&before);
     println!("rank {} of {}", job.rank(), job.size());
     Ok(())

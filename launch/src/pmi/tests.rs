@@ -34,7 +34,13 @@ fn last_request(launcher: UnixStream) -> String {
     requests.map_while(io::Result::ok).last().unwrap()
 }
 
-fn serve(mut socket: &UnixStream, store: &Mutex<HashMap<String, String>>, barrier: &Barrier) {
+/// Returns how many requests came after the greeting.
+fn serve(
+    mut socket: &UnixStream,
+    store: &Mutex<HashMap<String, String>>,
+    barrier: &Barrier,
+) -> usize {
+    let mut requests = 0;
     socket.write_all(GREETING.as_bytes()).unwrap();
     for request in BufReader::new(socket).lines().skip(3) {
         let request = request.unwrap();
@@ -53,7 +59,9 @@ fn serve(mut socket: &UnixStream, store: &Mutex<HashMap<String, String>>, barrie
             _ => "finalize_ack".into(),
         };
         writeln!(socket, "cmd={reply}").unwrap();
+        requests += 1;
     }
+    requests
 }
 
 #[test]
@@ -66,6 +74,48 @@ fn ranks_exchange_values_longer_than_the_launchers_limit() {
             scope.spawn(move || exercise(join(ours, rank, 3).unwrap()));
         }
     });
+}
+
+/// One host's 128 ranks of 100,000, whose other ranks the launcher has heard from already.
+#[test]
+fn ranks_of_a_huge_job_fetch_only_their_neighbours() {
+    const SIZE: usize = 100_000;
+    const HERE: usize = 128;
+    let stored = |rank: usize| {
+        (
+            key(1, rank, 0),
+            format!("z{}", HEXLOWER.encode(&rank.to_le_bytes())),
+        )
+    };
+    let (store, barrier) = (
+        &Mutex::new((HERE..SIZE).map(stored).collect()),
+        &Barrier::new(HERE),
+    );
+    thread::scope(|scope| {
+        for rank in 0..HERE {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            // A put, a barrier, three gets and the leave-taking.
+            scope.spawn(move || assert_eq!(serve(&theirs, store, barrier), 6));
+            scope.spawn(move || {
+                let mut job = join(ours, rank, SIZE).unwrap();
+                job.publish(&rank.to_le_bytes()).unwrap();
+                for other in [1, SIZE / 2, SIZE - 1].map(|step| (rank + step) % SIZE) {
+                    assert_eq!(job.fetch(other).unwrap(), other.to_le_bytes());
+                }
+            });
+        }
+    });
+}
+
+/// Slurm has a chain for each eight ranks. Without their endings, these keys share 131.
+#[test]
+fn keys_spread_over_slurms_chains() {
+    let hash = |key: String| {
+        key.bytes()
+            .fold(0u32, |hash, byte| hash.rotate_left(8) ^ u32::from(byte))
+    };
+    let chains = (0..16_384).map(|rank| hash(key(1, rank, 0)) % 2048);
+    assert!(std::collections::HashSet::<_>::from_iter(chains).len() > 700);
 }
 
 #[test]
