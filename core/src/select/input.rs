@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use tautline_transport::{Profile, Spec};
 
 use super::list::ProviderList;
-use super::spelling::unknown;
+use super::spelling::{printable, unknown};
 
 /// A flag, variable or setting that cannot be understood.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,7 +15,7 @@ pub struct InputError(String);
 
 impl InputError {
     pub(crate) fn new(message: String) -> Self {
-        Self(message)
+        Self(printable(message))
     }
 }
 

@@ -1,5 +1,7 @@
 //! The policy: judge each provider, rank those that could serve, and explain.
 
+use super::report::Candidate;
+use super::spelling::printable;
 use tautline_transport::{Caps, Spec};
 
 use super::device::Scope;
@@ -97,8 +99,12 @@ fn decide(
         candidates: field
             .all()
             .map(|index| field.candidate(index, roles))
+            .map(|candidate| Candidate {
+                reason: printable(&candidate.reason),
+                ..candidate
+            })
             .collect(),
-        warnings,
-        failure,
+        warnings: warnings.into_iter().map(printable).collect(),
+        failure: failure.map(printable),
     }
 }

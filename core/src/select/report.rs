@@ -6,6 +6,8 @@ use std::sync::{Mutex, PoisonError};
 
 use tautline_transport::{Caps, Device, Spec};
 
+use super::spelling::printable;
+
 /// A provider and the device to open it on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Choice {
@@ -17,7 +19,12 @@ pub struct Choice {
 
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on {}", self.spec.name, self.device)
+        write!(
+            f,
+            "{} on {}",
+            self.spec.name,
+            printable(self.device.to_string())
+        )
     }
 }
 
@@ -187,7 +194,7 @@ impl Report {
             let device = c.device.as_ref().map_or("-".into(), Device::to_string);
             [
                 c.spec.name.into(),
-                device,
+                printable(device),
                 c.verdict.to_string(),
                 c.reason.clone(),
             ]

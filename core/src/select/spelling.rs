@@ -23,3 +23,12 @@ pub(super) fn unknown(kind: &str, typed: &str, known: &[&str]) -> String {
         None => format!("unknown {kind} `{typed}`; choose from {}", known.join(", ")),
     }
 }
+
+/// Escapes the control characters that a name may hold, so that a terminal does not obey them.
+pub(super) fn printable(text: impl AsRef<str>) -> String {
+    let escaped = |c: char| match c.is_control() {
+        true => c.escape_debug().to_string(),
+        false => c.into(),
+    };
+    text.as_ref().chars().map(escaped).collect()
+}

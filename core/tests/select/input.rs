@@ -203,3 +203,31 @@ fn any_text_gives_a_choice_within_the_list_or_a_cause() {
         }
     });
 }
+
+#[test]
+fn control_characters_in_names_are_escaped() {
+    let host = Host::bare();
+    host.nic("e\x1b[2J");
+    let near_miss = [("TAUTLINE_DEVIC\x1b", "x")];
+    for request in [
+        list("tcp"),
+        list("tcp").device("x\x07"),
+        list("t\x1bcp"),
+        from(&near_miss),
+    ] {
+        let report = judge(&host, request);
+        let text = format!("{report}{}", report.warnings().concat());
+        assert!(
+            text.contains("\\u{") && !text.contains(['\x1b', '\x07']),
+            "{text:?}"
+        );
+    }
+}
+
+#[test]
+fn libfabrics_prefix_stands_in_for_an_unset_variable() {
+    let (host, theirs) = (Host::ethernet(), ("FI_TAUTLINE_PROVIDER", "udp"));
+    let remote = |variables: &[_]| judge(&host, from(variables)).remote().unwrap().spec.name;
+    assert_eq!(remote(&[theirs]), "udp");
+    assert_eq!(remote(&[theirs, ("TAUTLINE_PROVIDER", "tcp")]), "tcp");
+}
