@@ -18,6 +18,7 @@ mod producer;
 mod slots;
 pub mod spsc;
 mod stamp;
+mod wide;
 
 pub use consumer::Consumer;
 pub use error::{BadIndex, PushError};

@@ -344,6 +344,16 @@ impl<R: RingLayout> Slots<R> {
             if at == self.end {
                 at = self.first();
             }
+            let run = body.take((body.len() / stride * stride).min(self.end - at));
+            if stride.is_multiple_of(32)
+                && !run.is_empty()
+                // SAFETY: the run is whole slots, and ends inside the ring.
+                && unsafe { super::wide::copy(self.start.add(at), run) }
+            {
+                at += run.len() - stride;
+                body = body.skip(run.len());
+                continue;
+            }
             let mut slot = R::Entry::new_zeroed();
             let bytes = slot.as_mut_bytes();
             if let Some(whole) = body.range(0, stride) {

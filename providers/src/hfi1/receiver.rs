@@ -90,8 +90,10 @@ impl Receiver {
     #[inline]
     pub fn release(&mut self) {
         self.until_release = self.batch;
+        // With a count of zero, only the driver's optional timer would raise an interrupt.
+        let head = self.queue.doorbell().with_packets_per_interrupt(1);
         // SAFETY: the NIC will write only to the queue, of which no view is in use.
-        unsafe { self.registers.write(self.queue.doorbell()) };
+        unsafe { self.registers.write(head) };
     }
 
     /// Packets share a buffer, so one is free only when a packet has landed in the next.

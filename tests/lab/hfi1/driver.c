@@ -194,7 +194,7 @@ static int map(const struct file *file, const uint64_t arg[4], int *fd) {
 static bool poll_on(struct file *file) {
     volatile uint64_t *registers = words(file, REGISTERS);
     file->interrupted = false;
-    file->waiting = file->context && registers[ur_rcvhdrhead] == registers[ur_rcvhdrtail];
+    file->waiting = file->context && (uint32_t)registers[ur_rcvhdrhead] == registers[ur_rcvhdrtail];
     return !file->waiting;
 }
 

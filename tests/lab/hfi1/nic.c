@@ -103,7 +103,11 @@ static void overflow(struct file *file, const char *counter) {
 static void receive(struct file *file, union packet *packet, long payload_len) {
     volatile uint64_t *registers = words(file, REGISTERS);
     if (!file->stalled) {
-        file->header_head = registers[ur_rcvhdrhead];
+        // Bits 39:32 are how many packets make an interrupt, which libpsm2 leaves to a timer.
+        uint64_t word = registers[ur_rcvhdrhead], packets = word >> 32 & 0xff;
+        file->header_head = word ^ packets << 32;
+        if (packets)
+            count("interrupt_counts");
         file->eager_head = registers[ur_rcvegrindexhead];
         file->stalled = one_in(settings.stall) ? STALL_DROPS : 0;
     }

@@ -101,6 +101,9 @@ OWN_FIELD(iface_address, partition_key)
 OWN_FIELD(iface_address, max_body)
 
 REGISTER(user, header_head, ur_rcvhdrhead * 8, 8)
+ENTRY(user_header_head, uint64_t)
+DRIVER_FIELD(user_header_head, value, DRIVER(*e, RCV_HDR_HEAD_HEAD))
+DRIVER_FIELD(user_header_head, packets_per_interrupt, DRIVER(*e, RCV_HDR_HEAD_COUNTER))
 REGISTER(user, eager_head, ur_rcvegrindexhead * 8, 8)
 
 REGISTER(credit, word, 0, 8)
