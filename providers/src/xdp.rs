@@ -4,6 +4,7 @@
 //! packets to a next hop that is not yet resolved, IP fragments and ICMP errors.
 
 mod bypass;
+mod ethtool;
 mod headers;
 mod program;
 mod queue;
@@ -189,6 +190,9 @@ impl Datagram for Xdp {
 
     fn tick(&mut self, now: Duration, arrivals: &mut impl Arrivals<Path>) {
         self.kernel.tick(now, &mut FromKernel(arrivals));
+        if let Some(bypass) = &mut self.bypass {
+            bypass.tick();
+        }
     }
 
     fn refresh(&mut self, path: &mut Path) -> Option<usize> {

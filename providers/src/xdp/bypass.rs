@@ -40,6 +40,7 @@ pub struct Bypass {
     _attachment: Attachment,
     /// The first also transmits.
     queues: Vec<Queue>,
+    ticks: usize,
     draft: Option<Draft>,
     station: Station,
     interface: u32,
@@ -94,6 +95,16 @@ fn once_released<T>(mut attempt: impl FnMut() -> Result<T, Errno>) -> Result<T, 
     }
 }
 
+/// How many receive frames each of `count` queues gets, and whether that is enough for zero-copy.
+fn frames_for_each(count: usize, ring_len: Option<usize>) -> (usize, bool) {
+    let share = (limits::RECEIVE_FRAMES / count.next_power_of_two())
+        .clamp(limits::MIN_QUEUE_FRAMES, limits::MAX_QUEUE_FRAMES);
+    match ring_len.map(|len| (2 * len).next_power_of_two().max(share)) {
+        Some(needed) if needed * count <= limits::ZERO_COPY_FRAMES => (needed, true),
+        _ => (share, false),
+    }
+}
+
 /// `None` if another endpoint has it. Abstract names are per network namespace, as indices are.
 fn claim(interface: u32) -> io::Result<Option<UnixDatagram>> {
     let name = unix::SocketAddr::from_abstract_name(format!("tautline-xdp-{interface}"))?;
@@ -128,13 +139,15 @@ impl Bypass {
         let program = Program::load(at, max_datagram, limits::MAX_QUEUES, is_jumbo)
             .map_err(|errno| explain("loading the XDP program", name, errno))?;
         // First, since a driver may grant zero-copy only while it runs a program.
-        let attachment = once_released(|| program.attach(interface.index))
+        // A bond would run it on its members, whose packets the bond's sockets refuse.
+        let attachment = once_released(|| program.attach(interface.index, interface.is_bond))
             .map_err(|errno| explain("attaching the XDP program", name, errno))?;
         let queues = Self::open_queues(interface, frame, &program)
             .map_err(|error| explain("opening an AF_XDP socket", name, error))?;
         Ok(Some(Self {
             _attachment: attachment,
             queues,
+            ticks: 0,
             draft: None,
             station: Station {
                 mac: interface.mac,
@@ -154,8 +167,7 @@ impl Bypass {
         program: &Program,
     ) -> io::Result<Vec<Queue>> {
         let count = interface.queues.clamp(1, limits::MAX_QUEUES);
-        let share = (limits::RECEIVE_FRAMES / count.next_power_of_two())
-            .clamp(limits::MIN_QUEUE_FRAMES, limits::MAX_QUEUE_FRAMES);
+        let (share, may_skip_copy) = frames_for_each(count, interface.ring_len);
         let mut queues = Vec::new();
         for number in 0..count as u32 {
             let mut queue = Queue::new(Sizes {
@@ -163,7 +175,7 @@ impl Bypass {
                 receive: share as u32,
                 transmit: u32::from(number == 0) * limits::TRANSMIT_FRAMES as u32,
             })?;
-            match once_released(|| queue.bind(interface.index, number)) {
+            match once_released(|| queue.bind(interface.index, number, may_skip_copy)) {
                 // The interface counts queues that are not switched on, too.
                 Err(Errno::INVAL) if number > 0 => break,
                 bound => bound?,
@@ -250,6 +262,12 @@ impl Bypass {
         moved
     }
 
+    /// Wakes one queue, in case its driver missed the frames that it was given.
+    pub fn tick(&mut self) {
+        self.ticks = (self.ticks + 1) % self.queues.len();
+        self.queues[self.ticks].wake();
+    }
+
     pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.queues.iter().map(AsFd::as_fd)
     }
@@ -257,5 +275,18 @@ impl Bypass {
     pub fn arm(&mut self) -> Arm {
         self.flush();
         Arm::Sleep(self.queues[0].is_pending().then_some(RETRY))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::frames_for_each;
+
+    #[test]
+    fn zero_copy_needs_frames_to_spare_in_every_ring() {
+        assert_eq!(frames_for_each(16, Some(2048)), (4096, true));
+        assert_eq!(frames_for_each(64, Some(2048)), (256, false));
+        assert_eq!(frames_for_each(1, Some(256)), (2048, true));
+        assert_eq!(frames_for_each(1, None), (2048, false));
     }
 }

@@ -1,5 +1,6 @@
 //! The XDP program, which sends one address and port to the rings and passes all else.
 
+use crate::xdp::spec::AttachMode;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
@@ -201,9 +202,14 @@ impl Program {
         unsafe { bpf(Command::MAP_UPDATE, update.as_bytes()) }.map(drop)
     }
 
-    /// Attaches in the driver if that has XDP, and otherwise just above it.
-    pub fn attach(&self, interface: u32) -> Result<Attachment> {
+    /// Attaches just above the driver if `is_generic` or that has no XDP, and otherwise in it.
+    pub fn attach(&self, interface: u32, is_generic: bool) -> Result<Attachment> {
         let link = LinkCreate::new()
+            .with_mode(if is_generic {
+                AttachMode::GENERIC
+            } else {
+                AttachMode::ANY
+            })
             .with_program(self.code.as_raw_fd() as u32)
             .with_interface(interface)
             .with_attachment(Bpf::XDP_ATTACHMENT);

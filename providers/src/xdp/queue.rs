@@ -130,6 +130,8 @@ pub struct Queue {
     free: Vec<u64>,
     /// Whether the kernel may not have taken all that is in the transmit ring.
     is_pending: bool,
+    /// Whether frames have gone back since the driver was last woken.
+    has_refilled: bool,
     pub is_zero_copy: bool,
 }
 
@@ -195,13 +197,15 @@ impl Queue {
             sizes,
             free: addresses.collect(),
             is_pending: false,
+            has_refilled: true,
             is_zero_copy: false,
         })
     }
 
-    /// The kernel picks zero-copy if the driver has it, and copy mode otherwise.
-    pub fn bind(&mut self, interface: u32, queue: u32) -> Result<(), Errno> {
-        let flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+    /// With `may_skip_copy`, the kernel picks zero-copy if the driver has it.
+    pub fn bind(&mut self, interface: u32, queue: u32, may_skip_copy: bool) -> Result<(), Errno> {
+        let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+        flags.set(SocketAddrXdpFlags::XDP_COPY, !may_skip_copy);
         net::bind(&self.socket, &SocketAddrXdp::new(flags, interface, queue))?;
         let options = sockopt::xdp_options(&self.socket)?;
         self.is_zero_copy = options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
@@ -213,8 +217,9 @@ impl Queue {
     pub fn receive(&mut self, mut take: impl FnMut(SourceBuf<'_>)) -> bool {
         let ready = self.receive.refresh().unwrap_or(0);
         if ready == 0 {
-            if self.is_zero_copy && self.fill_pages.needs_wakeup() {
-                let _ = net::recv(&self.socket, &mut [0u8; 0], RecvFlags::DONTWAIT);
+            // Some drivers ask for a wake-up whenever they are idle.
+            if std::mem::take(&mut self.has_refilled) {
+                self.wake();
             }
             return false;
         }
@@ -232,7 +237,16 @@ impl Queue {
         }
         self.receive.release();
         self.fill.publish();
+        self.has_refilled = true;
         true
+    }
+
+    /// Has the driver take frames from the fill ring, if it has stopped doing so.
+    #[inline]
+    pub fn wake(&self) {
+        if self.is_zero_copy && self.fill_pages.needs_wakeup() {
+            let _ = net::recv(&self.socket, &mut [0u8; 0], RecvFlags::DONTWAIT);
+        }
     }
 
     /// Takes a free frame, for which the transmit ring has room. It must be submitted next.

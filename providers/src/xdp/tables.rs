@@ -5,9 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use rustix::io::{Errno, Result};
 use rustix::net;
 use tautline_transport::ip;
-use tautline_transport::os::netlink::{LinkMessage, Netlink};
+use tautline_transport::os::netlink::{Attributes, LinkMessage, Netlink};
 use zerocopy::IntoBytes;
 
+use super::ethtool;
 use super::spec::{NeighbourQuery, RouteQuery};
 
 pub type Mac = [u8; 6];
@@ -21,8 +22,11 @@ pub struct Interface {
     pub index: u32,
     pub mac: Mac,
     pub mtu: usize,
-    /// The most receive queues that it can have.
+    /// Its receive queues, or the most that it can have if its driver does not say.
     pub queues: usize,
+    /// The buffers in each, if its driver says.
+    pub ring_len: Option<usize>,
+    pub is_bond: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +56,10 @@ impl Tables {
     /// `None` if the interface has no Ethernet address.
     pub fn interface(&mut self, name: &str) -> Result<Option<Interface>> {
         let index = net::netdevice::name_to_index(&self.0, name)?;
+        let (active, ring_len) = (
+            ethtool::queues(&self.0, name),
+            ethtool::ring_len(&self.0, name),
+        );
         let query = LinkMessage {
             index,
             ..Default::default()
@@ -60,11 +68,15 @@ impl Tables {
         let number = |kind| attributes.value::<u32>(kind).ok_or(Errno::PROTO);
         let mtu = number(libc::IFLA_MTU)? as usize;
         let queues = number(libc::IFLA_NUM_RX_QUEUES)? as usize;
+        let info = attributes.find(libc::IFLA_LINKINFO).map(Attributes);
+        let kind = info.and_then(|info| info.find(libc::IFLA_INFO_KIND));
         Ok(attributes.value(libc::IFLA_ADDRESS).map(|mac| Interface {
             index,
             mac,
             mtu,
-            queues,
+            queues: active.unwrap_or(queues),
+            ring_len,
+            is_bond: kind == Some(b"bond\0"),
         }))
     }
 

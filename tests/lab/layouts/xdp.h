@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 
 #include <linux/bpf.h>
+#include <linux/ethtool.h>
 #include <linux/if_ether.h>
 #include <linux/if_xdp.h>
 #include <linux/ip.h>
@@ -84,6 +85,8 @@ VALUE(command, link_detach, BPF_LINK_DETACH)
 VALUE(bpf, socket_map, BPF_MAP_TYPE_XSKMAP)
 VALUE(bpf, xdp_program, BPF_PROG_TYPE_XDP)
 VALUE(bpf, xdp_attachment, BPF_XDP)
+VALUE(attach_mode, any, 0)
+VALUE(attach_mode, generic, XDP_FLAGS_SKB_MODE)
 VALUE(bpf, has_fragments, BPF_F_XDP_HAS_FRAGS)
 VALUE(bpf, map_descriptor, BPF_PSEUDO_MAP_FD)
 VALUE(bpf, redirect_map, BPF_FUNC_redirect_map)
@@ -131,6 +134,17 @@ REQUEST(link_create, link_create.target_btf_id)
 MEMBER(link_create, program, link_create.prog_fd)
 MEMBER(link_create, interface, link_create.target_ifindex)
 MEMBER(link_create, attachment, link_create.attach_type)
+MEMBER(link_create, mode, link_create.flags)
+
+VALUE(ethtool, rings, ETHTOOL_GRINGPARAM)
+VALUE(ethtool, channels, ETHTOOL_GCHANNELS)
+ENTRY(rings, struct ethtool_ringparam)
+FIELD(rings, question, e->cmd)
+FIELD(rings, receiving, e->rx_pending)
+ENTRY(channels, struct ethtool_channels)
+FIELD(channels, question, e->cmd)
+FIELD(channels, receiving, e->rx_count)
+FIELD(channels, combined, e->combined_count)
 
 ENTRY(route_query, struct rtmsg)
 MEMBER(route_query, family, rtm_family)
