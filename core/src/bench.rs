@@ -8,6 +8,8 @@ mod test;
 
 use std::time::{Duration, Instant};
 
+use tautline_transport::memory::Domain;
+
 use self::rounds::{Rounds, Runner};
 pub use self::test::{Error, Test, Traffic};
 use crate::{Endpoint, Peer, Transport};
@@ -17,7 +19,10 @@ const BATCHES: u32 = 15;
 const MIN_BATCHES: usize = 3;
 const MAX_SAMPLES: u64 = 1 << 20;
 
-/// What a test measured, in nanoseconds a message.
+/// Set in the order for a timed batch.
+const TIMED: u64 = 1 << 63;
+
+/// What a test measured. Times are in nanoseconds a message.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Timing {
@@ -26,6 +31,8 @@ pub struct Timing {
     /// For a ping-pong, p50, p99 and p99.9 of single rounds. They come from a pass of their own,
     /// and include half the cost of reading the clock.
     pub percentiles: Option<[f64; 3]>,
+    /// How often either side's process registered memory with a device during the batches.
+    pub registrations: u64,
 }
 
 /// One side of a benchmark.
@@ -58,13 +65,14 @@ impl<'a> Bench<'a> {
         };
         let batching = test.time.mul_f64(0.9) - sampling;
         let (rounds, start) = (rounds_in(batching / BATCHES), Instant::now());
-        let mut batches = Vec::new();
+        let (mut batches, before) = (Vec::new(), Domain::get().registrations());
         for _ in 0..BATCHES {
-            batches.push(test.nanoseconds_a_message(self.time(rounds)?, rounds));
+            batches.push(test.nanoseconds_a_message(self.time(rounds, TIMED)?, rounds));
             if batches.len() >= MIN_BATCHES && start.elapsed() > batching.mul_f64(1.25) {
                 break;
             }
         }
+        let registrations = Domain::get().registrations() - before;
         let percentiles = (test.traffic == Traffic::PingPong)
             .then(|| self.sample(test, rounds_in(sampling).min(MAX_SAMPLES)))
             .transpose()?;
@@ -73,6 +81,7 @@ impl<'a> Bench<'a> {
         Ok(Timing {
             median,
             percentiles,
+            registrations: registrations.saturating_add(self.0.await_order()?),
         })
     }
 
@@ -83,14 +92,19 @@ impl<'a> Bench<'a> {
     /// As [`Bench::lead`].
     pub fn follow(&mut self, test: &Test) -> Result<(), Error> {
         self.0.prepare(test, false)?;
-        while let rounds @ 1.. = self.0.await_order()? {
-            self.0.run(rounds)?;
+        let (memory, mut registrations) = (Domain::get(), 0);
+        while let order @ 1.. = self.0.await_order()? {
+            let before = memory.registrations();
+            self.0.run(order & !TIMED)?;
+            if order & TIMED != 0 {
+                registrations += memory.registrations() - before;
+            }
         }
-        Ok(())
+        self.0.order(registrations)
     }
 
-    fn time(&mut self, rounds: u64) -> Result<Duration, Error> {
-        self.0.order(rounds)?;
+    fn time(&mut self, rounds: u64, flags: u64) -> Result<Duration, Error> {
+        self.0.order(rounds | flags)?;
         let start = Instant::now();
         self.0.run(rounds)?;
         Ok(start.elapsed())
@@ -98,10 +112,10 @@ impl<'a> Bench<'a> {
 
     /// Gives the time of a round. The first, which may connect, does not count.
     fn warm_up(&mut self, time: Duration) -> Result<Duration, Error> {
-        self.time(1)?;
+        self.time(1, 0)?;
         let (mut rounds, mut fastest, start) = (1, Duration::MAX, Instant::now());
         loop {
-            fastest = fastest.min(self.time(rounds)?.div_f64(rounds as f64));
+            fastest = fastest.min(self.time(rounds, 0)?.div_f64(rounds as f64));
             if start.elapsed() >= time {
                 return Ok(fastest.max(Duration::from_nanos(1)));
             }

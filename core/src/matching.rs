@@ -7,7 +7,6 @@
 #![forbid(unsafe_code)]
 
 mod list;
-mod overtaking;
 mod posted;
 #[cfg(test)]
 mod tests;

@@ -1,25 +1,29 @@
 //! Every fabric that the site's libfabric reaches.
 //!
 //! One module serves each spec whose `driver` is the bridge. The spec's name is libfabric's name for
-//! the provider, and its limits `max_frame`, `max_eager` and `max_copy` (0 for no RMA) size the link.
+//! the provider, and its limits size the link.
 //! Packets travel as plain RDM messages, which every provider has. They complete in any order, so
 //! the bridge is a datagram link that loses nothing.
 
+mod bodies;
 mod bounce;
 mod domain;
+mod door;
 mod library;
 mod link;
-mod liveness_socket;
 mod mr_table;
+mod note;
 mod offer;
 mod opening;
+mod path;
 mod port;
 mod reader;
+mod side_port;
 mod signals;
+mod way;
 
 use tautline_transport::Reliable;
 
-#[doc(hidden)]
 #[doc(hidden)]
 pub use self::library::c_conditions;
 pub use self::link::Libfabric;

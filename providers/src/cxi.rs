@@ -29,13 +29,14 @@ tautline_transport::driver!(Cxi, builtin = "cxi-direct");
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
-    Access, Address, Bulk, Busy, Driver, Link, Loss, LossKind, Mr, OneSided, OpenError, PeerId,
-    RemoteKey, Rma, Route, Setup, Started,
+    Access, Address, Arm, Bulk, Busy, Driver, Link, Loss, LossKind, Mr, OneSided, OpenError,
+    PeerId, Plan, RemoteKey, Rma, Route, Setup, Started, Wait,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -66,6 +67,7 @@ pub struct Cxi {
     /// Why nothing can be relied on any more.
     failure: Option<String>,
     incarnation: u32,
+    interrupts: OwnedFd,
     // Last, because it owns what the others point into.
     nic: Nic,
 }
@@ -159,7 +161,7 @@ impl Datagram for Cxi {
         (self.memory.is_busy() && self.report_operations(arrivals)) || handled > 0
     }
 
-    fn tick(&mut self, _now: Duration, arrivals: &mut impl Arrivals<Path>) {
+    fn tick(&mut self, now: Duration, arrivals: &mut impl Arrivals<Path>) {
         self.report_operations(arrivals);
         if self.failure.is_some() {
         } else if self.events.has_overflowed() || self.memory.has_overflowed() {
@@ -172,7 +174,7 @@ impl Datagram for Cxi {
         } else if self.memory.is_abandoned {
             self.fail(target::SILENT.into());
         }
-        self.memory.tidy();
+        self.memory.tidy(now);
         self.inbox.offer_again(&mut self.target);
         self.outbox.resend();
         for (place, loss) in self.losses.drain(..) {
@@ -249,6 +251,8 @@ impl Driver for Cxi {
             losses: Vec::new(),
             failure: None,
             incarnation,
+            interrupts: (nic.interrupts())
+                .map_err(|error| OpenError::os("watching for interrupts", error))?,
             nic,
         })
     }
@@ -258,16 +262,49 @@ impl Driver for Cxi {
     }
 }
 
+impl Wait for Cxi {
+    fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.interrupts.as_fd()]
+    }
+
+    fn arm(&mut self) -> Arm {
+        self.outbox.flush();
+        self.nic.clear_interrupt();
+        if self.events.arm() || self.memory.arm() {
+            Arm::Ready
+        } else if self.outbox.is_empty()
+            && self.owed.is_empty()
+            && self.losses.is_empty()
+            && !self.inbox.has_declined()
+        {
+            Arm::Sleep(None)
+        } else {
+            Arm::nap(&SPEC)
+        }
+    }
+
+    fn disarm(&mut self) {
+        self.events.disarm();
+        self.memory.events.disarm();
+    }
+}
+
 // SAFETY: the NIC reaches lent memory only while it is pinned, and `deregister_mr` waits for it or
-// unpins.
+// unpins, but for an idle source, which the NIC only reads.
 unsafe impl tautline_transport::Memory for Cxi {
     unsafe fn register_mr(&mut self, _: PeerId, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
         // SAFETY: the caller makes the same promise.
         unsafe { (self.memory).register_mr((&self.nic, &mut self.target), memory, access) }
     }
 
-    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
-        (self.memory).deregister_mr((&self.nic, &mut self.target), &mr);
+    unsafe fn register_source(&mut self, to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
+        self.memory.find(&self.nic, memory.as_source())?;
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.register_mr(to, memory, Access::Read) }
+    }
+
+    fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
+        (self.memory).deregister_mr((&self.nic, &mut self.target), &mr, is_idle);
     }
 }
 
@@ -287,4 +324,15 @@ unsafe impl Rma<Path> for Cxi {
     }
 }
 
-impl Bulk for Cxi {}
+impl Bulk for Cxi {
+    fn plan(
+        &mut self,
+        _: PeerId,
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
+        len: usize,
+    ) -> Plan {
+        let can_pin = |into: SourceBuf<'_>| self.memory.find(&self.nic, into).is_some();
+        Plan::pull_or_stream(source, into, len, can_pin)
+    }
+}

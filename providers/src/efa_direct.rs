@@ -28,7 +28,7 @@ use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{
     Access, Address, Arm, Bulk, Busy, Caps, Described, Driver, Link, Loss, Memory, Mr, OneSided,
-    OpenError, PeerId, RemoteKey, Rma, Route, Setup, Started, Wait,
+    OpenError, PeerId, Plan, RemoteKey, Rma, Route, Setup, Started, Wait,
 };
 use zerocopy::IntoBytes;
 
@@ -262,9 +262,9 @@ impl Datagram for EfaDirect {
         moved
     }
 
-    fn tick(&mut self, _now: Duration, _arrivals: &mut impl Arrivals<Path>) {
+    fn tick(&mut self, now: Duration, _arrivals: &mut impl Arrivals<Path>) {
         self.repeat_refused();
-        self.registry.tidy();
+        self.registry.tidy(now);
     }
 }
 
@@ -333,7 +333,7 @@ impl Wait for EfaDirect {
     }
 }
 
-// SAFETY: `deregister_mr` deregisters.
+// SAFETY: `deregister_mr` deregisters all but an idle source, which the NIC only reads.
 unsafe impl Memory for EfaDirect {
     unsafe fn register_mr(
         &mut self,
@@ -348,8 +348,13 @@ unsafe impl Memory for EfaDirect {
         }
     }
 
-    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
-        self.registry.deregister_mr(&mr);
+    unsafe fn register_source(&mut self, _to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
+        let can_read = self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ);
+        can_read.then(|| self.registry.register_source(memory.as_source()))?
+    }
+
+    fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
+        self.registry.deregister_mr(&mr, is_idle);
     }
 }
 
@@ -388,4 +393,14 @@ unsafe impl Rma<Path> for EfaDirect {
     }
 }
 
-impl Bulk for EfaDirect {}
+impl Bulk for EfaDirect {
+    fn plan(
+        &mut self,
+        _: PeerId,
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
+        len: usize,
+    ) -> Plan {
+        self.registry.plan(source, into, len)
+    }
+}

@@ -24,6 +24,8 @@ pub mod tcp;
 pub mod udp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
+#[cfg(feature = "verbs")]
+pub mod verbs_ud;
 #[cfg(feature = "xdp")]
 pub mod xdp;
 

@@ -48,12 +48,15 @@ unsafe impl Queues for Mlx5Rings {
     fn open(shared: Shared) -> Result<Self, OpenError> {
         let library = Mlx5dv::get()?;
         let attach = || -> io::Result<_> {
+            if shared.receives.is_none() {
+                return Err(io::Error::other("it has no shared receive queue"));
+            }
             let (completions, receives) = library.shared_rings(&shared)?;
             // SAFETY: `shared` keeps the queues, which are new, for as long as their rings.
             unsafe {
                 Ok((
                     CompletionRing::new(completions)?,
-                    ReceiveList::new(receives, &shared.buffers)?,
+                    ReceiveList::new(receives, &shared.buffers, shared.receive_buffers as u16)?,
                     ThreadDomain::new(&shared.nic)?,
                 ))
             }

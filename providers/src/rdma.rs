@@ -5,13 +5,18 @@
 
 pub mod abi;
 
+#[cfg(feature = "verbs")]
+mod datagrams;
 mod library;
 mod memory;
 mod nic;
 mod object;
 mod objects;
 mod operation;
+mod settings;
 
+#[cfg(feature = "verbs")]
+pub(crate) use datagrams::{Datagrams, Recipient};
 #[cfg(any(feature = "mlx5-direct", feature = "efa-direct"))]
 pub(crate) use library::{load, needs};
 pub use memory::{Buffers, IbvMr, MrTable, Sge};

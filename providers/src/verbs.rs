@@ -11,6 +11,7 @@ mod completions;
 mod connection;
 mod handshake;
 mod library_queues;
+mod own_receives;
 mod pairs;
 mod queues;
 mod rma_qps;
@@ -26,7 +27,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 #[doc(hidden)]
 pub use library_queues::{LibraryQueues, Sender};
 #[doc(hidden)]
@@ -38,7 +39,7 @@ use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::connection::{Delivery, Manager};
 use tautline_transport::{
     Access, Address, Arm, Bulk, Busy, Described, Driver, Frame, LinkCounters, Loss, Memory, Mr,
-    OneSided, OpenError, PeerId, PeerMap, RemoteKey, Rma, Route, Setup, Sink, Spec, Started,
+    OneSided, OpenError, PeerId, PeerMap, Plan, RemoteKey, Rma, Route, Setup, Sink, Spec, Started,
     Transport, Wait,
 };
 use zerocopy::IntoBytes;
@@ -66,8 +67,12 @@ pub struct Connected<Q: Queues> {
     pairs: Pairs<Q>,
     /// Peers with frames that were sent with `more`.
     unrung: Vec<PeerId>,
-    /// Peers that wait for a handshake, for room for a control frame, or to be reported lost.
+    /// Peers that wait for room for a control frame, or to be reported lost.
     pending: Vec<PeerId>,
+    /// Peers whose handshake may be under way. Only ticks go through them.
+    greeting: HashSet<PeerId>,
+    /// The peer whose turn it is to be probed, or the next after it.
+    next_probed: u32,
     by_identity: HashMap<u64, PeerId>,
     manager: Manager,
     next_check: Duration,
@@ -87,7 +92,7 @@ impl<Q: Queues> Driver for Connected<Q> {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
         let nic = Nic::open(&setup.device)?;
         let failed = |error: io::Error| {
-            OpenError(nic.explain("making queues", &error, Shared::LOCKED_BYTES))
+            OpenError(nic.explain("making queues", &error, Shared::locked_bytes()))
         };
         let channel = Channel::new(&nic).map_err(failed)?;
         let shared = Shared::new(&nic, &channel).map_err(failed)?;
@@ -97,6 +102,8 @@ impl<Q: Queues> Driver for Connected<Q> {
             pairs: Pairs::new(Q::open(shared)?).map_err(failed)?,
             unrung: Vec::new(),
             pending: Vec::new(),
+            greeting: HashSet::default(),
+            next_probed: 0,
             by_identity: HashMap::default(),
             manager: Manager::new(setup, Delivery::Packets),
             next_check: Duration::ZERO,
@@ -125,7 +132,9 @@ impl<Q: Queues> Connected<Q> {
     }
 
     fn mark_pending(&mut self, peer: PeerId) {
-        if !self.pending.contains(&peer) {
+        if let Some(connection) = self.connections.get_mut(peer)
+            && !std::mem::replace(&mut connection.is_pending, true)
+        {
             self.pending.push(peer);
         }
     }
@@ -177,9 +186,10 @@ impl<Q: Queues> Connected<Q> {
         let mut moved = self.read_hellos(sink);
         for peer in std::mem::take(&mut self.pending) {
             self.send_controls(peer);
-            let Some(connection) = self.connections.get(peer) else {
+            let Some(connection) = self.connections.get_mut(peer) else {
                 continue;
             };
+            connection.is_pending = false;
             if connection.state.has_report() {
                 self.drain(sink);
                 if let Some(connection) = self.connections.get_mut(peer)
@@ -189,9 +199,7 @@ impl<Q: Queues> Connected<Q> {
                     sink.lost(peer, loss);
                 }
                 moved = true;
-            } else if !connection.state.is_over()
-                && (!connection.is_open() || connection.owes_control())
-            {
+            } else if !connection.state.is_over() && connection.owes_control() {
                 self.mark_pending(peer);
             }
         }
@@ -202,21 +210,35 @@ impl<Q: Queues> Connected<Q> {
         self.connections.iter_mut().map(|(peer, _)| peer).collect()
     }
 
-    /// A peer's NIC answers a probe by itself, and ours fails the connection if it does not. So only
-    /// a handshake can end in silence.
-    fn check_liveness(&mut self, now: Duration) {
-        let mut due = Vec::new();
-        for (peer, connection) in self.connections.iter_mut() {
-            if connection.state.watch(&self.manager, now, CHECK_INTERVAL) {
-                connection.state.heard();
-                if let Err(loss) = connection.probe(&mut self.pairs) {
-                    connection.state.fail(loss);
-                }
-            }
+    /// A peer's NIC answers a probe by itself, and ours fails the connection if it does not. Peers
+    /// take turns, so that many cause no more traffic than a few.
+    fn probe_in_turn(&mut self) {
+        let open = self.connections.iter_mut().filter(|(_, it)| it.is_open());
+        let due = open
+            .map(|(peer, _)| peer)
+            .filter(|peer| peer.0 >= self.next_probed);
+        let due = Vec::from_iter(due.take(limits::PROBES_PER_CHECK));
+        self.next_probed = due
+            .get(limits::PROBES_PER_CHECK - 1)
+            .map_or(0, |last| last.0 + 1);
+        due.into_iter().for_each(|peer| self.probe(peer));
+    }
+
+    /// Repeats hellos, and ends the handshakes that meet only silence.
+    fn press_handshakes(&mut self, now: Duration) {
+        for peer in Vec::from_iter(self.greeting.iter().copied()) {
+            self.greet(peer, now);
+            let Some(connection) = self.connections.get_mut(peer) else {
+                continue;
+            };
+            connection.state.watch(&self.manager, now, CHECK_INTERVAL);
             connection.follow_state();
-            due.extend(connection.state.has_report().then_some(peer));
+            if connection.state.is_over() || connection.is_open() && !connection.state.owes_hello()
+            {
+                self.greeting.remove(&peer);
+                self.mark_pending(peer);
+            }
         }
-        due.into_iter().for_each(|peer| self.mark_pending(peer));
     }
 }
 
@@ -231,7 +253,7 @@ impl<Q: Queues> Drop for Connected<Q> {
 impl<Q: Queues> Transport for Connected<Q> {
     fn reaches(&self, address: &Address) -> bool {
         ud_qp::iface_address_in(address)
-            .is_some_and(|theirs| ud_qp::same_network(&theirs, &self.ud_qp.iface_address()))
+            .is_some_and(|theirs| theirs.port().shares_network_with(self.nic.port))
     }
 
     fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
@@ -293,7 +315,7 @@ impl<Q: Queues> Transport for Connected<Q> {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let moved = self.pairs.queues.is_ready() && self.take_completions(sink) > 0;
-        if self.pending.is_empty() {
+        if self.pending.is_empty() && self.greeting.is_empty() {
             moved
         } else {
             self.attend_to_pending(sink) | moved
@@ -301,14 +323,12 @@ impl<Q: Queues> Transport for Connected<Q> {
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
+        self.press_handshakes(now);
         self.attend_to_pending(sink);
         if now >= self.next_check {
             self.next_check = now + CHECK_INTERVAL;
-            self.check_liveness(now);
-            self.registry.tidy();
-        }
-        for peer in self.pending.clone() {
-            self.greet(peer, now);
+            self.probe_in_turn();
+            self.registry.tidy(now);
         }
         if self.pairs.has_retired_since(now) {
             self.drain(sink);
@@ -356,7 +376,8 @@ impl<Q: Queues> Wait for Connected<Q> {
         };
         if !is_quiet || self.pending.iter().any(has_ended) {
             Arm::Ready
-        } else if !self.pending.is_empty() || self.pairs.has_retired() {
+        } else if !self.pending.is_empty() || !self.greeting.is_empty() || self.pairs.has_retired()
+        {
             Arm::Sleep(Some(CHORE_INTERVAL))
         } else {
             let until_check = self
@@ -368,7 +389,7 @@ impl<Q: Queues> Wait for Connected<Q> {
     }
 }
 
-// SAFETY: `deregister_mr` deregisters.
+// SAFETY: `deregister_mr` deregisters all but an idle source, which the NIC only reads.
 unsafe impl<Q: Queues> Memory for Connected<Q> {
     unsafe fn register_mr(
         &mut self,
@@ -393,13 +414,18 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
         }
     }
 
+    unsafe fn register_source(&mut self, to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
+        self.invite(to);
+        self.registry.register_source(memory.as_source())
+    }
+
     fn share(&mut self, to: PeerId, _mr: &Mr) -> bool {
         self.invite(to);
         true
     }
 
-    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
-        self.registry.deregister_mr(&mr);
+    fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
+        self.registry.deregister_mr(&mr, is_idle);
     }
 }
 
@@ -418,4 +444,14 @@ unsafe impl<Q: Queues> Rma for Connected<Q> {
     }
 }
 
-impl<Q: Queues> Bulk for Connected<Q> {}
+impl<Q: Queues> Bulk for Connected<Q> {
+    fn plan(
+        &mut self,
+        _: PeerId,
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
+        len: usize,
+    ) -> Plan {
+        self.registry.plan(source, into, len)
+    }
+}

@@ -1,6 +1,6 @@
 //! Choosing who copies the bytes of a long message.
 
-use tautline_hw::shared::DestBuf;
+use tautline_hw::shared::{DestBuf, SourceBuf};
 
 use crate::{PeerId, RemoteKey};
 
@@ -18,9 +18,24 @@ pub struct Plan {
 impl Plan {
     /// Below this, asking the sender to write costs more than it saves.
     pub const MIN_PUSH: usize = 32 << 10;
+
+    /// The plan of a link that must not register memory for one message: it reads if `can_pin` its
+    /// buffer for longer, and otherwise asks for frames.
+    pub fn pull_or_stream(
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
+        len: usize,
+        can_pin: impl FnOnce(SourceBuf<'_>) -> bool,
+    ) -> Self {
+        let pulls = source.is_some() && into.is_none_or(|into| can_pin(into.take(len).as_source()));
+        Self {
+            pull: if pulls { len } else { 0 },
+            ..Self::default()
+        }
+    }
 }
 
-/// A link's policy for long messages. The default suits a NIC.
+/// A link's policy for long messages. The default suits one on which registering is cheap.
 pub trait Bulk {
     /// Plans a message of `len` bytes whose receive has matched. `source` is the sender's memory if
     /// that is registered, and `into` the receive's if that is in one piece.

@@ -97,7 +97,8 @@ pub enum Started {
 ///
 /// The engine frees memory once it has been deregistered or the link dropped, so no peer may write to
 /// it afterwards, and no device or thread of this process may touch it. Library memory is the
-/// exception: a link whose peers map it may [quarantine](crate::memory::Domain::quarantine) it.
+/// exception: a link whose peers map it may [quarantine](crate::memory::Domain::quarantine) it. A
+/// NIC may also go on reading the pages of a message's source, as long as it keeps them pinned.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not implement `Memory`",
     note = "implement it, or take `rma` out of the spec's `caps`"

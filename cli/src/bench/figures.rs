@@ -32,10 +32,12 @@ pub struct Figures {
     latency: Option<Latency>,
     #[serde(flatten)]
     throughput: Option<Throughput>,
+    registrations: u64,
 }
 
 impl Figures {
     pub fn add(&mut self, test: &Test, timing: Timing) {
+        self.registrations += timing.registrations;
         match timing.percentiles {
             Some([p50_ns, p99_ns, p999_ns]) => {
                 self.latency = Some(Latency {
@@ -72,6 +74,7 @@ impl<'a> Row<'a> {
         let latencies = pairs.iter().filter_map(|pair| pair.latency);
         let throughputs = pairs.iter().filter_map(|pair| pair.throughput);
         let figures = Figures {
+            registrations: pairs.iter().map(|pair| pair.registrations).sum(),
             latency: latencies.max_by(|a, b| a.latency_ns.total_cmp(&b.latency_ns)),
             throughput: throughputs.reduce(|a, b| Throughput {
                 mmsg_per_s: a.mmsg_per_s + b.mmsg_per_s,

@@ -19,7 +19,8 @@ const CLOSED: crate::Error = crate::Error::Invalid("the benchmark has failed alr
 
 pub(super) trait Rounds {
     fn prepare(&mut self, test: &Test, leads: bool) -> Result<(), Error>;
-    /// Tells the follower how many rounds come next. 0 ends the test.
+    /// Tells the follower how many rounds come next. 0 ends the test, and the follower then answers
+    /// with its count of registrations.
     fn order(&mut self, rounds: u64) -> Result<(), Error>;
     fn await_order(&mut self) -> Result<u64, Error>;
     fn run(&mut self, rounds: u64) -> Result<(), Error>;

@@ -41,7 +41,7 @@ impl State {
         };
         let (kind, ops) = (self.last_whole, self.ops.as_mut_slice());
         let class = wire::label(kind, 0).class();
-        let (queue, overtaking) = self.posted.with_overtaking(class);
+        let queue = self.posted.of(class);
         let line = if matched.is_some() {
             matched.as_slice()
         } else {
@@ -62,7 +62,6 @@ impl State {
             if waiting.is_for_anyone() {
                 op.peer = peer;
             }
-            overtaking.note(label.tag, waiting.rank);
             (op.label, op.len) = (label, bytes.len());
             op.memory.write(0, bytes);
             (count, total) = (count + 1, total + bytes.len());
@@ -72,6 +71,7 @@ impl State {
         if count == 0 {
             return 0;
         }
+        let newest = line[count - 1];
         connection.liveness.heard();
         self.counters.count_received(count, total);
         connection.traffic.messages_received += count as u64;
@@ -83,7 +83,7 @@ impl State {
         }
         let queue = self.posted.of(class);
         if matched.is_none() {
-            queue.advance(count);
+            queue.advance(count, newest);
         }
         self.stops_polling = queue.is_empty();
         count
@@ -281,10 +281,7 @@ impl State {
         );
         let (from, label, len) = (unexpected.from, unexpected.label, unexpected.len);
         let message = (from, label, len, unexpected.arrival);
-        self.posted
-            .with_overtaking(label.class())
-            .1
-            .note(label.tag, waiting.rank);
+        self.posted.of(label.class()).note_matched(&waiting);
         if let Body::Fetching { taker, .. } = &mut unexpected.body {
             *taker = Some(id);
             if !std::mem::replace(&mut unexpected.claimed, true) {

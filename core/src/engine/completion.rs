@@ -156,7 +156,7 @@ impl State {
         // this one while later ones are full. Events come in the order of their ends anyway.
         let goes_on = |it: &Rematch| match op.error.as_deref().filter(|_| it.is_reposted) {
             Some(Error::Withdrawn | Error::PeerGone(_)) if op.report != Reporting::Event => {
-                !self.posted.has_overtaken(&it.waiting, op.class)
+                !self.posted.of(op.class).has_overtaken(&it.waiting)
             }
             error => error.is_some(),
         };

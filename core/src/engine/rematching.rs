@@ -190,7 +190,7 @@ impl State {
             && self.peers.connection(from).is_some_and(is_latest);
         // Nor may it take a message that follows the one which a later receive has.
         let is_newest =
-            |it: &Rematch| !it.is_reposted || !self.posted.has_overtaken(&it.waiting, op.class);
+            |it: &Rematch| !it.is_reposted || !self.posted.of(op.class).has_overtaken(&it.waiting);
         let Some(rematch) = transfer.rematch.filter(|_| may).filter(is_newest) else {
             return false;
         };

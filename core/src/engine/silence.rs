@@ -10,9 +10,6 @@ use tautline_transport::{Loss, LossKind, PeerId};
 use super::state::State;
 use super::wire;
 
-/// A peer that is waited for is pinged after this long at most, and logged after twice that.
-const QUIET: Duration = Duration::from_secs(10);
-
 impl State {
     /// Pings the peers that something waits for, and gives up on those that stay silent. True if any
     /// is waited for.
@@ -38,22 +35,7 @@ impl State {
             } else if !is_awaited {
                 continue;
             }
-            let before = with.liveness.quiet();
-            let pulse = with.liveness.check(now, QUIET, limit);
-            if (before..with.liveness.quiet()).contains(&(2 * QUIET)) {
-                let (operations, provider, host) = (
-                    with.incoming + with.unflushed,
-                    with.provider,
-                    with.process.host,
-                );
-                tracing::warn!(
-                    "peer {:016x} (on {host}, over {provider}) has not answered for {:?}, with {operations} transfer(s) \
-                     under way; check that it is not stopped and that the network reaches it",
-                    self.peers.at(id).address.identity().id,
-                    2 * QUIET
-                );
-            }
-            match pulse {
+            match with.liveness.check(now, limit / 4, limit) {
                 Pulse::Fine => {}
                 Pulse::Probe => self.say(id, wire::PING, 0),
                 Pulse::Silent => {

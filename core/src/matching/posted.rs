@@ -5,7 +5,6 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 
 use super::list::Chains;
-use super::overtaking::Overtaking;
 use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
 use crate::line::Line;
 use crate::message::Class;
@@ -65,7 +64,6 @@ impl Waiting {
 #[derive(Debug, Default)]
 pub(crate) struct Posted {
     queues: [Queue; Class::COUNT],
-    overtaking: [Overtaking; Class::COUNT],
     last_rank: u64,
 }
 
@@ -114,24 +112,10 @@ impl Posted {
 
     /// Removes and returns the oldest receive that matches.
     pub fn take(&mut self, envelope: Envelope) -> Option<Waiting> {
-        let (queue, overtaking) = self.with_overtaking(envelope.class);
+        let queue = self.of(envelope.class);
         queue
             .search(envelope)
-            .inspect(|taken| overtaking.note(envelope.tag, taken.rank))
-    }
-
-    /// A class's queue, and where to note a match that is not made by [`Posted::take`].
-    #[inline(always)]
-    pub fn with_overtaking(&mut self, class: Class) -> (&mut Queue, &mut Overtaking) {
-        (
-            &mut self.queues[class.index()],
-            &mut self.overtaking[class.index()],
-        )
-    }
-
-    /// Whether a receive that was posted after this one may have had a message that matches both.
-    pub fn has_overtaken(&self, receive: &Waiting, class: Class) -> bool {
-        self.overtaking[class.index()].has_overtaken(receive.pattern(class), receive.rank)
+            .inspect(|taken| queue.note_matched(taken))
     }
 
     pub fn remove(&mut self, id: u32, class: Class) {
@@ -192,6 +176,8 @@ pub(crate) struct Queue {
     sources: Chains<u32>,
     /// How many hashed receives have each shape.
     shapes: HashMap<Shape, usize>,
+    /// The highest rank that has had a message.
+    newest_matched: u64,
 }
 
 impl Queue {
@@ -215,9 +201,20 @@ impl Queue {
         }
     }
 
-    /// Removes the first `count` of [`Queue::in_line`].
     #[inline(always)]
-    pub fn advance(&mut self, count: usize) {
+    pub fn note_matched(&mut self, receive: &Waiting) {
+        self.newest_matched = self.newest_matched.max(receive.rank);
+    }
+
+    /// Whether a receive that was posted after this one has had a message.
+    pub fn has_overtaken(&self, receive: &Waiting) -> bool {
+        self.newest_matched > receive.rank
+    }
+
+    /// Removes the first `count` of [`Queue::in_line`], of which the last is `newest`.
+    #[inline(always)]
+    pub fn advance(&mut self, count: usize, newest: Waiting) {
+        self.note_matched(&newest);
         self.fresh.advance(count);
     }
 

@@ -1,5 +1,6 @@
 //! Messages through libfabric: the buffers, and the addresses that sends keep alive.
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::time::Duration;
 
@@ -8,36 +9,47 @@ use slab::Slab;
 use tautline_abi::libfabric::*;
 use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::datagram::{HEADER, Header};
-use tautline_transport::{Identity, OpenError};
+use tautline_transport::os::coarse_now;
+use tautline_transport::{Identity, OpenError, Spec};
 
-use super::domain::{Domain, Local};
+use super::domain::{Domain, Local, map};
+use super::path::{Destination, Path};
 use super::port::{Completion, Port, Post};
 
-const RECEIVES: usize = 64;
+/// Buffers are mapped and registered this many at a time.
+const CHUNK: usize = 64;
 /// The most sends that one peer has under way.
-const WINDOW: usize = 64;
+const WINDOW: usize = CHUNK;
 /// Past this many sends, only a peer with none under way gets another. So peers that have
 /// stopped, or whose sends a provider never completes, cannot hold up the rest.
 const SHARED_SENDS: usize = 4 * WINDOW;
 const MAX_BUFFERS: usize = 1 << 16;
+/// Injected packets between two that are followed through. They have no completions, so only those
+/// two show that the provider is not piling them up.
+const INJECTED_RUN: usize = 63;
+const MAX_INJECTED: usize = 4096;
 
 /// What a packet takes in a socket beside its body: our header, the provider's, and its receipt.
 const PACKET_COST: usize = 128;
 /// Removing an address cuts the provider's connection to it, which a goodbye may still be on.
 const KEEP_ADDRESS: Duration = Duration::from_secs(2);
-
-/// A peer's place in the address vector.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Destination(usize);
+/// Unused addresses that are kept, where the provider numbers each peer's messages for good.
+const MAX_KEPT_ADDRESSES: usize = 1 << 16;
 
 struct Entry {
     name: Vec<u8>,
     address: fi_addr_t,
+    /// The id of the last endpoint of this name that was sent anything.
+    contacted: Option<u64>,
     users: usize,
     sends: usize,
+    /// How many more packets may be injected.
+    injectable: usize,
     /// What has been sent since none was under way, as `max_burst` counts it.
     burst: usize,
-    unused_since: Option<Duration>,
+    /// When it joined `unused`, and when it was last released.
+    listed: Option<Duration>,
+    released: Duration,
 }
 
 /// A packet, without its body.
@@ -48,45 +60,47 @@ pub(super) struct Sent {
     pub header: Header,
 }
 
-struct Buffer {
+struct Chunk {
     local: Local,
     memory: Mapping,
-    /// The send that is under way.
-    sending: Option<Sent>,
 }
 
 /// What a completion meant.
-pub(super) enum Outcome {
-    /// A message lies in this buffer, which [`BounceBuffers::recycle`] must get back.
-    Received {
-        buffer: usize,
-        len: usize,
-    },
+pub(super) enum Outcome<'a> {
+    /// A message, which is there until the next poll.
+    Received(SourceBuf<'a>),
     Failed(Sent, c_int),
     Nothing,
 }
 
 pub(super) struct BounceBuffers {
     pub port: Port,
-    /// The first `receives` are for receiving. Each has the context with its index.
-    buffers: Vec<Buffer>,
+    chunks: Vec<Chunk>,
+    /// By buffer, the send that is under way. The first `receives` are for receiving.
+    sending: Vec<Option<Sent>>,
+    /// One for each buffer.
     contexts: Mapping,
     receives: usize,
     unposted: Vec<usize>,
     free: Vec<usize>,
     buffer_size: usize,
+    /// As long as the longest message that is injected.
+    staging: Vec<u8>,
     /// Unless it is 0, a peer is sent about this many bytes and then nothing until it has read them.
     max_burst: usize,
     sends: usize,
     entries: Slab<Entry>,
     by_name: HashMap<Vec<u8>, Destination>,
+    /// Addresses that have been released, oldest first, and how many of them stay.
+    unused: VecDeque<Destination>,
+    kept: usize,
 }
 
 impl Drop for BounceBuffers {
     fn drop(&mut self) {
         // Regions close before their endpoint, and the memory goes after it.
-        for buffer in &mut self.buffers {
-            buffer.local = Local::default();
+        for chunk in &mut self.chunks {
+            chunk.local = Local::default();
         }
     }
 }
@@ -99,66 +113,108 @@ impl BounceBuffers {
     pub unsafe fn new(
         domain: &Domain,
         port: Port,
+        spec: &Spec,
         max_frame: usize,
-        max_burst: usize,
     ) -> Result<Self, OpenError> {
+        let max_burst = spec.limit("max_burst").unwrap_or(0);
+        let receives = spec.limit("receives").unwrap_or(CHUNK).min(MAX_BUFFERS / 2);
+        let injected = if max_burst > 0 {
+            0
+        } else {
+            domain.max_injected.min(MAX_INJECTED)
+        };
         let mut bounce = Self {
             port,
-            buffers: Vec::new(),
+            chunks: Vec::new(),
+            sending: Vec::new(),
             contexts: map(MAX_BUFFERS * size_of::<fi_context2>())?,
-            receives: RECEIVES.min(domain.max_receives.max(1)),
+            receives: receives.min(domain.max_receives).max(1),
             unposted: Vec::new(),
             free: Vec::new(),
-            buffer_size: HEADER + max_frame,
+            buffer_size: (HEADER + max_frame).next_multiple_of(64),
+            staging: vec![0; injected],
             max_burst,
             sends: 0,
             entries: Slab::new(),
             by_name: HashMap::default(),
+            unused: VecDeque::new(),
+            kept: if spec.name == "efa" {
+                MAX_KEPT_ADDRESSES
+            } else {
+                0
+            },
         };
-        for _ in 0..bounce.receives {
-            let buffer = bounce.add_buffer(domain, FI_RECV)?;
+        // A send that finds no memory can then always wait for an earlier one.
+        while bounce.free.len() < WINDOW {
+            bounce.add_buffers(domain)?;
+        }
+        for buffer in 0..bounce.receives {
             let status = bounce.post_receive(buffer).err().unwrap_or(0);
             domain.library().check("fi_recv", status)?;
         }
-        // A send that finds no memory can then always wait for an earlier one.
-        let first = bounce.add_buffer(domain, FI_SEND)?;
-        bounce.free.push(first);
         Ok(bounce)
     }
 
     #[cold]
-    fn add_buffer(&mut self, domain: &Domain, access: u64) -> Result<usize, OpenError> {
-        let memory = map(self.buffer_size)?;
+    fn add_buffers(&mut self, domain: &Domain) -> Result<(), OpenError> {
+        let memory = map(CHUNK * self.buffer_size)?;
+        let (endpoint, all) = (&self.port.endpoint, memory.view().as_source());
         // SAFETY: see `drop` and `new`.
-        let local = unsafe { domain.register_local(&self.port.endpoint, memory.view(), access) }?;
-        self.buffers.push(Buffer {
-            local,
-            memory,
-            sending: None,
-        });
-        Ok(self.buffers.len() - 1)
+        let local = unsafe { domain.register_local(endpoint, all, FI_SEND | FI_RECV) }?;
+        self.chunks.push(Chunk { local, memory });
+        let first = self.sending.len();
+        self.sending.resize(first + CHUNK, None);
+        self.free.extend(first.max(self.receives)..first + CHUNK);
+        Ok(())
     }
 
     #[inline]
-    fn context(&self, buffer: usize) -> Void {
-        let contexts = self.contexts.view();
-        let context = contexts.skip(buffer * size_of::<fi_context2>());
-        context.as_ptr().cast()
+    fn buffer(&self, index: usize) -> Post<DestBuf<'_>> {
+        let Chunk { local, memory } = &self.chunks[index / CHUNK];
+        let context = self.contexts.view().skip(index * size_of::<fi_context2>());
+        Post {
+            bytes: memory
+                .view()
+                .skip(index % CHUNK * self.buffer_size)
+                .take(self.buffer_size),
+            descriptor: local.descriptor(),
+            context: context.as_ptr().cast(),
+        }
     }
 
     #[inline]
-    fn post_receive(&mut self, buffer: usize) -> Result<(), c_int> {
-        let post = Post {
-            bytes: self.buffers[buffer].memory.view(),
-            local: &self.buffers[buffer].local,
-            context: self.context(buffer),
-        };
+    fn post_receive(&self, buffer: usize) -> Result<(), c_int> {
         // SAFETY: the buffer is read only after its completion, and outlives the port.
-        unsafe { self.port.receive(post) }
+        unsafe { self.port.receive(self.buffer(buffer)) }
+    }
+
+    /// Whether a send on this path would be the provider's first to that endpoint.
+    #[inline]
+    pub fn is_stranger(&self, path: &Path) -> bool {
+        self.entries[path.to.0].contacted != Some(path.identity.id)
+    }
+
+    /// Hands the provider a short message, which costs no completion. `None` if it must be sent.
+    #[inline]
+    pub fn inject(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        body: SourceBuf<'_>,
+    ) -> Option<Result<(), c_int>> {
+        let is_known = !self.is_stranger(path);
+        let entry = &mut self.entries[path.to.0];
+        let message = self.staging.get_mut(..HEADER + body.len());
+        let message = message.filter(|_| is_known && entry.injectable > 0)?;
+        message[..HEADER].copy_from_slice(header);
+        DestBuf::from(&mut message[HEADER..]).copy_from(body);
+        // SAFETY: the address is in the vector.
+        let result = unsafe { self.port.inject(message, entry.address) };
+        entry.injectable -= usize::from(result.is_ok());
+        Some(result)
     }
 
     /// Sends a message, or fails with `FI_EAGAIN` or another error and takes nothing.
-    #[inline]
     pub fn send(
         &mut self,
         domain: &Domain,
@@ -169,40 +225,48 @@ impl BounceBuffers {
         let Entry {
             sends: under_way,
             burst,
+            injectable,
+            address,
             ..
         } = self.entries[sent.to.0];
         let burst = body.len() + PACKET_COST + if under_way > 0 { burst } else { 0 };
         let is_full = self.sends >= SHARED_SENDS || (1..burst).contains(&self.max_burst);
-        if under_way > WINDOW || (under_way > 0 && is_full) {
+        if under_way >= WINDOW || (under_way > 0 && is_full) {
             return Err(FI_EAGAIN);
         }
-        let index = match self.free.pop() {
-            Some(index) => index,
-            None if self.buffers.len() == MAX_BUFFERS => return Err(FI_ENOMEM),
-            None => self
-                .add_buffer(domain, FI_SEND)
-                .map_err(|_| if under_way > 0 { FI_EAGAIN } else { FI_ENOMEM })?,
-        };
-        let bytes: DestBuf<'_> = self.buffers[index].memory.view();
+        if self.free.is_empty() && self.sending.len() < MAX_BUFFERS {
+            let _ = self.add_buffers(domain);
+        }
+        let index = (self.free.pop()).ok_or(if under_way > 0 { FI_EAGAIN } else { FI_ENOMEM })?;
+        let Post {
+            bytes,
+            descriptor,
+            context,
+        } = self.buffer(index);
         let len = bytes.copy_from(sent.header[..].into()) + bytes.skip(HEADER).copy_from(body);
         let post = Post {
             bytes: bytes.take(len).as_source(),
-            local: &self.buffers[index].local,
-            context: self.context(index),
+            descriptor,
+            context,
         };
-        let level = if is_tested || self.max_burst > 0 {
+        let ends_run = injectable == 0 && under_way == 0 && len <= self.staging.len();
+        let level = if is_tested || ends_run || self.max_burst > 0 {
             FI_TRANSMIT_COMPLETE
         } else {
             FI_INJECT_COMPLETE
         };
-        let entry = &mut self.entries[sent.to.0];
         // SAFETY: the buffer stays off the free list, and the address in the vector, until the
         // completion; the buffer outlives the port.
-        let result = unsafe { self.port.send(post, entry.address, level) };
+        let result = unsafe { self.port.send(post, address, level) };
+        let entry = &mut self.entries[sent.to.0];
         if result.is_ok() {
-            self.buffers[index].sending = Some(sent);
+            self.sending[index] = Some(sent);
             entry.burst = burst;
             entry.sends += 1;
+            // The first packets all have completions, which is how a failure to connect shows.
+            if entry.contacted.replace(sent.identity.id).is_some() && ends_run {
+                entry.injectable = INJECTED_RUN;
+            }
             self.sends += usize::from(entry.users > 0);
         } else {
             self.free.push(index);
@@ -212,29 +276,38 @@ impl BounceBuffers {
 
     /// Whether any send has yet to complete.
     pub fn is_sending(&self) -> bool {
-        self.free.len() + self.receives < self.buffers.len()
+        self.free.len() + self.receives < self.sending.len()
     }
 
-    /// Drives the provider, and adds some of what has completed to `found`.
+    /// Whether the last packet on a path may have been injected.
+    pub fn has_injected(&self, to: Destination) -> bool {
+        let entry = &self.entries[to.0];
+        entry.contacted.is_some() && !self.staging.is_empty() && entry.injectable < INJECTED_RUN
+    }
+
+    /// Posts the buffers that have been read. Leaving that for now keeps it out of a reply's way.
     #[inline]
-    pub fn poll(&mut self, found: &mut Vec<Completion>) {
-        if let Some(buffer) = self.unposted.pop() {
-            self.recycle(buffer);
+    pub fn recycle(&mut self) {
+        while let Some(&buffer) = self.unposted.last()
+            && self.post_receive(buffer).is_ok()
+        {
+            self.unposted.pop();
         }
-        self.port.poll(found);
     }
 
     #[inline]
-    pub fn settle(&mut self, completion: Completion) -> Outcome {
-        let offset = completion.context.wrapping_sub(self.context(0).addr());
+    pub fn settle(&mut self, completion: Completion) -> Outcome<'_> {
+        let offset = completion
+            .context
+            .wrapping_sub(self.contexts.view().as_ptr().addr());
         let buffer = offset / size_of::<fi_context2>();
         if buffer < self.receives {
+            self.unposted.push(buffer);
             // A receive fails when its sender dies in mid-message, which is noticed elsewhere.
             let len = completion.outcome.unwrap_or(0);
-            return Outcome::Received { buffer, len };
+            return Outcome::Received(self.buffer(buffer).bytes.take(len).as_source());
         }
-        let sent = self.buffers.get_mut(buffer);
-        let Some(sent) = sent.and_then(|buffer| buffer.sending.take()) else {
+        let Some(sent) = self.sending.get_mut(buffer).and_then(Option::take) else {
             return Outcome::Nothing;
         };
         self.free.push(buffer);
@@ -243,19 +316,10 @@ impl BounceBuffers {
         self.sends -= usize::from(entry.users > 0);
         match completion.outcome {
             Ok(_) => Outcome::Nothing,
-            Err(error) => Outcome::Failed(sent, error),
-        }
-    }
-
-    #[inline]
-    pub fn message(&self, buffer: usize, len: usize) -> SourceBuf<'_> {
-        self.buffers[buffer].memory.view().take(len).as_source()
-    }
-
-    #[inline]
-    pub fn recycle(&mut self, buffer: usize) {
-        if self.post_receive(buffer).is_err() {
-            self.unposted.push(buffer);
+            Err(error) => {
+                entry.injectable = 0;
+                Outcome::Failed(sent, error)
+            }
         }
     }
 
@@ -266,10 +330,13 @@ impl BounceBuffers {
             let destination = Destination(self.entries.insert(Entry {
                 name: name.to_vec(),
                 address: self.port.insert(name)?,
+                contacted: None,
                 users: 0,
                 sends: 0,
+                injectable: 0,
                 burst: 0,
-                unused_since: None,
+                listed: None,
+                released: Duration::ZERO,
             }));
             self.by_name.insert(name.to_vec(), destination);
             Some(destination)
@@ -277,9 +344,10 @@ impl BounceBuffers {
         let entry = &mut self.entries[destination.0];
         if entry.users == 0 {
             self.sends += entry.sends;
+            // It may have gone since, so it is a stranger again.
+            (entry.contacted, entry.injectable) = (None, 0);
         }
         entry.users += 1;
-        entry.unused_since = None;
         Some(destination)
     }
 
@@ -292,24 +360,35 @@ impl BounceBuffers {
         entry.users -= 1;
         if entry.users == 0 {
             self.sends -= entry.sends;
+            entry.released = coarse_now();
+            if entry.listed.is_none() {
+                entry.listed = Some(entry.released);
+                self.unused.push_back(destination);
+            }
         }
     }
 
     /// Removes the addresses that nothing has used for a while.
     pub fn tidy(&mut self, now: Duration) {
-        self.entries.retain(|_, entry| {
-            let is_unused = entry.users == 0 && entry.sends == 0;
-            if !is_unused || now < *entry.unused_since.get_or_insert(now) + KEEP_ADDRESS {
-                return true;
+        while self.unused.len() > self.kept
+            && let Some(oldest) = (self.unused).pop_front_if(|it| {
+                self.entries[it.0]
+                    .listed
+                    .is_none_or(|at| now >= at + KEEP_ADDRESS)
+            })
+        {
+            let entry = &mut self.entries[oldest.0];
+            if entry.users > 0 {
+                entry.listed = None;
+            } else if entry.sends > 0 || now < entry.released + KEEP_ADDRESS {
+                entry.listed = Some(now);
+                self.unused.push_back(oldest);
+            } else {
+                let entry = self.entries.remove(oldest.0);
+                self.by_name.remove(&entry.name);
+                // SAFETY: it came from `insert`, and no send is using it.
+                unsafe { self.port.remove(entry.address) };
             }
-            self.by_name.remove(&entry.name);
-            // SAFETY: it came from `insert`, and no send is using it.
-            unsafe { self.port.remove(entry.address) };
-            false
-        });
+        }
     }
-}
-
-pub(super) fn map(len: usize) -> Result<Mapping, OpenError> {
-    Mapping::anonymous(len).map_err(|error| OpenError::os("mapping buffers", error))
 }

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use tautline_abi::libfabric::*;
-use tautline_hw::shared::DestBuf;
-use tautline_transport::OpenError;
+use tautline_hw::shared::{Mapping, SourceBuf};
+use tautline_transport::{OpenError, memory};
 
 use super::library::Library;
 use super::offer::Offer;
@@ -59,6 +59,7 @@ pub(super) struct Domain {
     pub offer: Offer,
     pub caps: u64,
     pub max_message: usize,
+    pub max_injected: usize,
     pub max_receives: usize,
     pub av_type: c_int,
     mr_mode: c_int,
@@ -91,6 +92,7 @@ impl Domain {
                 offer,
                 caps: (*info).caps,
                 max_message: (*(*info).ep_attr).max_msg_size,
+                max_injected: (*(*info).tx_attr).inject_size,
                 max_receives: (*(*info).rx_attr).size,
                 av_type: (*(*info).domain_attr).av_type,
                 mr_mode: (*(*info).domain_attr).mr_mode,
@@ -107,15 +109,16 @@ impl Domain {
     ///
     /// # Safety
     ///
-    /// The memory, this domain and the endpoint must outlive the region.
+    /// The memory and this domain must outlive the region, and so must an endpoint that it binds to.
     pub unsafe fn register(
         &self,
         endpoint: &Object<fid_ep>,
-        memory: DestBuf<'_>,
+        memory: SourceBuf<'_>,
         access: u64,
     ) -> Result<FiMr, OpenError> {
         let library = self.library();
         let (start, len) = (memory.as_ptr(), memory.len());
+        memory::Domain::get().count_registration();
         // Some providers keep the top bits of a key for themselves.
         let key = tautline_transport::random() >> (66 - 8 * self.key_size.clamp(1, 8));
         // SAFETY: the objects are open, and the caller keeps the memory.
@@ -127,7 +130,7 @@ impl Domain {
                     mr.reg(at, len, access, 0, key, 0, region, null_mut())
                 )
             })?;
-            if self.mr_mode & FI_MR_ENDPOINT != 0 {
+            if self.binds_regions() {
                 library.check("fi_mr_bind", call!(region, fid.bind(endpoint.fid(), 0)))?;
                 let status = call!(region, fid.control(FI_ENABLE, null_mut()));
                 library.check("fi_mr_enable", status)?;
@@ -142,6 +145,15 @@ impl Domain {
         }
     }
 
+    pub fn binds_regions(&self) -> bool {
+        self.mr_mode & FI_MR_ENDPOINT != 0
+    }
+
+    /// Whether the provider needs local buffers to be registered.
+    pub fn needs_local(&self) -> bool {
+        self.mr_mode & FI_MR_LOCAL != 0
+    }
+
     /// Registers a local buffer, if the provider needs that.
     ///
     /// # Safety
@@ -150,10 +162,10 @@ impl Domain {
     pub unsafe fn register_local(
         &self,
         endpoint: &Object<fid_ep>,
-        memory: DestBuf<'_>,
+        memory: SourceBuf<'_>,
         access: u64,
     ) -> Result<Local, OpenError> {
-        let needed = self.mr_mode & FI_MR_LOCAL != 0;
+        let needed = self.needs_local();
         // SAFETY: the caller's promise.
         let region = needed.then(|| unsafe { self.register(endpoint, memory, access) });
         region.transpose().map(Local)
@@ -170,4 +182,8 @@ impl Local {
         let region = self.0.as_ref();
         region.map_or(null_mut(), |region| region.descriptor)
     }
+}
+
+pub(super) fn map(len: usize) -> Result<Mapping, OpenError> {
+    Mapping::anonymous(len).map_err(|error| OpenError::os("mapping buffers", error))
 }

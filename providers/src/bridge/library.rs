@@ -1,5 +1,7 @@
 //! Loading the site's libfabric.
 
+#![allow(non_camel_case_types)]
+
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
@@ -8,10 +10,13 @@ use tautline_transport::OpenError;
 
 /// The first release with the memory-registration bits that the bridge negotiates.
 const OLDEST: u32 = version(1, 5);
-/// The release that our mirror of the ABI describes.
-const MIRRORED: u32 = version(1, 17);
+/// The newest release whose structures are those of our mirror. Below it, `efa` does without RDMA on
+/// some devices, and aborts on others.
+const MIRRORED: u32 = version(1, 18);
 
 tautline_abi::mirror! {
+    struct fi_eq_err_entry whole { _source: [u64; 3], err: c_int, prov_errno: c_int, _data: [usize; 2] }
+
     /// libfabric's exported functions. Everything else is reached through its objects.
     extern Library "fi_" {
         fn getinfo(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;

@@ -1,6 +1,5 @@
 //! A libfabric endpoint as a datagram link.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
@@ -10,16 +9,20 @@ use tautline_abi::libfabric::*;
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::{
-    Access, Address, Arm, Bulk, Busy, Caps, Driver, Identity, Link, Loss, LossKind, Memory, Mr,
-    OneSided, PeerId, RemoteKey, Rma, Route, Setup, Spec, Started, Wait,
+    Access, Address, Arm, Bulk, Busy, Caps, Driver, Link, Loss, LossKind, Memory, Mr, OneSided,
+    PeerId, Plan, RemoteKey, Rma, Route, Setup, Spec, Started, Wait,
 };
 
-use super::bounce::{BounceBuffers, Destination, Outcome, Sent};
+use zerocopy::IntoBytes;
+
+use super::bounce::{BounceBuffers, Outcome, Sent};
 use super::domain::Domain;
-use super::liveness_socket::LivenessSocket;
-use super::mr_table::MrTable;
+use super::door::{Answer, Callee, Door, Place};
+use super::note::{MARK, Note};
+use super::path::Path;
 use super::port::Completion;
-use super::reader::{Reader, Request};
+use super::reader::Request;
+use super::way::Way;
 
 /// A sleep always ends by itself, since several providers make progress only when polled, whatever
 /// their descriptor says. Naps grow from the first length to the second while nothing happens.
@@ -31,38 +34,12 @@ pub(super) fn is_over_ip(spec: &Spec) -> bool {
     spec.select.fabrics.iter().any(|fabric| fabric.is_netdev())
 }
 
-/// The way to an endpoint.
-#[derive(Debug)]
-pub struct Path {
-    to: Destination,
-    identity: Identity,
-    /// Whether the provider must follow the next packet through, so that it fails if the peer is
-    /// gone.
-    is_tested: Cell<bool>,
-}
-
-impl Path {
-    fn new(to: Destination, identity: Identity) -> Self {
-        Self {
-            to,
-            identity,
-            is_tested: Cell::new(false),
-        }
-    }
-}
-
-impl PartialEq for Path {
-    fn eq(&self, other: &Self) -> bool {
-        self.identity.id == other.identity.id
-    }
-}
-
 /// A provider of libfabric's. Fields drop in the order that libfabric needs.
 pub struct Libfabric<R> {
-    pub(super) rma: Option<(Reader, MrTable)>,
+    pub(super) way: Way,
     pub(super) bounce: BounceBuffers,
     pub(super) domain: Domain,
-    pub(super) liveness_socket: LivenessSocket,
+    pub(super) door: Door,
     pub(super) route: Route,
     pub(super) name: Vec<u8>,
     pub(super) setup: Setup,
@@ -78,10 +55,11 @@ pub(super) struct Chores {
     failures: Vec<(Path, Option<Header>, Loss)>,
     is_unflushed: bool,
     nap: Duration,
+    paths: u64,
 }
 
 // SAFETY: under FI_THREAD_DOMAIN any one thread at a time may use a domain's objects, and the
-// link shares its domain with nothing.
+// link shares its domain, and everything that it counts references to, with nothing.
 unsafe impl<R> Send for Libfabric<R> {}
 
 impl<R> Libfabric<R> {
@@ -96,10 +74,96 @@ impl<R> Libfabric<R> {
             "libfabric could not send to it: {}",
             self.domain.library().describe(error)
         );
-        let path = Path::new(sent.to, sent.identity);
+        // A lost note would stall a message for good, so it is believed without a packet to quote.
+        let header = (sent.header != MARK).then_some(sent.header);
+        let path = Path::naming(sent.to, sent.identity);
         self.chores
             .failures
-            .push((path, Some(sent.header), Loss::new(kind, why)));
+            .push((path, header, Loss::new(kind, why)));
+    }
+
+    /// Sends a packet or a note.
+    #[inline]
+    fn transmit(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
+        self.chores.nap = Duration::ZERO;
+        let injected = (!path.is_tested.get()).then(|| self.bounce.inject(path, header, body));
+        match injected.flatten() {
+            Some(Ok(())) => Ok(()),
+            Some(Err(FI_EAGAIN)) => Err(Busy),
+            _ => self.transmit_tracked(path, header, body),
+        }
+    }
+
+    #[inline(never)]
+    fn transmit_tracked(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        body: SourceBuf<'_>,
+    ) -> Result<(), Busy> {
+        let (to, identity, header) = (path.to, path.identity, *header);
+        let sent = Sent {
+            to,
+            identity,
+            header,
+        };
+        if self.bounce.is_stranger(path) {
+            match self.door.knock(Callee {
+                identity,
+                place: path.door,
+                serial: 0,
+            }) {
+                Answer::Enter => {}
+                Answer::NotYet => return Err(Busy),
+                Answer::Gone => {
+                    self.chores
+                        .failures
+                        .push((path.clone(), None, Loss::exited()));
+                    return Ok(());
+                }
+            }
+        }
+        match self
+            .bounce
+            .send(&self.domain, sent, body, path.is_tested.get())
+        {
+            Ok(()) => path.is_tested.set(false),
+            Err(FI_EAGAIN) => return Err(Busy),
+            Err(error) => self.failed(sent, error),
+        }
+        self.chores.is_unflushed = true;
+        Ok(())
+    }
+
+    /// Moves long messages on, and says whether anything happened.
+    #[inline(never)]
+    fn poll_way(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let moved = match &mut self.way {
+            Way::Packets => false,
+            Way::Reads(reader, _) => reader.poll(arrivals),
+            Way::Tagged(bodies) => bodies.poll(&self.domain, &mut self.door, arrivals),
+        };
+        self.send_notes();
+        moved
+    }
+
+    fn send_notes(&mut self) {
+        let Way::Tagged(bodies) = &mut self.way else {
+            return;
+        };
+        bodies.send_notes(|path, mut note| {
+            note.from = self.setup.identity.id.into();
+            let (to, identity, body) = (path.to, path.identity, note.as_bytes().into());
+            let sent = Sent {
+                to,
+                identity,
+                header: MARK,
+            };
+            let injected = self.bounce.inject(path, &MARK, body);
+            injected
+                .unwrap_or_else(|| self.bounce.send(&self.domain, sent, body, false))
+                .is_ok()
+        });
     }
 }
 
@@ -107,11 +171,10 @@ impl<R> Drop for Libfabric<R> {
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
         while self.bounce.is_sending() && Instant::now() < deadline {
-            self.bounce.poll(&mut self.chores.completions);
+            self.bounce.recycle();
+            self.bounce.port.poll(&mut self.chores.completions);
             for completion in self.chores.completions.drain(..) {
-                if let Outcome::Received { buffer, .. } = self.bounce.settle(completion) {
-                    self.bounce.recycle(buffer);
-                }
+                self.bounce.settle(completion);
             }
             std::thread::yield_now();
         }
@@ -139,13 +202,19 @@ where
 
     fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
         // Some providers block, or end the process, on the address of an endpoint that is gone.
-        let is_there = self.liveness_socket.sees(address.identity());
+        let is_there = self.door.sees(address.identity());
         if is_there == Some(false) {
             return Err(Loss::exited());
         }
         let name = address
             .iface_address(self.setup.spec.wire_id)
             .unwrap_or_default();
+        let (door, name): (&Place, _) = match self.door.place {
+            Some(_) => {
+                (name.split_first_chunk()).ok_or_else(|| Loss::misbehaved("a malformed address"))?
+            }
+            None => (&[0; _], name),
+        };
         if is_there.is_none() && is_over_ip(self.setup.spec) && is_loopback(name) {
             let why = "it is on another host or in another network namespace, and libfabric \
                        listens only on loopback there; give it a device with TAUTLINE_DEVICE";
@@ -156,12 +225,23 @@ where
             .bounce
             .resolve(name)
             .ok_or_else(|| Loss::new(LossKind::Unreachable, why))?;
-        Ok(Path::new(to, address.identity()))
+        self.chores.paths += 1;
+        let path = Path {
+            door: *door,
+            number: self.chores.paths,
+            ..Path::naming(to, address.identity())
+        };
+        if let Way::Tagged(bodies) = &mut self.way {
+            bodies.meet(&path);
+        }
+        Ok(path)
     }
 
     fn forget(&mut self, path: Path) {
-        if let Some((reader, _)) = &mut self.rma {
-            reader.forget(path.identity.id);
+        self.way.forget(&path);
+        // Behind a goodbye that was injected goes an empty note, whose completion a drop waits for.
+        if self.bounce.has_injected(path.to) && self.door.sees(path.identity) != Some(false) {
+            let _ = self.transmit_tracked(&path, &MARK, SourceBuf::EMPTY);
         }
         self.chores.failures.retain(|(other, ..)| *other != path);
         self.bounce.release(path.to);
@@ -173,46 +253,38 @@ where
 
     #[inline]
     fn send(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
-        let sent = Sent {
-            to: path.to,
-            identity: path.identity,
-            header: *header,
-        };
-        match self
-            .bounce
-            .send(&self.domain, sent, body, path.is_tested.get())
-        {
-            Ok(()) => path.is_tested.set(false),
-            Err(FI_EAGAIN) => return Err(Busy),
-            Err(error) => self.failed(sent, error),
-        }
-        (self.chores.nap, self.chores.is_unflushed) = (Duration::ZERO, true);
-        Ok(())
+        self.transmit(path, header, body)
     }
 
     /// Some providers only queue a send until they are next polled.
     #[inline]
     fn flush(&mut self) {
         if std::mem::take(&mut self.chores.is_unflushed) {
-            self.bounce.poll(&mut self.chores.completions);
+            self.bounce.port.poll(&mut self.chores.completions);
         }
     }
 
     #[inline]
     fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
         let mut completions = std::mem::take(&mut self.chores.completions);
-        self.bounce.poll(&mut completions);
+        self.bounce.recycle();
+        self.bounce.port.poll(&mut completions);
         let mut moved = !completions.is_empty();
         for completion in completions.drain(..) {
             match self.bounce.settle(completion) {
-                Outcome::Received { buffer, len } => {
-                    match self.bounce.message(buffer, len).read::<Header>() {
-                        Some((header, body)) => arrivals.packet(&header, body, || None),
-                        None if len > 0 => arrivals.rejected(),
-                        None => {}
+                Outcome::Received(message) => match message.read::<Header>() {
+                    Some((MARK, body)) => {
+                        if let (Way::Tagged(bodies), Some((note, _))) =
+                            (&mut self.way, body.read::<Note>())
+                            && !bodies.hear(note)
+                        {
+                            arrivals.rejected();
+                        }
                     }
-                    self.bounce.recycle(buffer);
-                }
+                    Some((header, body)) => arrivals.packet(&header, body, || None),
+                    None if !message.is_empty() => arrivals.rejected(),
+                    None => {}
+                },
                 Outcome::Failed(sent, error) => self.failed(sent, error),
                 Outcome::Nothing => {}
             }
@@ -221,8 +293,8 @@ where
         while let Some((path, header, loss)) = self.chores.failures.pop() {
             arrivals.bounced(&path, header.as_ref(), loss);
         }
-        if let Some((reader, _)) = self.rma.as_mut().filter(|(reader, _)| reader.is_busy()) {
-            moved |= reader.poll(&self.domain, arrivals);
+        if self.way.is_busy() {
+            moved |= self.poll_way(arrivals);
         }
         if moved {
             self.chores.nap = Duration::ZERO;
@@ -232,19 +304,21 @@ where
 
     fn tick(&mut self, now: Duration, arrivals: &mut impl Arrivals<Path>) {
         self.bounce.tidy(now);
-        if let Some((reader, _)) = &mut self.rma {
-            reader.tick(now, arrivals);
-        }
+        self.bounce.port.log_errors(&self.domain);
+        self.way.tick(&self.domain, now);
+        // A provider has work of its own on an idle endpoint too, such as acknowledging.
+        self.poll_way(arrivals);
+        let side_port = self.way.side_port().and_then(|side| side.opened.as_ref());
+        self.door.tick(now, side_port.map(|opened| opened.serial));
     }
 
     fn refresh(&mut self, path: &mut Path) -> Option<usize> {
-        match self.liveness_socket.sees(path.identity) {
+        match self.door.sees(path.identity) {
             Some(true) => {}
-            Some(false) => {
-                self.chores
-                    .failures
-                    .push((Path::new(path.to, path.identity), None, Loss::exited()))
-            }
+            Some(false) => self
+                .chores
+                .failures
+                .push((path.clone(), None, Loss::exited())),
             None => path.is_tested.set(true),
         }
         None
@@ -257,6 +331,7 @@ impl<R> Wait for Libfabric<R> {
     }
 
     fn arm(&mut self) -> Arm {
+        self.bounce.recycle();
         let chores = &mut self.chores;
         if !chores.completions.is_empty()
             || !chores.failures.is_empty()
@@ -265,27 +340,43 @@ impl<R> Wait for Libfabric<R> {
             return Arm::Ready;
         }
         chores.nap = (chores.nap + chores.nap / 4).clamp(NAPS[0], NAPS[1]);
-        // The reader's endpoint has no descriptor, and moves its data only when polled.
-        let is_reading = self
-            .rma
-            .as_ref()
-            .is_some_and(|(reader, _)| reader.is_busy());
-        Arm::Sleep(Some(if is_reading { NAPS[0] } else { chores.nap }))
+        // The side port has no descriptor, and moves its data only when polled.
+        Arm::Sleep(Some(if self.way.is_busy() {
+            NAPS[0]
+        } else {
+            chores.nap
+        }))
     }
 }
 
-// SAFETY: memory is never opened for writing, and only where a NIC answers the reads. A reader
-// checks the MR table afterwards.
+// SAFETY: memory is never opened for writing. It is opened for reading only where a NIC answers, and
+// a reader checks the MR table afterwards. A body's source is withdrawn by closing its endpoint.
 unsafe impl<R> Memory for Libfabric<R> {
     unsafe fn register_mr(&mut self, _: PeerId, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
-        let (_, mr_table) = self.rma.as_mut().filter(|_| access == Access::Read)?;
+        let (Way::Reads(_, mr_table), Access::Read) = (&mut self.way, access) else {
+            return None;
+        };
         // SAFETY: the caller keeps the memory until `deregister_mr` or the drop.
-        unsafe { mr_table.open(&self.domain, &self.bounce.port, memory) }
+        unsafe { mr_table.open((&self.domain, &self.bounce.port), memory.as_source()) }
     }
 
-    fn deregister_mr(&mut self, mr: Mr, _is_idle: bool) {
-        if let Some((_, mr_table)) = &mut self.rma {
-            mr_table.close(&mr);
+    unsafe fn register_source(&mut self, _: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
+        let memory = memory.as_source();
+        match &mut self.way {
+            Way::Packets => None,
+            Way::Reads(_, mr_table) => {
+                mr_table.open_source((&self.domain, &self.bounce.port), memory)
+            }
+            // SAFETY: as above.
+            Way::Tagged(bodies) => unsafe { bodies.offer(&self.domain, memory) },
+        }
+    }
+
+    fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
+        match &mut self.way {
+            Way::Packets => {}
+            Way::Reads(_, mr_table) => mr_table.close(&mr, is_idle),
+            Way::Tagged(bodies) => bodies.withdraw(&mr),
         }
     }
 }
@@ -300,24 +391,51 @@ unsafe impl<R> Rma<Path> for Libfabric<R> {
         operation: OneSided<'_>,
         token: u64,
     ) -> Started {
-        let (OneSided::Get(into), Some((reader, _))) = (operation, &mut self.rma) else {
+        // The two ends may have devices of different generations, and only an MR table has a place.
+        let (OneSided::Get(into), is_for_reads) = (operation, remote.extra != [0; 2]) else {
             return Started::Unsupported;
         };
-        // SAFETY: the caller keeps the memory for as long as the reader needs it.
-        unsafe {
-            reader.start(Request {
-                peer: path.identity.id,
-                name: self.bounce.name(path.to).to_vec(),
+        // SAFETY: the caller keeps the memory for as long as either of them needs it.
+        let started = unsafe {
+            let into = DestBuf::from_raw(into.as_ptr(), into.len());
+            let request = Request {
                 remote,
                 offset,
-                into: DestBuf::from_raw(into.as_ptr(), into.len()),
+                into,
                 token,
-            })
-        }
+            };
+            match (&mut self.way, is_for_reads) {
+                (Way::Reads(reader, _), true) => {
+                    reader.start(&self.domain, path, self.bounce.name(path.to), request)
+                }
+                (Way::Tagged(bodies), false) => bodies.start(&self.domain, path, request),
+                _ => Started::Unsupported,
+            }
+        };
+        self.send_notes();
+        started
     }
 }
 
-impl<R> Bulk for Libfabric<R> {}
+impl<R> Bulk for Libfabric<R> {
+    fn plan(
+        &mut self,
+        _: PeerId,
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
+        len: usize,
+    ) -> Plan {
+        // Asking for each piece of a buffer would cost more than copying it.
+        let is_scattered = into.is_none() && matches!(self.way, Way::Tagged(_));
+        Plan::pull_or_stream(source.filter(|_| !is_scattered), into, len, |into| {
+            let opened = self
+                .way
+                .side_port()
+                .and_then(|side| side.open(&self.domain));
+            opened.is_some_and(|opened| opened.pin(&self.domain, into).is_some())
+        })
+    }
+}
 
 /// Whether a `sockaddr` without its trailing zeros is a loopback address.
 fn is_loopback(name: &[u8]) -> bool {

@@ -67,7 +67,13 @@ impl Offer {
         // SAFETY: a fresh `fi_info` has every attribute structure, and frees the name with `free`.
         unsafe {
             let info = hints.info;
-            (*info).caps = caps;
+            // `efa` would otherwise reach this host through `shm`, whose reads no NIC answers.
+            (*info).caps = caps
+                | if &*provider == c"efa" {
+                    FI_REMOTE_COMM
+                } else {
+                    0
+                };
             (*info).mode = FI_CONTEXT | FI_CONTEXT2;
             (*(*info).ep_attr).r#type = FI_EP_RDM;
             (*(*info).tx_attr).msg_order = FI_ORDER_SAS;
@@ -91,6 +97,16 @@ impl Offer {
         Ok(Self { library, info })
     }
 
+    /// Whether the provider goes through the kernel's sockets, as `psm3` can.
+    pub fn uses_sockets(&self) -> bool {
+        // SAFETY: every offer has its fabric attributes, whose name is null or a string.
+        let name = unsafe {
+            let name = (*(*self.info).fabric_attr).name;
+            (!name.is_null()).then(|| CStr::from_ptr(name).to_bytes())
+        };
+        name.is_some_and(|name| name.starts_with(b"TCP-") || name.starts_with(b"UDP-"))
+    }
+
     /// The first entry of this list that is on `device`.
     fn pick(&self, device: Option<&String>) -> Result<Self, OpenError> {
         let mut domains = Vec::new();
@@ -110,9 +126,13 @@ impl Offer {
 }
 
 /// Providers name a domain after its device, some with a suffix (`efa_0-rdm`). Those that have
-/// one domain for every device name it after themselves.
+/// one domain for every device name it after themselves. Up to 2.5, `opx` calls `hfi1_0` `ib0`.
 fn domain_of(device: &str, domains: &[&str]) -> Result<usize, OpenError> {
+    let unit = device.strip_prefix("hfi1_");
     let is_on_device = |domain: &&str| {
+        if unit.is_some() && domain.strip_prefix("ib") == unit {
+            return true;
+        }
         let suffix = domain.strip_prefix(device);
         suffix.is_some_and(|suffix| !suffix.starts_with(char::is_alphanumeric))
     };
@@ -137,6 +157,7 @@ mod tests {
         assert_eq!(domain_of("cxi1", &["cxi0", "cxi10", "cxi1"]), Ok(2));
         assert_eq!(domain_of("efa_1", &["efa_0-rdm", "efa_1-rdm"]), Ok(1));
         assert_eq!(domain_of("hfi1_0", &["psm2", "psm2"]), Ok(0));
+        assert_eq!(domain_of("hfi1_1", &["ib0", "ib10", "ib1"]), Ok(2));
         assert!(domain_of("cxi1", &["cxi0"]).is_err());
     }
 }

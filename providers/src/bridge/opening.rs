@@ -1,21 +1,24 @@
 //! Opening a provider of libfabric's, with RMA if it can serve that.
 
 use tautline_abi::libfabric::{
-    FI_MSG, FI_OPT_EFA_EMULATED_READ, FI_READ, FI_RECV, FI_REMOTE_READ, FI_RMA, FI_SEND,
+    FI_MSG, FI_OPT_EFA_EMULATED_READ, FI_READ, FI_RECV, FI_REMOTE_READ, FI_RMA, FI_SEND, FI_TAGGED,
 };
 use tautline_transport::datagram::{HEADER, MIN_BODY};
 use tautline_transport::{Address, Caps, Driver, OpenError, PROVIDERS, Route, Setup};
 
+use super::bodies::Bodies;
 use super::bounce::BounceBuffers;
 use super::domain::Domain;
+use super::door::Door;
 use super::library::Library;
 use super::link::{Libfabric, is_over_ip};
-use super::liveness_socket::LivenessSocket;
 use super::mr_table::MrTable;
+use super::note::Note;
 use super::offer::Offer;
 use super::port::Port;
 use super::reader::Reader;
 use super::signals::keeping_signal_handlers;
+use super::way::Way;
 
 const MESSAGES: u64 = FI_MSG | FI_SEND | FI_RECV;
 const READS: u64 = FI_RMA | FI_READ | FI_REMOTE_READ;
@@ -68,8 +71,16 @@ impl<R: SafeReads> Driver for Libfabric<R> {
     }
 
     fn missing_caps(&self) -> Caps {
-        let is_missing = self.setup.sleeps && self.bounce.port.wait_fd().is_none();
-        Caps::from_iter(is_missing.then_some(Caps::WAIT_FD))
+        let lacks_fd = self.setup.sleeps && self.bounce.port.wait_fd().is_none();
+        let missing = [
+            (lacks_fd, Caps::WAIT_FD),
+            (self.domain.offer.uses_sockets(), Caps::KERNEL_BYPASS),
+        ];
+        Caps::from_iter(
+            missing
+                .into_iter()
+                .filter_map(|(is_missing, cap)| is_missing.then_some(cap)),
+        )
     }
 }
 
@@ -84,15 +95,20 @@ impl<R: SafeReads> Libfabric<R> {
             let missing = || OpenError(format!("the spec of {} lacks `limits.{name}`", spec.name));
             spec.limit(name).ok_or_else(missing)
         };
-        // The reader's endpoint is never dialled, so any port will do for it.
-        let reader_at = at.map(|mut at| {
+        let side_at = at.map(|mut at| {
             at.set_port(0);
             at
         });
-        let for_reader = (limit("max_copy")? > 0 && R::allows(spec.name))
-            .then(|| Offer::find(library, setup, MESSAGES | READS, reader_at).ok())
-            .flatten();
-        let caps = MESSAGES | for_reader.as_ref().map_or(0, |_| READS);
+        let mut caps = MESSAGES;
+        let mut side_offer = |is_wanted: bool, more| {
+            let offer =
+                is_wanted.then(|| Offer::find(library, setup, MESSAGES | more, side_at).ok())??;
+            caps |= more;
+            Some(offer)
+        };
+        let (max_read, max_body) = (limit("max_copy")?, spec.limit("max_body").unwrap_or(0));
+        let for_reads = side_offer(max_read > 0 && R::allows(spec.name), READS);
+        let for_bodies = side_offer(max_body > 0, FI_TAGGED);
         let domain = Domain::open(Offer::find(library, setup, caps, at)?)?;
         let room = domain.max_message.saturating_sub(HEADER);
         let max_frame = limit("max_frame")?.min(room);
@@ -102,48 +118,59 @@ impl<R: SafeReads> Libfabric<R> {
 
         let wants_fd = setup.sleeps && spec.caps.contains(Caps::WAIT_FD);
         // SAFETY: all of these belong to this domain, which is declared, and so dropped, last.
-        let (bounce, rma) = unsafe {
+        let (bounce, way) = unsafe {
             let port = Port::open(&domain, domain.offer.info, wants_fd)?;
-            let bounce = BounceBuffers::new(
-                &domain,
-                port,
-                max_frame,
-                spec.limit("max_burst").unwrap_or(0),
-            )?;
+            let bounce = BounceBuffers::new(&domain, port, spec, max_frame)?;
             // An emulated read is a copy by this process, which could outlast the memory.
             let is_native = spec.name != "efa" || bounce.port.denies(FI_OPT_EFA_EMULATED_READ);
-            let rma = match for_reader.filter(|_| is_native && domain.caps & READS == READS) {
-                Some(offer) => Some((Reader::new(offer)?, MrTable::new(&domain, &bounce.port)?)),
-                None => None,
+            let way = match (
+                for_reads.filter(|_| is_native && domain.caps & READS == READS),
+                for_bodies,
+            ) {
+                (Some(offer), _) => {
+                    Way::Reads(Reader::new(offer)?, MrTable::new(&domain, &bounce.port)?)
+                }
+                (None, Some(offer)) if max_frame >= size_of::<Note>() => {
+                    Way::Tagged(Bodies::new(offer)?)
+                }
+                _ => Way::Packets,
             };
-            (bounce, rma)
+            (bounce, way)
         };
 
-        let name = bounce.port.name(&domain)?;
+        let door = Door::open(setup)?;
+        let name = Vec::from_iter(
+            door.place
+                .into_iter()
+                .flatten()
+                .chain(bounce.port.name(&domain)?),
+        );
         if name.len() > Address::MAX_IFACE_ADDRESS {
             let (len, most) = (name.len(), Address::MAX_IFACE_ADDRESS);
             return Err(OpenError(format!(
                 "its address takes {len} bytes, and ours holds {most}"
             )));
         }
-        let liveness_socket = LivenessSocket::light(setup.identity);
-        let liveness_socket =
-            liveness_socket.map_err(|error| OpenError::os("binding a Unix socket", error))?;
+        let max_copy = if matches!(way, Way::Tagged(_)) {
+            max_body
+        } else {
+            max_read
+        };
         let route = Route {
             has_late_writes: false,
             spec,
             device: setup.device.name.clone(),
-            mode: rma.as_ref().map_or("messages", |_| "messages and RMA"),
+            mode: way.describe(),
             max_frame,
             max_stream_frame: max_frame,
             max_eager: limit("max_eager")?,
-            max_copy: limit("max_copy")?.min(domain.max_message),
+            max_copy: max_copy.min(domain.max_message),
         };
         Ok(Self {
-            rma,
+            way,
             bounce,
             domain,
-            liveness_socket,
+            door,
             route,
             name,
             setup: setup.clone(),

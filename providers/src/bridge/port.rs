@@ -8,7 +8,8 @@ use tautline_abi::libfabric::*;
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::OpenError;
 
-use super::domain::{Domain, Local, Object, call};
+use super::domain::{Domain, Object, call};
+use super::library::fi_eq_err_entry;
 
 /// More than any provider's address needs, so that one padded with zeros is always whole.
 const NAME_ROOM: usize = 512;
@@ -23,9 +24,10 @@ pub(super) struct Completion {
 }
 
 /// A buffer on its way to libfabric.
-pub(super) struct Post<'a, View> {
+pub(super) struct Post<View> {
     pub bytes: View,
-    pub local: &'a Local,
+    /// Its registration's, or null.
+    pub descriptor: Void,
     /// An `fi_context2`.
     pub context: Void,
 }
@@ -35,6 +37,8 @@ pub(super) struct Port {
     pub endpoint: Object<fid_ep>,
     addresses: Object<fid_av>,
     queue: Object<fid_cq>,
+    /// Takes the errors that belong to no operation. Without it, `efa` aborts on one.
+    events: Option<Object<fid_eq>>,
     wait_fd: Option<RawFd>,
 }
 
@@ -91,18 +95,28 @@ impl Port {
             let addresses = Object::open(library, "fi_av_open", |av| {
                 call!(domain.domain, ops.av_open(&mut attributes, av, null_mut()))
             })?;
+            let events = Object::open(library, "fi_eq_open", |events| {
+                call!(
+                    domain.fabric,
+                    ops.eq_open(&mut fi_eq_attr::default(), events, null_mut())
+                )
+            });
             let endpoint = Object::open(library, "fi_endpoint", |endpoint| {
                 call!(domain.domain, ops.endpoint(info, endpoint, null_mut()))
             })?;
             for (object, flags) in [(addresses.fid(), 0), (queue.fid(), FI_SEND | FI_RECV)] {
                 library.check("fi_ep_bind", call!(endpoint, fid.bind(object, flags)))?;
             }
+            // Not every provider has event queues for this kind of endpoint.
+            let events =
+                (events.ok()).filter(|events| call!(endpoint, fid.bind(events.fid(), 0)) == 0);
             let status = call!(endpoint, fid.control(FI_ENABLE, null_mut()));
             library.check("fi_enable", status)?;
             Ok(Self {
                 endpoint,
                 addresses,
                 queue,
+                events,
                 wait_fd,
             })
         }
@@ -164,9 +178,9 @@ impl Port {
     ///
     /// The buffer and context must be left alone until the completion, or the port's drop.
     #[inline]
-    pub unsafe fn receive(&mut self, post: Post<'_, DestBuf<'_>>) -> Result<(), c_int> {
+    pub unsafe fn receive(&self, post: Post<DestBuf<'_>>) -> Result<(), c_int> {
         let (at, len) = (post.bytes.as_ptr().cast(), post.bytes.len());
-        let descriptor = post.local.descriptor();
+        let descriptor = post.descriptor;
         // SAFETY: the caller's promise.
         posted(unsafe {
             call!(
@@ -181,8 +195,8 @@ impl Port {
     /// As for [`receive`](Self::receive), and `to` must be in the address vector.
     #[inline]
     pub unsafe fn send(
-        &mut self,
-        post: Post<'_, SourceBuf<'_>>,
+        &self,
+        post: Post<SourceBuf<'_>>,
         to: fi_addr_t,
         level: u64,
     ) -> Result<(), c_int> {
@@ -190,7 +204,7 @@ impl Port {
             iov_base: post.bytes.as_ptr().cast_mut().cast(),
             iov_len: post.bytes.len(),
         };
-        let mut descriptor = post.local.descriptor();
+        let mut descriptor = post.descriptor;
         let message = fi_msg {
             msg_iov: &piece,
             desc: &mut descriptor,
@@ -208,12 +222,12 @@ impl Port {
     /// As for [`send`](Self::send).
     pub unsafe fn read(
         &mut self,
-        post: Post<'_, DestBuf<'_>>,
+        post: Post<DestBuf<'_>>,
         from: fi_addr_t,
         (address, key): (u64, u64),
     ) -> Result<(), c_int> {
         let (at, len) = (post.bytes.as_ptr().cast(), post.bytes.len());
-        let descriptor = post.local.descriptor();
+        let descriptor = post.descriptor;
         // SAFETY: the caller's promise.
         posted(unsafe {
             call!(
@@ -221,6 +235,77 @@ impl Port {
                 rma.read(at, len, descriptor, from, address, key, post.context)
             )
         })
+    }
+
+    /// # Safety
+    ///
+    /// `to` must be in the address vector.
+    #[inline]
+    pub unsafe fn inject(&self, message: &[u8], to: fi_addr_t) -> Result<(), c_int> {
+        let (at, len) = (message.as_ptr().cast(), message.len());
+        // SAFETY: the caller's promise; the message is read during the call.
+        posted(unsafe { call!(self.endpoint, msg.inject(at, len, to)) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive), and the endpoint must have been opened with `FI_TAGGED`.
+    pub unsafe fn receive_tagged(&self, post: Post<DestBuf<'_>>, tag: u64) -> Result<(), c_int> {
+        let Post {
+            bytes,
+            descriptor,
+            context,
+        } = post;
+        let (at, len) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the caller's promise.
+        posted(unsafe {
+            call!(
+                self.endpoint,
+                tagged.recv(at, len, descriptor, FI_ADDR_UNSPEC, tag, 0, context)
+            )
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send), and the endpoint must have been opened with `FI_TAGGED`.
+    pub unsafe fn send_tagged(
+        &self,
+        post: Post<SourceBuf<'_>>,
+        to: fi_addr_t,
+        tag: u64,
+    ) -> Result<(), c_int> {
+        let Post {
+            bytes,
+            descriptor,
+            context,
+        } = post;
+        let (at, len) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the caller's promise.
+        posted(unsafe {
+            call!(
+                self.endpoint,
+                tagged.send(at, len, descriptor, to, tag, context)
+            )
+        })
+    }
+
+    /// Asks for a receive to complete with an error, if no message has matched it yet.
+    pub fn cancel(&self, context: Void) {
+        // SAFETY: the endpoint is open, and only looks the context up.
+        unsafe { ((*(*self.endpoint.0).ops).cancel)(self.endpoint.fid(), context) };
+    }
+
+    /// Logs an error that belongs to no operation. A peer that it has cut off will fall silent.
+    pub fn log_errors(&self, domain: &Domain) {
+        let mut room = [fi_eq_err_entry::default(); 2];
+        if let Some(events) = &self.events
+            // SAFETY: the queue is open, and no buffer for error data is offered.
+            && unsafe { call!(events, ops.readerr(room.as_mut_ptr().cast(), 0)) } > 0
+        {
+            let error = domain.library().describe(room[0].err);
+            tracing::warn!(%error, code = room[0].prov_errno, "libfabric reports an error");
+        }
     }
 
     /// Drives the provider, and adds some of what has completed to `found`.

@@ -1,35 +1,28 @@
-//! RMA reads straight into the engine's buffers.
-//!
-//! Only closing an endpoint stops its operations, and some providers answer a stale key by
-//! dropping the connection. Reads therefore have an endpoint of their own, which carries no frames
-//! and can be closed at any time.
+//! RMA reads straight into the engine's buffers, where a NIC answers them.
 
 use std::time::Duration;
 
-use foldhash::HashMap;
-use tautline_abi::libfabric::{FI_EAGAIN, FI_READ, fi_addr_t, fi_context2};
-use tautline_hw::shared::{DestBuf, Mapping};
+use slab::Slab;
+use tautline_abi::libfabric::{FI_EAGAIN, fi_addr_t};
+use tautline_hw::shared::DestBuf;
 use tautline_transport::datagram::Arrivals;
 use tautline_transport::{OpenError, RemoteKey, Started};
 use zerocopy::little_endian::U64;
 
-use super::domain::{Domain, Local};
+use super::domain::Domain;
 use super::mr_table::{LINE_SIZE, line_of};
 use super::offer::Offer;
-use super::port::{Completion, Port, Post};
-use super::signals::keeping_signal_handlers;
+use super::path::Path;
+use super::port::{Completion, Post};
+use super::side_port::{Pin, SidePort};
 
-const MAX_READS: usize = 16;
-/// Each read has a context, and room for a line of the peer's MR table.
-const STRIDE: usize = 2 * size_of::<fi_context2>();
+const MAX_READS: usize = 32;
 /// After this long, a read is left to frames, which need nothing of the provider but messages.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the engine asked for.
+#[derive(Clone, Copy)]
 pub(super) struct Request {
-    /// The id in the peer's address.
-    pub peer: u64,
-    pub name: Vec<u8>,
     pub remote: RemoteKey,
     pub offset: u64,
     pub into: DestBuf<'static>,
@@ -38,186 +31,175 @@ pub(super) struct Request {
 
 struct Read {
     request: Request,
+    path: u64,
+    from: fi_addr_t,
+    pin: Pin,
     /// The data is here, and the MR table is to say whether it is good.
     is_confirming: bool,
-    /// While it is with the provider.
-    posted: Option<Local>,
+    is_posted: bool,
     since: Option<Duration>,
 }
 
 /// Fields drop in the order that libfabric needs.
 pub(super) struct Reader {
-    reads: [Option<Read>; MAX_READS],
-    port: Option<Port>,
-    offer: Offer,
-    scratch: Mapping,
-    addresses: HashMap<u64, fi_addr_t>,
+    pub side: SidePort,
+    /// By slot.
+    reads: Slab<Read>,
     completions: Vec<Completion>,
-    pending: usize,
-    is_broken: bool,
+    /// The paths and tokens of reads that are over, until they are reported.
+    ended: Vec<(u64, u64, Started)>,
 }
 
 impl Reader {
     /// # Safety
     ///
-    /// Every later call must pass the domain that `offer` is for, which must outlive the result.
+    /// As [`SidePort::new`].
     pub unsafe fn new(offer: Offer) -> Result<Self, OpenError> {
         Ok(Self {
-            reads: Default::default(),
-            port: None,
-            offer,
-            scratch: super::bounce::map(MAX_READS * STRIDE)?,
-            addresses: HashMap::default(),
+            reads: Slab::with_capacity(MAX_READS),
+            // SAFETY: the caller's promise.
+            side: unsafe { SidePort::new(offer, MAX_READS) }?,
             completions: Vec::new(),
-            pending: 0,
-            is_broken: false,
+            ended: Vec::new(),
         })
     }
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.pending > 0
+        !self.reads.is_empty() || !self.ended.is_empty()
     }
 
+    /// Reads from the endpoint that `path` leads to, and that has this `name`.
+    ///
     /// # Safety
     ///
     /// The memory must stay valid until the read is reported, [`forget`](Self::forget) is called
-    /// for its peer, or the reader drops.
-    pub unsafe fn start(&mut self, request: Request) -> Started {
-        if self.is_broken {
-            return Started::Unsupported;
-        }
-        let Some(room) = self.reads.iter_mut().find(|read| read.is_none()) else {
+    /// for its path, or the reader drops.
+    pub unsafe fn start(
+        &mut self,
+        domain: &Domain,
+        path: &Path,
+        name: &[u8],
+        request: Request,
+    ) -> Started {
+        if self.reads.len() == MAX_READS {
             return Started::Busy;
+        }
+        let prepared = self.side.open(domain).and_then(|opened| {
+            let is_unused = |address| self.reads.iter().all(|(_, read)| read.from != address);
+            let id = path.identity.id;
+            let from = (opened.known(name, id)).or_else(|| opened.enter(name, id, is_unused))?;
+            Some((from, opened.pin(domain, request.into.as_source())?))
+        });
+        let Some((from, pin)) = prepared else {
+            return Started::Unsupported;
         };
-        *room = Some(Read {
+        let slot = self.reads.insert(Read {
             request,
+            path: path.number,
+            from,
+            pin,
             is_confirming: false,
-            posted: None,
+            is_posted: false,
             since: None,
         });
-        self.pending += 1;
+        self.post(slot);
         Started::Pending
     }
 
-    pub fn poll<P>(&mut self, domain: &Domain, sink: &mut impl Arrivals<P>) -> bool {
-        for index in 0..MAX_READS {
-            if self.post(domain, index).is_none() {
-                self.finish(index, Started::Unsupported, sink);
-            }
-        }
-        if let Some(port) = &mut self.port {
-            port.poll(&mut self.completions);
-        }
-        let moved = !self.completions.is_empty();
-        while let Some(Completion { context, outcome }) = self.completions.pop() {
-            let index = context.wrapping_sub(self.scratch.view().as_ptr().addr()) / STRIDE;
-            let Some(Some(read)) = self.reads.get_mut(index) else {
+    pub fn poll<P>(&mut self, sink: &mut impl Arrivals<P>) -> bool {
+        self.side.poll(&mut self.completions);
+        let moved = !self.completions.is_empty() || !self.ended.is_empty();
+        while let Some(Completion {
+            context: slot,
+            outcome,
+        }) = self.completions.pop()
+        {
+            let Some(read) = self.reads.get_mut(slot) else {
                 continue;
             };
-            read.posted = None;
-            let line = line(&self.scratch, index).as_source().read::<U64>();
+            read.is_posted = false;
+            let line = self.side.scratch(slot).as_source().read::<U64>();
             let is_open = line.is_some_and(|(line, _)| line == read.request.remote.index as u64);
             match outcome {
-                Err(_) => self.finish(index, Started::Unsupported, sink),
+                Err(_) => self.end(slot, Started::Unsupported),
                 Ok(_) if !read.is_confirming => read.is_confirming = true,
-                Ok(_) if is_open => self.finish(index, Started::Done(0), sink),
-                Ok(_) => self.finish(index, Started::Refused, sink),
+                Ok(_) if is_open => self.end(slot, Started::Done(0)),
+                Ok(_) => self.end(slot, Started::Refused),
             }
+        }
+        (0..MAX_READS).for_each(|slot| self.post(slot));
+        for (_, token, outcome) in self.ended.drain(..) {
+            sink.finished(token, outcome);
         }
         moved
     }
 
-    /// Hands a read's next step to the provider, if it is due. `None` if that cannot be done.
-    fn post(&mut self, domain: &Domain, index: usize) -> Option<()> {
-        let Some(read @ Read { posted: None, .. }) = &mut self.reads[index] else {
-            return Some(());
+    /// Hands a read's next step to the provider, if it is due.
+    fn post(&mut self, slot: usize) {
+        let Some(read) = self.reads.get_mut(slot).filter(|read| !read.is_posted) else {
+            return;
         };
-        if self.port.is_none() && !self.is_broken {
-            // SAFETY: see `new`.
-            let port =
-                keeping_signal_handlers(|| unsafe { Port::open(domain, self.offer.info, false) });
-            let warn = |why: &OpenError| tracing::warn!(%why, "long messages are sent without RMA");
-            self.port = port.inspect_err(warn).ok();
-            self.is_broken = self.port.is_none();
-        }
-        let (port, request) = (self.port.as_mut()?, &read.request);
-        let known = self.addresses.get(&request.peer).copied();
-        let from = known.or_else(|| port.insert(&request.name))?;
-        self.addresses.insert(request.peer, from);
-        let (bytes, base, offset, key) = if read.is_confirming {
-            let [base, key] = request.remote.extra;
-            let offset = line_of(request.remote.index) as u64;
-            (line(&self.scratch, index), base, offset, key)
+        let (context, line) = (self.side.context(slot), self.side.scratch(slot).as_ptr());
+        let (Some(opened), Request { remote, .. }) = (&mut self.side.opened, read.request) else {
+            return;
+        };
+        let (bytes, descriptor, place) = if read.is_confirming {
+            let [base, key] = remote.extra;
+            let address = base.wrapping_add(line_of(remote.index) as u64);
+            // SAFETY: the scratch is this read's, and longer than a line.
+            let line = unsafe { DestBuf::from_raw(line, LINE_SIZE) };
+            (line, opened.slots.descriptor(), (address, key))
         } else {
-            let RemoteKey { address, key, .. } = request.remote;
-            (request.into, address, request.offset, key)
+            let address = remote.address.wrapping_add(read.request.offset);
+            (
+                read.request.into,
+                read.pin.descriptor(),
+                (address, remote.key),
+            )
         };
-        // SAFETY: the memory is kept as `start` demands, since a read that is given up ends only
-        // after `cancel_all` has closed the port.
-        let local = unsafe { domain.register_local(&port.endpoint, bytes, FI_READ) }.ok()?;
         let post = Post {
             bytes,
-            local: &local,
-            context: self.scratch.view().skip(index * STRIDE).as_ptr().cast(),
+            descriptor,
+            context,
         };
-        // SAFETY: as above.
-        match unsafe { port.read(post, from, (base.wrapping_add(offset), key)) } {
-            Ok(()) => read.posted = Some(local),
+        // SAFETY: the memory is kept as `start` demands, since a read that is given up ends only
+        // after the port has been closed.
+        match unsafe { opened.port.read(post, read.from, place) } {
+            Ok(()) => read.is_posted = true,
             Err(FI_EAGAIN) => {}
-            Err(_) => return None,
-        }
-        Some(())
-    }
-
-    fn finish<P>(&mut self, index: usize, outcome: Started, sink: &mut impl Arrivals<P>) {
-        if let Some(read) = self.reads[index].take() {
-            self.pending -= 1;
-            sink.finished(read.request.token, outcome);
+            Err(_) => self.end(slot, Started::Unsupported),
         }
     }
 
-    /// Gives up the reads that have taken too long.
-    pub fn tick<P>(&mut self, now: Duration, sink: &mut impl Arrivals<P>) {
-        for index in 0..MAX_READS {
-            if let Some(read) = &mut self.reads[index]
-                && now > *read.since.get_or_insert(now) + TIMEOUT
-            {
-                if read.posted.is_some() {
-                    self.cancel_all();
-                }
-                self.finish(index, Started::Unsupported, sink);
-            }
-        }
+    fn end(&mut self, slot: usize, outcome: Started) {
+        let read = self.reads.remove(slot);
+        self.ended.push((read.path, read.request.token, outcome));
     }
 
-    /// Ends a peer's reads without reporting them.
-    pub fn forget(&mut self, peer: u64) {
-        let mut reads = self.reads.iter().flatten();
-        if reads.any(|read| read.request.peer == peer && read.posted.is_some()) {
-            self.cancel_all();
+    /// Gives up if a read has taken too long.
+    pub fn tick(&mut self, domain: &Domain, now: Duration) {
+        let is_late = |read: &mut Read| now > *read.since.get_or_insert(now) + TIMEOUT;
+        if self.reads.iter_mut().any(|(_, read)| is_late(read)) {
+            self.close();
         }
-        for read in &mut self.reads {
-            self.pending -= usize::from(read.take_if(|read| read.request.peer == peer).is_some());
-        }
-        if let (Some(address), Some(port)) = (self.addresses.remove(&peer), &mut self.port) {
-            // SAFETY: it came from this port, and its reads are over.
-            unsafe { port.remove(address) };
-        }
+        self.side.tick(domain, now, self.reads.is_empty());
     }
 
-    /// Closes the endpoint. The steps that were under way are taken again on a new one.
+    /// Ends a path's reads without reporting them.
+    pub fn forget(&mut self, path: &Path) {
+        if self.reads.iter().any(|(_, read)| read.path == path.number) {
+            self.close();
+        }
+        self.ended.retain(|(number, ..)| *number != path.number);
+    }
+
+    /// Leaves every read to frames.
     #[cold]
-    fn cancel_all(&mut self) {
-        for read in self.reads.iter_mut().flatten() {
-            read.posted = None;
-        }
-        self.port = None;
-        self.addresses.clear();
+    fn close(&mut self) {
+        self.side.close();
+        let stopped = self.reads.drain();
+        self.ended
+            .extend(stopped.map(|read| (read.path, read.request.token, Started::Unsupported)));
     }
-}
-
-fn line(scratch: &Mapping, index: usize) -> DestBuf<'_> {
-    let offset = index * STRIDE + size_of::<fi_context2>();
-    scratch.view().skip(offset).take(LINE_SIZE)
 }

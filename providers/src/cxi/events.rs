@@ -41,6 +41,7 @@ pub struct EventQueue {
     state: Registers<EventState>,
     status: Registers<EventStatus>,
     unreleased: usize,
+    is_armed: bool,
     handle: Handle,
     pub number: u16,
 }
@@ -67,6 +68,7 @@ impl EventQueue {
                 state: Registers::new(doorbell, EventStateWord::SIZE).map_err(unusable)?,
                 status: Registers::new(memory.start, SLOT).map_err(unusable)?,
                 unreleased: 0,
+                is_armed: false,
                 handle,
                 number: info.number() as u16,
             })
@@ -108,15 +110,36 @@ impl EventQueue {
         self.ring.advance_by(LEN).ok()?;
         self.unreleased += 1;
         if self.unreleased == limits::EVENT_BATCH {
-            self.unreleased = 0;
-            // SAFETY: the NIC will write only to slots of the queue that have been read and zeroed.
-            unsafe { self.state.write(self.ring.doorbell()) };
+            self.release();
         }
         Some(WholeEvent {
             kind,
             code: end.code(),
             target,
         })
+    }
+
+    /// Gives the NIC the slots that have been read, and says whether it may interrupt.
+    #[inline(always)]
+    fn release(&mut self) {
+        self.unreleased = 0;
+        let word = self.ring.doorbell().with_no_interrupt(!self.is_armed);
+        // SAFETY: the NIC will write only to slots of the queue that have been read and zeroed.
+        unsafe { self.state.write(word) };
+    }
+
+    /// Asks for an interrupt at the next event, and says whether there is one already.
+    pub fn arm(&mut self) -> bool {
+        self.is_armed = true;
+        self.release();
+        // The look must not pass the request.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        self.ring.is_ready()
+    }
+
+    /// Masks the interrupt at the next release, unless it has come and masked itself by then.
+    pub fn disarm(&mut self) {
+        self.is_armed = false;
     }
 
     /// Gives each event to `handle` until that has an answer. `None` if the NIC takes too long.

@@ -87,6 +87,10 @@ impl Inbox {
         }
     }
 
+    pub fn has_declined(&self) -> bool {
+        !self.declined.is_empty()
+    }
+
     #[inline(always)]
     fn address_of(&self, buffer: usize) -> u64 {
         self.pages.io.address_of(self.pages.view.as_ptr()) + (buffer * RECEIVE_BUFFER) as u64

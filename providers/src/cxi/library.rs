@@ -37,6 +37,12 @@ tautline_abi::mirror! {
         fn map_pte(Handle, Handle, c_uint, bool, Out) -> c_int;
         fn unmap_pte(Handle) -> c_int;
         fn invalidate_pte_le(Handle, c_uint, c_uint) -> c_int;
+        fn get_svc_list(Handle, Out) -> c_int;
+        fn free_svc_list(Handle);
+        fn alloc_wait_obj(Handle, Out) -> c_int;
+        fn destroy_wait_obj(Handle) -> c_int;
+        fn get_wait_obj_fd(Handle) -> c_int;
+        fn clear_wait_obj(Handle);
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 use tautline_hw::shared::{DestBuf, SourceBuf};
@@ -73,9 +74,9 @@ impl Operations {
 
 /// It must be dropped before its [`Nic`].
 pub struct Memory {
-    events: EventQueue,
+    pub events: EventQueue,
     portal: Portal,
-    table: Table<Pinned, Arc<Pinned>>,
+    table: Table<Pinned, (Arc<Pinned>, Access)>,
     operations: Operations,
     /// For each operation, room for a short copy of memory that is not pinned.
     stages: Pages,
@@ -105,16 +106,20 @@ impl Memory {
         })
     }
 
-    /// Unpins the regions that are gone.
-    pub fn tidy(&mut self) {
-        self.table.tidy();
+    /// As [`Table::tidy`].
+    pub fn tidy(&mut self, now: Duration) {
+        self.table.tidy(now);
     }
 
-    /// The pin of the region that holds `memory`.
-    fn find(&mut self, nic: &Nic, memory: SourceBuf<'_>) -> Option<Arc<Pinned>> {
+    /// A pin that stays for the next use of `memory`. Short runs have one only in a region.
+    pub fn find(&mut self, nic: &Nic, memory: SourceBuf<'_>) -> Option<Arc<Pinned>> {
         // SAFETY: the NIC uses only bytes that are lent to it, and `self` is dropped before the NIC.
         let pin = |whole: SourceBuf<'_>| unsafe { nic.pin(whole, Access::ReadWrite) }.ok();
-        (!self.is_abandoned).then(|| self.table.pin(memory, pin))?
+        match memory.len() {
+            _ if self.is_abandoned => None,
+            ..=MAX_STAGED_COPY => self.table.pin(memory, pin),
+            _ => self.table.pin_any(memory, pin),
+        }
     }
 
     /// # Safety
@@ -168,7 +173,7 @@ impl Memory {
         let code = unsafe { self.carry_out(target, command, EventType::LINK) }?;
         (code == Code::OK).then(|| {
             self.table.register_mr(
-                pinned,
+                (pinned, access),
                 RemoteKey {
                     key,
                     ..RemoteKey::default()
@@ -177,13 +182,26 @@ impl Memory {
         })
     }
 
-    pub fn deregister_mr(&mut self, (nic, target): (&Nic, &mut CommandQueue), mr: &Mr) {
-        let Some(_pinned) = self.table.deregister_mr(mr) else {
+    pub fn deregister_mr(
+        &mut self,
+        (nic, target): (&Nic, &mut CommandQueue),
+        mr: &Mr,
+        is_idle: bool,
+    ) {
+        let Some((pinned, access)) = self.table.deregister_mr(mr) else {
             return;
         };
         let buffer = mr.handle as u16;
         let command = target::unlink(&self.portal, buffer);
-        // SAFETY: the command names no memory.
+        // Invalidating takes a lock for the whole NIC. Nothing needs stopping if the reads are over,
+        // and a stray one finds pages that are still pinned.
+        let is_harmless = is_idle && access == Access::Read && Arc::strong_count(&pinned) > 1;
+        // SAFETY: the command names no memory. The next use of its number is queued behind it, and
+        // waits for a later event than its own.
+        if is_harmless && unsafe { target.push(command.as_bytes()) }.is_ok() {
+            return target.ring_doorbell();
+        }
+        // SAFETY: as above.
         let code = unsafe { self.carry_out(target, command, EventType::UNLINK) };
         // A message that has already matched would go on writing.
         if code != Some(Code::OK) || !nic.invalidate(&self.portal, buffer) {
@@ -307,6 +325,14 @@ impl Memory {
             self.operations.note(self.events.pop()?);
         }
         self.operations.ended.pop_front()
+    }
+
+    /// As [`EventQueue::arm`]. Events that end no operation are dropped first.
+    pub fn arm(&mut self) -> bool {
+        while let Some(report) = self.events.pop() {
+            self.operations.note(report);
+        }
+        self.events.arm() || !self.operations.ended.is_empty()
     }
 
     pub fn has_overflowed(&self) -> bool {

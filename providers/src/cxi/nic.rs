@@ -2,7 +2,12 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
+
+use rustix::event::epoll;
+use rustix::process::{getegid, geteuid};
+use tautline_transport::memory::Domain;
 
 use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::{Access, OpenError};
@@ -13,8 +18,8 @@ use super::job::Job;
 use super::library::{Argument, Destructor, Functions, Handle, Object, SLOT, create, read};
 use super::spec::{
     CommandQueueOptions, DeviceInfo, DomainInfo, EventQueueOptions, IfaceAddress, List, MapFlag,
-    MemoryInfo, Pid, PortalInfo, PortalOptions, ProfileInfo, TrafficClass, TrafficType,
-    UpdatePolicy, limits,
+    MemoryInfo, Pid, PortalInfo, PortalOptions, ProfileInfo, Service, ServiceList, TrafficClass,
+    TrafficType, UpdatePolicy, limits,
 };
 
 /// An endpoint's two portals, numbered within its domain.
@@ -78,6 +83,9 @@ pub struct Nic {
     device: Handle,
     interface: Handle,
     domain: Handle,
+    /// What the event queues' interrupts wake.
+    wait: Handle,
+    memory: &'static Domain,
     profile: u32,
     /// Each may depend on those before it.
     objects: Vec<Object>,
@@ -89,7 +97,7 @@ unsafe impl Send for Nic {}
 
 impl Nic {
     pub fn open(name: &str) -> Result<Self, OpenError> {
-        let job = Job::new(name, |variable| std::env::var(variable).ok())?;
+        let job = Job::from_variables(name, |variable| std::env::var(variable).ok())?;
         let functions = Functions::get()?;
         let unit = name.strip_prefix("cxi").and_then(|unit| unit.parse().ok());
         let unit = unit.ok_or_else(|| OpenError(format!("{name} is not a Cassini NIC")))?;
@@ -105,6 +113,8 @@ impl Nic {
             device,
             interface: null_mut(),
             domain: null_mut(),
+            wait: null_mut(),
+            memory: Domain::get(),
             profile: 0,
             objects: Vec::new(),
             pages: Vec::new(),
@@ -121,8 +131,28 @@ impl Nic {
                  provider"
             )));
         }
-        nic.join(job)?;
+        nic.join(job.map_or_else(|| nic.find_service(), Ok)?)?;
         Ok(nic)
+    }
+
+    fn find_service(&self) -> Result<Job, OpenError> {
+        // SAFETY: the call only stores the list.
+        let list = create(|out| unsafe { (self.functions.get_svc_list)(self.device, out) })
+            .map_err(|error| self.explain("listing the services", error))?;
+        // SAFETY: that many services follow the count, and they are copied before the list is freed.
+        let services = unsafe {
+            let indices = 0..read::<ServiceList>(list).count() as usize;
+            let at = |index| list.byte_add(ServiceList::SIZE + index * Service::SIZE);
+            let services = Vec::from_iter(indices.map(|index| read(at(index))));
+            (self.functions.free_svc_list)(list);
+            services
+        };
+        Job::from_services(
+            &self.name,
+            &services,
+            geteuid().as_raw(),
+            getegid().as_raw(),
+        )
     }
 
     fn join(&mut self, Job { vni, service }: Job) -> Result<(), OpenError> {
@@ -141,6 +171,11 @@ impl Nic {
             self.domain = self.keep(&joining, functions.destroy_domain, |out| {
                 (functions.alloc_domain)(interface, vni.into(), Pid::ANY.0.into(), out)
             })?;
+            self.wait = self.keep(
+                "allocating a wait object",
+                functions.destroy_wait_obj,
+                |out| (functions.alloc_wait_obj)(interface, out),
+            )?;
             self.interface = interface;
             self.profile = read::<ProfileInfo>(profile).id();
             read(self.domain)
@@ -177,6 +212,26 @@ impl Nic {
         })
     }
 
+    /// A descriptor that is readable from an interrupt until [`clear_interrupt`](Self::clear_interrupt).
+    /// The driver's own is a file in sysfs, which is always readable, and urgent instead.
+    pub fn interrupts(&self) -> io::Result<OwnedFd> {
+        // SAFETY: the wait object is alive, and keeps its descriptor open.
+        let file = unsafe { BorrowedFd::borrow_raw((self.functions.get_wait_obj_fd)(self.wait)) };
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(
+            &set,
+            file,
+            epoll::EventData::new_u64(0),
+            epoll::EventFlags::PRI,
+        )?;
+        Ok(set)
+    }
+
+    pub fn clear_interrupt(&self) {
+        // SAFETY: the wait object is alive.
+        unsafe { (self.functions.clear_wait_obj)(self.wait) };
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -210,6 +265,7 @@ impl Nic {
                 Access::Read => MapFlag::READ.0,
                 Access::Write | Access::ReadWrite => MapFlag::READ.0 | MapFlag::WRITE.0,
             };
+        self.memory.count_registration();
         let (map, start, len) = (self.functions.map, memory.as_ptr(), memory.len());
         // SAFETY: the caller vouches for the memory and the order; the object is read as its type.
         let (info, object) = unsafe {
@@ -255,12 +311,13 @@ impl Nic {
             .with_no_combining(true)
             .with_reserved_slots(own as u32);
         let (functions, interface) = (self.functions, self.interface);
+        let wait = self.wait;
         // SAFETY: the objects are alive, and the queue is new and has these pages to itself.
         unsafe {
             let queue = self.keep("allocating an event queue", functions.destroy_evtq, |out| {
                 let (options, none) = (&mut Argument(options), null_mut());
                 let memory = pages.registration;
-                (functions.alloc_evtq)(interface, memory, options.as_handle(), none, none, out)
+                (functions.alloc_evtq)(interface, memory, options.as_handle(), wait, none, out)
             })?;
             EventQueue::new(queue, pages.view)
         }

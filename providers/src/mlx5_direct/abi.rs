@@ -135,7 +135,7 @@ impl Mlx5dv {
         let mut objects = mlx5dv_obj {
             cq: shared.completions.raw(),
             cq_out: &mut completions,
-            srq: shared.receives.raw(),
+            srq: shared.srq(),
             srq_out: &mut receives,
             ..Default::default()
         };

@@ -13,7 +13,7 @@ use super::spec::{
     Scatter, SrqRecord, SrqRecordPosted, Syndrome,
 };
 use crate::rdma::Buffers;
-use crate::verbs::spec::limits::{BUFFER_SIZE, RECEIVE_BUFFERS};
+use crate::verbs::spec::limits::BUFFER_SIZE;
 use crate::verbs::{Completion, Failure};
 
 #[repr(C)]
@@ -30,6 +30,7 @@ struct Receive {
 pub(super) struct ReceiveList {
     entries: *mut Receive,
     record: Registers<SrqRecord>,
+    count: u16,
     tail: u16,
     posted: u16,
 }
@@ -38,15 +39,15 @@ pub(super) struct ReceiveList {
 unsafe impl Send for ReceiveList {}
 
 impl ReceiveList {
-    /// Posts every buffer.
+    /// Posts the first `count` buffers.
     ///
     /// # Safety
     ///
     /// The ring must be that of a new queue, and be used only while that and `buffers` live.
-    pub unsafe fn new(ring: mlx5dv_srq, buffers: &Buffers) -> io::Result<Self> {
+    pub unsafe fn new(ring: mlx5dv_srq, buffers: &Buffers, count: u16) -> io::Result<Self> {
         if ring.stride as usize != size_of::<Receive>()
             || ring.head != 0
-            || (ring.tail as usize) < RECEIVE_BUFFERS - 1
+            || (ring.tail as usize) < usize::from(count) - 1
         {
             return Err(io::Error::other(
                 "libmlx5 gave a shared receive queue of an unknown shape",
@@ -55,7 +56,7 @@ impl ReceiveList {
         let entries = ring.buf.cast::<Receive>();
         // SAFETY: the caller vouches for the ring, which has at least these entries, and its record.
         unsafe {
-            for index in 0..RECEIVE_BUFFERS as u16 {
+            for index in 0..count {
                 let data = data_segment(buffers.piece(index, BUFFER_SIZE));
                 entries.add(index.into()).write(Receive {
                     link: Link::new(),
@@ -67,10 +68,11 @@ impl ReceiveList {
             let mut list = Self {
                 entries,
                 record,
+                count,
                 tail: 0,
                 posted: 0,
             };
-            (1..RECEIVE_BUFFERS as u16).for_each(|index| list.append(index));
+            (1..count).for_each(|index| list.append(index));
             Ok(list)
         }
     }
@@ -80,7 +82,7 @@ impl ReceiveList {
     /// Nobody may be using the buffer.
     #[inline(always)]
     pub unsafe fn append(&mut self, buffer: u16) {
-        if usize::from(buffer) < RECEIVE_BUFFERS {
+        if buffer < self.count {
             self.posted = self.posted.wrapping_add(1);
             // SAFETY: the tail is an entry of the ring, which the NIC gets only by the record.
             unsafe {

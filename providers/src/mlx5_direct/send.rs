@@ -1,9 +1,5 @@
 //! Writing work requests, and ringing for them.
 
-#[cfg(target_arch = "aarch64")]
-use std::arch::aarch64::uint8x16_t as Vector;
-#[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::__m128i as Vector;
 use std::io;
 
 use tautline_hw::register::Registers;
@@ -89,18 +85,48 @@ impl BlueFlame {
     /// As [`ring`](Self::ring). `blocks` must be readable and aligned, and fit in a half.
     #[inline(always)]
     unsafe fn copy(&mut self, blocks: impl Iterator<Item = *mut u8>) {
-        let mut to = self.take_turn().cast::<Vector>();
+        let mut to = self.take_turn();
         Barrier::WcFlush.issue();
         for block in blocks {
-            for index in 0..BLOCK / size_of::<Vector>() {
-                // SAFETY: the caller vouches for both ranges.
-                unsafe {
-                    to.write_volatile(block.cast::<Vector>().add(index).read());
-                    to = to.add(1);
-                }
+            // SAFETY: the caller vouches for both ranges.
+            unsafe {
+                copy_block(to, block);
+                to = to.add(BLOCK);
             }
         }
         Barrier::WcFlush.issue();
+    }
+}
+
+/// # Safety
+///
+/// Each must be an aligned block.
+#[inline(always)]
+unsafe fn copy_block(to: *mut u8, from: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    for index in 0..BLOCK / UNIT {
+        use std::arch::x86_64::__m128i;
+        // SAFETY: the caller's promise.
+        unsafe {
+            (to.cast::<__m128i>().add(index))
+                .write_volatile(from.cast::<__m128i>().add(index).read())
+        };
+    }
+    // Arm's processors combine writes reliably only within one instruction.
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::arch::asm!(
+            "ld4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{from}]",
+            "st4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{to}]",
+            from = in(reg) from,
+            to = in(reg) to,
+            out("v0") _,
+            out("v1") _,
+            out("v2") _,
+            out("v3") _,
+            options(nostack, preserves_flags),
+        );
     }
 }
 

@@ -20,6 +20,7 @@ tautline_abi::mirror! {
         IBV_ACCESS_REMOTE_WRITE = 2,
         IBV_ACCESS_REMOTE_READ = 4,
         IBV_ACCESS_REMOTE_ATOMIC = 8,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_QP_STATE = 1,
         IBV_QP_ACCESS_FLAGS = 1 << 3,
         IBV_QP_PKEY_INDEX = 1 << 4,
@@ -65,7 +66,7 @@ tautline_abi::mirror! {
         IBV_WR_ATOMIC_CMP_AND_SWP = 5,
         IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
     }
-    const u8 { IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1 }
+    const u8 { IBV_LINK_LAYER_INFINIBAND = 1, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1 }
     const c_uint { IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8, IBV_WC_WITH_IMM = 2 }
 
     struct ibv_context whole {
@@ -107,7 +108,8 @@ tautline_abi::mirror! {
         gid_tbl_len: c_int,
         _port_cap_flags: u32,
         max_msg_sz: u32,
-        _before_lid: [u16; 5],
+        _violations: [u32; 2],
+        pkey_tbl_len: u16,
         lid: u16,
         _before_link_layer: [u8; 10],
         link_layer: u8,
@@ -163,9 +165,11 @@ tautline_abi::mirror! {
         _flow_label: u32,
         sgid_index: u8 = "grh.sgid_index",
         hop_limit: u8 = "grh.hop_limit",
-        _traffic_class: [u8; 2],
+        traffic_class: u8 = "grh.traffic_class",
+        _padding: u8,
         dlid: u16,
-        _service: [u8; 3],
+        sl: u8,
+        _path_bits_and_rate: [u8; 2],
         is_global: u8,
         port_num: u8,
     }
@@ -182,7 +186,8 @@ tautline_abi::mirror! {
         _cap: ibv_qp_cap,
         ah_attr: ibv_ah_attr,
         _alt_ah_attr: ibv_ah_attr,
-        _before_rd_atomic: [u8; 6],
+        pkey_index: u16,
+        _before_rd_atomic: [u8; 4],
         max_rd_atomic: u8,
         max_dest_rd_atomic: u8,
         min_rnr_timer: u8,
@@ -232,9 +237,11 @@ tautline_abi::mirror! {
         fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         fn ibv_query_port(*mut ibv_context, u8, Opaque) -> c_int;
         fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+        fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+        fn ibv_fork_init() -> c_int;
         fn ibv_alloc_pd(*mut ibv_context) -> Opaque;
         fn ibv_dealloc_pd(Opaque) -> c_int;
-        fn ibv_reg_mr_iova(Opaque, *mut u8, usize, u64, c_int) -> *mut ibv_mr;
+        fn ibv_reg_mr_iova2(Opaque, *mut u8, usize, u64, c_uint) -> *mut ibv_mr;
         fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
@@ -249,6 +256,19 @@ tautline_abi::mirror! {
         fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
         fn ibv_create_ah(Opaque, *mut ibv_ah_attr) -> Opaque;
         fn ibv_destroy_ah(Opaque) -> c_int;
+    }
+}
+
+impl ibv_recv_wr {
+    /// A receive into one piece, known by its buffer's index.
+    #[inline(always)]
+    pub fn of(buffer: u16, piece: &mut ibv_sge) -> Self {
+        Self {
+            wr_id: buffer.into(),
+            sg_list: piece,
+            num_sge: 1,
+            ..Default::default()
+        }
     }
 }
 

@@ -1,13 +1,15 @@
 //! Memory that the device may reach.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
-use tautline_transport::memory::Table;
-use tautline_transport::{Access, Mr, RemoteKey};
+use tautline_transport::memory::{Sources, Table};
+use tautline_transport::{Access, Mr, Plan, RemoteKey};
 
 use super::Nic;
 use super::abi::*;
@@ -17,6 +19,9 @@ use super::abi::*;
 const RANDOM_BITS: u64 = (1 << 46) - (1 << 21);
 /// Windows and long messages past this many go by frames.
 const MAX_MRS: usize = 1 << 17;
+/// For memory that is read only after a completion, which is never relaxed. Windows go without,
+/// since their owner may watch for one put to learn of another.
+const PINNED: c_int = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
 
 /// Part of a region, as a request names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,9 +78,10 @@ impl IbvMr {
         access: c_int,
     ) -> io::Result<Self> {
         let start = memory.as_ptr().cast_mut();
+        nic.memory.count_registration();
         // SAFETY: the caller vouches for the memory, and the domain lives on through `nic`.
         let raw = unsafe {
-            (nic.verbs.ibv_reg_mr_iova)(nic.domain(), start, memory.len(), known_as, access)
+            (nic.verbs.ibv_reg_mr_iova2)(nic.domain(), start, memory.len(), known_as, access as _)
         };
         let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
         // SAFETY: the library has just filled it in.
@@ -86,6 +92,16 @@ impl IbvMr {
             remote_key: rkey,
             nic: nic.clone(),
         })
+    }
+
+    /// What peers need to use it with these rights, if it is known by `address`.
+    fn remote(&self, rights: c_int, address: u64) -> RemoteKey {
+        RemoteKey {
+            index: self.remote_key,
+            key: rights as u64,
+            address,
+            ..RemoteKey::default()
+        }
     }
 
     /// Names bytes of a region that is known by its real address.
@@ -132,7 +148,7 @@ impl Buffers {
         let pages = Mapping::anonymous(count * size)?;
         let all = pages.view().as_source();
         // SAFETY: the pages outlive the region by the order of the fields.
-        let region = unsafe { IbvMr::new(nic, all, all.as_ptr() as u64, IBV_ACCESS_LOCAL_WRITE) }?;
+        let region = unsafe { IbvMr::new(nic, all, all.as_ptr() as u64, PINNED) }?;
         Ok(Self {
             region,
             pages,
@@ -160,7 +176,8 @@ impl Buffers {
 #[derive(Debug)]
 pub struct MrTable {
     table: Table<IbvMr, IbvMr>,
-    has_warned: bool,
+    sources: Sources<IbvMr>,
+    has_warned: Cell<bool>,
     nic: Arc<Nic>,
 }
 
@@ -169,19 +186,47 @@ impl MrTable {
     pub fn new(nic: &Arc<Nic>) -> Self {
         Self {
             table: Table::new(MAX_MRS),
-            has_warned: false,
+            sources: Sources::default(),
+            has_warned: Cell::new(false),
             nic: nic.clone(),
         }
     }
 
-    /// Unpins the regions that are gone.
-    pub fn tidy(&mut self) {
-        self.table.tidy();
+    /// As [`Table::tidy`].
+    pub fn tidy(&mut self, now: Duration) {
+        self.table.tidy(now);
+        self.sources.tidy(now);
     }
 
     /// As [`Table::unpin_idle`].
     pub fn unpin_idle(&mut self) -> bool {
-        self.table.unpin_idle()
+        self.table.unpin_idle() | self.sources.close_idle()
+    }
+
+    /// As [`tautline_transport::Bulk::plan`].
+    pub fn plan(
+        &mut self,
+        source: Option<RemoteKey>,
+        into: Option<DestBuf<'_>>,
+        len: usize,
+    ) -> Plan {
+        Plan::pull_or_stream(source, into, len, |into| self.lasting_pin(into).is_some())
+    }
+
+    fn lasting_pin(&mut self, bytes: SourceBuf<'_>) -> Option<Arc<IbvMr>> {
+        self.table.pin_any(bytes, |whole| {
+            // SAFETY: only this process's requests use it, on bytes that are lent to them.
+            let pin = || unsafe { IbvMr::new(&self.nic, whole, whole.as_ptr() as u64, PINNED) };
+            let pin = pin().or_else(|error| {
+                if self.sources.close_idle() {
+                    pin()
+                } else {
+                    Err(error)
+                }
+            });
+            pin.inspect_err(|error| warn_of_memory(&self.has_warned, &self.nic, error, whole))
+                .ok()
+        })
     }
 
     /// Names the local memory of an operation, and gives the registration to keep until that is
@@ -195,18 +240,7 @@ impl MrTable {
         bytes: SourceBuf<'_>,
         is_written: bool,
     ) -> Option<(Sge, Arc<IbvMr>)> {
-        let kept = self.table.pin(bytes, |whole| {
-            // SAFETY: only this process's requests use it, on bytes that are lent to them.
-            unsafe {
-                IbvMr::new(
-                    &self.nic,
-                    whole,
-                    whole.as_ptr() as u64,
-                    IBV_ACCESS_LOCAL_WRITE,
-                )
-            }
-            .ok()
-        });
+        let kept = self.lasting_pin(bytes);
         let access = if is_written {
             IBV_ACCESS_LOCAL_WRITE
         } else {
@@ -245,23 +279,38 @@ impl MrTable {
         } else {
             IBV_ACCESS_LOCAL_WRITE
         };
-        // Devices soon use a key again. A random address keeps an old one from fitting, and a
-        // peer from guessing.
-        let address = memory.as_ptr() as u64 ^ (tautline_transport::random() & RANDOM_BITS);
+        let address = random_address(memory.as_source());
         // SAFETY: the caller vouches for the memory.
         let region = unsafe { self.register(memory.as_source(), address, rights | local) }?;
-        let remote = RemoteKey {
-            index: region.remote_key,
-            key: rights as u64,
-            address,
-            ..RemoteKey::default()
-        };
+        let remote = region.remote(rights, address);
         Some(self.table.register_mr(region, remote))
     }
 
-    /// Closes registered memory.
-    pub fn deregister_mr(&mut self, mr: &Mr) {
+    /// Opens the source of a long message to peers' reads, if that can last.
+    pub fn register_source(&mut self, memory: SourceBuf<'_>) -> Option<Mr> {
+        self.sources.open(memory, || {
+            let (rights, address) = (IBV_ACCESS_REMOTE_READ, random_address(memory));
+            // SAFETY: no request of this process uses it, and peers only read the pinned pages.
+            let open = || unsafe { IbvMr::new(&self.nic, memory, address, rights | PINNED) };
+            let region = open()
+                .or_else(|error| {
+                    if self.table.unpin_idle() {
+                        open()
+                    } else {
+                        Err(error)
+                    }
+                })
+                .inspect_err(|error| warn_of_memory(&self.has_warned, &self.nic, error, memory))
+                .ok()?;
+            let remote = region.remote(rights, address);
+            Some((region, remote))
+        })
+    }
+
+    /// As [`tautline_transport::Memory::deregister_mr`].
+    pub fn deregister_mr(&mut self, mr: &Mr, is_idle: bool) {
         self.table.deregister_mr(mr);
+        self.sources.close(mr, is_idle);
     }
 
     /// # Safety
@@ -277,24 +326,37 @@ impl MrTable {
         let register = || unsafe { IbvMr::new(&self.nic, memory, known_as, access) };
         register()
             .or_else(|error| {
-                if self.table.unpin_idle() {
+                if self.table.unpin_idle() | self.sources.close_idle() {
                     register()
                 } else {
                     Err(error)
                 }
             })
-            .inspect_err(|error| self.warn_of_frames("registering memory", error, memory.len()))
+            .inspect_err(|error| warn_of_memory(&self.has_warned, &self.nic, error, memory))
             .ok()
     }
 
     /// Says, the first time, that a failure keeps transfers from using RDMA.
-    #[cold]
-    pub fn warn_of_frames(&mut self, doing: &str, error: &io::Error, need: usize) {
-        if !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!(
-                "copying through frames instead of RDMA: {}",
-                self.nic.explain(doing, error, need)
-            );
-        }
+    pub fn warn_of_frames(&self, doing: &str, error: &io::Error, need: usize) {
+        warn_once(&self.has_warned, || self.nic.explain(doing, error, need));
+    }
+}
+
+/// Devices soon use a key again. A random address keeps an old one from fitting, and a peer from
+/// guessing.
+fn random_address(memory: SourceBuf<'_>) -> u64 {
+    memory.as_ptr() as u64 ^ (tautline_transport::random() & RANDOM_BITS)
+}
+
+fn warn_of_memory(has_warned: &Cell<bool>, nic: &Nic, error: &io::Error, memory: SourceBuf<'_>) {
+    warn_once(has_warned, || {
+        nic.explain("registering memory", error, memory.len())
+    });
+}
+
+#[cold]
+fn warn_once(has_warned: &Cell<bool>, why: impl FnOnce() -> String) {
+    if !has_warned.replace(true) {
+        tracing::warn!("copying through frames instead of RDMA: {}", why());
     }
 }

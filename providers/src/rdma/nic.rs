@@ -7,13 +7,19 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+use tautline_transport::memory::Domain;
 use tautline_transport::{Device, Identity, OpenError};
 
 use super::Object;
 use super::abi::*;
 use super::object::check;
+use super::settings::Settings;
 
 const HOP_LIMIT: u8 = 64;
+/// DSCP 26 with ECN, which is what RoCE fabrics usually make lossless.
+const ROCE_TRAFFIC_CLASS: u8 = 106;
+/// From this release on, Linux gives a forked child its own copy of every pinned page.
+const COPIES_ON_FORK: [u32; 2] = [5, 12];
 
 /// How a port is addressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +28,17 @@ pub struct Port {
     pub gid: [u8; 16],
     /// Its local identifier on InfiniBand, and otherwise zero.
     pub lid: u16,
+}
+
+impl Port {
+    /// Whether both are in one subnet of InfiniBand, or both on RoCE with one version of IP.
+    pub fn shares_network_with(self, other: Self) -> bool {
+        let network = |Self { gid, lid }| {
+            let subnet = (lid != 0).then_some(u128::from_be_bytes(gid) >> 64);
+            (subnet, Ipv6Addr::from(gid).to_ipv4_mapped().is_some())
+        };
+        network(self) == network(other)
+    }
 }
 
 /// The key that datagrams to an endpoint must show, so that none reaches a later owner of its
@@ -48,6 +65,10 @@ pub struct Nic {
     context: Object<ibv_context>,
     gid_index: u8,
     pub(super) port_number: u8,
+    pub(super) pkey_index: u16,
+    /// What the site has set.
+    pub(crate) settings: Settings,
+    pub(super) memory: &'static Domain,
     /// The library's functions.
     pub(crate) verbs: &'static Ibverbs,
     /// The driver's functions.
@@ -70,6 +91,8 @@ impl Nic {
     /// If rdma-core or its driver for the device is missing, or the port has no usable address.
     pub fn open(device: &Device) -> Result<Arc<Self>, OpenError> {
         let verbs = Ibverbs::get()?;
+        let settings = Settings::read(|name| std::env::var(name).ok())?;
+        protect_from_forks(verbs);
         let context = open_context(verbs, &device.name)?;
         let raw = context.raw();
         let failed = |error| OpenError::os(&format!("querying {device}"), error);
@@ -118,6 +141,17 @@ impl Nic {
                 "{device} has no GID; on RoCE, give its interface an IP address"
             ))
         })?;
+        let pkey_index = if link.link_layer == IBV_LINK_LAYER_INFINIBAND {
+            let table = (0..link.pkey_tbl_len.into()).map_while(|index| {
+                let mut key = 0;
+                // SAFETY: the context is open.
+                let code = unsafe { (verbs.ibv_query_pkey)(raw, port_number, index, &mut key) };
+                (code == 0).then_some(u16::from_be(key))
+            });
+            settings.key_index(&device.to_string(), &Vec::from_iter(table))?
+        } else {
+            0
+        };
         let data_path = || {
             Some(DataPath {
                 poll_cq: table.poll_cq?,
@@ -133,6 +167,9 @@ impl Nic {
             context,
             gid_index: gid.gid_index as u8,
             port_number,
+            pkey_index,
+            settings,
+            memory: Domain::get(),
             verbs,
             name: device.name.clone(),
             limits,
@@ -157,7 +194,11 @@ impl Nic {
     /// How packets get to `port`.
     pub fn path_to(&self, port: Port) -> ibv_ah_attr {
         let same_subnet = port.lid != 0 && port.gid[..8] == self.port.gid[..8];
+        let is_roce = self.link.link_layer == IBV_LINK_LAYER_ETHERNET;
+        let usual_class = if is_roce { ROCE_TRAFFIC_CLASS } else { 0 };
         ibv_ah_attr {
+            traffic_class: self.settings.traffic_class.unwrap_or(usual_class),
+            sl: self.settings.service_level.unwrap_or(0),
             dgid: zerocopy::transmute!(port.gid),
             sgid_index: self.gid_index,
             hop_limit: HOP_LIMIT,
@@ -186,6 +227,26 @@ impl Nic {
             _ => tautline_transport::os::explain(&doing, error),
         }
     }
+}
+
+/// On an older kernel, the parent's first write after a `fork` moves it to a new page while the NIC
+/// keeps the old one. libibverbs prevents that by leaving registered pages out of the child.
+fn protect_from_forks(verbs: &Ibverbs) {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        let numbers = release.split(|c: char| !c.is_ascii_digit());
+        let is_old = numbers
+            .map_while(|it| it.parse::<u32>().ok())
+            .lt(COPIES_ON_FORK);
+        // SAFETY: it takes no arguments, and does nothing on a kernel that says it has the fix.
+        if is_old && unsafe { (verbs.ibv_fork_init)() } != 0 {
+            tracing::warn!(
+                "a fork can corrupt messages on this kernel, since other code used libibverbs \
+                 first; set RDMAV_FORK_SAFE=1"
+            );
+        }
+    });
 }
 
 fn open_context(verbs: &Ibverbs, name: &str) -> Result<Object<ibv_context>, OpenError> {
@@ -261,6 +322,25 @@ mod tests {
             });
         let addresses: Vec<_> = addresses.iter().map(|ip| ip.parse().unwrap()).collect();
         best_gid(entries, &addresses).map(|entry| entry.gid_index)
+    }
+
+    #[test]
+    fn ports_meet_within_a_subnet_or_a_version_of_ip() {
+        let port = |gid: &str, lid| {
+            let gid = gid.parse::<Ipv6Addr>().unwrap().octets();
+            Port { gid, lid }
+        };
+        let networks = [
+            [port("fe80::1", 1), port("fe80::2", 2)],
+            [port("fec0:0:0:1::1", 1), port("fec0:0:0:1::2", 2)],
+            [port("fe80::1", 0), port("2001:db8::1", 0)],
+            [port("::ffff:192.0.2.1", 0), port("::ffff:198.51.100.1", 0)],
+        ];
+        for (one, [a, _]) in networks.iter().enumerate() {
+            for (other, [_, b]) in networks.iter().enumerate() {
+                assert_eq!(a.shares_network_with(*b), one == other);
+            }
+        }
     }
 
     #[test]

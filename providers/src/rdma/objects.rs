@@ -1,6 +1,7 @@
 //! Owners of verbs objects. Each keeps what it was made from alive.
 
 use std::ffi::c_int;
+use std::fmt::Debug;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
@@ -127,6 +128,7 @@ impl CompletionQueue {
 #[derive(Debug)]
 pub struct QueuePair {
     pair: Object<ibv_qp>,
+    kept: Option<Arc<dyn Debug + Send + Sync>>,
     completions: Arc<CompletionQueue>,
 }
 
@@ -165,6 +167,7 @@ impl QueuePair {
         let pair = unsafe { Object::new(raw, completions.nic.verbs.ibv_destroy_qp) }?;
         Ok(Self {
             pair,
+            kept: None,
             completions: completions.clone(),
         })
     }
@@ -173,6 +176,11 @@ impl QueuePair {
     #[inline(always)]
     pub fn raw(&self) -> *mut ibv_qp {
         self.pair.raw()
+    }
+
+    /// Keeps one thing, such as its receive buffers, until it is destroyed.
+    pub fn keep(&mut self, kept: Arc<dyn Debug + Send + Sync>) {
+        self.kept = Some(kept);
     }
 
     /// Its number on the device.
@@ -189,6 +197,7 @@ impl QueuePair {
     pub fn enter(&self, state: u32, mask: c_int, mut attributes: ibv_qp_attr) -> io::Result<()> {
         let nic = &self.completions.nic;
         (attributes.qp_state, attributes.port_num) = (state, nic.port_number);
+        attributes.pkey_index = nic.pkey_index;
         // SAFETY: the queue pair is alive, and the attributes hold no pointers.
         check(unsafe {
             (nic.verbs.ibv_modify_qp)(self.raw(), &mut attributes, mask | IBV_QP_STATE)

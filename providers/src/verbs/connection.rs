@@ -35,6 +35,7 @@ pub(super) struct Connection<Q: Queues> {
     /// The peer's `received`, from its `Close`.
     pub acknowledged: Option<u32>,
     pub is_unrung: bool,
+    pub is_pending: bool,
     /// Whether frames from the peer are dropped, because it has broken the protocol.
     pub is_ignored: bool,
     pub state: StateMachine,
@@ -64,6 +65,7 @@ impl<Q: Queues> Connection<Q> {
             sent: 0,
             acknowledged: None,
             is_unrung: false,
+            is_pending: false,
             is_ignored: false,
             state,
             rma_qp: RmaQp::Absent,

@@ -8,7 +8,7 @@ use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 use super::completions::CONTROL;
 use super::connection::Connection;
 use super::spec::{Immediate, PrivateData};
-use super::ud_qp::{iface_address_in, port_of};
+use super::ud_qp::iface_address_in;
 use super::{Connected, PathInfo, Purpose, Queues};
 use crate::rdma::Nic;
 
@@ -46,8 +46,11 @@ impl<Q: Queues> Connected<Q> {
             Err(_) if self.registry.unpin_idle() => self.pairs.create(peer, Purpose::Messages),
             made => made,
         }?;
+        let port = iface_address.port();
         let way = PathInfo {
-            port: port_of(&iface_address),
+            port,
+            is_loopback: port == self.nic.port
+                && address.identity().host == self.setup.identity.host,
             ..PathInfo::offered_by(&self.nic)
         };
         self.by_identity.insert(state.peer_id(), peer);
@@ -55,12 +58,13 @@ impl<Q: Queues> Connected<Q> {
             peer,
             Connection::new(messages, way, state, (*address, iface_address)),
         );
-        self.mark_pending(peer);
+        self.greeting.insert(peer);
         Ok(())
     }
 
     pub(super) fn hang_up(&mut self, peer: PeerId) {
         self.pending.retain(|other| *other != peer);
+        self.greeting.remove(&peer);
         let Some(connection) = self.connections.remove(peer) else {
             return;
         };
@@ -133,10 +137,9 @@ impl<Q: Queues> Connected<Q> {
                     &connection.messages,
                     zerocopy::transmute!(private.end().to_le_bytes()),
                 );
+                let joined = (connection.way).join(&self.nic, &ours.queue_pair, ours.end, theirs);
                 if let Err(error) =
-                    connection
-                        .way
-                        .join(&self.nic, &ours.queue_pair, ours.end, theirs)
+                    joined.and_then(|()| self.pairs.queues.start_receiving(&ours.queue_pair))
                 {
                     connection.state.fail(Loss::os(
                         &format!("connecting to it from {}", self.nic.name),
@@ -150,6 +153,7 @@ impl<Q: Queues> Connected<Q> {
             Outcome::Taken | Outcome::Later => {}
         }
         connection.follow_state();
+        self.greeting.insert(peer);
         self.mark_pending(peer);
         self.greet(peer, self.setup.clock.coarse());
         Some(())

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use tautline_hw::shared::DestBuf;
 use tautline_transport::{Frame, OpenError, Spec};
 
+use super::own_receives::OwnReceives;
 use super::queues::WORD;
 use super::spec::{self, limits};
 use super::{Completion, Failure, Purpose, Queues, Request, Shared};
@@ -23,6 +24,11 @@ pub struct LibraryQueues {
     batch: [ibv_wc; BATCH],
     untaken: std::ops::Range<usize>,
     staging: [u8; limits::MAX_INLINE],
+    /// How much the device lets us ask to send inline.
+    max_inline: u32,
+    own: Option<OwnReceives>,
+    /// The queue pair of the last completion.
+    last_pair: u32,
     shared: Shared,
 }
 
@@ -39,23 +45,28 @@ impl LibraryQueues {
     /// The buffer must not be posted or in use.
     #[inline]
     unsafe fn post_buffer(&mut self, buffer: u16) -> io::Result<()> {
-        let Shared {
-            nic,
-            receives,
-            buffers,
-            ..
-        } = &self.shared;
+        let Shared { nic, buffers, .. } = &self.shared;
+        if let Some(own) = &self.own {
+            // SAFETY: the caller's promise.
+            return unsafe { own.post(nic, self.last_pair, buffer) };
+        }
         let mut piece = buffers.piece(buffer, limits::BUFFER_SIZE).into();
-        let mut request = ibv_recv_wr {
-            wr_id: buffer.into(),
-            sg_list: &mut piece,
-            num_sge: 1,
-            ..Default::default()
-        };
+        let mut request = ibv_recv_wr::of(buffer, &mut piece);
         // SAFETY: the buffer outlives the queue.
         check(unsafe {
-            (nic.data_path.post_srq_recv)(receives.raw(), &mut request, &mut null_mut())
+            (nic.data_path.post_srq_recv)(self.shared.srq(), &mut request, &mut null_mut())
         })
+    }
+
+    /// No verb tells how much a device sends inline, and drivers refuse too much in various ways.
+    fn find_max_inline(&mut self) -> io::Result<()> {
+        loop {
+            // SAFETY: the queue pair is dropped at once.
+            match unsafe { self.create(Purpose::Messages) } {
+                Err(_) if self.max_inline > 0 => self.max_inline /= 2,
+                made => return made.map(drop),
+            }
+        }
     }
 
     /// # Safety
@@ -87,9 +98,16 @@ unsafe impl Queues for LibraryQueues {
             batch: Default::default(),
             untaken: 0..0,
             staging: [0; _],
+            max_inline: limits::MAX_INLINE as u32,
+            own: shared.receives.is_none().then(OwnReceives::default),
+            last_pair: 0,
             shared,
         };
-        for buffer in 0..limits::RECEIVE_BUFFERS as u16 - 1 {
+        queues.find_max_inline().map_err(|error| {
+            let nic = &queues.shared.nic;
+            OpenError(nic.explain("making a queue pair", &error, limits::BUFFER_SIZE))
+        })?;
+        for buffer in 0..queues.shared.receive_buffers as u16 - 1 {
             // SAFETY: each is posted once.
             unsafe { queues.post_buffer(buffer) }
                 .map_err(|error| OpenError::os("posting receive buffers", error))?;
@@ -103,23 +121,26 @@ unsafe impl Queues for LibraryQueues {
     }
 
     unsafe fn create(&mut self, purpose: Purpose) -> io::Result<(QueuePair, Sender, usize)> {
-        let mut inline = self.shared.wanted(purpose).cap.max_inline_data;
-        loop {
-            let mut wanted = self.shared.wanted(purpose);
-            wanted.cap.max_inline_data = inline;
-            // SAFETY: the caller drops the queue pair before the shared receive queue.
-            match unsafe { QueuePair::new(&self.shared.completions, &mut wanted) } {
-                Ok(pair) => {
-                    let sender = Sender(pair.raw());
-                    return Ok((pair, sender, inline as usize));
-                }
-                // No verb tells how much a device sends inline.
-                Err(error) if inline > 0 && error.kind() == io::ErrorKind::InvalidInput => {
-                    inline /= 2
-                }
-                Err(error) => return Err(error),
-            }
+        let mut wanted = self.shared.wanted(purpose);
+        let asked = wanted.cap.max_inline_data.min(self.max_inline);
+        wanted.cap.max_inline_data = asked;
+        // SAFETY: the caller drops the queue pair before the shared receive queue.
+        let mut pair = unsafe { QueuePair::new(&self.shared.completions, &mut wanted) }?;
+        if let (Some(own), Purpose::Messages) = (&mut self.own, purpose) {
+            own.equip(&self.shared.nic, &mut pair)?;
         }
+        // Some drivers grant less than they were asked for, and some nothing.
+        let (sender, inline) = (Sender(pair.raw()), asked.min(wanted.cap.max_inline_data));
+        Ok((pair, sender, inline as usize))
+    }
+
+    fn start_receiving(&mut self, pair: &QueuePair) -> io::Result<()> {
+        let Some(own) = &self.own else {
+            return Ok(());
+        };
+        // SAFETY: a queue pair is joined once, so each is posted once.
+        (0..limits::PEER_RECEIVE_BUFFERS as u16)
+            .try_for_each(|buffer| unsafe { own.post(&self.shared.nic, pair.number(), buffer) })
     }
 
     #[inline]
@@ -216,12 +237,12 @@ unsafe impl Queues for LibraryQueues {
             (IBV_WC_SUCCESS, Some(buffer)) => {
                 let immediate =
                     (entry.wc_flags & IBV_WC_WITH_IMM != 0).then_some(entry.imm_data.to_ne_bytes());
-                let bytes = self
-                    .shared
-                    .buffers
-                    .get(buffer)
-                    .take(entry.byte_len as usize)
-                    .as_source();
+                self.last_pair = pair;
+                let bytes = match &self.own {
+                    Some(own) => own.bytes(pair, buffer),
+                    None => self.shared.buffers.get(buffer).as_source(),
+                };
+                let bytes = bytes.take(entry.byte_len as usize);
                 return Some(Completion::Received {
                     pair,
                     buffer,
@@ -238,7 +259,8 @@ unsafe impl Queues for LibraryQueues {
         };
         Some(Completion::Failed {
             pair,
-            buffer,
+            // Posting to a queue pair that has failed would only fail again.
+            buffer: buffer.filter(|_| self.own.is_none()),
             failure,
         })
     }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -37,6 +38,8 @@ pub struct PathInfo {
     pub mtu: u8,
     /// How many reads the peer's NIC serves at once.
     pub reads: u8,
+    /// Whether packets stay inside this NIC, where no reroute can hold them up.
+    pub is_loopback: bool,
 }
 
 impl PathInfo {
@@ -46,6 +49,7 @@ impl PathInfo {
             port: nic.port,
             mtu: nic.link.active_mtu as u8,
             reads: nic.limits.max_qp_rd_atom.clamp(1, 16) as u8,
+            is_loopback: false,
         }
     }
 
@@ -59,6 +63,10 @@ impl PathInfo {
             0
         } else {
             IBV_ACCESS_REMOTE_ATOMIC
+        };
+        let usual_timeout = match self.is_loopback {
+            true => limits::LOOPBACK_ACK_TIMEOUT,
+            false => limits::ACK_TIMEOUT,
         };
         let attributes = ibv_qp_attr {
             qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
@@ -74,7 +82,7 @@ impl PathInfo {
                 .min(nic.limits.max_qp_init_rd_atom)
                 .max(1) as u8,
             min_rnr_timer: limits::RNR_TIMER as u8,
-            timeout: limits::ACK_TIMEOUT as u8,
+            timeout: nic.settings.timeout.unwrap_or(usual_timeout as u8),
             retry_cnt: limits::RETRIES as u8,
             rnr_retry: FOR_EVER,
             ..Default::default()
@@ -112,6 +120,8 @@ pub(super) struct Pair<Q: Queues, T> {
     pub granted: usize,
     /// The requests that are in flight or granted, each of which has room for a completion.
     pub reserved: usize,
+    /// The room that its own receives take, if it has any.
+    receives: usize,
     pub signalled: VecDeque<T>,
     /// The send buffers that requests in flight use, oldest first.
     pub buffers: VecDeque<u16>,
@@ -139,6 +149,8 @@ pub(super) struct Pairs<Q> {
     /// since a queue pair that fails reports each.
     pub room: usize,
     owners: HashMap<u32, (PeerId, Purpose)>,
+    /// Each queue pair for one-sided operations holds a reference.
+    rma_count: Arc<()>,
 }
 
 impl<Q: Queues> Pairs<Q> {
@@ -146,40 +158,65 @@ impl<Q: Queues> Pairs<Q> {
         let shared = queues.shared();
         Ok(Self {
             retired: VecDeque::new(),
-            outgoing: Buffers::new(&shared.nic, limits::SEND_BUFFERS, limits::BUFFER_SIZE)?,
-            free: (0..limits::SEND_BUFFERS as u16).collect(),
-            room: shared.capacity - limits::RECEIVE_BUFFERS,
+            outgoing: Buffers::new(&shared.nic, shared.send_buffers, limits::BUFFER_SIZE)?,
+            free: (0..shared.send_buffers as u16).collect(),
+            room: shared.capacity - shared.receive_buffers,
             owners: HashMap::default(),
+            rma_count: Arc::default(),
             queues,
         })
     }
 
     pub fn create<T>(&mut self, peer: PeerId, purpose: Purpose) -> Result<Pair<Q, T>, Loss> {
+        let shared = self.queues.shared();
+        let receives = shared.own_receives(purpose);
+        if receives > 0 && self.room < shared.capacity / 8 {
+            let why = format!(
+                "{} has no shared receive queue, and so no room for more peers; use verbs-ud",
+                shared.nic.name
+            );
+            return Err(Loss::new(LossKind::Limit, why));
+        }
+        let is_for_rma = purpose != Purpose::Messages;
+        if is_for_rma && Arc::strong_count(&self.rma_count) > limits::MAX_RMA_QPS {
+            let why = format!(
+                "an endpoint has at most {} queue pairs for that",
+                limits::MAX_RMA_QPS
+            );
+            return Err(Loss::new(LossKind::Limit, why));
+        }
         // SAFETY: a sender stays with its queue pair, and `Connected` drops both before the queues.
-        let (queue_pair, sender, inline) =
+        let (mut queue_pair, sender, inline) =
             unsafe { self.queues.create(purpose) }.map_err(|error| {
-                let need = purpose.depth() * REQUEST_BYTES;
+                let need = purpose.depth() * REQUEST_BYTES + receives * limits::BUFFER_SIZE;
+                let why = self
+                    .queues
+                    .shared()
+                    .nic
+                    .explain("making a queue pair", &error, need);
                 Loss::new(
                     LossKind::Limit,
-                    self.queues
-                        .shared()
-                        .nic
-                        .explain("making a queue pair", &error, need),
+                    why + "; the provider verbs-ud needs only one",
                 )
             })?;
+        if is_for_rma {
+            queue_pair.keep(self.rma_count.clone());
+        }
         // A target completes nothing, and so needs no owner and no retirement.
         if purpose != Purpose::Target {
             self.owners.insert(queue_pair.number(), (peer, purpose));
         }
+        self.room -= receives;
         Ok(Pair {
             sender,
+            receives,
             max_inline_payload: inline.saturating_sub(super::WORD),
             can_inline: inline >= super::WORD,
             unsignalled: 0,
             granted: 0,
             reserved: 0,
             signalled: VecDeque::with_capacity(purpose.depth()),
-            buffers: VecDeque::with_capacity(limits::SEND_BUFFERS / FREE_PER_HELD),
+            buffers: VecDeque::with_capacity(purpose.depth()),
             end: End::new()
                 .with_queue_pair(queue_pair.number())
                 .with_sequence(tautline_transport::random() as u32),
@@ -232,14 +269,17 @@ impl<Q: Queues> Pairs<Q> {
             reserved,
             buffers,
             signalled,
+            receives,
             ..
         } = pair;
+        let reserved = reserved + receives;
         // A reset would lose the shared receive buffers that the queue pair has taken.
         let state = match self.owners.remove(&queue_pair.number()) {
             Some((_, Purpose::Messages)) => IBV_QPS_ERR,
             _ => IBV_QPS_RESET,
         };
-        if queue_pair.enter(state, 0, ibv_qp_attr::default()).is_ok() {
+        // Receive buffers of its own may still hold frames that have been polled.
+        if queue_pair.enter(state, 0, ibv_qp_attr::default()).is_ok() || receives > 0 {
             self.retired.push_back(Retired {
                 queue_pair,
                 until: coarse_now() + RETIREMENT,

@@ -2,7 +2,10 @@
 
 use std::fmt::Debug;
 use std::io;
+use std::ptr::null_mut;
 use std::sync::Arc;
+
+use rustix::process::{Resource, getrlimit};
 
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Frame, OpenError, Spec};
@@ -14,10 +17,12 @@ use crate::rdma::{Buffers, Channel, CompletionQueue, Nic, Object, QueuePair, Sge
 /// What all of an endpoint's queue pairs share.
 #[derive(Debug)]
 pub struct Shared {
-    /// The shared receive queue, which starts empty.
-    pub(crate) receives: Object,
+    /// The shared receive queue, which starts empty. Some devices have none.
+    pub(crate) receives: Option<Object>,
     /// One buffer for each entry of that queue.
     pub(crate) buffers: Buffers,
+    pub(crate) receive_buffers: usize,
+    pub(crate) send_buffers: usize,
     /// Where every request completes.
     pub(crate) completions: Arc<CompletionQueue>,
     /// How many entries that holds.
@@ -28,9 +33,10 @@ pub struct Shared {
 
 impl Shared {
     /// About how much memory an endpoint locks before it has peers.
-    pub(super) const LOCKED_BYTES: usize = (limits::RECEIVE_BUFFERS + limits::SEND_BUFFERS)
-        * limits::BUFFER_SIZE
-        + (limits::COMPLETIONS + 2048) * 64;
+    pub(super) fn locked_bytes() -> usize {
+        (limits::RECEIVE_BUFFERS + limits::SEND_BUFFERS) / thrift() * limits::BUFFER_SIZE
+            + (limits::COMPLETIONS + 2048) * 64
+    }
 
     /// Makes the queues and buffers.
     ///
@@ -39,29 +45,31 @@ impl Shared {
     /// If the device or the memory-lock limit does not allow it.
     pub fn new(nic: &Arc<Nic>, channel: &Arc<Channel>) -> io::Result<Self> {
         let capacity = limits::COMPLETIONS.min(nic.limits.max_cqe as usize);
-        if capacity < 4 * limits::RECEIVE_BUFFERS
-            || (nic.limits.max_srq_wr as usize) < limits::RECEIVE_BUFFERS
-        {
-            return Err(io::Error::other(
-                "its completion queue or shared receive queue is too short",
-            ));
+        if capacity < 2048 {
+            return Err(io::Error::other("its completion queue is too short"));
         }
         // Rings keep one entry empty.
-        let max_wr = limits::RECEIVE_BUFFERS as u32 - 1;
+        let most = (nic.limits.max_srq_wr.max(0) as usize + 1).min(capacity / 4);
+        let receive_buffers = 1 << most.min(limits::RECEIVE_BUFFERS / thrift()).ilog2();
+        let max_wr = receive_buffers as u32 - 1;
         let mut wanted = ibv_srq_init_attr {
             max_wr,
             max_sge: 1,
             ..Default::default()
         };
         Ok(Self {
-            buffers: Buffers::new(nic, limits::RECEIVE_BUFFERS, limits::BUFFER_SIZE)?,
-            // SAFETY: the domain outlives the queue by the order of the fields.
-            receives: unsafe {
-                Object::new(
-                    (nic.verbs.ibv_create_srq)(nic.domain(), &mut wanted),
-                    nic.verbs.ibv_destroy_srq,
-                )
-            }?,
+            buffers: Buffers::new(nic, receive_buffers, limits::BUFFER_SIZE)?,
+            receives: (max_wr > 0)
+                // SAFETY: the domain outlives the queue by the order of the fields.
+                .then(|| unsafe {
+                    Object::new(
+                        (nic.verbs.ibv_create_srq)(nic.domain(), &mut wanted),
+                        nic.verbs.ibv_destroy_srq,
+                    )
+                })
+                .transpose()?,
+            receive_buffers,
+            send_buffers: limits::SEND_BUFFERS / thrift(),
             completions: CompletionQueue::new(nic, capacity, Some(channel))?,
             capacity,
             nic: nic.clone(),
@@ -73,6 +81,19 @@ impl Shared {
         &self.nic
     }
 
+    /// The library's shared receive queue, or null.
+    pub(crate) fn srq(&self) -> Opaque {
+        self.receives.as_ref().map_or(null_mut(), Object::raw)
+    }
+
+    /// How many receive buffers a queue pair needs for itself.
+    pub(crate) fn own_receives(&self, purpose: Purpose) -> usize {
+        match (purpose, &self.receives) {
+            (Purpose::Messages, None) => limits::PEER_RECEIVE_BUFFERS,
+            _ => 0,
+        }
+    }
+
     /// What to ask for in a queue pair.
     pub(crate) fn wanted(&self, purpose: Purpose) -> ibv_qp_init_attr {
         let is_for_messages = purpose == Purpose::Messages;
@@ -80,13 +101,13 @@ impl Shared {
             send_cq: self.completions.raw(),
             recv_cq: self.completions.raw(),
             srq: if is_for_messages {
-                self.receives.raw()
+                self.srq()
             } else {
-                std::ptr::null_mut()
+                null_mut()
             },
             cap: ibv_qp_cap {
                 max_send_wr: purpose.depth() as u32,
-                max_recv_wr: (!is_for_messages).into(),
+                max_recv_wr: (self.own_receives(purpose) as u32).max((!is_for_messages).into()),
                 max_send_sge: 1,
                 max_recv_sge: 1,
                 max_inline_data: if is_for_messages {
@@ -98,6 +119,16 @@ impl Shared {
             qp_type: IBV_QPT_RC,
             ..Default::default()
         }
+    }
+}
+
+/// What the numbers of buffers are divided by, so that they fit the usual 8 MiB of locked memory.
+fn thrift() -> usize {
+    let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+    if limit < limits::AMPLE_LOCKED_MEMORY as u64 {
+        8
+    } else {
+        1
     }
 }
 
@@ -203,6 +234,15 @@ pub unsafe trait Queues: Debug + Send + Sized + 'static {
     ///
     /// If the device or the memory-lock limit does not allow it.
     unsafe fn create(&mut self, purpose: Purpose) -> io::Result<(QueuePair, Self::Sender, usize)>;
+
+    /// Posts the buffers that a queue pair for messages has for itself, once it has been joined.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    fn start_receiving(&mut self, _pair: &QueuePair) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Sends a frame's word and payload inside the request. With `more`, it may wait for
     /// [`ring`](Self::ring).

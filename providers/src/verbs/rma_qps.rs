@@ -265,5 +265,6 @@ impl<Q: Queues> Connected<Q> {
 }
 
 fn warn_of_frames(why: &str) {
-    tracing::warn!("copying through frames instead of RDMA: {why}");
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| tracing::warn!("copying through frames instead of RDMA: {why}"));
 }

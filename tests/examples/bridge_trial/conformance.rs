@@ -8,7 +8,7 @@ use tautline::Config;
 use tautline::conformance::{Options, Ranks, Session};
 
 use crate::peer::Process;
-use crate::{Bridge, Result, Trial};
+use crate::{AnySpec, Bridge, Result, Trial};
 
 /// The launcher that marks the second process.
 const SECOND: &str = "second";
@@ -52,7 +52,7 @@ impl Trial {
                 .ok_or("no pipes")?;
             Pipes(0, Box::new(to), Box::new(BufReader::new(from)))
         };
-        let open = |config: &Config| config.open_as::<Bridge>(self.spec);
+        let open = |config: &Config| config.open_as::<Bridge<AnySpec>>(self.spec);
         let options = Options::default().quick(name.starts_with("quick"));
         let mut session = Session::open(&self.config, &open, &mut pipes, options)?;
         while session.run_next()?.is_some() {}

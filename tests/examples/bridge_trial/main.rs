@@ -1,11 +1,12 @@
 //! Tries the bridge over one of libfabric's providers, for the `bridge` lab suite.
 //!
-//! Usage: `bridge_trial sockets|tcp|shm TRIAL [COMMAND...]`. Peers are copies of this program,
-//! started through COMMAND, which may put them on another host.
+//! Usage: `bridge_trial PROVIDER TRIAL [COMMAND...]`. Peers are copies of this program, started
+//! through COMMAND, which may put them on another host. With `READS` set, `tcp` and `shm` use RMA.
 
 mod conformance;
 mod floods;
 mod peer;
+mod speed;
 mod trials;
 
 mod tcp {
@@ -18,7 +19,7 @@ mod shm {
 use std::time::Duration;
 
 use tautline::Config;
-use tautline::providers::bridge::Bridge;
+use tautline::providers::bridge::{Bridge, KnownProviders, SafeReads};
 use tautline_transport::{PROVIDERS, Spec};
 
 type Endpoint = tautline::Endpoint<Bridge<AnySpec>>;
@@ -27,10 +28,11 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 /// Lets the test specs read by RMA.
 struct AnySpec;
 
-// SAFETY: `revokes`, the one trial that frees memory under a read, runs only over `sockets`.
-unsafe impl tautline::providers::bridge::SafeReads for AnySpec {
+// SAFETY: `revokes`, the one trial that frees memory under a read, does not run with `READS`.
+unsafe impl SafeReads for AnySpec {
     fn allows(provider: &str) -> bool {
-        provider != "sockets"
+        let is_ours = matches!(provider, "tcp" | "shm") && std::env::var_os("READS").is_some();
+        is_ours || KnownProviders::allows(provider)
     }
 }
 
@@ -49,7 +51,7 @@ impl Trial {
 fn main() -> Result {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [provider, name, rest @ ..] = &arguments[..] else {
-        return Err("usage: bridge_trial sockets|tcp|shm TRIAL [COMMAND...]".into());
+        return Err("usage: bridge_trial PROVIDER TRIAL [COMMAND...]".into());
     };
     let mut specs = [&tcp::SPEC, &shm::SPEC].into_iter().chain(PROVIDERS);
     let trial = Trial {
@@ -65,6 +67,12 @@ fn main() -> Result {
         "exit" => trial.exit(),
         "silence" => trial.silence(),
         "reads" => trial.reads(),
+        "bodies" => trial.bodies(),
+        "strangers" => trial.strangers(),
+        "stranger" => trial.stranger(),
+        "speed" => trial.speed(),
+        "follow" => trial.follow(rest.first().ok_or("no address")?.parse()?),
+        "returns" => trial.returns(),
         "unvouched" => trial.unvouched(),
         "revokes" => trial.revokes(),
         "floods" => trial.floods(),

@@ -1,6 +1,7 @@
 //! The other processes of a trial.
 
-use std::process::{Child, Command};
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use tautline::{Access, Address, Peer};
@@ -26,6 +27,17 @@ pub fn last_message(number: usize) -> Vec<u8> {
     vec![number as u8; number * 5]
 }
 
+/// Sleeps or polls for longer than the bridge keeps an unused address.
+pub fn pass_time(here: &mut Endpoint, sleeps: bool) {
+    let end = std::time::Instant::now() + Duration::from_secs(3);
+    while std::time::Instant::now() < end {
+        if !sleeps {
+            here.progress();
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// A process that is killed on drop.
 pub struct Process(pub Child);
 
@@ -37,6 +49,25 @@ impl Drop for Process {
 }
 
 impl Trial {
+    /// Starts a peer that has made no contact.
+    pub fn start_stranger(&self) -> Result<(Process, Address)> {
+        let mut command = Command::new("env");
+        command.args(&self.launcher).arg(std::env::current_exe()?);
+        let command = command.args([self.spec.name, "stranger"]);
+        let mut process = Process(command.stdout(Stdio::piped()).spawn()?);
+        let mut line = String::new();
+        BufReader::new(process.0.stdout.take().ok_or("no pipe")?).read_line(&mut line)?;
+        Ok((process, line.trim().parse()?))
+    }
+
+    /// Prints its address, and answers one message.
+    pub fn stranger(&self) -> Result {
+        let mut here = self.open()?;
+        println!("{}", here.address());
+        let peer = here.recv(DATA, &mut [])?.peer;
+        Ok(here.send(peer, DATA, &[])?)
+    }
+
     /// Starts a peer in a role, and waits for its greeting, which holds the key of its window.
     pub fn start(&self, here: &mut Endpoint, role: &str) -> Result<(Process, Peer, u64)> {
         let mut command = Command::new("env");
@@ -89,6 +120,20 @@ impl Trial {
                 // SAFETY: it only ends the process, and skips libfabric's exit handlers.
                 unsafe { libc::_exit(0) }
             }
+            // One side leaves and then computes, while the other polls.
+            "return" => [true, false].into_iter().try_for_each(|sleeps| {
+                let len = here.recv(DATA, &mut buffer)?.len;
+                here.send(peer, DATA, &buffer[..len])?;
+                here.disconnect(peer)?;
+                pass_time(&mut here, sleeps);
+                peer = here.peer(&parent)?;
+                here.send(peer, GREETING, &[])?;
+                if !sleeps {
+                    let len = here.recv(DATA, &mut buffer)?.len;
+                    here.send(peer, DATA, &buffer[..len])?;
+                }
+                Ok(())
+            }),
             "flit" => (0..20u8).try_for_each(|number| {
                 here.recv(DATA, &mut [])?;
                 here.disconnect(peer)?;

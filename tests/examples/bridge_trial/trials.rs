@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tautline::{Denial, Error, Event, Filter, LossKind, Peer, Target};
 
-use crate::peer::{DATA, GREETING, LAST_MESSAGES, LONG, PAUSE, SHORT, last_message, message};
+use crate::peer::{
+    DATA, GREETING, LAST_MESSAGES, LONG, PAUSE, SHORT, last_message, message, pass_time,
+};
 use crate::{Endpoint, Result, Trial};
 
 fn echo(here: &mut Endpoint, peer: Peer, sent: &[u8]) -> tautline::Result<()> {
@@ -113,6 +115,69 @@ impl Trial {
             "{denied:?}"
         );
         Ok(echo(&mut here, peer, &message(3))?)
+    }
+
+    /// Long messages go between the users' buffers, and a send that is given up harms no other.
+    pub fn bodies(&self) -> Result {
+        let mut here = self.open()?;
+        let (process, peer, _) = self.start(&mut here, "echo")?;
+        let (_process, bystander, _) = self.start(&mut here, "echo")?;
+        assert_eq!(here.route(peer)?.mode, "messages and tagged bodies");
+        for _ in 0..3 {
+            echo(&mut here, peer, &message(3))?;
+        }
+        assert_eq!(here.counters().fallbacks, 0);
+        // Its answer has been asked for when it stops, and the buffer is then unmapped.
+        here.send(peer, DATA, &message(3))?;
+        let filter = Filter::tag(DATA).from_peer(peer);
+        here.probe(filter)?;
+        kill_process(Pid::from_child(&process.0), Signal::STOP)?;
+        let mut pages = memmap2::MmapMut::map_anon(LONG)?;
+        let _ = here.within(PAUSE, |here| here.recv(filter, &mut pages));
+        drop(pages);
+        kill_process(Pid::from_child(&process.0), Signal::CONT)?;
+        (0..20).try_for_each(|number| echo(&mut here, bystander, &message(number)))?;
+        Ok(())
+    }
+
+    /// A first message to a peer that is dead is refused, and one to a peer that is stopped waits.
+    pub fn strangers(&self) -> Result {
+        let mut here = self.open()?;
+        let (dead, stopped) = (self.start_stranger()?.1, self.start_stranger()?);
+        let ask = |here: &mut Endpoint, address| {
+            let peer = here.peer(address)?;
+            here.send(peer, DATA, &[])?;
+            here.recv(Filter::tag(DATA).from_peer(peer), &mut [])
+        };
+        let refused = ask(&mut here, &dead);
+        assert!(matches!(refused, Err(Error::PeerGone(_))), "{refused:?}");
+        kill_process(Pid::from_child(&stopped.0.0), Signal::STOP)?;
+        // The suites give PSM one second to connect.
+        let waited = here.within(Duration::from_secs(2), |here| ask(here, &stopped.1));
+        assert!(matches!(waited, Err(Error::TimedOut(_))), "{waited:?}");
+        kill_process(Pid::from_child(&stopped.0.0), Signal::CONT)?;
+        ask(&mut here, &stopped.1)?;
+        Ok(())
+    }
+
+    /// A peer returns after one side has had time to forget the other, and the other has not.
+    pub fn returns(&self) -> Result {
+        let mut here = self.open()?;
+        let (_process, mut peer, _) = self.start(&mut here, "return")?;
+        for sleeps in [false, true] {
+            echo(&mut here, peer, &message(3))?;
+            while !matches!(here.next_event()?, Event::Gone(gone) if gone.peer == peer) {}
+            pass_time(&mut here, sleeps);
+            peer = loop {
+                match here.recv(GREETING, &mut []) {
+                    Err(Error::PeerGone(_)) => {}
+                    result => break result?.peer,
+                }
+            };
+        }
+        echo(&mut here, peer, &message(3))?;
+        assert_eq!(here.counters().fallbacks, 0);
+        Ok(())
     }
 
     /// No spec that safe code can make turns RMA on for a provider that reads in user space.

@@ -27,10 +27,11 @@ enum kind {
     PROFILE,       // Then: the VNI, and the traffic class.
     DOMAIN,        // Then: the VNI, and the PID.
     REGISTRATION,  // Then: the address, and the length. The data is the flags.
-    EVENT_QUEUE,   // The data is the options. The reply passes a page for its register.
+    EVENT_QUEUE,   // Then: the wait object. The data is the options. The reply passes its register.
     COMMAND_QUEUE, // The data is the options. The reply passes its launch page, then its slots.
     PORTAL,        // The data is the options.
     PORTAL_MAP,    // Then: the index in the domain.
+    WAIT,          // The reply passes a socket, on which an interrupt is urgent data.
     CALL_DESTROY,  // The object, and its kind.
     CALL_INVALIDATE, // The portal, and a buffer.
 };

@@ -1,5 +1,7 @@
 // The kernel driver: objects, their order of destruction, and address translation.
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -33,6 +35,7 @@ static const int needed[][2] = {
     [COMMAND_QUEUE] = {INTERFACE, EVENT_QUEUE},
     [PORTAL] = {INTERFACE, EVENT_QUEUE},
     [PORTAL_MAP] = {PORTAL, DOMAIN},
+    [WAIT] = {INTERFACE, -1},
 };
 
 struct object *object_of(const struct file *file, uint64_t number, enum kind kind) {
@@ -68,6 +71,8 @@ struct file *device_open(int unit, int socket, pid_t process) {
 static void discard(struct object *object) {
     if (object->kind == PORTAL)
         portal_clear(object);
+    if (object->kind == WAIT)
+        close(object->interrupts), close(object->memory);
     if (object->mapped) {
         munmap(object->mapping, object->mapped);
         close(object->memory);
@@ -138,6 +143,20 @@ static int set_up_commands(struct object *object, const uint8_t *options) {
     return 0;
 }
 
+// The driver's file in sysfs signals with POLLPRI, as urgent data does.
+static int set_up_wait(struct object *object) {
+    struct sockaddr_in at = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    object->interrupts = socket(AF_INET, SOCK_STREAM, 0);
+    bool failed = bind(listener, &at, sizeof at) || listen(listener, 1) ||
+                  getsockname(listener, &at, &(socklen_t){sizeof at}) ||
+                  setsockopt(object->interrupts, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) ||
+                  connect(object->interrupts, &at, sizeof at) ||
+                  (object->memory = accept(listener, NULL, NULL)) < 0;
+    close(listener);
+    return failed ? -EIO : 0;
+}
+
 // Fills in what is particular to the object's kind, and its public part.
 static int set_up(struct object *object, unsigned number, const struct call *call, void *public) {
     static uint64_t next_io_address = 1ull << 44;
@@ -175,7 +194,10 @@ static int set_up(struct object *object, unsigned number, const struct call *cal
         return call->arg[3] && object->registration.flags & map_flag_pin ? 0 : -EINVAL;
     case EVENT_QUEUE:
         set(public, event_queue_info_number, number);
+        object->events.wait = object_of(object->file, call->arg[2], WAIT);
         return set_up_events(object, call->data);
+    case WAIT:
+        return set_up_wait(object);
     case COMMAND_QUEUE:
         set(public, command_queue_info_slots, get(call->data, command_queue_options_slots));
         return set_up_commands(object, call->data);
@@ -212,8 +234,13 @@ static int make(struct file *file, struct call *call, int *passed) {
     objects_end += number == objects_end;
     call->arg[0] = number;
     memcpy(call->data, public, sizeof public);
-    *passed = object.mapped ? object.memory : -1;
+    *passed = object.mapped || object.kind == WAIT ? object.memory : -1;
     return 0;
+}
+
+static int invalidate(const struct object *portal) {
+    count("invalidations");
+    return portal ? 0 : -EINVAL;
 }
 
 void device_call(struct file *file, struct call *call) {
@@ -221,7 +248,7 @@ void device_call(struct file *file, struct call *call) {
     if (call->code == CALL_DESTROY)
         call->code = destroy(object_of(file, call->arg[0], call->arg[1]));
     else if (call->code == CALL_INVALIDATE)
-        call->code = object_of(file, call->arg[0], PORTAL) ? 0 : -EINVAL;
+        call->code = invalidate(object_of(file, call->arg[0], PORTAL));
     else
         call->code = make(file, call, &passed);
     call_send(file->socket, call, passed);

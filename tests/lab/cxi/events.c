@@ -1,14 +1,25 @@
 // Event queues. Some events are written in two steps or out of order, as the NIC is free to.
+#include <stdatomic.h>
 #include <string.h>
+#include <sys/socket.h>
 
 #include "nic.h"
 
 #define SOMETIMES 8
 
+#define NO_INTERRUPT (1ull << event_state_word_no_interrupt.bit)
+
+// An interrupt masks the next, until the register is written again.
 static void finish_last_byte(struct object *queue) {
-    if (queue->events.unfinished_at)
-        dma(queue->file, true, queue->events.unfinished_at, &queue->events.unfinished, 1);
+    if (!queue->events.unfinished_at)
+        return;
+    dma(queue->file, true, queue->events.unfinished_at, &queue->events.unfinished, 1);
     queue->events.unfinished_at = 0;
+    if (queue->events.wait &&
+        !(atomic_fetch_or((_Atomic uint64_t *)queue->mapping, NO_INTERRUPT) & NO_INTERRUPT)) {
+        count("interrupts");
+        send(queue->events.wait->interrupts, "", 1, MSG_OOB | MSG_DONTWAIT | MSG_NOSIGNAL);
+    }
 }
 
 void event_drop(struct object *queue) {
@@ -46,7 +57,7 @@ static void post(struct object *queue, uint8_t *event, size_t len, unsigned type
     uint64_t state = *(volatile uint64_t *)queue->mapping;
     uint64_t read = get(&state, event_state_word_slot) * SLOT;
     uint64_t lap = queue->events.len - FIRST_EVENT_BYTE;
-    if (read < FIRST_EVENT_BYTE || read >= queue->events.len || state != read / SLOT)
+    if (read < FIRST_EVENT_BYTE || read >= queue->events.len || (state & ~NO_INTERRUPT) != read / SLOT)
         violation("an event queue's register holds %#lx", state);
     if ((queue->events.write + lap - read) % lap + SPARE_EVENT_SLOTS * SLOT >= lap)
         return event_drop(queue);

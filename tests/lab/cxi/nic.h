@@ -63,6 +63,7 @@ struct object {
         } registration;
         struct {
             uint64_t address, len, reserved, write;
+            struct object *wait;
             // The last byte of an event, when that has been held back.
             uint64_t unfinished_at;
             uint8_t unfinished;
@@ -82,6 +83,7 @@ struct object {
             struct buffer *list;
         } portal;
         unsigned index;
+        int interrupts;
     };
 };
 extern struct object objects[OBJECTS];

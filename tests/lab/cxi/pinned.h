@@ -108,6 +108,25 @@ PIN_FIELD(device_info, retry_queue, 960, 32, e->pct_eq)
 PIN_ENTRY(profile_info, struct cxi_cp, 16)
 PIN_FIELD(profile_info, id, 96, 32, e->lcid)
 
+PIN_ENTRY(service_list, struct cxil_svc_list, 4)
+PIN_FIELD(service_list, count, 0, 32, e->count)
+
+PIN_VALUE(member_kind, user, 1, CXI_SVC_MEMBER_UID)
+PIN_VALUE(member_kind, group, 2, CXI_SVC_MEMBER_GID)
+
+PIN_ENTRY(service, struct cxi_svc_desc, 68)
+PIN_FIELD(service, has_members, 0, 1, e->restricted_members)
+PIN_FIELD(service, has_vnis, 1, 1, e->restricted_vnis)
+PIN_FIELD(service, enabled, 4, 1, e->enable)
+PIN_FIELD(service, is_system, 5, 1, e->is_system_svc)
+PIN_FIELD(service, vni_count, 8, 8, e->num_vld_vnis)
+PIN_FIELD(service, first_vni, 16, 16, e->vnis[0])
+PIN_FIELD(service, first_member, 128, 32, e->members[0].svc_member.uid)
+PIN_FIELD(service, first_kind, 160, 32, e->members[0].type)
+PIN_FIELD(service, second_member, 192, 32, e->members[1].svc_member.gid)
+PIN_FIELD(service, second_kind, 224, 32, e->members[1].type)
+PIN_FIELD(service, id, 512, 32, e->svc_id)
+
 PIN_ENTRY(domain_info, struct cxil_domain, 8)
 PIN_FIELD(domain_info, pid, 32, 32, e->pid)
 
@@ -158,6 +177,7 @@ PIN_FIELD(command_status_word, slot, 0, 16, e->rd_ptr)
 PIN_REGISTER(event_state, word, 0, 0)
 PIN_ENTRY(event_state_word, union c_ee_cfg_eq_sw_state, 8)
 PIN_FIELD(event_state_word, slot, 0, 26, e->rd_ptr)
+PIN_FIELD(event_state_word, no_interrupt, 32, 1, e->event_int_disable)
 
 PIN_REGISTER(event_status, word, 8, 8)
 PIN_ENTRY(event_status_word, uint64_t, 8)

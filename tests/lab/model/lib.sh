@@ -2,6 +2,8 @@
 # What the suites with a device model share. Source it after ../lib.sh.
 
 MODEL=$LAB_ROOT/tests/lab/model
+# shellcheck source=tests/lab/model/budgets.sh
+source "$MODEL/budgets.sh"
 # The folder that `model_run` shows as /sys/class.
 CLASSES=$LAB_TMP/class
 

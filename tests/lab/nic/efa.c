@@ -53,7 +53,7 @@ void nic_context(struct client *client, struct vendor vendor) {
 void nic_describe(struct ib_uverbs_query_device_resp *device, struct vendor vendor) {
   const unsigned second = EFA_QUERY_DEVICE_CAPS_RDMA_READ | EFA_QUERY_DEVICE_CAPS_RNR_RETRY |
                           EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS;
-  device->vendor_part_id = 0xefa0 + options.generation;
+  device->vendor_part_id = 0xefa0 + options.generation - 1;
   *(struct efa_ibv_ex_query_device_resp *)vendor.reply = (struct efa_ibv_ex_query_device_resp){
       .max_sq_wr = 4096, .max_rq_wr = 32768, .max_sq_sge = 2, .max_rq_sge = 3,
       .max_rdma_size = options.generation >= 2 ? MAX_TRANSFER : 0,
@@ -129,11 +129,16 @@ static int send_packet(struct object *qp, const struct efa_io_tx_wqe *entry, str
 
   char packet[MAX_PACKET];
   bool is_inline = GET(entry->meta.ctrl1, TX_META_DESC_INLINE_MSG);
-  uint32_t length = is_inline ? entry->meta.length : entry->data.sgl[0].length;
-  REQUIRE(is_inline ? length <= sizeof entry->data.inline_data : entry->meta.length == 1 && length <= MAX_PACKET,
-          "a send of %u bytes is too long", length);
-  if (is_inline) memcpy(packet, entry->data.inline_data, length);
-  else dma_read(qp->client, local(qp, entry->data.sgl[0], 0), packet, length);
+  unsigned pieces = is_inline ? 0 : entry->meta.length;
+  uint32_t length = is_inline ? entry->meta.length : 0;
+  REQUIRE(length <= sizeof entry->data.inline_data && pieces <= EFA_IO_TX_DESC_NUM_BUFS,
+          "a send of %u bytes or pieces is too long", entry->meta.length);
+  memcpy(packet, entry->data.inline_data, length);
+  for (const struct efa_io_tx_buf_desc *piece = entry->data.sgl; piece < entry->data.sgl + pieces; piece++) {
+    REQUIRE(length + piece->length <= MAX_PACKET, "a send of %u bytes is too long", length + piece->length);
+    dma_read(qp->client, local(qp, *piece, 0), packet + length, piece->length);
+    length += piece->length;
+  }
   if (qp->client->is_dead) return LATER;
 
   struct efa_io_rx_desc buffer = *(struct efa_io_rx_desc *)slot(peer, ring, ring->done++), shown = buffer;

@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # For suites that run the vendors' libraries on a device model. Source it after ../lib.sh.
 
+# shellcheck source=tests/lab/model/budgets.sh
+source "$LAB_ROOT/tests/lab/model/budgets.sh"
+
 nic_sources=$LAB_ROOT/tests/lab/nic
 nic_flags=(-O2 -Wall -Wextra -Werror)
 # The prefix of the rdma-core to run; empty for Debian's.
@@ -26,8 +29,17 @@ infiniband/${nic}_0/node_type 1: CA
 infiniband/${nic}_0/device/modalias pci:v0000${id%:*}d0000${id#*:}sv00000000sd00000000bc02sc00i00
 infiniband/${nic}_0/ports/1/state 4: ACTIVE
 infiniband/${nic}_0/ports/1/lid 0x7
+infiniband/${nic}_0/ports/1/pkeys/0 0x7fff
+infiniband/${nic}_0/ports/1/pkeys/1 0x8001
 infiniband/${nic}_0/ports/1/gids/0 fe80:0000:0000:0000:0000:0000:0000:0001
 END
+    # libfabric reads the driver's name and the PCI address from links.
+    mkdir "$class/$nic"
+    mv "$class/infiniband/${nic}_0/device" "$class/0000:01:00.0"
+    ln -s ../../0000:01:00.0 "$class/infiniband/${nic}_0/device"
+    ln -s "../$nic" "$class/0000:01:00.0/driver"
+    echo "0x${id%:*}" >"$class/0000:01:00.0/vendor"
+    echo "0x${id#*:}" >"$class/0000:01:00.0/device"
 }
 
 # nic_run "MODEL_OPTION..." COMMAND...: runs the command on a host whose one device is a new model.
@@ -37,7 +49,7 @@ nic_run() {
     read -ra options <<<"$1"
     rm -f "$socket"
     # The model stands for hardware, which does not wait for a processor.
-    nice -n -15 "$LAB_TMP/model" "$socket" "${options[@]}" &
+    nice -n -15 "$LAB_TMP/model" "$socket" "${options[@]}" >"$LAB_TMP/costs" &
     model=$!
     until [[ -S $socket ]]; do
         kill -0 "$model"
@@ -50,6 +62,11 @@ nic_run() {
     kill "$model" 2>/dev/null || true
     wait "$model" || status=$?
     return "$status"
+}
+
+# nic_budgets PROVIDER "MODEL_OPTION...": see `lab_budgets`.
+nic_budgets() {
+    lab_budgets "$1" "$LAB_TMP/costs" nic_run "$2"
 }
 
 # nic_objects TEXT COMMAND...: the model reports a violation with that text.

@@ -46,7 +46,7 @@ void nic_context(struct client *client, struct vendor vendor) {
 void nic_describe(struct ib_uverbs_query_device_resp *device, struct vendor vendor) {
   (void)vendor;
   device->vendor_part_id = 0x101b;
-  device->max_srq_wr = 32767;
+  device->max_srq_wr = options.lacks_srq ? 0 : 32767;
   device->max_qp_rd_atom = device->max_qp_init_rd_atom = 16;
   /* A real one says IBV_ATOMIC_HCA, and drivers then leave its atomics unused. The model's are a
    * read and a write, which is atomic enough while the target's processor keeps off the word. */
@@ -55,6 +55,7 @@ void nic_describe(struct ib_uverbs_query_device_resp *device, struct vendor vend
 
 void nic_describe_port(struct ib_uverbs_query_port_resp *port) {
   port->lid = LID;
+  port->pkey_tbl_len = 2;
   port->link_layer = IBV_LINK_LAYER_INFINIBAND;
   port->max_msg_sz = MAX_TRANSFER;
 }
@@ -251,10 +252,18 @@ static bool is_listening(const struct object *peer, uint8_t type) {
          (peer->qp.state == IBV_QPS_RTR || peer->qp.state == IBV_QPS_RTS);
 }
 
+/* Two limited members of a partition cannot talk. */
+static bool is_cut_off(const struct object *qp) {
+  static double outage_began;
+  if (!outage_began && costs.requests >= 200) outage_began = now();
+  return (options.is_partitioned && qp->qp.set.pkey_index != 1) ||
+         (outage_began && now() < outage_began + options.outage / 1e3);
+}
+
 static void send_datagram(struct object *qp, struct request *request) {
   const struct mlx5_wqe_av *to = &request->destination;
   struct object *peer = find(PAIR, be32toh(to->dqp_dct) & 0xffffff);
-  if (be16toh(to->rlid) == LID && is_listening(peer, IBV_QPT_UD) &&
+  if (be16toh(to->rlid) == LID && is_listening(peer, IBV_QPT_UD) && !is_cut_off(qp) &&
       be32toh(to->key.qkey.qkey) == peer->qp.set.qkey && !happens(options.faults))
     deliver(qp, request, peer);
 }
@@ -291,7 +300,7 @@ static int access_memory(struct object *qp, struct request *request, struct obje
 static int run_connected(struct object *qp, struct request *request, char *fetched) {
   const struct ib_uverbs_modify_qp *set = &qp->qp.set;
   struct object *peer = find(PAIR, set->dest_qp_num);
-  if (set->dest.dlid != LID || !is_listening(peer, IBV_QPT_RC) ||
+  if (set->dest.dlid != LID || !is_listening(peer, IBV_QPT_RC) || is_cut_off(qp) ||
       peer->qp.set.dest_qp_num != NUMBER(qp) || peer->qp.set.rq_psn != set->sq_psn) {
     if (!qp->qp.unanswered_since) qp->qp.unanswered_since = now();
     double patience = 4.096e-6 * (1ul << set->timeout) * (set->retry_cnt + 1);
@@ -326,6 +335,8 @@ static bool run_next(struct object *qp) {
   else if (qp->qp.type == IBV_QPT_UD) send_datagram(qp, &request);
   else outcome = run_connected(qp, &request, fetched);
   if (outcome == LATER) return false;
+  costs.requests++;
+  costs.probes += request.opcode == MLX5_OPCODE_RDMA_WRITE && !request.length;
 
   /* An addition has nothing to compare, and libmlx5 leaves there what the ring held before. */
   if (request.opcode == MLX5_OPCODE_ATOMIC_FA)

@@ -1,7 +1,7 @@
 /* The model's main loop and its DMA.
  *
  * usage: model SOCKET [stepped] [reorder] [faults=PERCENT] [rdma_faults=PERCENT] [generation=N]
- *              [trace=FILE]
+ *              [no_srq] [outage=MILLISECONDS] [partitioned] [trace=FILE]
  */
 #include "model.h"
 
@@ -28,6 +28,7 @@
 #define UNRUNG_CHECKS 100
 
 struct options options = {.generation = 3};
+struct costs costs;
 static struct client clients[CLIENTS];
 static volatile sig_atomic_t is_stopping;
 
@@ -154,9 +155,12 @@ static void read_options(char **words) {
   for (; *words; words++) {
     if (!strcmp(*words, "stepped")) options.is_stepped = true;
     else if (!strcmp(*words, "reorder")) options.reorders = true;
+    else if (!strcmp(*words, "no_srq")) options.lacks_srq = true;
+    else if (!strcmp(*words, "partitioned")) options.is_partitioned = true;
     else if (!strncmp(*words, "trace=", 6)) options.trace = fopen(*words + 6, "w");
     else if (!sscanf(*words, "faults=%u", &options.faults) &&
              !sscanf(*words, "rdma_faults=%u", &options.rdma_faults) &&
+             !sscanf(*words, "outage=%u", &options.outage) &&
              !sscanf(*words, "generation=%u", &options.generation))
       violation("unknown option %s", *words);
   }
@@ -204,5 +208,7 @@ int main(int count, char **words) {
       next_check = now() + 0.1;
     }
   }
+  printf("model: registrations %lu\nmodel: queue_pairs %lu\nmodel: probes %lu\n",
+         costs.registrations, costs.queue_pairs, costs.probes);
   return 0;
 }

@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-#define OBJECTS 4096
+#define OBJECTS 8192
 #define MAX_TRANSFER (1u << 30)
 
 struct client {
@@ -82,8 +82,16 @@ extern struct options {
   bool reorders;        /* EFA runs and completes requests in random order. */
   unsigned generation;  /* EFA: 1 has no RDMA and no events, 2 reads, 3 also writes.
                          * mlx5: 4 claims atomics that are atomic with the processor's. */
+  bool lacks_srq;       /* mlx5 says that it has no shared receive queue. */
+  unsigned outage;      /* mlx5 loses all packets for this many milliseconds, after 200 requests. */
+  bool is_partitioned;  /* mlx5 is a full member only of the partition with index 1. */
   FILE *trace;
 } options;
+
+/* What costs on a real device. The model prints each as `model: NAME TOTAL` at its end. */
+extern struct costs {
+  unsigned long registrations, queue_pairs, requests, probes;
+} costs;
 
 #define EACH(object_, kind_)                                                          \
   for (struct object *object_ = objects; object_ < objects + object_limit; object_++) \

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/netlink.h>
+#include <pthread.h>
 #include <rdma/ib_user_verbs.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -39,9 +40,13 @@ static int refuse(int error) {
 }
 
 static int ask(const struct device *device, const void *message, size_t size) {
+  /* libfabric's endpoints share one descriptor, and must not take each other's replies. */
+  static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
   int32_t error = EIO;
-  if (TEMP_FAILURE_RETRY(send(device->socket, message, size, MSG_NOSIGNAL)) < 0) return refuse(EIO);
-  if (TEMP_FAILURE_RETRY(recv(device->socket, &error, sizeof error, 0)) < 0) return refuse(EIO);
+  pthread_mutex_lock(&turn);
+  if (TEMP_FAILURE_RETRY(send(device->socket, message, size, MSG_NOSIGNAL)) >= 0)
+    TEMP_FAILURE_RETRY(recv(device->socket, &error, sizeof error, 0));
+  pthread_mutex_unlock(&turn);
   return error ? refuse(error) : 0;
 }
 

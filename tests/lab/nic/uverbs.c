@@ -74,6 +74,7 @@ static int register_memory(struct client *client, const struct ib_uverbs_reg_mr 
   if (!try_dma(client, false, in->start, &byte, 1) ||
       !try_dma(client, false, in->start + in->length - 1, &byte, 1))
     return EFAULT;
+  costs.registrations++;
   struct object *made = create(client, REGION);
   made->region = (typeof(made->region)){in->start, in->length, in->hca_va,
                                         NUMBER(made) << 8 | variant++, in->access_flags};
@@ -108,6 +109,7 @@ static uint32_t purge_events(struct object *cq) {
 static void create_qp(struct client *client, const struct ib_uverbs_create_qp *in,
                       struct ib_uverbs_create_qp_resp *out, struct vendor vendor) {
   struct object *qp = create(client, PAIR);
+  costs.queue_pairs++;
   qp->qp.type = in->qp_type;
   qp->qp.send_cq = own(client, COMPLETIONS, in->send_cq_handle);
   qp->qp.receive_cq = own(client, COMPLETIONS, in->recv_cq_handle);
@@ -146,6 +148,7 @@ static int modify_qp(struct client *client, const struct ib_uverbs_modify_qp *in
 #define TAKE(mask, member) \
   if (in->attr_mask & (mask)) qp->qp.set.member = in->member
   TAKE(IBV_QP_QKEY, qkey);
+  TAKE(IBV_QP_PKEY_INDEX, pkey_index);
   TAKE(IBV_QP_ACCESS_FLAGS, qp_access_flags);
   TAKE(IBV_QP_AV, dest);
   TAKE(IBV_QP_DEST_QPN, dest_qp_num);

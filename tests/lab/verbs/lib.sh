@@ -19,7 +19,7 @@ guest_run() {
     install -t "$root" "$LAB_ROOT/tests/lab/verbs/init"
     mkdir "$root"/{host,modules}
     modprobe -d "$kernel" -S "$(ls "$kernel/lib/modules")" --show-depends -a \
-        9pnet_virtio 9p crc32_generic rdma_rxe dummy | awk '/^insmod/ && !seen[$2]++ {print 100 + NR, $2}' |
+        9pnet_virtio 9p crc32_generic rdma_rxe dummy veth bonding | awk '/^insmod/ && !seen[$2]++ {print 100 + NR, $2}' |
         while read -r order file; do xz -dcf "$file" >"$root/modules/$order.ko"; done
     echo "echo; PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/dev/shm ${*@Q}" >"$root/job"
     (cd "$root" && find . | cpio -o -H newc --quiet) >"$root.cpio"

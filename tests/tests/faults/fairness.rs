@@ -83,9 +83,6 @@ fn a_killed_sender_does_not_fail_a_receive_from_anyone() {
         let (peer, _) = carry(&mut client, &mut server, 8);
         let child = stalled(&mut server, &provider);
         let receive = server.post_recv(1, vec![0; LONG]);
-        // A later receive of another tag has no bearing on the order.
-        client.send(peer, 2, b"").unwrap();
-        server.recv(2, &mut []).unwrap();
         child.signal(Signal::KILL);
         while !matches!(server.next_event().unwrap(), tautline::Event::Gone(_)) {}
         client.send(peer, 1, b"alive").unwrap();

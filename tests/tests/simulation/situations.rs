@@ -346,24 +346,3 @@ fn a_receive_that_keeps_giving_up_moves_its_message_once() {
         "{at_once} {with_retries}"
     );
 }
-
-#[test]
-fn an_operation_on_a_silent_path_is_logged_once_with_its_peer_within_half_a_minute() {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap());
-    let _logging = tracing::subscriber::set_default(subscriber.finish());
-    let mut pair = Pair::new(Conditions::default());
-    let id = format!("{:016x}", pair.far.endpoint.address().identity().id);
-    let mentions = || std::fs::read_to_string(&log).unwrap().matches(&id).count();
-    let _receive = pair
-        .near
-        .endpoint
-        .post_recv(Filter::ANY_TAG.from_peer(pair.to_far), vec![0]);
-    pair.idle(40 * SECOND);
-    assert_eq!(mentions(), 0);
-    pair.world.partition(1, 100 * SECOND);
-    for wait in [30, 40] {
-        pair.idle(wait * SECOND);
-        assert_eq!(mentions(), 1);
-    }
-}

@@ -35,11 +35,6 @@ impl Liveness {
         self.was_heard
     }
 
-    /// How long the checks so far have found it quiet.
-    pub fn quiet(&self) -> Duration {
-        self.quiet
-    }
-
     /// Probes come after `interval` of silence, and then ever more rarely, so that few pile up at a
     /// peer that is stopped. The peer is silent after `limit`.
     pub fn check(&mut self, now: Duration, interval: Duration, limit: Duration) -> Pulse {

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tautline_hw::shared::DestBuf;
 
 use super::heap::{FORKS, Heap};
+use super::monitor::Monitor;
 use super::regions::{Backing, Entry, Regions};
 use crate::os::memory_file;
 
@@ -18,6 +19,8 @@ pub struct Domain {
     pub(super) regions: Regions,
     heap: Mutex<Heap>,
     file: OnceLock<OwnedFd>,
+    monitor: OnceLock<Option<&'static Monitor>>,
+    registrations: AtomicU64,
 }
 
 impl Domain {
@@ -34,6 +37,8 @@ impl Domain {
                 regions: Regions::new(std::process::id()),
                 heap: Mutex::default(),
                 file: OnceLock::new(),
+                monitor: OnceLock::new(),
+                registrations: AtomicU64::new(0),
             }));
             // Losing the race leaks one that holds nothing.
             let _ = CURRENT.compare_exchange(current, new, AcqRel, Acquire);
@@ -91,6 +96,31 @@ impl Domain {
     /// mapped it may be in the middle of a write. Its whole pages go back to the system.
     pub fn quarantine(&self, address: usize, len: usize) {
         self.heap().quarantine(address, len);
+    }
+
+    /// Counts a call that registers memory with a device.
+    pub fn count_registration(&self) {
+        self.registrations.fetch_add(1, Relaxed);
+    }
+
+    /// How many of those this process has made.
+    pub fn registrations(&self) -> u64 {
+        self.registrations.load(Relaxed)
+    }
+
+    /// The monitor, which starts on the first call. `None` if the kernel will not have one.
+    pub(super) fn monitor(&self) -> Option<&'static Monitor> {
+        let warn = |error: &io::Error| {
+            tracing::warn!(
+                "long messages outside regions are copied, since a NIC can keep other memory \
+                 registered only with a userfaultfd: {error}; use Endpoint::alloc, or Linux 5.11 \
+                 and a seccomp profile that allows that call"
+            );
+        };
+        *self.monitor.get_or_init(|| {
+            let is_off = std::env::var("TAUTLINE_PIN_CACHE").is_ok_and(|value| value.trim() == "0");
+            (!is_off).then(|| Monitor::start().inspect_err(warn).ok())?
+        })
     }
 
     fn heap(&self) -> MutexGuard<'_, Heap> {

@@ -124,14 +124,14 @@ impl Drop for Entry {
 
 /// Finds regions by address, and takes no lock while the list stays the same.
 #[derive(Debug)]
-pub(super) struct Cache {
+pub(super) struct Finder {
     pub regions: &'static Regions,
     version: u64,
     /// Regions and gaps by their starts, with their ends.
     known: BTreeMap<usize, (usize, Option<RegionInfo>)>,
 }
 
-impl Cache {
+impl Finder {
     pub fn new(regions: &'static Regions) -> Self {
         Self {
             regions,

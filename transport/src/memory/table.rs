@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 use tautline_hw::shared::SourceBuf;
 
-use super::domain::Domain;
-use super::regions::{Cache, RegionInfo};
+use super::cache::Cache;
+use super::regions::RegionInfo;
 use crate::{Mr, RemoteKey};
 
 /// Regions that stay pinned on one link. One more unpins those that are idle.
@@ -16,15 +17,17 @@ const MAX_PINS: usize = 4096;
 /// What a link has done to the program's memory. Both halves are bounded.
 ///
 /// A `Pin` lets the device use memory for this process's own operations, and gives peers nothing. A
-/// region's is made on first use and kept. A `Permit` opens exactly some bytes to peers, until
-/// they are deregistered. Dropping either ends it.
+/// region's is made on first use and kept; other memory's is kept while it is in use and the kernel
+/// vouches for its pages. A `Permit` opens exactly some bytes to peers, until they are deregistered.
+/// Dropping either ends it.
 #[derive(Debug)]
 pub struct Table<Pin, Permit> {
     permits: Slab<Permit>,
     max_permits: usize,
     /// By the region's id. `None` remembers a refusal.
     pins: BTreeMap<u64, (RegionInfo, Option<Arc<Pin>>)>,
-    cache: Cache,
+    /// The pins of other memory.
+    cache: Cache<Pin>,
     tidied: u64,
 }
 
@@ -35,14 +38,16 @@ impl<Pin, Permit> Table<Pin, Permit> {
             permits: Slab::new(),
             max_permits,
             pins: BTreeMap::new(),
-            cache: Cache::new(&Domain::get().regions),
+            cache: Cache::new(),
             tidied: 0,
         }
     }
 
     /// The region that holds all of `memory`.
     pub fn region(&mut self, memory: SourceBuf<'_>) -> Option<RegionInfo> {
-        self.cache.find(memory.as_ptr().addr(), memory.len())
+        self.cache
+            .regions
+            .find(memory.as_ptr().addr(), memory.len())
     }
 
     /// The pin of the region that holds `memory`. If there is none yet, `pin` is given all of the
@@ -54,7 +59,7 @@ impl<Pin, Permit> Table<Pin, Permit> {
     ) -> Option<Arc<Pin>> {
         let region = self.region(memory)?;
         if !self.pins.contains_key(&region.id) {
-            self.tidy();
+            self.unpin_gone();
             if self.pins.len() == MAX_PINS && !self.unpin_idle() {
                 self.pins.pop_first();
             }
@@ -69,18 +74,33 @@ impl<Pin, Permit> Table<Pin, Permit> {
         self.pins.get(&region.id)?.1.clone()
     }
 
-    /// Unpins the regions that nothing is using, and forgets refusals, for when locked memory has run
+    /// As [`pin`](Self::pin), for any memory that can stay pinned. If it is in no region, or its
+    /// region is refused, `pin` is given just that memory, which is writable.
+    pub fn pin_any(
+        &mut self,
+        memory: SourceBuf<'_>,
+        mut pin: impl FnMut(SourceBuf<'_>) -> Option<Pin>,
+    ) -> Option<Arc<Pin>> {
+        (self.pin(memory, &mut pin)).or_else(|| self.cache.get(memory, || pin(memory)))
+    }
+
+    /// Unpins the memory that nothing is using, and forgets refusals, for when locked memory has run
     /// out. False if there were none.
     pub fn unpin_idle(&mut self) -> bool {
         let before = self.pins.len();
         self.pins
             .retain(|_, (_, pin)| pin.as_ref().is_some_and(|pin| Arc::strong_count(pin) > 1));
-        self.pins.len() < before
+        self.cache.drop_idle() | (self.pins.len() < before)
     }
 
-    /// Unpins the regions that are gone. Call it now and then.
-    pub fn tidy(&mut self) {
-        let regions = self.cache.regions;
+    /// Unpins memory that is gone, or is no region and long unused. Call it now and then.
+    pub fn tidy(&mut self, now: Duration) {
+        self.unpin_gone();
+        self.cache.tidy(now);
+    }
+
+    fn unpin_gone(&mut self) {
+        let regions = self.cache.regions.regions;
         let version = regions.version();
         if std::mem::replace(&mut self.tidied, version) != version {
             self.pins.retain(|_, (region, _)| regions.holds(region));
@@ -109,6 +129,7 @@ impl<Pin, Permit> Table<Pin, Permit> {
     /// Unpins everything, and takes each permit out with its number.
     pub fn clear(&mut self) -> impl Iterator<Item = (usize, Permit)> + use<Pin, Permit> {
         self.pins.clear();
+        self.cache.clear();
         std::mem::take(&mut self.permits).into_iter()
     }
 }
@@ -121,6 +142,7 @@ mod tests {
     use tautline_hw::shared::DestBuf;
 
     use super::*;
+    use crate::memory::Domain;
 
     #[test]
     fn a_region_is_pinned_once_and_its_successor_anew() {
@@ -145,7 +167,7 @@ mod tests {
             assert!(table.pin(all.as_source().skip(193).take(8), pin).is_none());
             assert_eq!((pins.get(), Rc::strong_count(&token)), (round, 2));
         }
-        table.tidy();
+        table.tidy(Duration::ZERO);
         assert_eq!(Rc::strong_count(&token), 1);
     }
 
