@@ -10,7 +10,6 @@ use anyhow::Result;
 use clap::Args;
 use tautline::status::{self, Running, Users};
 
-use self::table::STALE;
 use crate::output::{Output, printable_lines};
 use crate::pair::parse_seconds;
 
@@ -56,7 +55,7 @@ fn look(args: &TopArgs) -> Vec<Running> {
     });
     endpoints.retain(|one| args.pids.is_empty() || args.pids.contains(&one.pid));
     for one in &mut endpoints {
-        if one.is_stopped || one.status.endpoint.age() > STALE {
+        if one.is_stopped || one.status.endpoint.is_stale() {
             for peer in &mut one.status.peers {
                 for flow in [&mut peer.sent, &mut peer.received] {
                     (flow.messages_per_s, flow.bytes_per_s) = (0.0, 0.0);

@@ -52,7 +52,7 @@ pub struct Usual {
 impl Usual {
     /// The figures that a tenth of the pairs beat. A median would not do: of four hosts, a bad one
     /// is in half the pairs.
-    fn of<'a>(pairs: impl Iterator<Item = &'a Pair>) -> Option<Self> {
+    pub fn of<'a>(pairs: impl Iterator<Item = &'a Pair>) -> Option<Self> {
         let (mut rates, mut latencies) = (Vec::new(), Vec::new());
         for pair in pairs.filter(|pair| pair.failure() == Failure::None) {
             rates.push(pair.readings[0].rate.max(pair.readings[1].rate));
@@ -72,6 +72,8 @@ pub struct Judge<'a> {
     places: &'a [Place],
     pub between_hosts: Option<Usual>,
     pub within_a_host: Option<Usual>,
+    /// As `between_hosts` with the ports to themselves, if ranks had to share those in the first pass.
+    pub alone: Option<Usual>,
     /// The least rate that the user accepts.
     floor: f64,
 }
@@ -83,6 +85,7 @@ impl<'a> Judge<'a> {
             places,
             between_hosts: usual(false),
             within_a_host: usual(true),
+            alone: None,
             floor: floor.unwrap_or(0.0),
         }
     }
@@ -90,6 +93,7 @@ impl<'a> Judge<'a> {
     pub fn usual(&self, pair: &Pair) -> Option<Usual> {
         match is_local(self.places, pair) {
             true => self.within_a_host,
+            false if pair.tries > 1 && !pair.was_crowded() => self.alone.or(self.between_hosts),
             false => self.between_hosts,
         }
     }
@@ -99,7 +103,7 @@ impl<'a> Judge<'a> {
             return Verdict::Unreachable;
         }
         let [a, b] = pair.ranks.map(|rank| self.places[rank].machine);
-        let within = match a == b || pair.readings.iter().any(|reading| reading.was_crowded) {
+        let within = match a == b || pair.was_crowded() {
             true => CROWDED,
             false => ALONE,
         };

@@ -83,6 +83,10 @@ impl Pair {
         self.readings[0].failure.max(self.readings[1].failure)
     }
 
+    pub fn was_crowded(&self) -> bool {
+        self.readings.iter().any(|reading| reading.was_crowded)
+    }
+
     /// That of the slower direction.
     pub fn rate(&self) -> f64 {
         self.readings[0].rate.min(self.readings[1].rate).into()

@@ -187,3 +187,17 @@ fn a_host_name_stays_text() {
     assert!(!outcome.text.contains('\x1b'));
     assert_eq!(outcome.json["pairs"][0]["hosts"][1], places[1].name);
 }
+
+#[test]
+fn a_slow_port_is_found_although_its_ranks_share_it() {
+    let outcome = run(&hosts(4, 8), |from, to, round| {
+        let is_here = |rank: usize| rank / 8 == from / 8;
+        let leaves = |[a, b]: &&[usize; 2]| is_here(*a) != is_here(*b);
+        let port = if from / 8 == 2 { RATE / 4.0 } else { RATE };
+        match is_here(to) {
+            true => at(10.0 * RATE),
+            false => at(port / round.iter().filter(leaves).count() as f32),
+        }
+    });
+    assert_eq!(outcome.bad_hosts(), json!([["node2", "slow"]]));
+}

@@ -5,13 +5,16 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use super::judge::{Judge, Verdict};
+use super::judge::{Judge, Usual, Verdict, is_local};
 use super::reading::{Pair, Place, Reading};
 use super::schedule::{self, Round};
 
 const TRIES_IF_SLOW: u8 = 3;
 /// Each costs a timeout.
 const TRIES_IF_UNREACHABLE: u8 = 2;
+
+/// How many sound pairs show what a pair reaches alone.
+const REFERENCES: usize = 16;
 
 pub struct Survey<'a> {
     /// In the order of their ranks.
@@ -41,13 +44,34 @@ pub fn run<'a>(
         tries: 1,
     }));
     pairs.sort_by_key(|pair| pair.ranks);
-    // The usual figures stay those of the first pass. Later ones have the fabric to themselves.
     let judge = Judge::new(places, &pairs, floor);
     let mut survey = Survey {
         pairs,
         judge,
         rounds: first.len(),
     };
+    // A slow port that a suspect has to itself would pass for a sound one that is shared.
+    let has_shared_ports = places
+        .iter()
+        .enumerate()
+        .any(|(rank, place)| place.host != rank);
+    if has_shared_ports && survey.faults().next().is_some() {
+        let is_sound =
+            |pair: &&Pair| !is_local(places, pair) && survey.judge.verdict(pair) == Verdict::Ok;
+        let mut sound = Vec::from_iter(survey.pairs.iter().filter(is_sound).map(|pair| pair.ranks));
+        fastrand::Rng::with_seed(0).shuffle(&mut sound);
+        sound.truncate(REFERENCES);
+        if let Some(rounds) = schedule::alone(&sound, places).filter(|rounds| !rounds.is_empty()) {
+            let measured = rounds.iter().flatten().zip(pass(&rounds)?);
+            let alone = Vec::from_iter(measured.map(|(&ranks, readings)| Pair {
+                ranks,
+                readings,
+                tries: 1,
+            }));
+            survey.judge.alone = Usual::of(alone.iter());
+            survey.rounds += rounds.len();
+        }
+    }
     loop {
         let suspects = |verdict, tries| {
             let pairs = survey.pairs.iter().filter(|pair| pair.tries < tries);

@@ -8,8 +8,6 @@ use tautline::status::{Flow, Operation, PeerStatus, Process, Running, Waiting};
 
 use crate::output::{columns, si};
 
-/// Rates that are older than this say nothing of the present.
-pub const STALE: Duration = Duration::from_secs(3);
 /// An operation that is younger is part of the traffic, and no news.
 const NOTEWORTHY: Duration = Duration::from_millis(500);
 
@@ -46,7 +44,7 @@ fn endpoint(one: &Running) -> String {
     if one.is_stopped {
         text += ", STOPPED";
     }
-    if own.age() > STALE {
+    if own.is_stale() {
         let _ = write!(text, ", last published {} s ago", own.age().as_secs());
     }
     for (count, what) in [(own.retransmits, "retransmits"), (own.rejected, "rejected")] {

@@ -32,6 +32,8 @@ pub struct Summary {
     pub rejected: u64,
     pub(crate) oldest: Waiting,
     pub(crate) taken_at: u64,
+    /// How long a running endpoint of this size may take to publish again, in nanoseconds.
+    pub(crate) longest_gap: u64,
 }
 
 /// The traffic with one peer.
@@ -164,6 +166,11 @@ fn since(moment: u64) -> Duration {
 }
 
 impl Summary {
+    /// Whether newer figures are long overdue, so that these say nothing of the present.
+    pub fn is_stale(&self) -> bool {
+        self.age() / 3 > Duration::from_nanos(self.longest_gap)
+    }
+
     /// How long ago the figures were taken.
     pub fn age(&self) -> Duration {
         since(self.taken_at)

@@ -77,10 +77,13 @@ impl Publisher {
         };
         let sleeps = counters.sleeps;
         let has_news = self.is_behind || *counters != Counters { sleeps, ..before };
-        let for_size = GAP_FOR_OPERATION * self.sightings.len() as u32
-            + GAP_FOR_PEER * self.status.peers.len() as u32;
         let gap = if has_news { BUSY_GAP } else { QUIET_GAP };
-        Some((at + gap + for_size, has_news))
+        Some((at + gap + self.gap_for_size(), has_news))
+    }
+
+    fn gap_for_size(&self) -> Duration {
+        GAP_FOR_OPERATION * self.sightings.len() as u32
+            + GAP_FOR_PEER * self.status.peers.len() as u32
     }
 
     /// Starts a new set of figures.
@@ -102,6 +105,7 @@ impl Publisher {
     /// Works out the rates.
     pub fn finish(&mut self) {
         let at = self.status.endpoint.taken_at;
+        self.status.endpoint.longest_gap = (QUIET_GAP + self.gap_for_size()).as_nanos() as u64;
         for peer in &mut self.status.peers {
             let earlier = self.earlier.entry(peer.id).or_insert(Earlier {
                 status: *peer,

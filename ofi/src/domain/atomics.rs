@@ -133,6 +133,7 @@ impl Session<'_> {
 
         // The engine does not say whether an operation fetches, which a peer's counters tell apart.
         let is_native = count == 1
+            && target.offset.is_multiple_of(size as u64)
             && self.books.lanes.requests(target.peer) == 0
             && !(fetches && self.books.dialect.counts_remote);
         if let Some(atomic) = native(&operands).filter(|_| is_native) {

@@ -18,8 +18,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_WAIT: Duration = Duration::from_millis(50);
 const PAUSE: Duration = Duration::from_micros(100);
 
+/// An inquiry moves only during calls, so after a longer gap between two it begins afresh.
+const GAP: Duration = Duration::from_secs(1);
+
+/// Each inquiry, with the times of its first call and its last.
 #[derive(Default)]
-pub struct Dialling(HashMap<SocketAddr, (Inquiry, Instant)>);
+pub struct Dialling(HashMap<SocketAddr, (Inquiry, Instant, Instant)>);
 
 impl Dialling {
     /// `FI_EAGAIN` until the answer has come.
@@ -30,16 +34,18 @@ impl Dialling {
         mut idle: impl FnMut(),
     ) -> Status<Address> {
         let failed = |error| status::of(&error);
-        // The program has given up on these.
-        self.0
-            .retain(|_, (_, began)| began.elapsed() < 2 * PATIENCE);
-        let (wait, (inquiry, began)) = match self.0.entry(at) {
+        self.0.retain(|_, (.., asked)| asked.elapsed() < GAP);
+        let (wait, (inquiry, began, asked)) = match self.0.entry(at) {
             Entry::Occupied(entry) => (Duration::ZERO, entry.into_mut()),
             Entry::Vacant(entry) => {
                 let inquiry = Inquiry::new(at, token).map_err(failed)?;
-                (FIRST_WAIT, entry.insert((inquiry, Instant::now())))
+                (
+                    FIRST_WAIT,
+                    entry.insert((inquiry, Instant::now(), Instant::now())),
+                )
             }
         };
+        *asked = Instant::now();
         let answer = loop {
             match inquiry.poll().transpose() {
                 Some(answer) => break answer,

@@ -125,14 +125,14 @@ impl Domain {
     }
 
     pub fn close_window(&mut self, key: u64) {
-        self.regions.remove(&key);
-        for engine in self
-            .endpoints
-            .iter_mut()
-            .filter_map(|(_, one)| one.engine())
-        {
-            engine.revoke(key.into());
+        for index in Vec::from_iter(self.endpoints.iter().map(|(index, _)| index)) {
+            if let Ok(mut session) = self.session(index) {
+                session.engine.revoke(key.into());
+                // A later region with this key must not be credited with them.
+                session.count_tally();
+            }
         }
+        self.regions.remove(&key);
     }
 }
 
@@ -151,8 +151,11 @@ impl Session<'_> {
     pub(super) fn count_tally(&mut self) -> bool {
         self.books.tally.clone().with(|served| {
             let is_any = !served.is_empty();
-            for (key, changed) in served.drain(..) {
-                self.count_served(key, changed, !changed);
+            for (key, counts) in served.drain() {
+                for changed in [false, true] {
+                    (0..counts[usize::from(changed)])
+                        .for_each(|_| self.count_served(key, changed, !changed));
+                }
             }
             is_any
         })

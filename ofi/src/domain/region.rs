@@ -33,13 +33,16 @@ impl Region {
     }
 }
 
-/// The operations that an endpoint has served and not counted yet: each one's key, and whether
-/// it changed the memory. The engine may serve them from any thread.
+/// By key, how many operations have read a region and how many have changed it.
+pub type Served = HashMap<u64, [u64; 2]>;
+
+/// The operations that an endpoint has served and not counted yet. The engine may serve them from
+/// any thread, for as long as the program computes.
 #[derive(Clone, Default)]
-pub struct Tally(Arc<Mutex<Vec<(u64, bool)>>>);
+pub struct Tally(Arc<Mutex<Served>>);
 
 impl Tally {
-    pub fn with<T>(&self, work: impl FnOnce(&mut Vec<(u64, bool)>) -> T) -> T {
+    pub fn with<T>(&self, work: impl FnOnce(&mut Served) -> T) -> T {
         work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
@@ -58,7 +61,7 @@ impl Custodian for Keeper {
 
     fn served(&self, changed: bool) {
         if let Some(tally) = &self.tally {
-            tally.with(|served| served.push((self.key, changed)));
+            tally.with(|served| served.entry(self.key).or_default()[usize::from(changed)] += 1);
         }
     }
 }
