@@ -12,6 +12,8 @@ use crate::{Error, Peer, Result, Stall, Wait};
 /// How often to look for a change that no descriptor announces.
 pub(super) const POLITE_PAUSE: Duration = Duration::from_micros(500);
 
+/// With nothing to wait for, links still get a tick this often, to let go of idle registrations.
+const IDLE_GAP: Duration = Duration::from_secs(10);
 /// One peer's calls are answered one after the other, and so many at most in one go.
 const CALLS_AT_ONCE: usize = 8;
 
@@ -294,7 +296,11 @@ impl<T: Transport> Worker<T> {
         };
         self.waiter.armed = true;
         let listener = self.server.as_ref().and_then(|server| server.retry_after());
-        let audit = audits.then(|| self.waiter.audit_gap());
+        let audit = Some(if audits {
+            self.waiter.audit_gap()
+        } else {
+            IDLE_GAP
+        });
         let own = [review, listener, audit].into_iter().flatten().min();
         self.engine.link.arm().and(Arm::Sleep(own))
     }
