@@ -140,7 +140,18 @@ static void one_sided(void) {
         CHECK(before >= round && before < total);
     }
     MPI_Barrier(WORLD);
+#if OMPI_MAJOR_VERSION == 4
+    /* Its target waits for its own lock if another rank unlocks while it answers a swap. */
+    for (int turn = 0; turn < size; turn++) {
+        if (turn == rank) {
+            MPI_Compare_and_swap(&one, &total, &before, MPI_LONG, 0, 0, window);
+            MPI_Win_flush(0, window);
+        }
+        MPI_Barrier(WORLD);
+    }
+#else
     MPI_Compare_and_swap(&one, &total, &before, MPI_LONG, 0, 0, window);
+#endif
     MPI_Win_unlock_all(window);
     int won = before == total, winners;
     MPI_Allreduce(&won, &winners, 1, MPI_INT, MPI_SUM, WORLD);
@@ -211,7 +222,7 @@ int main(int argc, char **argv) {
     }
     many_unexpected();
     cancel_and_truncate();
-        if (argc == 1 || strcmp(argv[1], "no-matched-receive"))
+    if (argc == 1 || strcmp(argv[1], "no-matched-receive"))
         matched_receive_with_gaps();
     one_sided();
     dynamic_window();
