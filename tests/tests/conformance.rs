@@ -45,6 +45,8 @@ struct Faulty {
     frames: u32,
     queue: VecDeque<(PeerId, u8, u64, Vec<u8>)>,
     held: Option<(PeerId, u8, u64, Vec<u8>)>,
+    /// The last frame's.
+    word: u64,
 }
 
 impl Driver for Faulty {
@@ -55,6 +57,7 @@ impl Driver for Faulty {
             frames: 0,
             queue: Default::default(),
             held: None,
+            word: 0,
         })
     }
 
@@ -81,6 +84,7 @@ impl Transport for Faulty {
         let mut bytes = vec![0; frame.payload_len()];
         frame.copy_to(bytes.as_mut_slice().into());
         self.frames += 1;
+        let previous = std::mem::replace(&mut self.word, frame.word);
         let mut copy = (to, frame.kind, frame.word, bytes);
         match self.vice {
             Vice::Corrupt(least) if copy.3.len() >= least => {
@@ -90,7 +94,10 @@ impl Transport for Faulty {
             Vice::Panic if self.frames == 1 => panic!("a bug in the provider"),
             Vice::Drop(at) if at == self.frames => {}
             Vice::Duplicate(at) if at == self.frames => self.queue.extend([copy.clone(), copy]),
-            Vice::Reorder(tag) if tag == frame.word => self.held = Some(copy),
+            // Only in a run of tags: other frames' words are ids, which vary with timing.
+            Vice::Reorder(tag) if (previous, frame.word) == (tag - 1, tag) => {
+                self.held = Some(copy);
+            }
             _ => self
                 .queue
                 .extend([copy].into_iter().chain(self.held.take())),
