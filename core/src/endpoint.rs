@@ -150,12 +150,18 @@ impl<T: Transport> Endpoint<T> {
     /// The way to the worker, for as long as one call.
     #[inline(always)]
     fn enter(&mut self) -> Result<Entered<'_, ManuallyDrop<Worker<T>>>> {
-        // SAFETY: the guard borrows the gate's only owner.
-        match unsafe { self.shared.gate.enter() } {
+        match self.try_enter() {
             Some(worker) => Ok(worker),
             // `ok_or` would make and drop the error on every call.
             None => Err(FORKED),
         }
+    }
+
+    /// As [`Endpoint::enter`], for a call that cannot fail.
+    #[inline(always)]
+    fn try_enter(&mut self) -> Option<Entered<'_, ManuallyDrop<Worker<T>>>> {
+        // SAFETY: the guard borrows the gate's only owner.
+        unsafe { self.shared.gate.enter() }
     }
 
     /// As [`Endpoint::enter`], for reading a figure.
@@ -168,7 +174,7 @@ impl<T: Transport> Endpoint<T> {
     /// Moves whatever can move, without waiting. True if anything did.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        self.enter().is_ok_and(|mut worker| worker.progress())
+        self.try_enter().is_some_and(|mut worker| worker.progress())
     }
 
     /// Runs `work` with the progress thread kept out.

@@ -102,7 +102,7 @@ impl<T: Transport> Endpoint<T> {
     /// Ends an operation now and forgets it, so that its memory may go. Unlike a cancelled one, it
     /// may have had an effect. If a device is working on it, its peer is disconnected.
     pub fn abandon(&mut self, ticket: Ticket) {
-        if let Ok(mut worker) = self.enter() {
+        if let Some(mut worker) = self.try_enter() {
             worker.discard(ticket.0);
         }
     }
@@ -110,7 +110,7 @@ impl<T: Transport> Endpoint<T> {
     /// Has the operation's end reported as an [`Event::Done`] with this `context`.
     #[inline(always)]
     pub fn enqueue(&mut self, ticket: Ticket, context: u64) {
-        if let Ok(mut worker) = self.enter() {
+        if let Some(mut worker) = self.try_enter() {
             worker
                 .engine
                 .state
@@ -122,7 +122,7 @@ impl<T: Transport> Endpoint<T> {
     /// operation fails, the next [`flush`](Endpoint::flush) says so.
     #[inline]
     pub fn detach(&mut self, ticket: Ticket) {
-        if let Ok(mut worker) = self.enter() {
+        if let Some(mut worker) = self.try_enter() {
             worker.engine.state.redirect(ticket.0, Reporting::Nobody, 0);
         }
     }
@@ -132,7 +132,7 @@ impl<T: Transport> Endpoint<T> {
     /// whatever this leaves.
     #[inline(always)]
     pub fn take_success(&mut self) -> Option<(u64, Message)> {
-        self.enter().ok()?.take_success()
+        self.try_enter()?.take_success()
     }
 
     /// Polls the peer that was heard last, and gives what [`Endpoint::take_success`] then would. It
@@ -142,7 +142,7 @@ impl<T: Transport> Endpoint<T> {
     /// so follow `None` with [`Endpoint::progress`] and [`Endpoint::take_success`].
     #[inline(always)]
     pub fn catch_success(&mut self) -> Option<(u64, Message)> {
-        let mut worker = self.enter().ok()?;
+        let mut worker = self.try_enter()?;
         if !worker.engine.state.finished.is_empty() {
             return None;
         }
@@ -160,13 +160,13 @@ impl<T: Transport> Endpoint<T> {
     /// Gives the next event if there is one, without making progress.
     #[inline(always)]
     pub fn take_event(&mut self) -> Option<Event> {
-        pop_event(&mut self.enter().ok()?.engine.state)
+        pop_event(&mut self.try_enter()?.engine.state)
     }
 
     /// Makes progress if need be, and gives the next event if there is one.
     #[inline]
     pub fn try_next_event(&mut self) -> Option<Event> {
-        let mut worker = self.enter().ok()?;
+        let mut worker = self.try_enter()?;
         if worker.engine.state.finished.is_empty() {
             worker.progress();
         }

@@ -55,7 +55,7 @@ impl<T: Transport> Endpoint<T> {
     /// is about to: look at your tickets and events again instead of waiting.
     #[must_use]
     pub fn arm(&mut self) -> bool {
-        self.enter().is_ok_and(|mut worker| worker.arm())
+        self.try_enter().is_some_and(|mut worker| worker.arm())
     }
 
     /// Has the progress thread call `hook` when it leaves an [`Event::Done`](crate::Event::Done)

@@ -15,9 +15,9 @@ impl<T: Transport> Endpoint<T> {
     /// In a forked child the ticket names nothing, and waiting for it says why.
     #[inline(always)]
     pub(super) fn post(&mut self, start: impl FnOnce(&mut Worker<T>) -> OpId) -> Ticket {
-        Ticket(match self.enter() {
-            Ok(mut worker) => start(&mut worker),
-            Err(_) => OpId::default(),
+        Ticket(match self.try_enter() {
+            Some(mut worker) => start(&mut worker),
+            None => OpId::default(),
         })
     }
 

@@ -71,7 +71,7 @@ impl<T: Transport> Endpoint<T> {
         pieces: &[RawBytes],
     ) -> Option<Ticket> {
         let label = label.into();
-        let Ok(mut worker) = self.enter() else {
+        let Some(mut worker) = self.try_enter() else {
             return Some(Ticket(OpId::default()));
         };
         // SAFETY: passed on to the caller.

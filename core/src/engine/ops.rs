@@ -176,7 +176,11 @@ pub(crate) struct Op {
     pub(super) context: u64,
     pub(super) task: Task,
     pub(super) transfer: Transfer,
+    _spread: [u8; 64],
 }
+
+// With an even number of lines each, entries would crowd into a few sets of the cache.
+const _: () = assert!(size_of::<Op>() / 64 % 2 == 1);
 
 #[derive(Debug)]
 pub(crate) struct Ops {
@@ -263,6 +267,7 @@ impl Ops {
             error: None,
             context: 0,
             transfer: Transfer::default(),
+            _spread: [0; _],
         })
     }
 
