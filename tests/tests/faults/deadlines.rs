@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use tautline::{Access, Endpoint, Error, Filter, Peer, Stall, Target};
-use tautline_tests::endpoints::{carry, eventually, open, pattern};
+use tautline_tests::endpoints::{carry, eventually, manual, open, pattern};
 
 /// One that is streamed unasked on each provider, and one that is announced.
 pub const LENS: [usize; 3] = [30_000, 250_000, 6 << 20];
@@ -19,7 +19,8 @@ pub fn at_every_stage(case: impl Fn([&mut Endpoint; 2], [Peer; 2], usize, usize)
         {
             let case = &case;
             threads.spawn(move || {
-                let (mut a, mut b) = (open(provider), open(provider));
+                // A progress thread would move the operation past its stage.
+                let (mut a, mut b) = (manual(provider), manual(provider));
                 for polls in [0, 1, 2, 3, 5, 9] {
                     let peers = carry(&mut a, &mut b, 8).into();
                     case([&mut a, &mut b], peers, len, polls);
