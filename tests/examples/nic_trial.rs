@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
-use tautline::{Access, Atomic, Completion, Endpoint, Progress, Target, Ticket};
-use tautline_tests::endpoints::{carry, config, eventually, open, pattern};
+use tautline::{Access, Atomic, Completion, Endpoint, Target, Ticket};
+use tautline_tests::endpoints::{carry, eventually, manual, open, pattern};
 use tautline_transport::memory::Domain;
 
 const LONG: usize = 160 << 10;
@@ -144,7 +144,7 @@ fn stale(provider: &str) {
 
 /// Peers connect to one endpoint, which alone is then polled for some milliseconds.
 fn crowd(provider: &str, peers: usize, millis: usize) {
-    let open = || config(provider).progress(Progress::Manual).open().unwrap();
+    let open = || manual(provider);
     let (mut hub, mut all) = (open(), Vec::from_iter((0..peers).map(|_| open())));
     all.iter_mut().for_each(|peer| _ = carry(peer, &mut hub, 8));
     let began = Instant::now();
