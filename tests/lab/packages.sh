@@ -57,3 +57,19 @@ lab_download() (
     dpkg --extract ./*.deb .
     rm ./*.deb
 )
+
+# prefix=$(lab_venv PIP_ARGUMENT...): a Python environment from PyPI, made once for each list.
+lab_venv() (
+    prefix=$LAB_CACHE/venv-$(printf '%s\n' "$@" | sha256sum | cut -c-12)
+    mkdir -p "$LAB_CACHE"
+    exec 9>"$prefix.lock"
+    flock 9
+    if [[ ! -e $prefix/.complete ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || lab_apt python3-venv
+        echo "installing $* from PyPI" >&2
+        lab_quietly python3 -m venv --clear "$prefix"
+        lab_quietly "$prefix/bin/pip" install --no-compile "$@"
+        touch "$prefix/.complete"
+    fi
+    echo "$prefix"
+)

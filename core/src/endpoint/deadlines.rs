@@ -56,6 +56,19 @@ impl<T: Transport> Endpoint<T> {
             }
         })
     }
+
+    /// Counts the blocking calls in `calls` as the rest of a wait that has lasted `waited`, with
+    /// nothing received meanwhile. A binding that waits in slices, to run signal handlers between them,
+    /// then still learns of a [deadlock](crate::Error::Deadlock).
+    pub fn resuming<R>(&mut self, waited: Duration, calls: impl FnOnce(&mut Self) -> R) -> R {
+        let set = |endpoint: &mut Self, waited| {
+            if let Ok(mut worker) = endpoint.enter() {
+                worker.waiter.waited = waited;
+            }
+        };
+        set(self, waited);
+        finally(self, calls, |endpoint| set(endpoint, Duration::ZERO))
+    }
 }
 
 impl<T: Transport> Worker<T> {

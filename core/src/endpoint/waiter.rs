@@ -34,6 +34,8 @@ pub(super) struct Waiter {
     pub timeout: Option<Duration>,
     pub silence: Duration,
     pub deadline: Option<Instant>,
+    /// How long the program had waited for the same thing before the current call.
+    pub(super) waited: Duration,
     pub(super) spin: Duration,
     /// Polls between looks at the clock. A short spin needs frequent looks.
     pub(super) stride: u32,
@@ -77,6 +79,7 @@ impl Waiter {
             timeout: config.timeout,
             silence: config.silence()?,
             deadline: None,
+            waited: Duration::ZERO,
             spin: MAX_SPIN,
             stride: if config.wait == Wait::Block {
                 1

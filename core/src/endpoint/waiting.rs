@@ -180,7 +180,7 @@ impl<T: Transport> Worker<T> {
             .and_then(|it| it.deadlock);
         state.blocked = Some(Blocked {
             on,
-            is_long: waited >= LONG_STALL,
+            is_long: waited.saturating_add(self.waiter.waited) >= LONG_STALL,
             deadlock: None,
         });
         deadlock.map_or(Ok(()), |text| Err(Error::Deadlock(text)))

@@ -1,0 +1,73 @@
+//! Turning errors into the exceptions of `tautline/_errors.py`.
+
+use std::fmt::Display;
+
+use pyo3::prelude::*;
+use tautline::{Error, launch};
+
+use crate::report::Report;
+use crate::values::{Message, Owner};
+
+/// An exception of the package, by the name of its class.
+#[cold]
+pub fn exception(class: &str, text: impl Display) -> PyErr {
+    Python::attach(|py| {
+        let module = py.import("tautline._errors");
+        let made = module.and_then(|module| module.call_method1(class, (text.to_string(),)));
+        made.map_or_else(|error| error, PyErr::from_value)
+    })
+}
+
+pub fn invalid(text: impl Display) -> PyErr {
+    exception("Invalid", text)
+}
+
+pub fn bad_buffer(text: impl Display) -> PyErr {
+    exception("BadBuffer", text)
+}
+
+/// The exception for an error of the endpoint that `owner` names.
+#[cold]
+pub fn convert(error: Error, owner: Owner) -> PyErr {
+    let class = match error {
+        Error::NoProvider(_) => "NoProvider",
+        Error::Input(_) | Error::Invalid(_) => "Invalid",
+        Error::System(_) => "ResourceError",
+        Error::NoRoute { .. } => "NoRoute",
+        Error::Truncated { .. } => "Truncated",
+        Error::TimedOut(_) => "TimedOut",
+        Error::Deadlock(_) => "Deadlock",
+        Error::Undelivered(_) => "Undelivered",
+        Error::Cancelled => "Cancelled",
+        Error::Withdrawn => "Withdrawn",
+        Error::PeerGone(_) => "PeerGone",
+        Error::Denied(_) => "Denied",
+        Error::Dial(_) => "DialFailed",
+        _ => "Error",
+    };
+    let raised = exception(class, &error);
+    let described = Python::attach(|py| {
+        let value = raised.value(py);
+        match error {
+            Error::NoProvider(why) => value.setattr("report", Report(why.report().clone())),
+            Error::PeerGone(gone) => value.setattr("peer", owner.wrap(gone.peer)),
+            Error::Truncated { message, .. } => value.setattr("message", Message(message, owner)),
+            _ => Ok(()),
+        }
+    });
+    described.err().unwrap_or(raised)
+}
+
+/// For an error that names no peer.
+pub fn plain(error: impl Into<Error>) -> PyErr {
+    convert(error.into(), Owner::NONE)
+}
+
+pub fn of_job(error: launch::Error) -> PyErr {
+    let class = match error {
+        launch::Error::Invalid(_) => "Invalid",
+        launch::Error::TimedOut(_) => "TimedOut",
+        _ => "JobFailed",
+    };
+    exception(class, error)
+}
