@@ -204,9 +204,10 @@ impl Shm {
     #[inline(never)]
     fn send_slowly(&mut self, to: PeerId, mut frame: Frame<'_>, more: bool) -> Result<(), Busy> {
         let (len, mut trial) = (frame.payload_len(), None);
+        let mut is_in_run = false;
         if let (Frame::STREAM, (0, left)) = (frame.kind, Frame::hint(frame.word)) {
             let outbound = &mut self.peers.get_mut(to).ok_or(Busy)?.outbound;
-            // Only an eager message is timed here. It is a stream of one frame.
+            // An eager message is a stream of one frame, and is timed by itself.
             let is_alone =
                 !std::mem::replace(&mut outbound.is_in_stream, left > len) && left == len;
             frame.word = 0;
@@ -216,6 +217,9 @@ impl Shm {
                     Frame::stream_word(method.hint(), 0),
                     Some((method, Instant::now())),
                 );
+            } else if len >= limits::MIN_COLD_FRAME {
+                (frame.word, is_in_run) =
+                    (Frame::stream_word(outbound.runs.method.hint(), 0), true);
             }
         }
         while !self.push(to, frame, more) {
@@ -226,6 +230,8 @@ impl Shm {
                 .outbound
                 .chooser
                 .record(method, len, began.elapsed());
+        } else if let Some(connection) = self.peers.get_mut(to).filter(|_| is_in_run) {
+            connection.outbound.runs.wrote(len, Instant::now());
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -91,16 +92,13 @@ def time_pages(library: str, case: Case) -> float | None:
     return seconds
 
 
-def time_ping_pong() -> dict[str, float]:
-    launcher = Path(sys.executable).with_name("mpiexec")
-    command = [
-        str(launcher),
-        "-n",
-        "2",
-        sys.executable,
-        str(Path(__file__).with_name("ping_pong.py")),
-    ]
-    times: dict[str, float] = json.loads(subprocess.check_output(command, timeout=PATIENCE))
+def time_ping_pong(prefix: Path) -> dict[str, float | None]:
+    """On the MPI library under that prefix."""
+    script = Path(__file__).with_name("ping_pong.py")
+    command = [str(prefix / "bin/mpiexec"), "-n", "2", sys.executable, str(script)]
+    environment = os.environ | {"MPI4PY_LIBMPI": str(prefix / "lib")}
+    times: dict[str, float | None]
+    times = json.loads(subprocess.check_output(command, env=environment, timeout=PATIENCE))
     return times
 
 
@@ -119,13 +117,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=["ping-pong", *CASES])
     parser.add_argument("--without", action="append", choices=["NIXL", "Mooncake"], default=[])
+    parser.add_argument("--mpi", action="append", type=Path, default=[], metavar="PREFIX")
     arguments = parser.parse_args()
     for name in arguments.case or ["ping-pong", *CASES]:
         if case := CASES.get(name):
             libraries = [it for it in MOVERS if it not in arguments.without]
             show(str(case), {it: time_pages(it, case) for it in libraries}, "ms", case.goal)
         else:
-            show("8-byte ping-pong", dict(time_ping_pong()), "ns", 2)
+            for prefix in arguments.mpi:
+                show("8-byte ping-pong", time_ping_pong(prefix), "ns", 2)
 
 
 if __name__ == "__main__":

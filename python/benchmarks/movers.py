@@ -75,7 +75,11 @@ class Mooncake:
 
     def __init__(self, name: str, pool: Pool, over_tcp: bool) -> None:
         # Its queue would refuse a list of more than 1,024 pages.
-        os.environ.update(MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER="65535", MC_TCP_ENABLE_CONNECTION_POOL="1", MC_LOG_LEVEL="ERROR")
+        os.environ.update(
+            MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER="65535",
+            MC_TCP_ENABLE_CONNECTION_POOL="1",
+            MC_LOG_LEVEL="ERROR",
+        )
         from mooncake.engine import TransferEngine
 
         self.engine, self.pool = TransferEngine(), pool

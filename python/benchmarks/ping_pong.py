@@ -41,9 +41,10 @@ def main() -> None:
                 endpoint.recv(7, back)
                 endpoint.send(peer, 7, out)
 
-    times: dict[str, list[float]] = {"tautline": [], "mpi4py": []}
+    rival = f"mpi4py on {MPI.get_vendor()[0]}"
+    times: dict[str, list[float]] = {"tautline": [], rival: []}
     for _ in range(BATCHES):
-        for name, play in ("tautline", by_tautline), ("mpi4py", by_mpi4py):
+        for name, play in ("tautline", by_tautline), (rival, by_mpi4py):
             back[:] = bytes(8)
             world.Barrier()
             began = time.perf_counter()

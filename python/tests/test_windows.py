@@ -92,3 +92,18 @@ def test_atomics_on_library_memory(pair: Pair) -> None:
     there.revoke(key)
     with pytest.raises(tautline.Denied, match="revoked"):
         here.atomic(peer, key, "load")
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_more_than_a_cache_holds(pair: Pair, as_list: bool) -> None:
+    here, peer, there = pair
+    count, size = 700, 33_333
+    source = noise(count * size).reshape(count, size)
+    window, back = np.zeros(count * size + 9, np.uint8), np.zeros_like(source)
+    key = there.register(window)
+    pages = np.arange(count).repeat(2).reshape(count, 2)[::-1] if as_list else None
+    page_size = size if as_list else None
+    here.put(peer, key, source, offset=5, pages=pages, page_size=page_size)
+    assert window.tobytes() == bytes(5) + source.tobytes() + bytes(4)
+    here.get(peer, key, back, offset=5, pages=pages, page_size=page_size)
+    assert np.array_equal(back, source)

@@ -14,6 +14,9 @@ use super::wire;
 use super::wire::{SHORT_FRAME, Violation};
 use crate::Error;
 
+/// A shorter copy past the caches would spend its gain on the fence.
+const MIN_COLD_COPY: usize = 8 << 10;
+
 impl State {
     fn inflow(&mut self, from: PeerId) -> Option<&mut Inflow> {
         self.peers.connection(from)?.inflow.as_mut()
@@ -143,6 +146,7 @@ impl State {
             .inflow(from)
             .filter(|inflow| bytes.len() <= inflow.left);
         let inflow = inflow.ok_or("stream bytes that belong to nothing")?;
+        let is_vast = inflow.is_vast();
         if let Destination::Unexpected(index) = inflow.destination
             && let Body::Bytes(unexpected) = &mut self.store.messages[index as usize].body
         {
@@ -150,7 +154,12 @@ impl State {
         }
         loop {
             let dest_buf = self.inflow_dest_buf(from);
-            let len = dest_buf.map_or(bytes.len(), |dest_buf| dest_buf.copy_from(bytes));
+            let len = dest_buf.map_or(bytes.len(), |dest_buf| {
+                match is_vast && dest_buf.len().min(bytes.len()) >= MIN_COLD_COPY {
+                    true => dest_buf.copy_past_caches(bytes),
+                    false => dest_buf.copy_from(bytes),
+                }
+            });
             self.advance_inflow(from, len);
             bytes = bytes.skip(len);
             if bytes.is_empty() {

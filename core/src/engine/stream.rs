@@ -9,6 +9,8 @@ use super::ops::OpId;
 use super::wire::LONG;
 use crate::Denial;
 
+const VAST: usize = 16 << 20;
+
 /// Where a stream's bytes go. It is looked up for each piece, since it may have gone meanwhile.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Destination {
@@ -50,6 +52,13 @@ impl Inflow {
             len,
             is_paused: false,
         }
+    }
+
+    /// Whether its operation moves more than a cache would keep. A list's length is not known, but its
+    /// offset says how far it has got.
+    pub fn is_vast(&self) -> bool {
+        let is_plain_put = matches!(self.destination, Destination::Window { is_list: false, .. });
+        self.len.max(if is_plain_put { 0 } else { self.offset }) >= VAST
     }
 }
 

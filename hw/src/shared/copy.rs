@@ -177,11 +177,20 @@ unsafe fn halves(to: *mut u8, from: *const u8, len: usize) {
 const PIECE: usize = 2048;
 /// Past this length its string instruction is the faster, even for lines in another core's cache.
 const LONG: usize = 8192;
+/// The processor first compares addresses by their remainders of this.
+const ALIASING: usize = 4096;
 
 #[inline(never)]
 unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) {
     let overlaps = to.addr().abs_diff(from.addr()) < len;
-    let piece = if len > LONG || overlaps { len } else { PIECE };
+    // On AMD's processors that instruction is several times slower if the destination is a few bytes
+    // further into its page than the source, as memory from `malloc` is.
+    let crawls = (1..LINE).contains(&(to.addr().wrapping_sub(from.addr()) % ALIASING));
+    let piece = if (len > LONG && !crawls) || overlaps {
+        len
+    } else {
+        PIECE
+    };
     for at in (0..len).step_by(piece) {
         // SAFETY: each piece lies inside the ranges that `copy`'s caller vouches for.
         unsafe { call_memmove(to.add(at), from.add(at), piece.min(len - at)) };
@@ -194,19 +203,20 @@ unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) {
 ///
 /// As [`copy`].
 pub(super) unsafe fn copy_past_caches(to: *mut u8, from: *const u8, len: usize) {
-    let suitable = cfg!(target_arch = "x86_64") && to.addr().is_multiple_of(LINE);
-    let lines = if suitable && !cfg!(address_sanitizer) {
-        len - len % LINE
-    } else {
-        0
-    };
-    // SAFETY: the loop covers the first `lines` bytes, whose stores are aligned, and `copy` the
-    // rest. The fence orders the stores, which are otherwise exempt from x86's ordering.
+    let suitable = cfg!(target_arch = "x86_64") && !cfg!(address_sanitizer);
+    let head = (to.addr().wrapping_neg() % LINE).min(len);
+    let len = len - head;
+    let lines = if suitable { len - len % LINE } else { 0 };
+    // SAFETY: the loop covers the whole lines, whose stores are aligned, and `copy` both ends. The
+    // fence orders the stores, which are otherwise exempt from x86's ordering. A prefetch never faults.
     unsafe {
+        copy(to, from, head);
+        let (to, from) = (to.add(head), from.add(head));
         #[cfg(target_arch = "x86_64")]
         if lines > 0 {
             asm!(
                 "2:",
+                "prefetcht0 [{from} + {at} + 1024]",
                 ".irp part, 0, 16, 32, 48",
                 "movdqu {bytes}, [{from} + {at} + \\part]",
                 "movntdq [{to} + {at} + \\part], {bytes}",

@@ -14,6 +14,9 @@ const EXPLORE_EVERY: u32 = 64;
 /// The ways are tried in turn for so many messages at first.
 const TRIALS: u32 = 6;
 const SMALLEST_LOG: u32 = 14;
+const RUN: usize = 2 << 20;
+/// A longer pause between two frames is the program's, and starts the run afresh.
+const MAX_GAP: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
@@ -66,6 +69,40 @@ impl Timing {
                 .elapsed()
                 .mul_f32(1.0 + len as f32 / 2.0 / whole as f32);
             self.chooser.record(method, whole, took);
+        }
+    }
+}
+
+/// Chooses for the streams that no receiver times, as those of puts and gets. A run is so much longer
+/// than the pool that writing it takes as long as reading it.
+#[derive(Debug)]
+pub(super) struct Runs {
+    chooser: Chooser,
+    pub method: Method,
+    /// When the run's first and last frames were written, and its bytes after the first.
+    run: Option<(Instant, Instant, usize)>,
+}
+
+impl Default for Runs {
+    fn default() -> Self {
+        let mut chooser = Chooser::of_frames();
+        let (method, run) = (chooser.choose(RUN), None);
+        Self {
+            chooser,
+            method,
+            run,
+        }
+    }
+}
+
+impl Runs {
+    pub fn wrote(&mut self, len: usize, now: Instant) {
+        let going = self.run.filter(|(_, last, _)| now - *last < MAX_GAP);
+        let (began, bytes) = going.map_or((now, 0), |(began, _, bytes)| (began, bytes + len));
+        self.run = Some((began, now, bytes));
+        if bytes >= RUN {
+            self.chooser.record(self.method, RUN, now - began);
+            (self.method, self.run) = (self.chooser.choose(RUN), None);
         }
     }
 }
@@ -153,6 +190,24 @@ mod tests {
             shares[method as usize] += 1;
         }
         shares
+    }
+
+    #[test]
+    fn runs_follow_the_faster_frames_whatever_the_pauses() {
+        let (mut runs, mut now) = (Runs::default(), Instant::now());
+        for (nanos, faster) in [
+            ([4000, 2500], Method::ColdFrames),
+            ([2000, 2500], Method::Frames),
+        ] {
+            let mut right = 0;
+            for frame in 0..100_000 {
+                let pause = if frame % 300 == 0 { 5_000_000 } else { 0 };
+                now += Duration::from_nanos(nanos[runs.method as usize] + pause);
+                right += usize::from(runs.method == faster);
+                runs.wrote(16 << 10, now);
+            }
+            assert!(right > 85_000, "{right} frames went as {faster:?}");
+        }
     }
 
     #[test]

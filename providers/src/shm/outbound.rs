@@ -8,7 +8,7 @@ use std::ops::Range;
 use tautline_hw::shared::DestBuf;
 use tautline_transport::Frame;
 
-use super::chooser::{Chooser, Method};
+use super::chooser::{Chooser, Method, Runs};
 use super::free_list::FreeList;
 use super::reply_slot::ReplySlot;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
@@ -44,6 +44,7 @@ pub(super) struct Outbound {
     pub blocked: bool,
     /// For the streams that go unasked, by how long they take to write.
     pub chooser: Box<Chooser>,
+    pub runs: Box<Runs>,
     pub is_in_stream: bool,
     peer_index: usize,
     fifo: usize,
@@ -74,6 +75,7 @@ impl Outbound {
             prepared: 0,
             likely_next: 0..0,
             blocked: false,
+            runs: Box::default(),
             is_in_stream: false,
             chooser: Box::new(Chooser::of_frames()),
             peer_index,
