@@ -90,8 +90,14 @@ impl Attributes {
     }
 
     /// `FI_MR_BASIC`.
-    pub fn is_basic(&self) -> bool {
+    fn is_basic(&self) -> bool {
         self.domain.mr_mode & MR_BASIC != 0
+    }
+
+    /// Whether a domain is opened with these bits of `FI_MR_BASIC`. They are never required, but some
+    /// programs set them in what `fi_getinfo` gave, and libfabric's own providers then obey.
+    pub fn has_mr_mode(&self, bits: c_int) -> bool {
+        self.is_basic() || self.domain.mr_mode & bits == bits
     }
 
     /// The format to answer these hints with. Clients of a provider that the plug-in stands in for

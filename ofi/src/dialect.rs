@@ -12,8 +12,10 @@ pub struct Dialect {
     /// The address in an endpoint's name, if it listens on all of this host's.
     pub ip: Option<Ipv4Addr>,
     pub token: Option<String>,
-    /// `FI_MR_BASIC`: the plug-in chooses keys, and peers give virtual addresses.
-    pub is_basic: bool,
+    /// `FI_MR_PROV_KEY`.
+    pub chooses_keys: bool,
+    /// `FI_MR_VIRT_ADDR`, which needs the plug-in to choose the keys.
+    pub has_virtual_addresses: bool,
     /// `FI_RMA_EVENT`.
     pub counts_remote: bool,
 }

@@ -46,7 +46,7 @@ pub struct Domain {
     /// The open queues and counters of each poll set, by class and index.
     pub poll_sets: Slab<Vec<((usize, usize), *mut fid)>>,
     regions: Regions,
-    /// Makes each key of `FI_MR_BASIC` differ from the last one at its address.
+    /// Makes each key that the plug-in chooses differ from the last one at its address.
     key_serial: u16,
     /// Whether any counter counts peers' operations.
     counts_served: bool,

@@ -71,7 +71,8 @@ pub(super) unsafe extern "C" fn open(
                 Format::Opaque => token::given(),
                 Format::Socket => Some(token::required()?),
             },
-            is_basic: asked.is_basic(),
+            chooses_keys: asked.has_mr_mode(FI_MR_PROV_KEY),
+            has_virtual_addresses: asked.has_mr_mode(FI_MR_PROV_KEY | FI_MR_VIRT_ADDR),
             counts_remote: asked.wanted() & FI_RMA_EVENT != 0,
         };
         let gate =

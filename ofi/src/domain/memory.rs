@@ -18,7 +18,7 @@ use crate::status::{self, Status, ensure};
 /// An offset into a peer's region, and the region's key.
 pub type Place = (u64, u64);
 
-/// Under `FI_MR_BASIC` these bits of a key are its region's address, so a peer can find the offset.
+/// These bits of a key that the plug-in chooses are its region's address, so a peer can find the offset.
 const BASE_BITS: u32 = 48;
 const BASE: u64 = (1 << BASE_BITS) - 1;
 
@@ -52,8 +52,8 @@ impl Domain {
         // MPI libraries open the whole address space for a dynamic window.
         let is_sparse = memory.start.is_null() || memory.len > isize::MAX as usize;
         memory.len = memory.len.min(isize::MAX as usize);
-        if self.dialect.is_basic {
-            key = self.basic_key(memory.start.addr() as u64)?;
+        if self.dialect.chooses_keys {
+            key = self.choose_key(memory.start.addr() as u64)?;
         }
         ensure(!self.regions.contains_key(&key), FI_ENOKEY)?;
         let region = Region {
@@ -66,7 +66,7 @@ impl Domain {
         self.expose_everywhere(key).map(|()| Some(key))
     }
 
-    fn basic_key(&mut self, address: u64) -> Status<u64> {
+    fn choose_key(&mut self, address: u64) -> Status<u64> {
         ensure(address <= BASE, FI_EINVAL)?;
         let mut keys = (0..=u16::MAX).map(|_| {
             self.key_serial = self.key_serial.wrapping_add(1);
@@ -138,7 +138,7 @@ impl Domain {
 
 impl Session<'_> {
     pub(super) fn target(&mut self, call: &Call, (at, key): Place) -> Status<Target> {
-        let base = if self.books.dialect.is_basic {
+        let base = if self.books.dialect.has_virtual_addresses {
             key & BASE
         } else {
             0

@@ -164,16 +164,18 @@ static void the_whole_address_space(void) {
     OK(munmap(pages, 3 * page));
 }
 
-static void basic_regions(void) {
-    CHECK(info->domain_attr->mr_mode == MR_BASIC);
+static void regions_with_chosen_keys(void) {
+    int mode = info->domain_attr->mr_mode;
+    CHECK(mode & (MR_BASIC | FI_MR_PROV_KEY));
+    uintptr_t base = mode & (MR_BASIC | FI_MR_VIRT_ADDR) ? (uintptr_t)in + 8 : 0;
     struct fid_mr *region = expose(in + 8, 100, 0), *twin = expose(in + 8, 100, 0);
     uint64_t key = fi_mr_key(region);
     CHECK(key != fi_mr_key(twin));
-    POST(fi_write(a.ep, out, 10, NULL, b.address, (uintptr_t)in + 98, key, &first));
+    POST(fi_write(a.ep, out, 10, NULL, b.address, base + 90, key, &first));
     CHECK(next(a).op_context == &first && !memcmp(in + 98, out, 10));
-    OK(fi_atomic(a.ep, out, 2, NULL, b.address, (uintptr_t)in + 8, key, FI_UINT8, FI_SUM, &first));
+    OK(fi_atomic(a.ep, out, 2, NULL, b.address, base, key, FI_UINT8, FI_SUM, &first));
     CHECK(next(a).op_context == &first && !memcmp(in + 8, out, 2));
-    OK(fi_write(a.ep, out, 1, NULL, b.address, (uintptr_t)in + 7, key, &first));
+    OK(fi_write(a.ep, out, 1, NULL, b.address, base - 1, key, &first));
     CHECK(next_error(a).err == FI_EACCES);
     OK(fi_close(&region->fid));
     OK(fi_close(&twin->fid));
@@ -290,6 +292,9 @@ static void run(const char *name, void (*test)(void), uint64_t caps, int mr_mode
         memset(in, 0, sizeof in);
         OK(ask_for(caps, mr_mode, &info));
         CHECK(info->domain_attr->av_type == FI_AV_UNSPEC);
+        /* As ADIOS2 does, whatever the answer was. */
+        CHECK(info->domain_attr->mr_mode == (mr_mode & MR_BASIC));
+        info->domain_attr->mr_mode = mr_mode;
         info->domain_attr->threading = is_safe ? FI_THREAD_SAFE : FI_THREAD_DOMAIN;
         OK(fi_fabric(info->fabric_attr, &fabric, NULL));
         OK(fi_domain(fabric, info, &domain, NULL));
@@ -315,7 +320,9 @@ int main(void) {
     RUN(atomics_in_pieces_and_at_their_limits, 0, 0);
     RUN(atomics_of_both_kinds_keep_their_order, 0, 0);
     RUN(the_whole_address_space, 0, 0);
-    RUN(basic_regions, 0, MR_BASIC);
+    RUN(regions_with_chosen_keys, 0, MR_BASIC);
+    RUN(regions_with_chosen_keys, 0, FI_MR_PROV_KEY);
+    RUN(regions_with_chosen_keys, 0, FI_MR_PROV_KEY | FI_MR_VIRT_ADDR);
     RUN(counters_of_remote_access, FI_RMA_EVENT, 0);
     RUN(a_target_that_never_polls, 0, 0);
     RUN(a_wait_descriptor_nests_twice, 0, 0);
