@@ -18,10 +18,17 @@ pub enum Buffer {
     Pieces(Vec<Vec<u8>>),
     /// A slice of a region.
     Shared(SharedBuffer),
+    /// A slice of GPU memory.
+    #[cfg(feature = "cuda")]
+    Device(crate::cuda::DeviceBuffer),
 }
 
 impl Buffer {
     /// The bytes as one vector. It copies only if the buffer was not one already.
+    ///
+    /// # Panics
+    ///
+    /// If they are on a GPU that has failed.
     #[must_use]
     pub fn into_vec(self) -> Vec<u8> {
         match self {
@@ -29,6 +36,8 @@ impl Buffer {
             Buffer::Vec(bytes) => bytes,
             Buffer::Pieces(pieces) => pieces.concat(),
             Buffer::Shared(shared) => shared.to_vec(),
+            #[cfg(feature = "cuda")]
+            Buffer::Device(device) => device.to_vec().expect("the GPU works"),
         }
     }
 }
@@ -50,5 +59,12 @@ impl From<SharedBuffer> for Buffer {
     #[inline]
     fn from(shared: SharedBuffer) -> Self {
         Buffer::Shared(shared)
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl From<crate::cuda::DeviceBuffer> for Buffer {
+    fn from(device: crate::cuda::DeviceBuffer) -> Self {
+        Buffer::Device(device)
     }
 }

@@ -8,6 +8,8 @@ mod closing;
 mod completions;
 mod deadlines;
 mod descriptor;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod inquiry;
 mod listening;
 mod messages;
@@ -93,6 +95,9 @@ pub struct Route {
     pub max_try_send: usize,
     /// The longest message that is normally sent before a receive has asked for it.
     pub max_eager: usize,
+    /// How GPU memory travels, and why. Only [`Endpoint::device_route`] fills it in.
+    #[cfg(feature = "cuda")]
+    pub device_path: Option<crate::cuda::DevicePath>,
 }
 
 impl Endpoint {
@@ -273,6 +278,8 @@ impl<T: Transport> Endpoint<T> {
             native,
             max_try_send,
             max_eager,
+            #[cfg(feature = "cuda")]
+            device_path: None,
         })
     }
 

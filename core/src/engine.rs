@@ -14,6 +14,8 @@ mod control;
 mod copies;
 mod extents;
 mod figures;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod holding;
 mod inflow;
 mod keeping;
@@ -98,7 +100,10 @@ impl<T: Transport> Engine<T> {
             .into_iter()
             .chain(state.next_lag(now))
             .min();
-        Arm::Sleep(due.map(|due| due.max(state.next_review) - now))
+        let time = due.map(|due| due.max(state.next_review) - now);
+        #[cfg(feature = "cuda")]
+        let time = state.gpus.next_look().or(time);
+        Arm::Sleep(time)
     }
 
     /// One round of receiving and replying. True if anything moved.
@@ -156,6 +161,11 @@ impl<T: Transport> Engine<T> {
         self.make_copies(peer, &mut pass);
         if peer == OWN {
             pass.moved |= self.loopback.deliver(&mut self.state);
+            #[cfg(feature = "cuda")]
+            if self.state.gpus.is_busy() {
+                pass.moved |= self.state.serve_gpus();
+                self.state.attend(OWN);
+            }
         }
         // A step that moved may have unblocked an earlier one.
         if pass.moved || pass.link_full {

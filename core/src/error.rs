@@ -105,7 +105,17 @@ impl From<OpenError> for Error {
     }
 }
 
+#[cfg(feature = "cuda")]
+impl From<tautline_cuda::Error> for Error {
+    fn from(error: tautline_cuda::Error) -> Self {
+        Self::System(error.0)
+    }
+}
+
 impl Error {
+    pub(crate) const KEY_IN_USE: Self =
+        Self::Invalid("another window has this key; revoke it or pick another");
+
     pub(crate) fn os(doing: &str, error: impl Into<std::io::Error>) -> Self {
         OpenError::os(doing, error).into()
     }
@@ -147,6 +157,14 @@ pub enum Denial {
     /// An atomic's address is not a multiple of its size.
     #[error("an atomic's address must be a multiple of its size")]
     Alignment,
+    /// An atomic was aimed at GPU memory.
+    #[error(
+        "the window is in GPU memory, which takes no atomics; keep counters in a window of host memory"
+    )]
+    DeviceAtomic,
+    /// The GPU that holds the window has failed. A put may have written some of its bytes.
+    #[error("the peer's GPU failed to copy the window's bytes; its log says why")]
+    DeviceFault,
 }
 
 /// A peer that is gone, and why.

@@ -42,6 +42,7 @@
 //! |---|---|---|
 //! | `shm`, `tcp`, `udp`, `xdp`, `verbs`, `mlx5-direct`, `efa-direct`, `hfi1-direct`, `cxi-direct` | yes | The provider of that name |
 //! | `ofi` | yes | The providers that run on a site's libfabric |
+//! | `cuda` | yes | GPU memory, in the module `cuda` |
 //! | `pmix` | yes | Joining a job through PMIx, as under Open MPI |
 //! | `tokio` | no | `AsyncEndpoint` |
 //! | `conformance`, `bench` | no | The modules behind `tautline check` and `tautline bench` |
@@ -54,6 +55,8 @@
 pub mod bench;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 pub mod select;
 pub mod status;
 

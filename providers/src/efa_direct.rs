@@ -219,6 +219,8 @@ impl Datagram for EfaDirect {
             },
             max_frame: path.max_packet - HEADER,
             max_copy: self.efa.features.max_rdma_size as usize,
+            reaches_gpu: self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ)
+                && self.efa.nic.takes_dma_bufs(),
             ..Route::new(Self::SPEC, &self.efa.nic.name)
         }
     }

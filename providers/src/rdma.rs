@@ -7,6 +7,7 @@ pub mod abi;
 
 #[cfg(feature = "verbs")]
 mod datagrams;
+mod dma_buf;
 mod library;
 mod memory;
 mod nic;

@@ -274,6 +274,7 @@ impl<Q: Queues> Transport for Connected<Q> {
             max_frame: limits::BUFFER_SIZE - WORD,
             max_stream_frame: limits::BUFFER_SIZE - WORD,
             max_copy: (self.nic.link.max_msg_sz as usize).min(limits::MAX_COPY),
+            reaches_gpu: self.nic.takes_dma_bufs(),
             ..Route::new(&spec::SPEC, &self.nic.name)
         }
     }

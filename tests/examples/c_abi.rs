@@ -19,12 +19,18 @@ fn main() {
             let union = rdma::abi::SEND_UNION.map(String::from).into();
             (
                 &["infiniband/verbs.h"],
-                [rdma::abi::c_conditions(), union].concat(),
+                [
+                    rdma::abi::c_conditions(),
+                    rdma::abi::dma_buf::c_conditions(),
+                    union,
+                ]
+                .concat(),
             )
         }
         Some("mlx5dv") => (&["infiniband/mlx5dv.h"], mlx5_direct::abi::c_conditions()),
         Some("efadv") => (&["infiniband/efadv.h"], efa_direct::abi::c_conditions()),
         Some("libcxi") => (&["time.h", "libcxi.h"], cxi::c_conditions()),
+        Some("cuda") => (&["cuda.h"], tautline_cuda::abi::all_conditions()),
         Some("pmix") => (&["pmix.h"], tautline::launch::c_conditions()),
         Some("libfabric-1") => (
             LIBFABRIC,

@@ -14,7 +14,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use domain::{Block, Domain};
+pub use domain::{Block, DmaBufExporter, Domain};
 pub use regions::{Backing, Entry, RegionInfo};
 pub use sources::Sources;
 pub use table::Table;

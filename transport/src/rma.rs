@@ -43,6 +43,17 @@ pub struct RemoteKey {
     pub extra: [u64; 2],
 }
 
+impl RemoteKey {
+    /// As the last of `extra`, it marks a key that a GPU's driver honours. No link makes or sees one.
+    pub const BY_DEVICE: u64 = u64::from_be_bytes(*b"\xffGPU-IPC");
+
+    /// Whether it has that mark.
+    #[inline]
+    pub fn is_by_device(&self) -> bool {
+        self.extra[1] == Self::BY_DEVICE
+    }
+}
+
 /// Memory that is open to peers.
 #[derive(Debug)]
 pub struct Mr {

@@ -22,6 +22,9 @@ pub struct Route {
     /// Whether a peer that was stopped in the middle of a direct write may finish it after the MR has
     /// gone.
     pub has_late_writes: bool,
+    /// Whether the link may be given the addresses of [GPU regions](crate::memory::Backing::Device),
+    /// to register and for one-sided operations. It then never touches them with the processor.
+    pub reaches_gpu: bool,
 }
 
 impl Route {
@@ -38,6 +41,7 @@ impl Route {
             max_eager: spec.limit("max_eager").unwrap_or(0),
             max_copy: spec.limit("max_copy").unwrap_or(0),
             has_late_writes: false,
+            reaches_gpu: false,
         }
     }
 }

@@ -216,9 +216,7 @@ impl<T: Transport> Endpoint<T> {
                 worker.engine.set_custodian(key.into(), custodian);
                 Ok(())
             }
-            false => Err(Error::Invalid(
-                "another window has this key; revoke it or pick another",
-            )),
+            false => Err(Error::KEY_IN_USE),
         }
     }
 }

@@ -98,6 +98,8 @@ impl<T: Transport> Engine<T> {
             }
         }
         self.deregister_finished();
+        #[cfg(feature = "cuda")]
+        self.state.hurry_on_device(id);
         self.serve();
     }
 

@@ -84,6 +84,8 @@ impl State {
         match op.report {
             Reporting::Ticket | Reporting::Event => {}
             Reporting::Task => self.woken.push(index),
+            #[cfg(feature = "cuda")]
+            Reporting::Device => self.ended_on_device(id),
             Reporting::Store => {
                 if let Some(completion) = self.ops.collect(id) {
                     self.kept(context as u32, id, completion);
@@ -108,6 +110,9 @@ impl State {
     pub fn redirect(&mut self, id: OpId, report: Reporting, context: u64) -> bool {
         let has_ticket = |op: &&mut Op| matches!(op.report, Reporting::Ticket | Reporting::Task);
         let Some(op) = self.ops.get(id).filter(has_ticket) else {
+            #[cfg(feature = "cuda")]
+            return self.redirect_on_device(id, report, context);
+            #[cfg(not(feature = "cuda"))]
             return false;
         };
         (op.report, op.context) = (report, context);
@@ -155,7 +160,7 @@ impl State {
         // A program that collects tickets in turn would find its messages out of order, or wait for
         // this one while later ones are full. Events come in the order of their ends anyway.
         let goes_on = |it: &Rematch| match op.error.as_deref().filter(|_| it.is_reposted) {
-            Some(Error::Withdrawn | Error::PeerGone(_)) if op.report != Reporting::Event => {
+            Some(Error::Withdrawn | Error::PeerGone(_)) if op.reporting() != Reporting::Event => {
                 !self.posted.of(op.class).has_overtaken(&it.waiting)
             }
             error => error.is_some(),

@@ -235,6 +235,8 @@ pub(super) struct Connection {
     /// Who it has said that it is.
     pub process: Process,
     pub device: Name,
+    #[cfg(feature = "cuda")]
+    pub gpu: super::gpu::state::WithPeer,
 }
 
 impl Connection {

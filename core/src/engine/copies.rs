@@ -22,7 +22,7 @@ const MIN_COST: usize = 256;
 
 impl State {
     /// Asks the sender for part of a message: written to `into` if it can, and streamed if not.
-    fn ask_for(&mut self, id: OpId, range: Range<usize>, into: Option<RemoteKey>) {
+    pub(super) fn ask_for(&mut self, id: OpId, range: Range<usize>, into: Option<RemoteKey>) {
         let op = &self.ops[id.index];
         let cts = wire::Cts {
             attempt: op.transfer.attempt.into(),
@@ -147,6 +147,24 @@ impl State {
         }
     }
 
+    /// Has a GPU make all of an operation's copies, since the link cannot. Failing that, frames do.
+    #[cold]
+    fn copy_past_link(&mut self, id: OpId, key: RemoteKey) {
+        let outcome = match key.is_by_device() {
+            #[cfg(feature = "cuda")]
+            true => self.copy_by_ipc(id, key),
+            _ => Started::Unsupported,
+        };
+        let op = &mut self.ops[id.index];
+        op.transfer.started = op.transfer.copy.len();
+        op.transfer.in_flight += 1;
+        if outcome != Started::Pending
+            && let Some(peer) = self.copy_finished(id, outcome)
+        {
+            self.attend(peer);
+        }
+    }
+
     /// Leaves the rest to frames. If the memory is gone, the peer's answer to those says why.
     #[cold]
     fn fall_back(&mut self, id: OpId, outcome: Started) {
@@ -189,6 +207,12 @@ impl<T: Transport> Engine<T> {
             let Some(op) = op.filter(|op| op.transfer.attempt == 0) else {
                 continue;
             };
+            #[cfg(feature = "cuda")]
+            if op.memory.device.is_some() {
+                self.plan_on_device(from, id);
+                continue;
+            }
+            op.transfer.remote.take_if(|key| key.is_by_device());
             op.transfer.attempt = self.state.store.next_arrival();
             let len = op.wanted();
             if len == 0 {
@@ -242,11 +266,19 @@ impl<T: Transport> Engine<T> {
                 connection.copies.pop_front();
                 continue;
             };
-            let (offset, room) = match &op.transfer.extents {
-                Some(extents) => extents.locate(at),
-                None => (op.transfer.offset + at as u64, op.transfer.copy.end - at),
+            let (offset, room) = op.transfer.locate(at);
+            let piece = op.memory.at(at);
+            #[cfg(feature = "cuda")]
+            let piece = match op.memory.device {
+                Some(_) => super::gpu::direct::piece_for_link(op, at, &connection.gpu),
+                None => piece,
             };
-            let piece = op.memory.at(at).take(room.min(connection.sizes.copy));
+            if remote.is_by_device() || (piece.is_empty() && !matches!(op.task, Task::Atomic(..))) {
+                self.state.copy_past_link(id, remote);
+                pass.moved = true;
+                continue;
+            }
+            let piece = piece.take(room.min(connection.sizes.copy));
             let operation = match op.task {
                 Task::Receive | Task::Get => OneSided::Get(piece),
                 Task::Send | Task::Put => OneSided::Put(piece.as_source()),
@@ -284,7 +316,9 @@ impl<T: Transport> Engine<T> {
                 && let Some(mr) = op.transfer.mr.take()
             {
                 let is_idle = op.error.is_none() && op.transfer.missing == 0;
-                self.link.deregister_mr(mr, is_idle);
+                if !mr.remote.is_by_device() {
+                    self.link.deregister_mr(mr, is_idle);
+                }
                 self.state.end(id.index);
             }
         }

@@ -133,6 +133,10 @@ impl State {
             }
             _ => return None,
         };
+        #[cfg(feature = "cuda")]
+        if dest_buf.is_empty() {
+            return self.staged_room(from);
+        }
         Some(dest_buf.take(inflow.left)).filter(|dest_buf| !dest_buf.is_empty())
     }
 
@@ -169,6 +173,14 @@ impl State {
     }
 
     pub(super) fn advance_inflow(&mut self, from: PeerId, len: usize) {
+        #[cfg(feature = "cuda")]
+        if self
+            .peers
+            .connection(from)
+            .is_some_and(|with| with.gpu.writer.is_some())
+        {
+            self.staged_arrival(from, len);
+        }
         let Some(connection) = self.peers.connection(from) else {
             return;
         };

@@ -6,6 +6,8 @@
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Access, Mr, OneSided, PeerId, RemoteKey, Started, Transport};
 
+#[cfg(feature = "cuda")]
+use super::gpu::memory::OnDevice;
 use crate::Buffer;
 
 /// Room for this many pieces stays with an operation's entry.
@@ -94,6 +96,9 @@ pub(super) struct Memory {
     pieces: Vec<(View, usize)>,
     /// The piece that was asked for last.
     recent: std::cell::Cell<usize>,
+    /// With this, the pieces hold only the bytes that have landed in host memory.
+    #[cfg(feature = "cuda")]
+    pub device: Option<Box<OnDevice>>,
 }
 
 impl Default for Memory {
@@ -103,6 +108,8 @@ impl Default for Memory {
             len: 0,
             pieces: Vec::new(),
             recent: Default::default(),
+            #[cfg(feature = "cuda")]
+            device: None,
         }
     }
 }
@@ -126,6 +133,8 @@ impl Memory {
                     }
                     // SAFETY: as above; the handle keeps the pages mapped.
                     Buffer::Shared(shared) => unsafe { View::new(shared.as_ptr(), shared.len()) },
+                    #[cfg(feature = "cuda")]
+                    Buffer::Device(buffer) => return self.set_device(buffer),
                 }
             }
         };
@@ -148,6 +157,10 @@ impl Memory {
     /// Narrows it to these runs of its bytes, in this order. False if it is in several pieces
     /// already, or a run lies outside it.
     pub fn select(&mut self, runs: impl Iterator<Item = (usize, usize)>) -> bool {
+        #[cfg(feature = "cuda")]
+        if let Some(device) = &mut self.device {
+            return device.select(runs).map(|len| self.len = len).is_some();
+        }
         let (all, mut fit) = (self.unbroken(), self.whole().is_some());
         let mut views = runs.map_while(|(start, len)| {
             let run = all.range(start, len);
@@ -206,7 +219,7 @@ impl Memory {
 
     /// Copies as much of `bytes` as fits to `offset`.
     #[inline(always)]
-    pub fn write(&self, offset: usize, bytes: SourceBuf<'_>) {
+    pub fn write(&mut self, offset: usize, bytes: SourceBuf<'_>) {
         match self.whole() {
             Some(whole) => drop(whole.0.skip(offset).copy_from(bytes)),
             None => self.scatter(offset, bytes),
@@ -214,7 +227,9 @@ impl Memory {
     }
 
     #[cold]
-    fn scatter(&self, mut offset: usize, mut bytes: SourceBuf<'_>) {
+    fn scatter(&mut self, mut offset: usize, mut bytes: SourceBuf<'_>) {
+        #[cfg(feature = "cuda")]
+        self.land(offset + bytes.len());
         while let copied @ 1.. = self.at(offset).copy_from(bytes) {
             offset += copied;
             bytes = bytes.skip(copied);
@@ -237,5 +252,65 @@ impl Memory {
             piece.as_source().append_to(into);
             offset += piece.len();
         }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl View {
+    /// Addresses that only a link which [reaches GPUs](tautline_transport::Route::reaches_gpu) may be
+    /// given, by whoever holds on to the buffer.
+    pub(super) fn on_device(buffer: &crate::cuda::DeviceBuffer) -> Self {
+        let start = std::ptr::without_provenance(buffer.address() as usize);
+        // SAFETY: as just said. No processor touches them.
+        unsafe { Self::new(start, buffer.len()) }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl Memory {
+    #[cold]
+    fn set_device(&mut self, buffer: &crate::cuda::DeviceBuffer) {
+        self.set_pieces(&mut std::iter::empty());
+        self.len = buffer.len();
+        self.device = (self.len > 0).then(|| OnDevice::new(buffer));
+    }
+
+    /// Gives the first `len` bytes of GPU memory a place on the host, unless they have one.
+    pub fn land(&mut self, len: usize) {
+        let len = len.min(self.len);
+        if let Some(device) = self.device.as_mut().filter(|it| it.landing.len() < len) {
+            device.landing.resize(len, 0);
+            self.pieces.clear();
+            // SAFETY: the vector is left alone until the piece has been taken away again.
+            let piece = unsafe { View::new(device.landing.as_mut_ptr(), len) };
+            self.pieces.push((piece, len));
+        }
+    }
+
+    pub fn discard_landing(&mut self) {
+        if let Some(device) = &mut self.device {
+            self.pieces.clear();
+            device.landing.clear();
+        }
+    }
+
+    pub fn leave_device(&mut self) {
+        self.discard_landing();
+        self.device = None;
+    }
+
+    /// Whether it is on a GPU, and its send or request has yet to be readied for that.
+    #[inline(always)]
+    pub fn is_unprepared(&self) -> bool {
+        self.device.as_ref().is_some_and(|it| !it.is_prepared)
+    }
+
+    /// As [`Memory::at`], for a link that [reaches GPUs](View::on_device).
+    pub fn on_device_at(&self, position: usize) -> Option<DestBuf<'static>> {
+        let device = self.device.as_ref()?;
+        let (offset, len) = device.locate(position);
+        View::on_device(&device.buffer)
+            .0
+            .range(offset as usize, len)
     }
 }

@@ -92,6 +92,9 @@ pub(crate) enum Reporting {
     Task,
     /// The unexpected message that its context numbers, which it fetches.
     Store,
+    /// Nobody yet, since a GPU may have to finish it first. See [`Op::reporting`].
+    #[cfg(feature = "cuda")]
+    Device,
 }
 
 /// What a receive from any source needs to go on to another message.
@@ -144,6 +147,15 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
+    /// Where in the peer's memory a position lies, and how many bytes follow it there.
+    #[inline]
+    pub fn locate(&self, at: usize) -> (u64, usize) {
+        match &self.extents {
+            Some(extents) => extents.locate(at),
+            None => (self.offset + at as u64, self.copy.end - at),
+        }
+    }
+
     /// The memory and the position of the next copy to start, if there is one.
     pub fn next_copy(&self) -> Option<(RemoteKey, usize)> {
         let at = self.copy.start + self.started;
@@ -175,6 +187,8 @@ pub(crate) struct Op {
     buffer: Buffer,
     pub(super) context: u64,
     pub(super) task: Task,
+    #[cfg(feature = "cuda")]
+    pub(super) report_after_device: Reporting,
     pub(super) transfer: Transfer,
     _spread: [u8; 64],
 }
@@ -243,6 +257,10 @@ impl Ops {
         };
         self.first_free = op.next_free;
         (op.task, op.stage, op.peer, op.report) = (task, stage, peer, Reporting::Ticket);
+        #[cfg(feature = "cuda")]
+        if matches!(&lent, Lent::Owned(Buffer::Device(buffer)) if !buffer.is_empty()) {
+            (op.report, op.report_after_device) = (Reporting::Device, Reporting::Ticket);
+        }
         op.memory.set(lent, &mut op.buffer);
         let generation = op.generation;
         (OpId { index, generation }, op)
@@ -263,6 +281,8 @@ impl Ops {
             len: 0,
             memory: Memory::default(),
             task: Task::Send,
+            #[cfg(feature = "cuda")]
+            report_after_device: Reporting::Ticket,
             buffer: Buffer::Empty,
             error: None,
             context: 0,
@@ -391,6 +411,15 @@ impl Op {
         OpId {
             index,
             generation: self.generation,
+        }
+    }
+
+    /// Who learns of it in the end.
+    pub(super) fn reporting(&self) -> Reporting {
+        match self.report {
+            #[cfg(feature = "cuda")]
+            Reporting::Device => self.report_after_device,
+            report => report,
         }
     }
 

@@ -74,6 +74,10 @@ impl State {
         if piece.len() >= MIN_PIECE.min(limit).min(end - start) {
             return Ok(piece.take(limit));
         }
+        #[cfg(feature = "cuda")]
+        if piece.is_empty() {
+            return Ok(self.staged_bytes(to, flow)?.take(limit));
+        }
         let len = limit.min(MAX_GATHERED).min(end - start);
         gathered.clear();
         while !piece.is_empty() {
@@ -84,6 +88,10 @@ impl State {
     }
 
     fn outflow_ended(&mut self, to: PeerId, flow: &Outflow, outcome: Result<u64, Denial>) {
+        #[cfg(feature = "cuda")]
+        if let Some(with) = self.peers.connection(to) {
+            with.gpu.reader = None;
+        }
         if let Source::List(key) | Source::Window { key, .. } = flow.source {
             self.windows.served(key, outcome, false);
         }

@@ -100,7 +100,7 @@ impl State {
 
 impl KnownWindow {
     /// Anything doubtful goes by frames, so that the target can say what is wrong with it.
-    fn admits(&self, op: &Op) -> bool {
+    pub(super) fn admits(&self, op: &Op) -> bool {
         let needed = match op.task {
             Task::Put => Access::Write,
             Task::Get => Access::Read,
@@ -205,6 +205,11 @@ impl<T: Transport> Engine<T> {
                 return;
             }
             let op = &mut self.state.ops[id.index];
+            #[cfg(feature = "cuda")]
+            if op.memory.is_unprepared() {
+                self.prepare_device_request(to, id);
+                continue;
+            }
             // A direct operation would overtake those that are on their way by frames.
             let known = connection.windows.get(&op.transfer.theirs);
             let known = known.filter(|_| connection.unanswered == 0 && !op.transfer.emulated);

@@ -189,8 +189,16 @@ impl<T: Transport> Engine<T> {
                 return;
             };
             let op = &self.state.ops[id.index];
+            #[cfg(feature = "cuda")]
+            if op.memory.is_unprepared() {
+                match self.prepare_device_send(to, id) {
+                    true => continue,
+                    false => return,
+                }
+            }
             let (len, sizes) = (op.len, connection.sizes);
-            let unasked = len <= sizes.eager && op.label.level != Level::Matched;
+            let unasked =
+                len <= sizes.eager && op.label.level != Level::Matched && op.transfer.mr.is_none();
             let went = if unasked && connection.affords(len) {
                 match connection.sends_whole(op.label, len) {
                     true => self.send_queued(to, id, pass),

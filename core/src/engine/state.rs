@@ -46,6 +46,9 @@ pub(crate) struct Blocked {
 /// What the engine knows, apart from its transport.
 #[derive(Debug)]
 pub(crate) struct State {
+    /// It comes first, so that its copies end before their buffers are freed.
+    #[cfg(feature = "cuda")]
+    pub(super) gpus: super::gpu::state::Gpus,
     pub ops: Ops,
     pub peers: Peers,
     pub counters: Counters,
@@ -92,6 +95,8 @@ pub(crate) struct State {
 impl State {
     pub(super) fn new(addresses: &[Address], limits: Limits) -> Self {
         let mut state = Self {
+            #[cfg(feature = "cuda")]
+            gpus: Default::default(),
             ops: Ops::default(),
             peers: Peers::new(addresses),
             counters: Counters::default(),

@@ -4,7 +4,7 @@
 
 use foldhash::HashMap;
 use tautline_hw::shared::DestBuf;
-use tautline_transport::{Access, Mr};
+use tautline_transport::{Access, Mr, PeerId, RemoteKey, Transport};
 
 use super::memory::View;
 use crate::{Custodian, Denial, SharedBuffer};
@@ -18,6 +18,40 @@ pub(super) struct Window {
     pub(super) _owner: Option<SharedBuffer>,
     /// One for each link that has opened it, for all of that link's peers.
     pub(super) mrs: Vec<Mr>,
+    /// With this, `memory` is empty.
+    #[cfg(feature = "cuda")]
+    pub(super) device: Option<Box<super::gpu::memory::DeviceWindow>>,
+}
+
+impl Window {
+    pub fn len(&self) -> usize {
+        #[cfg(feature = "cuda")]
+        if let Some(device) = &self.device {
+            return device.buffer.len();
+        }
+        self.memory.dest_buf().len()
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.len() != self.memory.dest_buf().len()
+    }
+
+    /// Has a peer's link open `memory`, which is this window's, unless it has done so.
+    pub fn open_to(
+        &mut self,
+        link: &mut impl Transport,
+        to: PeerId,
+        memory: View,
+    ) -> Option<RemoteKey> {
+        match self.mrs.iter().find(|mr| link.share(to, mr)) {
+            Some(mr) => Some(mr.remote),
+            None => Some(
+                self.mrs
+                    .push_mut(memory.register_mr(link, to, self.access)?)
+                    .remote,
+            ),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -50,6 +84,11 @@ impl Windows {
         self.0.get(&key)?.custodian.as_deref()
     }
 
+    pub fn is_on_device(&self, key: u64) -> bool {
+        self.0.get(&key).is_some_and(Window::is_on_device)
+    }
+
+    /// Some of a window's bytes. Those of a GPU's are checked, but come as none.
     pub fn range(
         &self,
         key: u64,
@@ -62,8 +101,15 @@ impl Windows {
             return Err(Denial::Access);
         }
         let all = window.memory.dest_buf();
-        let window = all.len() as u64;
-        all.range(offset as usize, len as usize)
-            .ok_or(Denial::Range { window })
+        all.range(offset as usize, len as usize).map_or_else(
+            || {
+                let window = window.len() as u64;
+                let is_inside = offset.checked_add(len).is_some_and(|end| end <= window);
+                is_inside
+                    .then_some(DestBuf::EMPTY)
+                    .ok_or(Denial::Range { window })
+            },
+            Ok,
+        )
     }
 }

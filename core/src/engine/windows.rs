@@ -4,7 +4,7 @@
 
 use std::collections::hash_map::Entry;
 
-use tautline_hw::shared::SourceBuf;
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Access, Atomic, PeerId, Transport};
 
 use super::connection::Control;
@@ -72,13 +72,21 @@ impl State {
                 .admit(key, offset, request.len.get(), Access::Read),
             self.peers.connection(from),
         ) {
-            (Ok(bytes), Some(connection)) => {
+            (Ok(_), Some(connection)) => {
                 let base = offset as usize;
                 connection.ask(Outflow::new(
                     Source::Window { key, base },
-                    base..base + bytes.len(),
+                    base..base + request.len.get() as usize,
                     theirs,
                 ));
+            }
+            (Err(denial), Some(connection)) if offset == wire::WHERE_ON_DEVICE => {
+                let (outcome, key) = (Err(denial), self.windows.is_on_device(key).then_some(key));
+                connection.control.push_back(Control::Reply {
+                    theirs,
+                    outcome,
+                    key,
+                });
             }
             (denied, _) => self.reply(from, theirs, denied.map(|_| 0), None),
         }
@@ -142,7 +150,14 @@ impl State {
         let cell = self
             .windows
             .admit(key, request.offset.get(), width as u64, Access::ReadWrite);
-        let outcome = cell.and_then(|cell| cell.atomic(atomic, width).ok_or(Denial::Alignment));
+        let why = |cell: DestBuf<'_>| {
+            if cell.is_empty() {
+                Denial::DeviceAtomic
+            } else {
+                Denial::Alignment
+            }
+        };
+        let outcome = cell.and_then(|cell| cell.atomic(atomic, width).ok_or_else(|| why(cell)));
         self.windows.served(key, outcome, atomic != Atomic::Load);
         self.reply(from, theirs, outcome, Some(key));
         Ok(())
@@ -167,6 +182,8 @@ impl<T: Transport> Engine<T> {
             custodian: None,
             _owner: owner,
             mrs: Vec::new(),
+            #[cfg(feature = "cuda")]
+            device: None,
         });
         true
     }
@@ -189,6 +206,10 @@ impl<T: Transport> Engine<T> {
         for mr in window.mrs.drain(..) {
             self.link.deregister_mr(mr, false);
         }
+        #[cfg(feature = "cuda")]
+        if window.is_on_device() {
+            self.state.stop_staging_into(key);
+        }
         true
     }
 
@@ -199,19 +220,17 @@ impl<T: Transport> Engine<T> {
             .windows
             .0
             .get_mut(&key)
-            .filter(|window| to != OWN && window.custodian.is_none())?;
-        let remote = match window.mrs.iter().find(|mr| self.link.share(to, mr)) {
-            Some(mr) => mr.remote,
-            None => {
-                let mr = window
-                    .memory
-                    .register_mr(&mut self.link, to, window.access)?;
-                window.mrs.push_mut(mr).remote
-            }
+            .filter(|window| window.custodian.is_none())?;
+        let (len, access) = (window.len(), window.access);
+        let remote = match window.is_on_device() {
+            #[cfg(feature = "cuda")]
+            true => self.open_device_window(to, key)?,
+            _ if to == OWN => return None,
+            _ => window.open_to(&mut self.link, to, window.memory)?,
         };
         Some(wire::WindowInfo {
-            len: (window.memory.dest_buf().len() as u64).into(),
-            access: window.access as u8,
+            len: (len as u64).into(),
+            access: access as u8,
             reachable: remote.into(),
         })
     }

@@ -24,6 +24,9 @@ pub(super) const LONG: usize = 512 << 10;
 /// Requests that may await their replies from one peer.
 pub(super) const MAX_REQUESTS: usize = 256;
 
+/// No window has this offset. A get from it is denied, but is told how to reach a window on a GPU.
+pub(super) const WHERE_ON_DEVICE: u64 = u64::MAX;
+
 /// Extents that one request may have.
 pub(super) const MAX_EXTENTS: usize = 1024;
 
@@ -289,6 +292,8 @@ impl From<Result<u64, Denial>> for Reply {
             Err(Denial::Range { window }) => (2, window),
             Err(Denial::Access) => (3, 0),
             Err(Denial::Alignment) => (4, 0),
+            Err(Denial::DeviceAtomic) => (5, 0),
+            Err(Denial::DeviceFault) => (6, 0),
         };
         let value = value.into();
         Self { value, denial }
@@ -303,6 +308,8 @@ impl Reply {
             2 => Err(Denial::Range { window: value }),
             3 => Err(Denial::Access),
             4 => Err(Denial::Alignment),
+            5 => Err(Denial::DeviceAtomic),
+            6 => Err(Denial::DeviceFault),
             _ => Err(Denial::Key),
         }
     }

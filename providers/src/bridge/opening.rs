@@ -157,6 +157,7 @@ impl<R: SafeReads> Libfabric<R> {
             max_read
         };
         let route = Route {
+            reaches_gpu: false,
             has_late_writes: false,
             spec,
             device: setup.device.name.clone(),

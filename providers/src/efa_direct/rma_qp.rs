@@ -62,7 +62,7 @@ impl RmaQp {
         // SAFETY: the caller keeps the memory valid until the operation is reported or stopped,
         // and fewer than the RMA queue pair's depth are in flight.
         unsafe {
-            let local = if len <= limits::MAX_STAGED {
+            let local = if len <= limits::MAX_STAGED && !registry.is_on_gpu(operation) {
                 Some((
                     self.staging.piece(id, len),
                     Operation::staged(token, operation, self.staging.get(id)),

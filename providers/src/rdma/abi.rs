@@ -313,3 +313,15 @@ impl Ibverbs {
         LOADED.as_ref().map_err(|cause| needs(32, cause))
     }
 }
+
+/// What older libraries lack.
+pub mod dma_buf {
+    use super::{Opaque, c_int, ibv_mr};
+
+    tautline_abi::mirror! {
+        /// Its function.
+        extern Api "" {
+            fn ibv_reg_dmabuf_mr(Opaque, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+        }
+    }
+}

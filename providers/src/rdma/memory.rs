@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
-use tautline_transport::memory::{Sources, Table};
-use tautline_transport::{Access, Mr, Plan, RemoteKey};
+use tautline_transport::memory::{Backing, Sources, Table};
+use tautline_transport::{Access, Mr, OneSided, Plan, RemoteKey};
 
 use super::Nic;
 use super::abi::*;
@@ -81,7 +81,19 @@ impl IbvMr {
         nic.memory.count_registration();
         // SAFETY: the caller vouches for the memory, and the domain lives on through `nic`.
         let raw = unsafe {
-            (nic.verbs.ibv_reg_mr_iova2)(nic.domain(), start, memory.len(), known_as, access as _)
+            match nic.memory.dma_buf(memory).transpose()? {
+                // The registration keeps the dma-buf once its descriptor is closed.
+                Some((file, offset)) => {
+                    nic.register_dma_buf(&file, offset, memory.len(), known_as, access)?
+                }
+                None => (nic.verbs.ibv_reg_mr_iova2)(
+                    nic.domain(),
+                    start,
+                    memory.len(),
+                    known_as,
+                    access as _,
+                ),
+            }
         };
         let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
         // SAFETY: the library has just filled it in.
@@ -196,6 +208,20 @@ impl MrTable {
     pub fn tidy(&mut self, now: Duration) {
         self.table.tidy(now);
         self.sources.tidy(now);
+    }
+
+    /// Whether an operation's local memory is a GPU's, which cannot be copied to or from a buffer.
+    #[inline]
+    pub fn is_on_gpu(&mut self, operation: OneSided<'_>) -> bool {
+        let bytes = match operation {
+            _ if !self.nic.memory.has_devices() => return false,
+            OneSided::Get(into) => into.as_source(),
+            OneSided::Put(from) => from,
+            OneSided::Atomic(..) => return false,
+        };
+        self.table
+            .region(bytes)
+            .is_some_and(|region| region.backing == Backing::Device)
     }
 
     /// As [`Table::unpin_idle`].

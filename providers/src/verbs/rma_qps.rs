@@ -78,23 +78,24 @@ impl<Q: Queues> Connected<Q> {
             RmaQp::Impossible => return Started::Unsupported,
             RmaQp::Absent => return self.ask_for_rma_qp(peer),
         };
-        let (piece, operation) = if len <= limits::BUFFER_SIZE {
-            let Some(buffer) = self.pairs.take_buffer(rma_qp) else {
-                return Started::Busy;
+        let (piece, operation) =
+            if len <= limits::BUFFER_SIZE && !self.registry.is_on_gpu(operation) {
+                let Some(buffer) = self.pairs.take_buffer(rma_qp) else {
+                    return Started::Busy;
+                };
+                // SAFETY: the caller keeps the memory valid until the operation is reported.
+                let operation =
+                    unsafe { Operation::staged(token, operation, self.pairs.outgoing.get(buffer)) };
+                (self.pairs.outgoing.piece(buffer, len), operation)
+            } else {
+                // SAFETY: as above.
+                let Some(pinned) =
+                    (unsafe { Operation::in_place(token, operation, &mut self.registry) })
+                else {
+                    return Started::Unsupported;
+                };
+                pinned
             };
-            // SAFETY: the caller keeps the memory valid until the operation is reported.
-            let operation =
-                unsafe { Operation::staged(token, operation, self.pairs.outgoing.get(buffer)) };
-            (self.pairs.outgoing.piece(buffer, len), operation)
-        } else {
-            // SAFETY: as above.
-            let Some(pinned) =
-                (unsafe { Operation::in_place(token, operation, &mut self.registry) })
-            else {
-                return Started::Unsupported;
-            };
-            pinned
-        };
         self.pairs.reserve(rma_qp, 1);
         rma_qp.signalled.push_back(operation);
         // SAFETY: the memory stays valid as above, and `reserved` was below the depth.

@@ -60,6 +60,7 @@ impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHEC
             max_eager: (EAGER * max_frame).min(limits::MAX_EAGER),
             max_copy: 0,
             has_late_writes: false,
+            reaches_gpu: false,
         }
     }
 

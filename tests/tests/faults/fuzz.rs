@@ -93,6 +93,7 @@ impl Transport for Wire {
     fn route(&self, _: PeerId) -> Route {
         Route {
             has_late_writes: false,
+            reaches_gpu: false,
             spec: &SPEC,
             device: String::new(),
             mode: "",

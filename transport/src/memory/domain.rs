@@ -6,12 +6,15 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use tautline_hw::shared::DestBuf;
+use tautline_hw::shared::{DestBuf, SourceBuf};
 
 use super::heap::{FORKS, Heap};
 use super::monitor::Monitor;
 use super::regions::{Backing, Entry, Regions};
 use crate::os::memory_file;
+
+/// Makes a dma-buf of the pages that hold some bytes of a GPU's, and says where in it those start.
+pub type DmaBufExporter = fn(usize, usize) -> io::Result<(OwnedFd, u64)>;
 
 /// A process's regions and its library memory. A forked child gets a new one.
 #[derive(Debug)]
@@ -21,6 +24,7 @@ pub struct Domain {
     file: OnceLock<OwnedFd>,
     monitor: OnceLock<Option<&'static Monitor>>,
     registrations: AtomicU64,
+    exporter: OnceLock<DmaBufExporter>,
 }
 
 impl Domain {
@@ -39,6 +43,7 @@ impl Domain {
                 file: OnceLock::new(),
                 monitor: OnceLock::new(),
                 registrations: AtomicU64::new(0),
+                exporter: OnceLock::new(),
             }));
             // Losing the race leaks one that holds nothing.
             let _ = CURRENT.compare_exchange(current, new, AcqRel, Acquire);
@@ -53,6 +58,34 @@ impl Domain {
     pub unsafe fn add(&'static self, memory: DestBuf<'_>) -> Entry {
         let start = memory.as_ptr().expose_provenance();
         self.regions.add(start, memory.len(), Backing::Host)
+    }
+
+    /// Makes a GPU's memory a region. `None` if it overlaps another.
+    ///
+    /// # Safety
+    ///
+    /// It must stay allocated until the result is dropped.
+    pub unsafe fn add_device(
+        &'static self,
+        start: usize,
+        len: usize,
+        exporter: DmaBufExporter,
+    ) -> Option<Entry> {
+        self.exporter.get_or_init(|| exporter);
+        Some(self.regions.add(start, len, Backing::Device)).filter(Entry::is_listed)
+    }
+
+    /// Whether any GPU's memory has been a region.
+    #[inline]
+    pub fn has_devices(&self) -> bool {
+        self.exporter.get().is_some()
+    }
+
+    /// A dma-buf that holds `memory`, and the offset of that in it. `None` if it is host memory.
+    pub fn dma_buf(&self, memory: SourceBuf<'_>) -> Option<io::Result<(OwnedFd, u64)>> {
+        let (export, start) = (self.exporter.get()?, memory.as_ptr().addr());
+        let region = self.regions.around(start).1?;
+        (region.backing == Backing::Device).then(|| export(start, memory.len()))
     }
 
     /// The file that holds all library memory.

@@ -19,6 +19,8 @@ pub enum Backing {
     Host,
     /// Library memory, at this offset in the domain's file, which peers on the host can map.
     File(u64),
+    /// A GPU's memory, which the processor cannot touch. See [`Domain::dma_buf`](super::Domain::dma_buf).
+    Device,
 }
 
 /// Where a region lies.
@@ -87,7 +89,7 @@ impl Regions {
     }
 
     /// The region or the gap between regions that holds an address.
-    fn around(&self, address: usize) -> (Range<usize>, Option<RegionInfo>) {
+    pub fn around(&self, address: usize) -> (Range<usize>, Option<RegionInfo>) {
         let all = self.lock();
         let before = all.range(..=address).next_back().map(|(_, region)| *region);
         let end = before.map_or(0, |region| region.start + region.len);
@@ -111,6 +113,12 @@ impl Regions {
 /// Keeps a region in its domain's list.
 #[derive(Debug)]
 pub struct Entry(Option<(&'static Regions, usize)>);
+
+impl Entry {
+    pub(super) fn is_listed(&self) -> bool {
+        self.0.is_some()
+    }
+}
 
 impl Drop for Entry {
     fn drop(&mut self) {

@@ -1,10 +1,12 @@
 //! A connection-oriented socket that never blocks, raises no signal and does not cross `exec`.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+
+use rustix::process::{Pid, geteuid};
 
 use super::heirs;
 
@@ -62,6 +64,29 @@ impl Socket {
     pub fn has_hung_up(&self) -> bool {
         let mut watched = [PollFd::new(self, PollFlags::RDHUP)];
         poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// The process at the other end of a Unix socket, or `None` if that is in another PID namespace.
+    ///
+    /// # Errors
+    ///
+    /// [`Errno::ACCESS`] if it belongs to another user.
+    pub fn process_of_same_user(&self) -> Result<Option<Pid>> {
+        // rustix cannot express the process id 0.
+        let mut peer = libc::ucred {
+            pid: 0,
+            uid: !0,
+            gid: !0,
+        };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let (fd, value) = (self.0.as_raw_fd(), (&raw mut peer).cast());
+        // SAFETY: the kernel writes at most `len` bytes to `peer`.
+        let failed =
+            unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
+        if failed != 0 || peer.uid != geteuid().as_raw() {
+            return Err(Errno::ACCESS);
+        }
+        Ok(Pid::from_raw(peer.pid))
     }
 
     /// Reads the result of any receiving call as [`Socket::receive`] does.
