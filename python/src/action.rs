@@ -71,7 +71,7 @@ impl Action {
         let raw = [memory.raw()];
         // SAFETY: passed on to the caller.
         Some(unsafe {
-            match (self, memory) {
+            match (self, &memory.region) {
                 (Self::Send(to, label), _) => endpoint.post_send_raw(to, label, &raw)?,
                 (Self::Receive(wanted), _) => endpoint.post_recv_raw(wanted.filter(), &raw),
                 (
@@ -80,7 +80,7 @@ impl Action {
                         pieces: Some(pieces),
                         notify,
                     }),
-                    Memory::Region(region),
+                    Some(region),
                 ) => endpoint.post_put_pieces(at, region.bytes.clone(), pieces, notify),
                 (
                     Self::Get(Transfer {
@@ -88,7 +88,7 @@ impl Action {
                         pieces: Some(pieces),
                         notify,
                     }),
-                    Memory::Region(region),
+                    Some(region),
                 ) => endpoint.post_get_pieces(at, region.bytes.clone(), pieces, notify),
                 (Self::Put(put), _) => endpoint.post_put_raw(put.at, &raw, put.notify),
                 (Self::Get(get), _) => endpoint.post_get_raw(get.at, &raw),

@@ -42,10 +42,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    fn call<R: Send>(
+    fn call<R>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&mut State) -> tautline::Result<R> + Send,
+        work: impl FnOnce(&mut State) -> tautline::Result<R>,
     ) -> PyResult<R> {
         self.shared.raise(self.shared.visit(py, work))
     }
@@ -82,7 +82,7 @@ impl Endpoint {
         (pages, page_size): (Option<Any<'_, '_>>, Option<u64>),
         notify: Option<u64>,
     ) -> PyResult<(Action, Memory)> {
-        let mut memory = Memory::of(buffer, is_get)?;
+        let mut memory = Memory::of(Some(buffer), is_get)?;
         let len = memory.raw().len;
         let pieces = match pages {
             Some(pages) => Some(pages::pieces(pages, page_size)?),
@@ -96,7 +96,7 @@ impl Endpoint {
             }),
         };
         if pieces.is_some() {
-            memory = Memory::Region(memory.into_region()?);
+            memory.as_region()?;
         }
         let transfer = Transfer {
             at: Target::new(self.handle(peer)?, key).at(offset),
@@ -274,7 +274,8 @@ impl Endpoint {
         timeout: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
         let (to, label) = (self.handle(peer)?, label(tag, data, until)?);
-        let memory = Memory::of_optional(buffer, false)?;
+        let memory = &mut Memory::none();
+        memory.hold(buffer, false)?;
         if to == self.itself {
             // Nobody could post the receive while this call waits, so the endpoint takes a copy.
             let bytes = memory.read(usize::MAX);
@@ -297,14 +298,7 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let action = Action::Send(self.handle(peer)?, label(tag, data, until)?);
         // SAFETY: a send only reads.
-        unsafe {
-            post(
-                py,
-                &self.shared,
-                action,
-                Memory::of_optional(buffer, false)?,
-            )
-        }
+        unsafe { post(py, &self.shared, action, Memory::of(buffer, false)?) }
     }
 
     #[pyo3(signature = (tag, buffer = None, *, source = None, ignore = 0, timeout = None))]
@@ -318,16 +312,10 @@ impl Endpoint {
         timeout: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
         let action = Action::Receive(self.wanted(tag, source, ignore)?);
+        let memory = &mut Memory::none();
+        memory.hold(buffer, true)?;
         // SAFETY: the memory is taken for writing.
-        unsafe {
-            perform(
-                py,
-                &self.shared,
-                action,
-                Memory::of_optional(buffer, true)?,
-                timeout,
-            )
-        }
+        unsafe { perform(py, &self.shared, action, memory, timeout) }
     }
 
     #[pyo3(signature = (tag, buffer = None, *, source = None, ignore = 0))]
@@ -341,7 +329,7 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let action = Action::Receive(self.wanted(tag, source, ignore)?);
         // SAFETY: the memory is taken for writing.
-        unsafe { post(py, &self.shared, action, Memory::of_optional(buffer, true)?) }
+        unsafe { post(py, &self.shared, action, Memory::of(buffer, true)?) }
     }
 
     #[pyo3(signature = (tag, *, source = None, ignore = 0, timeout = None))]
@@ -370,7 +358,9 @@ impl Endpoint {
             ("read_write", Access::ReadWrite),
         ];
         let access = word("access", access, &RIGHTS)?;
-        let region = Memory::of(buffer, access != Access::Read)?.into_region()?;
+        let region = Memory::of(Some(buffer), access != Access::Read)?
+            .as_region()?
+            .clone();
         self.call(buffer.py(), |state| {
             let key = state.endpoint.register(&region.bytes, access).into();
             state.windows.insert(key, region.clone());
@@ -408,7 +398,7 @@ impl Endpoint {
             notify,
         )?;
         // SAFETY: `transfer` has suited the memory to the action.
-        unsafe { perform(buffer.py(), &self.shared, action, memory, timeout) }
+        unsafe { perform(buffer.py(), &self.shared, action, &mut { memory }, timeout) }
     }
 
     #[pyo3(signature = (
@@ -457,7 +447,7 @@ impl Endpoint {
             notify,
         )?;
         // SAFETY: `transfer` has suited the memory to the action.
-        unsafe { perform(buffer.py(), &self.shared, action, memory, timeout) }
+        unsafe { perform(buffer.py(), &self.shared, action, &mut { memory }, timeout) }
     }
 
     #[pyo3(signature = (
@@ -502,7 +492,7 @@ impl Endpoint {
         let at = Target::new(self.handle(peer)?, key).at(offset);
         let action = atomic(at, operation, value, expected, size)?;
         // SAFETY: an atomic has no memory.
-        unsafe { perform(py, &self.shared, action, Memory::None, timeout) }
+        unsafe { perform(py, &self.shared, action, &mut Memory::none(), timeout) }
     }
 
     #[pyo3(signature = (
@@ -522,7 +512,7 @@ impl Endpoint {
         let at = Target::new(self.handle(peer)?, key).at(offset);
         let action = atomic(at, operation, value, expected, size)?;
         // SAFETY: an atomic has no memory.
-        unsafe { post(py, &self.shared, action, Memory::None) }
+        unsafe { post(py, &self.shared, action, Memory::none()) }
     }
 
     #[pyo3(signature = (peer = None, *, timeout = None))]

@@ -10,65 +10,72 @@ use pyo3::{ffi, intern};
 use crate::arrays::{Layout, NOT_CONTIGUOUS, Place, of_cuda_interface, of_dlpack};
 use crate::errors::bad_buffer;
 
-enum Hold {
-    View(ffi::Py_buffer),
-    Object(Option<Py<PyAny>>),
-}
-
 /// While it lives, the object cannot free or move its bytes. Dropping it takes the GIL and may run
 /// any Python code, so no lock may be held then.
 pub struct Export {
     pub layout: Layout,
-    hold: Hold,
+    /// Its `obj` is null unless it is filled.
+    view: ffi::Py_buffer,
+    /// What keeps an array that has no buffer protocol.
+    keeper: Option<Py<PyAny>>,
 }
 
-// SAFETY: the view is touched only by `drop`, which attaches to the interpreter.
+// SAFETY: the view is touched only by threads that are attached to the interpreter.
 unsafe impl Send for Export {}
 // SAFETY: as above.
 unsafe impl Sync for Export {}
 
 impl Export {
-    /// `None` if the object does not give its bytes by the buffer protocol.
-    #[inline]
-    pub fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
-        let mut view = ffi::Py_buffer::new();
-        // SAFETY: the thread is attached. The view may move, as its shape is never read.
-        unsafe {
-            if ffi::PyObject_CheckBuffer(object.as_ptr()) == 0 {
-                return Ok(None);
-            }
-            let mut get =
-                |flags| ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut view, flags) == 0;
-            if !get(ffi::PyBUF_ND | ffi::PyBUF_FORMAT) {
-                // Types such as bfloat16 have no format.
-                ffi::PyErr_Clear();
-                if !get(ffi::PyBUF_SIMPLE) {
-                    return explain(object, PyErr::fetch(object.py())).map(|()| None);
-                }
-            }
-        }
-        // SAFETY: a format is a C string that lives as long as its view.
-        let has_objects =
-            !view.format.is_null() && names_objects(unsafe { CStr::from_ptr(view.format) });
+    #[inline(always)]
+    pub fn empty() -> Self {
         let layout = Layout {
-            start: view.buf as usize,
-            len: view.len as usize,
-            is_writable: view.readonly == 0,
+            start: 0,
+            len: 0,
+            is_writable: true,
             place: Place::Host,
         };
-        let export = Self {
+        Self {
             layout,
-            hold: Hold::View(view),
+            view: ffi::Py_buffer::new(),
+            keeper: None,
+        }
+    }
+
+    /// Fills an empty one. It works in place, as moving the view would take as long as a short send.
+    #[inline]
+    pub fn hold(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
+        // SAFETY: the thread is attached. The view may move, as its shape is never read.
+        let mut get = |flags| unsafe {
+            ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut self.view, flags) == 0
         };
-        if has_objects {
+        // SAFETY: the thread is attached.
+        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+            return self.hold_array(object);
+        }
+        if !get(ffi::PyBUF_ND | ffi::PyBUF_FORMAT) {
+            // Types such as bfloat16 have no format.
+            drop(PyErr::fetch(object.py()));
+            if !get(ffi::PyBUF_SIMPLE) {
+                explain(object, PyErr::fetch(object.py()))?;
+                return self.hold_array(object);
+            }
+        }
+        let (layout, view) = (&mut self.layout, &self.view);
+        (layout.start, layout.len) = (view.buf as usize, view.len as usize);
+        layout.is_writable = view.readonly == 0;
+        let may_hold_pointers =
+            view.itemsize as usize >= size_of::<usize>() && !view.format.is_null();
+        // SAFETY: a format is a C string that lives as long as its view.
+        if may_hold_pointers && names_objects(unsafe { CStr::from_ptr(view.format) }) {
             return Err(bad_buffer(
                 "the array holds Python objects, whose bytes are only pointers; pickle them",
             ));
         }
-        Ok(Some(export))
+        Ok(())
     }
 
-    pub fn of_array(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    #[inline(never)]
+    fn hold_array(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = object.py();
         let (layout, keeper) = if object.hasattr(intern!(py, "__dlpack__"))? {
             of_dlpack(object)?
@@ -80,16 +87,20 @@ impl Export {
                 object.get_type().name()?
             )));
         };
-        let hold = Hold::Object(Some(keeper.unbind()));
-        Ok(Self { layout, hold })
+        (self.layout, self.view, self.keeper) =
+            (layout, ffi::Py_buffer::new(), Some(keeper.unbind()));
+        Ok(())
     }
 }
 
 /// The names of a structure's fields stand between colons.
 #[inline]
 fn names_objects(format: &CStr) -> bool {
-    let mut codes = format.to_bytes().split(|byte| *byte == b':').step_by(2);
-    codes.any(|codes| codes.contains(&b'O'))
+    let mut is_name = false;
+    format.to_bytes().iter().any(|&code| {
+        is_name ^= code == b':';
+        code == b'O' && !is_name
+    })
 }
 
 /// Says why an object refused to give its bytes, unless it has another way to give them.
@@ -107,11 +118,14 @@ fn explain(object: &Bound<'_, PyAny>, refusal: PyErr) -> PyResult<()> {
 impl Drop for Export {
     #[inline]
     fn drop(&mut self) {
+        if self.view.obj.is_null() && self.keeper.is_none() {
+            return;
+        }
         // Once the interpreter has ended, there is nothing left to release.
-        Python::try_attach(|_| match &mut self.hold {
-            // SAFETY: the view was filled by its object, and is released once.
-            Hold::View(view) => unsafe { ffi::PyBuffer_Release(view) },
-            Hold::Object(object) => drop(object.take()),
+        Python::try_attach(|_| {
+            // SAFETY: the view is released once, which does nothing to one that was not filled.
+            unsafe { ffi::PyBuffer_Release(&raw mut self.view) };
+            self.keeper = None;
         });
     }
 }

@@ -11,61 +11,68 @@ use crate::region::Region;
 const READ_ONLY: &str = "the buffer is read-only, and this call writes to it; pass a bytearray or \
     a writable array, or register it with access=\"read\"";
 
-pub enum Memory {
-    None,
-    /// Host memory, which needs no more than its address.
-    Plain(Export),
-    Region(Region),
+pub struct Memory {
+    /// Host memory needs no more than its address. It is empty if there is a region.
+    plain: Export,
+    pub region: Option<Region>,
 }
 
 impl Memory {
-    #[inline]
-    pub fn of(object: &Bound<'_, PyAny>, is_written: bool) -> PyResult<Self> {
-        let memory = if let Ok(region) = object.cast_exact::<Region>() {
-            Self::Region(region.get().clone())
-        } else if let Some(export) = Export::of_buffer(object)? {
-            Self::Plain(export)
-        } else {
-            match Export::of_array(object)? {
-                export if export.layout.place == Place::Host => Self::Plain(export),
-                export => Self::Region(Region::over(export)?),
-            }
-        };
-        let is_writable = match &memory {
-            Self::None => true,
-            Self::Plain(export) => export.layout.is_writable,
-            Self::Region(region) => region.is_writable(),
-        };
-        if is_written && !is_writable && memory.raw().len > 0 {
-            return Err(bad_buffer(READ_ONLY));
+    #[inline(always)]
+    pub fn none() -> Self {
+        Self {
+            plain: Export::empty(),
+            region: None,
         }
-        Ok(memory)
     }
 
-    /// A message needs no buffer if it is empty.
+    pub fn of(object: Option<&Bound<'_, PyAny>>, is_written: bool) -> PyResult<Self> {
+        let mut memory = Self::none();
+        memory.hold(object, is_written).map(|()| memory)
+    }
+
+    /// Fills an empty one. A message needs no buffer if it is empty.
     #[inline]
-    pub fn of_optional(object: Option<&Bound<'_, PyAny>>, is_written: bool) -> PyResult<Self> {
-        object.map_or(Ok(Self::None), |object| Self::of(object, is_written))
+    pub fn hold(&mut self, object: Option<&Bound<'_, PyAny>>, is_written: bool) -> PyResult<()> {
+        let Some(object) = object else {
+            return Ok(());
+        };
+        if let Ok(region) = object.cast_exact::<Region>() {
+            self.region = Some(region.get().clone());
+        } else {
+            self.plain.hold(object)?;
+            if self.plain.layout.place != Place::Host {
+                self.as_region()?;
+            }
+        }
+        let is_writable = self
+            .region
+            .as_ref()
+            .map_or(self.plain.layout.is_writable, Region::is_writable);
+        if is_written && !is_writable && self.raw().len > 0 {
+            return Err(bad_buffer(READ_ONLY));
+        }
+        Ok(())
     }
 
     pub fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::None)
+        std::mem::replace(self, Self::none())
     }
 
-    pub fn into_region(self) -> PyResult<Region> {
-        match self {
-            Self::None => Err(bad_buffer("this call needs a buffer, and got None")),
-            Self::Plain(export) => Region::over(export),
-            Self::Region(region) => Ok(region),
-        }
+    /// Makes it a region, unless it is one.
+    pub fn as_region(&mut self) -> PyResult<&Region> {
+        let region = match self.region.take() {
+            Some(region) => region,
+            None => Region::over(self.take().plain)?,
+        };
+        Ok(self.region.insert(region))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn raw(&self) -> RawBytes {
-        let (start, len) = match self {
-            Self::None => (0, 0),
-            Self::Plain(export) => (export.layout.start, export.layout.len),
-            Self::Region(region) => (region.bytes.as_ptr() as usize, region.bytes.len()),
+        let (start, len) = match &self.region {
+            None => (self.plain.layout.start, self.plain.layout.len),
+            Some(region) => (region.bytes.as_ptr() as usize, region.bytes.len()),
         };
         // An empty array may have no address.
         let start = if len == 0 {

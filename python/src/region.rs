@@ -66,7 +66,9 @@ impl Region {
         if let Ok(region) = buffer.cast::<Self>() {
             return Ok(region.get().clone());
         }
-        Self::over(Export::of_buffer(buffer)?.map_or_else(|| Export::of_array(buffer), Ok)?)
+        let mut export = Export::empty();
+        export.hold(buffer)?;
+        Self::over(export)
     }
 
     fn __len__(&self) -> usize {

@@ -56,35 +56,39 @@ pub unsafe fn perform(
     py: Python<'_>,
     shared: &Shared,
     action: Action,
-    mut memory: Memory,
+    memory: &mut Memory,
     timeout: Option<f64>,
 ) -> PyResult<Py<PyAny>> {
     let (gives, limit) = (action.gives(), shared.limit(timeout)?);
-    let mut running = None;
+    let (mut running, mut outcome) = (None, Outcome::Nothing);
     let result = shared.visit(
         py,
         #[inline(always)]
         |state| {
             // SAFETY: the operation has ended when this returns, or else it keeps the memory.
-            let ticket = match unsafe { state.begin(action, &memory) } {
-                Begun::Ended(result) => return result,
+            let ticket = match unsafe { state.begin(action, memory) } {
+                Begun::Ended(result) => return result.map(|it| outcome = it),
                 Begun::Running(ticket) => ticket,
             };
-            let waited = match memory.raw().len {
-                ..=SHORT => state.endpoint.within(Duration::ZERO, |it| it.wait(ticket)),
-                _ => Err(Error::TimedOut(Stall::Waiting)),
-            };
-            if waited.is_err() {
-                running = Some(state.adopt(Begun::Running(ticket), gives, memory.take()));
+            let mut waited = Err(Error::TimedOut(Stall::Waiting));
+            if memory.raw().len <= SHORT {
+                waited = state.endpoint.within(Duration::ZERO, |it| {
+                    Ok(Outcome::of(it.wait(ticket)?, gives).map(|it| outcome = it))
+                });
             }
-            Outcome::of(waited?, gives)
+            waited.unwrap_or_else(|why| {
+                running = Some(state.adopt(Begun::Running(ticket), gives, memory.take()));
+                Err(why)
+            })
         },
     );
-    let result = match running {
-        Some(operation) => see_through(py, shared, &operation, result.map(drop), limit)?,
-        None => result,
-    };
-    shared.raise(result)?.into_python(py, shared.owner)
+    match running {
+        Some(operation) => {
+            outcome = shared.raise(see_through(py, shared, &operation, result, limit)?)?
+        }
+        None => shared.raise(result)?,
+    }
+    outcome.into_python(py, shared.owner)
 }
 
 #[inline(never)]

@@ -1,13 +1,14 @@
 //! Taking turns at an endpoint, and waiting for it without the GIL.
 //!
 //! While only one thread uses an endpoint, it waits inside the endpoint's own calls. Once two have
-//! met, waiters sleep outside the lock. Nobody asks for the GIL while holding the lock.
+//! met, waiters sleep outside the lock. Nobody waits for the lock while holding the GIL.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
 use tautline::{Endpoint, Error, Result, Stall};
 
 use crate::errors::convert;
@@ -57,15 +58,22 @@ impl Shared {
         timeout.map_or(Ok(self.timeout), crate::options::duration)
     }
 
-    fn lock(&self) -> Result<MutexGuard<'_, Option<State>>> {
+    /// With `py`, the GIL is released meanwhile.
+    #[inline(never)]
+    fn lock(&self, py: Option<Python<'_>>) -> Result<MutexGuard<'_, Option<State>>> {
+        fn take<'a, T>(mutex: &'a Mutex<T>, py: Option<Python<'_>>) -> MutexGuard<'a, T> {
+            let taken = py.map_or_else(|| mutex.lock(), |py| mutex.lock_py_attached(py));
+            taken.unwrap_or_else(PoisonError::into_inner)
+        }
+
         // In a forked child, the holder of a lock may not exist.
         if std::process::id() != self.process {
             return Err(FORKED);
         }
-        let _first = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let _first = take(&self.queue, py);
         Ok(self.state.try_lock().unwrap_or_else(|_| {
             self.is_contended.store(true, Ordering::Relaxed);
-            self.state.lock().unwrap_or_else(PoisonError::into_inner)
+            take(&self.state, py)
         }))
     }
 
@@ -80,25 +88,33 @@ impl Shared {
         };
         let result = work(state);
         if state.needs_settling() {
-            state.settle();
-            let ended = std::mem::take(&mut state.ended);
-            drop(guard);
-            drop(ended);
+            Self::settle(guard);
         }
         result
     }
 
+    #[inline(never)]
+    fn settle(mut guard: MutexGuard<'_, Option<State>>) {
+        let ended = guard.as_mut().map(|state| {
+            state.settle();
+            std::mem::take(&mut state.ended)
+        });
+        drop(guard);
+        drop(ended);
+    }
+
     /// For `work` that is brief. It must not drop an export.
     #[inline(always)]
-    pub fn visit<R: Send>(
+    pub fn visit<R>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&mut State) -> Result<R> + Send,
+        work: impl FnOnce(&mut State) -> Result<R>,
     ) -> Result<R> {
-        match self.state.try_lock() {
-            Ok(guard) => Self::run(guard, work),
-            Err(_) => self.visit_detached(py, work),
-        }
+        let guard = match self.state.try_lock() {
+            Ok(guard) => guard,
+            Err(_) => self.lock(Some(py))?,
+        };
+        Self::run(guard, work)
     }
 
     #[inline(never)]
@@ -107,7 +123,7 @@ impl Shared {
         py: Python<'_>,
         work: impl FnOnce(&mut State) -> Result<R> + Send,
     ) -> Result<R> {
-        py.detach(|| Self::run(self.lock()?, work))
+        py.detach(|| Self::run(self.lock(None)?, work))
     }
 
     /// Repeats `attempt`, which waits for at most the time that it is given, for as long as it times
@@ -140,7 +156,7 @@ impl Shared {
         let (end, mut bell) = (Instant::now() + slice, None::<Arc<Bell>>);
         loop {
             let mut sleeps_as = None;
-            let result = Self::run(self.lock()?, |state| {
+            let result = Self::run(self.lock(None)?, |state| {
                 let is_alone = !self.is_contended.load(Ordering::Relaxed);
                 bell.iter().for_each(|bell| state.sleepers.remove(bell));
                 let turn = match bell {
@@ -174,7 +190,7 @@ impl Shared {
 
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
         // In a forked child there is nothing to close, as it is the parent's.
-        let Some(state) = py.detach(|| self.lock().ok()?.take()) else {
+        let Some(state) = py.detach(|| self.lock(None).ok()?.take()) else {
             return Ok(());
         };
         self.raise(on_helper(py, || state.close())?)
