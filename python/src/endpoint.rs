@@ -21,10 +21,11 @@ use crate::options::{self, word};
 use crate::pages;
 use crate::region::Region;
 use crate::report::{Report, Route};
-use crate::request::{Request, Watcher, perform, post};
+use crate::request::{Request, perform, post};
 use crate::sharing::Shared;
 use crate::state::State;
 use crate::values::{Address, Event, Message, Peer};
+use crate::watcher::{SPIN, Watcher};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a server that has just answered to do so again, which Ctrl-C cannot cut short.
@@ -39,6 +40,7 @@ pub struct Endpoint {
     /// The handle by which it knows itself.
     itself: tautline::Peer,
     report: tautline::select::Report,
+    sleeps_at_once: bool,
 }
 
 impl Endpoint {
@@ -179,6 +181,7 @@ impl Endpoint {
         let address = endpoint.address();
         Ok(Self {
             address,
+            sleeps_at_once: config == config.clone().wait(tautline::Wait::Block),
             itself: endpoint.peer(&address).map_err(plain)?,
             report: endpoint.report().clone(),
             shared: Shared::new(endpoint, timeout),
@@ -565,6 +568,14 @@ impl Endpoint {
     }
 
     fn _watcher(&self, py: Python<'_>) -> PyResult<Watcher> {
-        Watcher::new(py, &self.shared)
+        Watcher::new(
+            py,
+            &self.shared,
+            if self.sleeps_at_once {
+                Duration::ZERO
+            } else {
+                SPIN
+            },
+        )
     }
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 
-use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
@@ -106,9 +105,15 @@ fn names_objects(format: &CStr) -> bool {
 /// Says why an object refused to give its bytes, unless it has another way to give them.
 #[cold]
 fn explain(object: &Bound<'_, PyAny>, refusal: PyErr) -> PyResult<()> {
-    if PyUntypedBuffer::get(object).is_ok_and(|view| !view.is_c_contiguous()) {
+    let mut strided = Export::empty();
+    // SAFETY: the thread is attached, and dropping the export releases the view.
+    if unsafe {
+        ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut strided.view, ffi::PyBUF_STRIDES)
+    } == 0
+    {
         return Err(bad_buffer(NOT_CONTIGUOUS));
     }
+    drop(PyErr::fetch(object.py()));
     match object.hasattr("__dlpack__")? || object.hasattr("__cuda_array_interface__")? {
         true => Ok(()),
         false => Err(refusal),

@@ -18,6 +18,7 @@ mod sharing;
 mod sleepers;
 mod state;
 mod values;
+mod watcher;
 
 use pyo3::prelude::*;
 
@@ -31,8 +32,9 @@ mod module {
         job::Job,
         region::Region,
         report::{Candidate, Choice, Report, Route, select},
-        request::{Request, Watcher},
+        request::Request,
         values::{Address, Event, Message, Peer},
+        watcher::Watcher,
     };
 
     #[pymodule_init]

@@ -1,19 +1,15 @@
-//! Starting operations, and waiting for them in a thread or in an event loop.
+//! Starting operations, and waiting for them on a thread.
 
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use tautline::{Error, Result, Stall};
 
 use crate::action::Action;
-use crate::errors::invalid;
 use crate::memory::Memory;
 use crate::operation::{Operation, Outcome};
 use crate::sharing::Shared;
-use crate::sleepers::{Bell, Role};
 use crate::state::Begun;
 
 /// An operation on no more than this may well end at once, and is first waited for with the GIL held.
@@ -21,8 +17,8 @@ const SHORT: usize = 64 << 10;
 
 #[pyclass(module = "tautline", frozen, generic)]
 pub struct Request {
-    shared: Arc<Shared>,
-    operation: Arc<Operation>,
+    pub shared: Arc<Shared>,
+    pub operation: Arc<Operation>,
 }
 
 /// Starts an operation.
@@ -163,61 +159,5 @@ impl Request {
     /// Ends the operation for a task that was cancelled. No message is lost.
     fn _disown(&self, py: Python<'_>) {
         disown(py, &self.shared, &self.operation);
-    }
-}
-
-/// An event loop's place among those who wait for an endpoint.
-#[pyclass(module = "tautline", name = "_Watcher", frozen)]
-pub struct Watcher {
-    shared: Arc<Shared>,
-    bell: Arc<Bell>,
-}
-
-impl Watcher {
-    pub fn new(py: Python<'_>, shared: &Arc<Shared>) -> PyResult<Self> {
-        let bell = shared.visit(py, |state| Bell::new(&mut state.endpoint));
-        let (bell, shared) = (shared.raise(bell)?, Arc::clone(shared));
-        Ok(Self { shared, bell })
-    }
-}
-
-#[pymethods]
-impl Watcher {
-    /// When either is readable, it is time for a turn.
-    #[getter]
-    fn descriptors(&self) -> (RawFd, RawFd) {
-        (self.bell.own.as_raw_fd(), self.bell.traffic.as_raw_fd())
-    }
-
-    /// Makes progress, and gives the numbers of the watched operations that have ended.
-    fn turn(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
-        self.bell.clear();
-        self.shared.raise(self.shared.visit(py, |state| {
-            state.sleepers.remove(&self.bell);
-            state.endpoint.progress();
-            state.collect();
-            state.tell_sleepers();
-            state.sleepers.add(&self.bell, Role::EventLoop);
-            Ok(std::mem::take(&mut state.due))
-        }))
-    }
-
-    /// Has `turn` give the number that this returns, or gives `None` if the request has ended.
-    fn watch(&self, py: Python<'_>, request: &Request) -> PyResult<Option<u64>> {
-        if !Arc::ptr_eq(&self.shared, &request.shared) {
-            return Err(invalid(
-                "this request belongs to another endpoint; wait for it there",
-            ));
-        }
-        let operation = &*request.operation;
-        if operation.result.get().is_none() {
-            self.shared.raise(self.shared.visit(py, |state| {
-                state.endpoint.progress();
-                state.collect();
-                operation.is_watched.store(true, Ordering::Relaxed);
-                Ok(())
-            }))?;
-        }
-        Ok(operation.result.get().is_none().then_some(operation.number))
     }
 }

@@ -25,7 +25,7 @@ impl Bell {
         made.map_err(|error| Error::System(failed(error).into()))
     }
 
-    fn ring(&self) {
+    pub fn ring(&self) {
         // It fails only if the count is full, which wakes the sleeper as well.
         let _ = rustix::io::write(&self.own, &1u64.to_ne_bytes());
     }

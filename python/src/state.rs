@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use tautline::{Endpoint, Error, Event, Message, Peer, Result, Stall, Ticket};
@@ -46,6 +46,8 @@ pub struct State {
     pub sleepers: Sleepers,
     /// How long the call that is waiting has done so, if no other thread could end its wait.
     pub waited: Duration,
+    /// An event loop keeps polling until then.
+    pub busy_until: Instant,
     has_news: bool,
     /// How many messages had come early when the sleepers were last woken.
     arrivals: u64,
@@ -65,6 +67,7 @@ impl State {
             unreported: HashMap::default(),
             sleepers: Sleepers::default(),
             waited: Duration::ZERO,
+            busy_until: Instant::now(),
             has_news: false,
             arrivals: 0,
         }

@@ -9,6 +9,12 @@ if TYPE_CHECKING:
 class Error(Exception):
     """The base of all the others. Unless it says otherwise, the endpoint goes on working."""
 
+    __module__ = "tautline"
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "tautline"
+
     def __reduce__(self) -> tuple[object, ...]:
         # Worker pools pickle exceptions, and a peer means nothing in another process.
         return type(self), self.args

@@ -86,6 +86,11 @@ def test_a_scattered_buffer_is_refused(wrap: Callable[[Any], Any], view: Any) ->
         endpoint.post_send(endpoint.peer(endpoint.address), 7, wrap(view))
 
 
+def test_so_is_one_whose_type_has_no_format(pair: Pair) -> None:
+    with pytest.raises(tautline.BadBuffer, match="not contiguous"):
+        pair[0].post_recv(7, np.zeros(8, "datetime64[s]")[::2])
+
+
 def test_an_array_of_objects_is_refused(pair: Pair) -> None:
     with pytest.raises(tautline.BadBuffer, match="Python objects"):
         pair[0].post_recv(7, np.array([[], {}, None], object))
