@@ -176,7 +176,7 @@ impl Job {
     /// Offers `mine` to every rank, and returns once all have made their offers.
     ///
     /// Under a launcher its cost to a rank does not grow with the job, unlike that of
-    /// [`all_gather`](Job::all_gather).
+    /// [`all_gather`](Job::all_gather). Under PMIx that holds only for a job's first exchange.
     ///
     /// # Errors
     ///

@@ -166,7 +166,8 @@ impl Store for Pmix {
         let (pmix, mine) = (*self, mine.to_vec());
         deadline.run("the other ranks", move || {
             pmix.put_bytes(&key(pmix.round), &mine)?;
-            pmix.fence(false).map(|()| pmix.round)
+            // Once a host holds any of a rank's data, libpmix 4.2 may fail to fetch the rest.
+pmix.fence(pmix.round > 1).map(|()| pmix.round)
         })?
     }
 

@@ -62,8 +62,6 @@ pub struct Cxi {
     memory: Memory,
     /// The peers that wait for an answer about credit, each with the stamp that it asked about.
     owed: VecDeque<(Place, u16)>,
-    /// Flows that have ended, until [`Datagram::tick`] reports them.
-    losses: Vec<(Place, Loss)>,
     /// Why nothing can be relied on any more.
     failure: Option<String>,
     incarnation: u32,
@@ -177,7 +175,7 @@ impl Datagram for Cxi {
         self.memory.tidy(now);
         self.inbox.offer_again(&mut self.target);
         self.outbox.resend();
-        for (place, loss) in self.losses.drain(..) {
+        while let Some((place, loss)) = self.flows.take_loss() {
             let flow = NO_FLOW;
             arrivals.bounced(&Path { place, flow }, None, loss);
         }
@@ -248,7 +246,6 @@ impl Driver for Cxi {
             flows: Flows::new(),
             target,
             owed: VecDeque::with_capacity(limits::EVENT_BATCH),
-            losses: Vec::new(),
             failure: None,
             incarnation,
             interrupts: (nic.interrupts())
@@ -274,7 +271,7 @@ impl Wait for Cxi {
             Arm::Ready
         } else if self.outbox.is_empty()
             && self.owed.is_empty()
-            && self.losses.is_empty()
+            && !self.flows.has_losses()
             && !self.inbox.has_declined()
         {
             Arm::Sleep(None)

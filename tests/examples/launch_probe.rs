@@ -40,6 +40,7 @@ fn run() -> Result<()> {
         (Some("barrier"), 1) => job.barrier()?,
         _ => {}
     }
+    publish_and_fetch(&mut job)?;
     for len in [64, 0, 1, 319, 320, 1000, MAX_GATHER_LEN, 64] {
         let given_by = |rank: usize| {
             let mut bytes = vec![0; len.saturating_sub(rank)];
@@ -49,14 +50,20 @@ fn run() -> Result<()> {
         let expected: Vec<_> = (0..job.size()).map(given_by).collect();
         assert_eq!(job.all_gather(&given_by(job.rank()))?, expected);
     }
-    job.publish(&job.rank().to_le_bytes())?;
-    let next = (job.rank() + 1) % job.size();
-    assert_eq!(job.fetch(next)?, next.to_le_bytes());
-    // A launcher may forget a rank that has ended.
-    job.barrier()?;
+    publish_and_fetch(&mut job)?;
+    publish_and_fetch(&mut job)?;
     Footprint::take()?.assert_same(&before);
     println!("rank {} of {}", job.rank(), job.size());
     Ok(())
+}
+
+fn publish_and_fetch(job: &mut Job) -> Result<()> {
+    job.publish(&job.rank().to_le_bytes())?;
+    for rank in 0..job.size() {
+        assert_eq!(job.fetch(rank)?, rank.to_le_bytes());
+    }
+    // A launcher may forget a rank that has ended.
+    Ok(job.barrier()?)
 }
 
 struct Footprint {

@@ -30,7 +30,8 @@ pub trait Arrivals<P> {
     /// Reports that nobody is at the end of a path, after the packets that came from there.
     ///
     /// A report from the network must come with the `header` of the packet that it quotes, since
-    /// it may be stale or forged. A report without one is believed.
+    /// it may be stale or forged. A report without one is believed. A late hello can revive a
+    /// connection that was not open yet, so each later packet that fails must be reported too.
     fn bounced(&mut self, path: &P, header: Option<&Header>, loss: Loss);
 
     /// Counts a packet that the link dropped as corrupt or malformed.

@@ -1,5 +1,6 @@
 //! One side of a case, and the steps that cases share.
 
+use crate::LossKind;
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,9 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
             Error::TimedOut(_) => stalled("a message or a completion"),
-            Error::PeerGone(_) => Self(Fault::PeerGone, error.to_string()),
+            Error::PeerGone(ref gone) if gone.loss.kind != LossKind::Misbehaved => {
+    Self(Fault::PeerGone, error.to_string())
+}
             _ => Self(Fault::Wrong, error.to_string()),
         }
     }

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+use tautline_transport::Loss;
 use foldhash::HashMap;
 use slab::Slab;
 
@@ -43,6 +44,7 @@ pub struct Flow {
     pub slots: usize,
     /// Whether it has lacked credit, or refused a packet, since it was last probed.
     pub is_stuck: bool,
+    /// Whether its loss has yet to be reported.
     pub is_lost: bool,
 }
 
@@ -95,6 +97,7 @@ pub struct Flows {
     flows: Slab<Flow>,
     numbers: HashMap<Place, usize>,
     spare: usize,
+    losses: Vec<(Place, Loss)>,
 }
 
 impl Flows {
@@ -103,6 +106,7 @@ impl Flows {
             flows: Slab::new(),
             numbers: HashMap::default(),
             spare: SPARE_CREDITS,
+losses: Vec::new(),
         }
     }
 
@@ -171,6 +175,29 @@ impl Flows {
     pub fn numbers(&self) -> Vec<usize> {
         self.numbers.values().copied().collect()
     }
+
+    #[cold]
+    pub fn lose(&mut self, number: usize, loss: Loss) {
+        if let Some(flow) = self.flows.get_mut(number)
+            && !std::mem::replace(&mut flow.is_lost, true)
+            && flow.has_paths()
+        {
+            self.losses.push((flow.place, loss));
+        }
+    }
+
+    pub fn has_losses(&self) -> bool {
+        !self.losses.is_empty()
+    }
+
+    /// The next loss to report. Its flow can then be lost again.
+    pub fn take_loss(&mut self) -> Option<(Place, Loss)> {
+        let (place, loss) = self.losses.pop()?;
+        if let Some(&number) = self.numbers.get(&place) {
+            self.flows[number].is_lost = false;
+        }
+        Some((place, loss))
+    }
 }
 
 #[cfg(test)]
@@ -183,6 +210,18 @@ mod tests {
         Place {
             nid,
             ..Place::default()
+        }
+    }
+
+    #[test]
+    fn a_flow_that_outlives_its_report_is_reported_again() {
+        let mut flows = Flows::new();
+        let number = flows.open(place(1));
+        for _ in 0..2 {
+            flows.lose(number, Loss::exited());
+            flows.lose(number, Loss::exited());
+            assert_eq!(flows.take_loss().map(|(place, _)| place), Some(place(1)));
+            assert!(flows.take_loss().is_none());
         }
     }
 

@@ -142,7 +142,7 @@ impl Cxi {
                 Loss::new(LossKind::Unreachable, why)
             }),
         };
-        self.lose(sent.flow, loss);
+        self.flows.lose(sent.flow, loss);
         false
     }
 
@@ -177,7 +177,7 @@ impl Cxi {
             moved = true;
             match loss_for(code) {
                 // The operation ends with its peer.
-                Some(loss) => self.lose(flow, loss),
+                Some(loss) => self.flows.lose(flow, loss),
                 None if code == Code::OK => arrivals.finished(token, Started::Done(0)),
                 None => arrivals.finished(token, Started::Refused),
             }
@@ -192,21 +192,12 @@ impl Cxi {
             .with_purpose(purpose)
     }
 
-    #[cold]
-    fn lose(&mut self, flow: usize, loss: Loss) {
-        if let Some(flow) = self.flows.get(flow)
-            && !std::mem::replace(&mut flow.is_lost, true)
-            && flow.has_paths()
-        {
-            self.losses.push((flow.place, loss));
-        }
-    }
 
     /// Ends every flow, since packets or their outcomes may have been lost.
     #[cold]
     pub(super) fn fail(&mut self, cause: String) {
         for flow in self.flows.numbers() {
-            self.lose(flow, Loss::new(LossKind::Unreachable, &cause));
+            self.flows.lose(flow, Loss::new(LossKind::Unreachable, &cause));
         }
         self.memory.abandon();
         self.failure.get_or_insert(cause);

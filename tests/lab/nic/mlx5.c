@@ -1,10 +1,13 @@
 /* A ConnectX with one InfiniBand port, on which every client is. It has RC and UD queue pairs. */
 #include "model.h"
 
+#include <glob.h>
 #include <infiniband/mlx5dv.h>
 #include <rdma/mlx5-abi.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <unistd.h>
 
 #define LID 7
 #define PAGE 4096
@@ -268,6 +271,26 @@ static void send_datagram(struct object *qp, struct request *request) {
     deliver(qp, request, peer);
 }
 
+/* The model cannot lock a cache line, so it holds the processor still instead. */
+static void hold_still(const struct client *client) {
+  char pattern[64];
+  snprintf(pattern, sizeof pattern, "/proc/%d/task/*/stat", client->pid);
+  kill(client->pid, SIGSTOP);
+  for (bool is_running = true; is_running;) {
+    glob_t threads = {0};
+    glob(pattern, 0, NULL, &threads);
+    is_running = false;
+    for (size_t at = 0; at < threads.gl_pathc; at++) {
+      FILE *file = fopen(threads.gl_pathv[at], "re");
+      char state;
+      if (file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1) is_running |= state == 'R' || state == 'S';
+      if (file) fclose(file);
+    }
+    globfree(&threads);
+    if (is_running) usleep(20);
+  }
+}
+
 /* Runs a read, a write or an atomic. What is fetched goes to `fetched` if that is not null. */
 static int access_memory(struct object *qp, struct request *request, struct object *peer, char *fetched) {
   unsigned access = request->opcode == MLX5_OPCODE_RDMA_WRITE  ? IBV_ACCESS_REMOTE_WRITE
@@ -279,6 +302,8 @@ static int access_memory(struct object *qp, struct request *request, struct obje
     peer->qp.state = IBV_QPS_ERR;
     return MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR;
   }
+  bool is_global = access == IBV_ACCESS_REMOTE_ATOMIC && options.generation > 3;
+  if (is_global) hold_still(peer->client);
   if (access == IBV_ACCESS_REMOTE_WRITE) {
     move_payload(qp, request, peer->client, target);
   } else if (request->length) {
@@ -294,6 +319,7 @@ static int access_memory(struct object *qp, struct request *request, struct obje
     else if (value == be64toh(request->operands.compare)) value = operand;
     dma_write(peer->client, target, &value, 8);
   }
+  if (is_global) kill(peer->client->pid, SIGCONT);
   return peer->client->is_dead ? LATER : 0;
 }
 
