@@ -58,6 +58,8 @@ const FORKED: Error = Error::Invalid(
     "this endpoint belongs to the process that opened it; a forked child must open its own",
 );
 
+type Inside<'a, T> = Entered<'a, ManuallyDrop<Worker<T>>>;
+
 /// One thread's place on the network. It is [`Send`] but not [`Sync`], and shares no lock with
 /// other endpoints.
 ///
@@ -154,7 +156,7 @@ impl<T: Transport> Endpoint<T> {
 
     /// The way to the worker, for as long as one call.
     #[inline(always)]
-    fn enter(&mut self) -> Result<Entered<'_, ManuallyDrop<Worker<T>>>> {
+    fn enter(&mut self) -> Result<Inside<'_, T>> {
         match self.try_enter() {
             Some(worker) => Ok(worker),
             // `ok_or` would make and drop the error on every call.
@@ -162,9 +164,19 @@ impl<T: Transport> Endpoint<T> {
         }
     }
 
+    /// As [`Endpoint::enter`], with the operations of the current scope.
+    #[inline(always)]
+    fn enter_with_scoped(&mut self) -> Result<(Inside<'_, T>, &mut Vec<OpId>)> {
+        // SAFETY: as in `try_enter`.
+        match unsafe { self.shared.gate.enter() } {
+            Some(worker) => Ok((worker, &mut self.scoped)),
+            None => Err(FORKED),
+        }
+    }
+
     /// As [`Endpoint::enter`], for a call that cannot fail.
     #[inline(always)]
-    fn try_enter(&mut self) -> Option<Entered<'_, ManuallyDrop<Worker<T>>>> {
+    fn try_enter(&mut self) -> Option<Inside<'_, T>> {
         // SAFETY: the guard borrows the gate's only owner.
         unsafe { self.shared.gate.enter() }
     }

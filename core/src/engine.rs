@@ -12,6 +12,7 @@ mod completion;
 mod connection;
 mod control;
 mod copies;
+mod delivery;
 mod extents;
 mod figures;
 #[cfg(feature = "cuda")]
@@ -19,14 +20,17 @@ mod gpu;
 mod holding;
 mod inflow;
 mod keeping;
+mod known_windows;
 mod lifecycle;
 mod loopback;
 mod memory;
 mod ops;
 mod outflow;
+mod overflow;
 mod peers;
 mod receives;
 mod rematching;
+mod replies;
 mod requests;
 mod sends;
 mod silence;
@@ -84,10 +88,12 @@ impl<T: Transport> Engine<T> {
     /// Looks at the sends and receives that are waiting, and says how soon to do so again.
     pub fn review(&mut self, now: Duration) -> Arm {
         let state = &mut self.state;
-        state.store.give_back();
         let attended = state.attention.len();
+        state.unpack();
+        state.store.give_back();
         if now >= state.next_review {
             state.next_review = now + REVIEW_GAP;
+            state.undescribed.clear();
             state.review_senders(now);
             state.time_bound(now);
         }
@@ -155,6 +161,16 @@ impl<T: Transport> Engine<T> {
         self.plan_matched(peer);
         let mut pass = Pass::default();
         self.send_control(peer, &mut pass);
+        if peer != OWN
+            && !pass.link_full
+            && self
+                .state
+                .peers
+                .connection(peer)
+                .is_some_and(|with| !with.has_transfers())
+        {
+            return pass.moved;
+        }
         self.send_outbox(peer, &mut pass);
         self.send_requests(peer, &mut pass);
         self.send_streams(peer, &mut pass);

@@ -6,15 +6,18 @@
 
 #![forbid(unsafe_code)]
 
+mod hashed;
 mod list;
 mod posted;
 #[cfg(test)]
 mod tests;
 mod unexpected;
+mod waiting;
 
 pub(crate) use list::{Ends, Links};
-pub(crate) use posted::{Posted, Waiting};
+pub(crate) use posted::Posted;
 pub(crate) use unexpected::UnexpectedQueue;
+pub(crate) use waiting::Waiting;
 
 use crate::message::{Class, Filter, Label, Peer};
 

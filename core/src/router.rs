@@ -319,8 +319,15 @@ unsafe impl<R: Registry> Memory for Auto<R> {
     }
 }
 
+/// Keeps the far links' code out of the near link's path.
+#[inline(never)]
+fn apart<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
 // SAFETY: each peer's calls go to the one link that serves it, which keeps the trait's promises.
 unsafe impl<R: Registry> Rma for Auto<R> {
+    #[inline(always)]
     unsafe fn one_sided(
         &mut self,
         to: &PeerId,
@@ -331,7 +338,14 @@ unsafe impl<R: Registry> Rma for Auto<R> {
     ) -> Started {
         // SAFETY: passed on from the caller.
         unsafe {
-            serving!(self, *to, link => link.one_sided(to, remote, offset, operation, token), Started::Refused)
+            match &mut self.near {
+                Some(near) if self.sides.of(*to) == NEAR => {
+                    near.one_sided(to, remote, offset, operation, token)
+                }
+                _ => apart(
+                    move || serving!(self, *to, link => link.one_sided(to, remote, offset, operation, token), Started::Refused),
+                ),
+            }
         }
     }
 }

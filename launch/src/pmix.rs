@@ -167,7 +167,7 @@ impl Store for Pmix {
         deadline.run("the other ranks", move || {
             pmix.put_bytes(&key(pmix.round), &mine)?;
             // Once a host holds any of a rank's data, libpmix 4.2 may fail to fetch the rest.
-pmix.fence(pmix.round > 1).map(|()| pmix.round)
+            pmix.fence(pmix.round > 1).map(|()| pmix.round)
         })?
     }
 

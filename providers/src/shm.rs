@@ -442,7 +442,7 @@ unsafe impl Memory for Shm {
 
 // SAFETY: each operation ends in the call.
 unsafe impl Rma for Shm {
-    #[inline]
+    #[inline(always)]
     unsafe fn one_sided(
         &mut self,
         to: &PeerId,
@@ -451,10 +451,10 @@ unsafe impl Rma for Shm {
         operation: OneSided<'_>,
         _token: u64,
     ) -> Started {
-        let connection = self.peers.get_mut(*to);
-        connection.map_or(Started::Refused, |connection| {
-            connection.one_sided(remote, offset, operation)
-        })
+        match self.peers.get_mut(*to) {
+            Some(connection) => connection.one_sided(remote, offset, operation),
+            None => Started::Refused,
+        }
     }
 }
 

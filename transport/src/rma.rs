@@ -17,6 +17,7 @@ pub enum Access {
 
 impl Access {
     /// Whether everything that `wanted` allows is allowed.
+    #[inline(always)]
     pub fn allows(self, wanted: Access) -> bool {
         self == wanted || self == Access::ReadWrite
     }
@@ -78,6 +79,7 @@ pub enum OneSided<'a> {
 
 impl OneSided<'_> {
     /// How many bytes it touches, and the permission that it needs.
+    #[inline(always)]
     pub fn needs(&self) -> (usize, Access) {
         match self {
             OneSided::Get(into) => (into.len(), Access::Read),

@@ -14,8 +14,9 @@ pub trait Sink {
     /// Delivers a peer's next frame.
     fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>);
 
-    /// Offers a peer's next frames, and says how many were taken, which may be none. The one after
-    /// them must go through [`Sink::frame`]. Several in one call cost less than a call for each.
+    /// Offers a peer's next frames, and says how many were taken from `frames` and delivered, which
+    /// may be none. Several in one call cost less than a call for each. An iterator of at most one
+    /// frame may wait for it.
     #[inline(always)]
     fn frames<'a>(&mut self, _from: PeerId, _frames: impl Iterator<Item = Received<'a>>) -> usize {
         0

@@ -9,8 +9,8 @@ use std::hint::black_box;
 use tautline::providers::shm::Shm;
 use tautline::select::Request;
 use tautline::{
-    Access, Atomic, Config, Endpoint, Event, Peer, Progress, RawBytes, Region, Result, SharedBuffer, Target,
-    Ticket, Transport,
+    Access, Atomic, Config, Endpoint, Event, Peer, Progress, RawBytes, Region, Result,
+    SharedBuffer, Target, Ticket, Transport,
 };
 
 const TAG: u64 = 7;
@@ -118,7 +118,12 @@ fn run<T: Transport>(
     }
     (0..4 * WINDOW).try_for_each(|_| receiver.recv(TAG, &mut []).map(drop))?;
     assert_eq!(sender.route(peer)?.provider, "shm");
-    let mut pair = Pair { sender, receiver, peer, messages };
+    let mut pair = Pair {
+        sender,
+        receiver,
+        peer,
+        messages,
+    };
 
     let send = |endpoint: &mut Endpoint<T>, to, bytes: &[u8; 8]| endpoint.send(to, TAG, bytes);
     let (mut outgoing, mut incoming) = (vec![0; 8], vec![0; 8]);
@@ -134,14 +139,18 @@ fn run<T: Transport>(
         "raw" => pair.each(
             false,
             // SAFETY: it is finished at once.
-            |endpoint, to, bytes| match unsafe { endpoint.post_send_raw(to, TAG, &[RawBytes::new(bytes.as_ptr(), 8)]) } {
+            |endpoint, to, bytes| match unsafe {
+                endpoint.post_send_raw(to, TAG, &[RawBytes::new(bytes.as_ptr(), 8)])
+            } {
                 Some(ticket) => endpoint.finish(ticket).map(drop),
                 None => Ok(()),
             },
             |endpoint| {
                 filled(|into| {
                     // SAFETY: as above.
-                    let ticket = unsafe { endpoint.post_recv_raw(TAG, &[RawBytes::new(into.as_mut_ptr(), 8)]) };
+                    let ticket = unsafe {
+                        endpoint.post_recv_raw(TAG, &[RawBytes::new(into.as_mut_ptr(), 8)])
+                    };
                     endpoint.finish(ticket)
                 })
             },
@@ -153,7 +162,11 @@ fn run<T: Transport>(
         ),
         "scope" => pair.each(
             false,
-            |endpoint, to, bytes| endpoint.scope(|scope| Ok(scope.send(to, TAG, bytes))).map(drop),
+            |endpoint, to, bytes| {
+                endpoint
+                    .scope(|scope| Ok(scope.send(to, TAG, bytes)))
+                    .map(drop)
+            },
             |endpoint| filled(|into| endpoint.scope(|scope| Ok(scope.recv(TAG, into)))),
         ),
         "owned" => pair.each(
@@ -169,7 +182,8 @@ fn run<T: Transport>(
                 let ticket = endpoint.post_recv(TAG, std::mem::take(&mut incoming));
                 let done = endpoint.wait(ticket)?;
                 incoming = done.buffer.into_vec();
-                done.result.map(|_| *incoming.first_chunk().expect("8 bytes"))
+                done.result
+                    .map(|_| *incoming.first_chunk().expect("8 bytes"))
             },
         ),
         "events" => pair.each(false, send, |endpoint| {
@@ -178,7 +192,9 @@ fn run<T: Transport>(
             loop {
                 if let Event::Done { completion, .. } = endpoint.next_event()? {
                     incoming = completion.buffer.into_vec();
-                    return completion.result.map(|_| *incoming.first_chunk().expect("8 bytes"));
+                    return completion
+                        .result
+                        .map(|_| *incoming.first_chunk().expect("8 bytes"));
                 }
             }
         }),

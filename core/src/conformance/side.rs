@@ -36,8 +36,8 @@ impl From<Error> for Failure {
         match error {
             Error::TimedOut(_) => stalled("a message or a completion"),
             Error::PeerGone(ref gone) if gone.loss.kind != LossKind::Misbehaved => {
-    Self(Fault::PeerGone, error.to_string())
-}
+                Self(Fault::PeerGone, error.to_string())
+            }
             _ => Self(Fault::Wrong, error.to_string()),
         }
     }

@@ -1,5 +1,6 @@
 //! Seeing an operation on borrowed memory to its end, so that the borrow may end too.
 
+use crate::Stall;
 use std::time::Duration;
 
 use tautline_transport::Transport;
@@ -70,17 +71,69 @@ impl<T: Transport> Worker<T> {
             .map(|op| op.message())
     }
 
+    /// Waits for an operation, and collects it only if it has failed.
+    #[inline(always)]
+    pub(super) fn see_to_success(&mut self, id: OpId) -> Result<()> {
+        if !self.engine.state.ops.is_over(id) {
+            self.wait_for_end(id);
+        }
+        match self.engine.state.ops.release(id, |op| !op.is_plain()) {
+            Some(failed) => failed.take_completion().result.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_for_end(&mut self, id: OpId) {
+        self.poll_for(id, true);
+        if !self.engine.state.ops.is_over(id) {
+            self.await_end(id);
+        }
+    }
+
     #[inline(never)]
     fn wait_and_collect(&mut self, id: OpId) -> Result<Message> {
+        self.poll_for(id, true);
+        self.collect_message(id)
+            .map_or_else(|| self.collect_result(id), Ok)
+    }
+
+    #[inline(always)]
+    fn poll_for(&mut self, id: OpId, waits: bool) {
         if !self.engine.state.ops.is_over(id) {
             self.guarding(
                 id,
                 #[inline(always)]
-                |worker| worker.poll_hot(true),
+                |worker| worker.poll_hot(waits),
             );
         }
+    }
+
+    /// Sees a receive through if a message has begun to arrive for it, and keeps coming.
+    #[inline(never)]
+    pub(super) fn see_through_if_matched(&mut self, id: OpId) -> Result<Option<Message>> {
+        self.poll_for(id, false);
         self.collect_message(id)
-            .map_or_else(|| self.collect_result(id), Ok)
+            .map_or_else(|| self.collect_if_matched(id), |message| Ok(Some(message)))
+    }
+
+    #[inline(never)]
+    fn collect_if_matched(&mut self, id: OpId) -> Result<Option<Message>> {
+        if !self.engine.state.ops.is_over(id) {
+            self.guarding(id, |worker| _ = worker.progress());
+            if self.engine.withdraw(id) {
+                return Ok(None);
+            }
+        }
+        if !self.engine.state.ops.is_over(id) {
+            self.guarding(id, |worker| {
+                worker.give_up(id, Error::TimedOut(Stall::Waiting))
+            });
+        }
+        match self.collect_result(id) {
+            Err(Error::TimedOut(_)) => Ok(None),
+            result => result.map(Some),
+        }
     }
 
     #[inline(never)]

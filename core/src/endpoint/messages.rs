@@ -10,7 +10,7 @@ use super::borrowed::finally;
 use super::waiting::Awaiting;
 use super::worker::Worker;
 use crate::engine::{Engine, Lent, OWN, Reporting, UnexpectedId, View};
-use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result, Stall};
+use crate::{Buffer, Error, Filter, Label, Level, Message, Peer, Result};
 
 /// A message that has been set aside for [`Endpoint::recv_claimed`]. No other receive matches it,
 /// and it counts against its sender's credit until it is received.
@@ -154,6 +154,7 @@ impl<T: Transport> Endpoint<T> {
     /// # Errors
     ///
     /// As [`Endpoint::recv`].
+    #[inline(always)]
     pub fn try_recv(
         &mut self,
         filter: impl Into<Filter>,
@@ -162,20 +163,8 @@ impl<T: Transport> Endpoint<T> {
         let (filter, mut worker) = (filter.into(), self.enter()?);
         // SAFETY: it is seen through before this returns.
         let into = Lent::One(unsafe { lend_mut(into) });
-        if worker.try_look(filter, false)?.is_none() {
-            return Ok(None);
-        }
         let id = worker.engine.post_receive(filter, into);
-        if !worker.engine.state.ops.is_over(id) {
-            worker.guarding(id, |worker| {
-                worker.progress();
-                worker.give_up(id, Error::TimedOut(Stall::Waiting));
-            });
-        }
-        match worker.see_through(id) {
-            Err(Error::TimedOut(_)) => Ok(None),
-            result => result.map(Some),
-        }
+        worker.see_through_if_matched(id)
     }
 
     /// Describes the message that a receive would take, if one has begun to arrive.

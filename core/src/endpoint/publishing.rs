@@ -19,6 +19,7 @@ impl<T: Transport> Endpoint<T> {
     ///
     /// In a forked child.
     pub fn status(&mut self) -> Result<Status> {
+        self.enter()?.engine.state.unpack();
         let worker = &mut **self.enter()?;
         worker.engine.take_figures(&mut worker.publisher);
         Ok(worker.publisher.status.clone())

@@ -142,6 +142,7 @@ impl<T: Transport> Endpoint<T> {
     /// # Safety
     ///
     /// The pieces must stay readable until the operation has ended.
+    #[inline]
     pub unsafe fn post_put_raw(
         &mut self,
         at: Target,
@@ -149,7 +150,16 @@ impl<T: Transport> Endpoint<T> {
         notify: Option<Label>,
     ) -> Ticket {
         // SAFETY: passed on to the caller.
-        self.post(|worker| unsafe { with_lent(pieces, |lent| worker.start_put(at, notify, lent)) })
+        self.post(
+            #[inline(always)]
+            |worker| unsafe {
+                with_lent(
+                    pieces,
+                    #[inline(always)]
+                    |lent| worker.start_put(at, notify, lent),
+                )
+            },
+        )
     }
 
     /// As [`Endpoint::post_get`].
@@ -157,9 +167,19 @@ impl<T: Transport> Endpoint<T> {
     /// # Safety
     ///
     /// The pieces must stay writable until the operation has ended.
+    #[inline]
     pub unsafe fn post_get_raw(&mut self, at: Target, pieces: &[RawBytes]) -> Ticket {
         // SAFETY: passed on to the caller.
-        self.post(|worker| unsafe { with_lent(pieces, |lent| worker.start_get(at, lent)) })
+        self.post(
+            #[inline(always)]
+            |worker| unsafe {
+                with_lent(
+                    pieces,
+                    #[inline(always)]
+                    |lent| worker.start_get(at, lent),
+                )
+            },
+        )
     }
 
     /// As [`Endpoint::register`], for any memory and under a key of the caller's choice.

@@ -9,7 +9,7 @@ use super::messages::{lend, lend_mut};
 use super::worker::Worker;
 use super::{Endpoint, Target, Ticket};
 use crate::engine::{Lent, OpId};
-use crate::{Filter, Label, Message, Peer, Result};
+use crate::{Error, Filter, Label, Message, Peer, Result};
 
 /// Starts operations that all end before [`Endpoint::scope`] returns.
 #[derive(Debug)]
@@ -21,7 +21,8 @@ pub struct Scope<'endpoint, 'memory, T: Transport> {
 
 impl<T: Transport> Endpoint<T> {
     /// Runs `work`, which may start operations on borrowed memory, and waits for all of them. No
-    /// guard is involved, so nothing can be forgotten; on an error or a panic they are abandoned.
+    /// guard is involved, so nothing can be forgotten; on an error or a panic they are abandoned,
+    /// and messages that [`Scope::wait`] has not reported can be received again.
     ///
     /// ```
     /// # let mut endpoint = tautline::Config::new().providers("shm").open()?;
@@ -50,6 +51,7 @@ impl<T: Transport> Endpoint<T> {
     /// # Errors
     ///
     /// That of `work`, or else the first among the operations that it did not wait for.
+    #[inline]
     pub fn scope<'memory, R>(
         &mut self,
         work: impl FnOnce(&mut Scope<'_, 'memory, T>) -> Result<R>,
@@ -57,23 +59,45 @@ impl<T: Transport> Endpoint<T> {
         let run = |endpoint: &mut Self| {
             let memory = PhantomData;
             let value = work(&mut Scope { endpoint, memory })?;
-            for at in 0..endpoint.scoped.len() {
-                let id = endpoint.scoped[at];
-                let mut worker = endpoint.enter()?;
-                if worker.engine.state.ops.is_uncollected(id) {
-                    worker.see_through(id)?;
+            endpoint.end_scoped().map(|()| value)
+        };
+        let undo = |endpoint: &mut Self| {
+            if !endpoint.scoped.is_empty() {
+                endpoint.undo_scoped();
+            }
+        };
+        // Twice, because undoing may itself panic, in a log subscriber or a provider.
+        finally(self, |this| finally(this, run, undo), undo)
+    }
+
+    /// No operation is collected before all have succeeded.
+    #[inline(always)]
+    fn end_scoped(&mut self) -> Result<()> {
+        let (mut worker, scoped) = self.enter_with_scoped()?;
+        for &id in &*scoped {
+            worker.see_to_success(id)?;
+        }
+        for id in scoped.drain(..) {
+            worker.engine.state.ops.release(id, |_| true);
+        }
+        Ok(())
+    }
+
+    /// The newest go first, or they would take the messages that older ones give back.
+    #[cold]
+    fn undo_scoped(&mut self) {
+        if let Ok((mut worker, scoped)) = self.enter_with_scoped() {
+            for &id in scoped.iter().rev() {
+                if !worker.engine.state.ops.is_over(id) {
+                    worker.engine.abandon(id, Error::Cancelled);
                 }
             }
-            Ok(value)
-        };
-        let discard_all = |endpoint: &mut Self| {
-            while let Some(&id) = endpoint.scoped.last() {
-                endpoint.abandon(Ticket(id));
-                endpoint.scoped.pop();
+            for &id in &*scoped {
+                worker.engine.state.take_back(id);
+                worker.discard(id);
             }
-        };
-        // Twice, because discarding may itself panic, in a log subscriber or a provider.
-        finally(self, |this| finally(this, run, discard_all), discard_all)
+        }
+        self.scoped.clear();
     }
 }
 
@@ -82,6 +106,7 @@ impl<T: Transport> Endpoint<T> {
 pub struct Scoped(Ticket);
 
 impl<'memory, T: Transport> Scope<'_, 'memory, T> {
+    #[inline(always)]
     fn start(&mut self, start: impl FnOnce(&mut Worker<T>) -> OpId) -> Scoped {
         let ticket = self.endpoint.post(start);
         self.endpoint.scoped.push(ticket.0);
@@ -89,6 +114,7 @@ impl<'memory, T: Transport> Scope<'_, 'memory, T> {
     }
 
     /// Starts a send.
+    #[inline(always)]
     pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &'memory [u8]) -> Scoped {
         // SAFETY: the scope ends it, and the borrow outlasts the scope.
         let lent = Lent::One(unsafe { lend(bytes) });
@@ -96,6 +122,7 @@ impl<'memory, T: Transport> Scope<'_, 'memory, T> {
     }
 
     /// Posts a receive.
+    #[inline(always)]
     pub fn recv(&mut self, filter: impl Into<Filter>, into: &'memory mut [u8]) -> Scoped {
         // SAFETY: as in `send`.
         let lent = Lent::One(unsafe { lend_mut(into) });

@@ -235,12 +235,15 @@ impl<T: Transport> Endpoint<T> {
     /// # Errors
     ///
     /// As [`Endpoint::put`].
+    #[inline]
     pub fn atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Result<I> {
         let mut worker = self.enter()?;
         let id = worker.start_atomic(at, operation);
-        worker.await_end(id);
-        let completion = worker.engine.state.ops.collect(id).ok_or(STALE_TICKET)?;
-        completion.result.map(|_| I::truncate(completion.fetched))
+        worker.see_to_success(id)?;
+        match worker.engine.state.ops.release(id, |_| true) {
+            Some(op) => Ok(I::truncate(op.fetched())),
+            None => Err(STALE_TICKET),
+        }
     }
 }
 
@@ -256,7 +259,7 @@ impl<T: Transport> Worker<T> {
         self.engine.open_window(key, view, access, owner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(
         &mut self,
         task: Task,
@@ -267,20 +270,29 @@ impl<T: Transport> Worker<T> {
     ) -> OpId {
         // Direct operations end at once. A loop of them must still serve peers and notice exits.
         if self.engine.state.counters.one_sided % REQUESTS_PER_POLL == REQUESTS_PER_POLL - 1 {
-            self.progress();
+            std::hint::cold_path();
+            self.progress_apart();
         }
         self.engine.post_request(task, at, notify, lent, pieces)
     }
 
+    #[inline(never)]
+    fn progress_apart(&mut self) {
+        self.progress();
+    }
+
+    #[inline(always)]
     pub(super) fn start_put(&mut self, at: Target, notify: Option<Label>, lent: Lent<'_>) -> OpId {
         self.request(Task::Put, at, notify, lent, None)
     }
 
+    #[inline(always)]
     pub(super) fn start_atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> OpId {
         let task = Task::Atomic(operation.map(Into::into), I::WIDTH);
         self.request(task, at, None, Lent::One(View::EMPTY), None)
     }
 
+    #[inline(always)]
     pub(super) fn start_get(&mut self, at: Target, lent: Lent<'_>) -> OpId {
         self.request(Task::Get, at, None, lent, None)
     }

@@ -14,109 +14,18 @@ use super::stream::{Destination, Inflow};
 use super::unexpected::{Body, Offer};
 use super::wire::{self, MAX_EAGER, MESSAGE_COST, SHORT_FRAME, Violation};
 use crate::matching::{Envelope, Waiting};
-use crate::message::Class;
 use crate::{Error, Label};
 
 const TOO_EAGER: Violation = "a message too long to send unasked";
 
 impl State {
-    /// The one way in for whole messages that have receives. It takes frames of the last kind for as
-    /// long as they match in order, and says how many. `matched` takes the place of the line.
-    ///
-    /// It finds a receive before it asks for a frame, so that a transport which waits inside `frames`
-    /// leaves little to do when the frame comes.
-    #[inline(always)]
-    pub(super) fn deliver<'a>(
+    /// Stores a whole message that has no receive.
+    pub(super) fn unexpected(
         &mut self,
         from: PeerId,
-        matched: Option<Waiting>,
-        mut frames: impl Iterator<Item = Received<'a>>,
-    ) -> usize {
-        let Some((peer, connection)) = self
-            .peers
-            .current(from)
-            .filter(|(_, with)| with.failure.is_none())
-        else {
-            return 0;
-        };
-        let (kind, ops) = (self.last_whole, self.ops.as_mut_slice());
-        let class = wire::label(kind, 0).class();
-        let queue = self.posted.of(class);
-        let line = if matched.is_some() {
-            matched.as_slice()
-        } else {
-            queue.in_line()
-        };
-        let (mut count, mut total, mut has_orphans) = (0, 0, false);
-        // A bound of one frame leaves no loop.
-        for waiting in line.iter().take(frames.size_hint().1.unwrap_or(usize::MAX)) {
-            let op = &mut ops[waiting.id as usize];
-            let Some((label, bytes)) = frames
-                .next()
-                .filter(|frame| frame.kind == kind)
-                .and_then(|frame| wire::open_whole(Received { kind, ..frame }))
-                .filter(|(label, _)| waiting.matches(Envelope::new(from.0, *label)))
-            else {
-                break;
-            };
-            if waiting.is_for_anyone() {
-                op.peer = peer;
-            }
-            (op.label, op.len) = (label, bytes.len());
-            op.memory.write(0, bytes);
-            (count, total) = (count + 1, total + bytes.len());
-            op.end_receive(bytes.len());
-            has_orphans |= !op.report_to(waiting.id, &mut self.finished);
-        }
-        if count == 0 {
-            return 0;
-        }
-        let newest = line[count - 1];
-        connection.liveness.heard();
-        self.counters.count_received(count, total);
-        connection.traffic.messages_received += count as u64;
-        connection.traffic.bytes_received =
-            connection.traffic.bytes_received.wrapping_add(total as u64);
-        if connection.allowance.owe(total + count * MESSAGE_COST) | has_orphans {
-            std::hint::cold_path();
-            self.follow_run(from, matched, class, count);
-        }
-        let queue = self.posted.of(class);
-        if matched.is_none() {
-            queue.advance(count, newest);
-        }
-        self.stops_polling = queue.is_empty();
-        count
-    }
-
-    /// Reports the receives of a run that need more than a ticket or an event, and returns credit that is due.
-    #[inline(never)]
-    fn follow_run(&mut self, from: PeerId, matched: Option<Waiting>, class: Class, count: usize) {
-        for at in 0..count {
-            let waiting = matched.unwrap_or_else(|| self.posted.of(class).in_line()[at]);
-            self.report_apart(waiting.id);
-        }
-        self.repay(from, 0);
-    }
-
-    /// Takes a whole message that is not for the receive at the head of the line.
-    pub(super) fn whole(&mut self, from: PeerId, frame: Received<'_>) -> Result<(), Violation> {
-        let (label, bytes) = wire::open_whole(frame).ok_or(SHORT_FRAME)?;
-        self.last_whole = frame.kind;
-        let Some(Waiting { id: index, .. }) = self.posted.take(Envelope::new(from.0, label)) else {
-            return self.unexpected(from, label, bytes);
-        };
-        self.deliver(from, Some(Waiting::matched(index)), std::iter::once(frame));
-        Ok(())
-    }
-
-    /// Keeps a whole message that has no receive.
-    fn unexpected(
-        &mut self,
-        from: PeerId,
-        label: Label,
-        payload: SourceBuf<'_>,
+        frame: Received<'_>,
     ) -> Result<(), Violation> {
+        let (label, payload) = wire::open_whole(frame).ok_or(SHORT_FRAME)?;
         let (len, cost) = (payload.len(), payload.len() + MESSAGE_COST);
         if self.closing {
             self.repay(from, cost);
@@ -237,7 +146,7 @@ impl State {
         let op = &mut self.ops[waiting.id];
         (op.peer, op.label, op.len, op.stage) =
             (self.peers.handle(from), label, len, Stage::Filling);
-        (op.transfer.arrival, op.transfer.place, op.transfer.steps) = (arrival, place, 1);
+        (op.arrival, op.transfer.place, op.transfer.steps) = (arrival, place, 1);
         if waiting.is_for_anyone() {
             op.transfer.rematch = Some(Rematch {
                 waiting,
@@ -297,6 +206,7 @@ impl State {
                 op.memory.write(0, bytes.as_slice().into());
                 if bytes.len() == len {
                     (op.peer, op.label, op.len) = (self.peers.handle(from), label, len);
+                    op.arrival = message.3;
                     self.count_matched(from, len);
                     self.received(id.index);
                 } else {

@@ -122,6 +122,7 @@ impl<T: Transport> Engine<T> {
     /// Stops receiving, so that peers who wait for this endpoint do not keep it from closing.
     pub fn begin_closing(&mut self) {
         let state = &mut self.state;
+        state.unpack();
         state.closing = true;
         for index in 0..state.ops.capacity() as u32 {
             state.ops[index].transfer.rematch = None;

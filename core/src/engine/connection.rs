@@ -2,13 +2,15 @@
 
 #![forbid(unsafe_code)]
 
+use super::known_windows::KnownWindows;
+use super::ops::Task;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use tautline_transport::connection::Liveness;
-use tautline_transport::{Access, Frame, Loss, RemoteKey, Route};
+use tautline_transport::{Frame, Loss, RemoteKey, Route};
 
 use super::budget::Allowance;
 use super::extents::Extents;
@@ -79,6 +81,13 @@ pub(super) enum Control {
     /// One of this endpoint's further addresses, by its number.
     Path(usize),
     About,
+    /// The answer to a short get.
+    Got {
+        theirs: u64,
+        key: u64,
+        offset: u64,
+        len: usize,
+    },
     /// `key` names a window that the peer could reach directly from now on.
     Reply {
         theirs: u64,
@@ -98,14 +107,6 @@ pub(super) enum Shortage {
     /// Credit came meanwhile, so the answer will prove nothing.
     Relieved,
     Real,
-}
-
-/// A peer's window that the link can reach directly.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct KnownWindow {
-    pub remote: RemoteKey,
-    pub len: u64,
-    pub access: Access,
 }
 
 /// Where a peer's rendezvous message is.
@@ -210,7 +211,7 @@ pub(super) struct Connection {
     pub has_new_offers: bool,
     /// Set once it has turned a message down by closing.
     pub declined: Option<Arc<Gone>>,
-    pub windows: HashMap<u64, KnownWindow>,
+    pub windows: KnownWindows,
     /// Whether the provider has `rma`, and whether a window has been out of its reach even so.
     pub has_rma: bool,
     pub has_served_windows: bool,
@@ -258,6 +259,22 @@ impl Connection {
         counters.bytes_sent += len as u64;
     }
 
+    #[inline(always)]
+    pub fn count_request(&mut self, task: Task, len: usize, counters: &mut Counters) {
+        let flow = match task {
+            Task::Get => &mut self.traffic.read,
+            _ => &mut self.traffic.written,
+        };
+        *flow = (flow.0 + 1, flow.1 + len as u64);
+        counters.one_sided += 1;
+    }
+
+    /// Whether it stands, and its route is known.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.failure.is_none() && !self.provider.is_empty()
+    }
+
     /// True if there is any to give.
     pub fn give_credit(&mut self, credit: usize) -> bool {
         if credit > 0 {
@@ -289,11 +306,20 @@ impl Connection {
         };
     }
 
+    /// Whether anything but control frames waits to go.
+    #[inline(always)]
+    pub fn has_transfers(&self) -> bool {
+        !(self.outbox.is_empty() && self.requests.is_empty() && self.copies.is_empty())
+            || self.outflow.is_some()
+            || self.is_asked()
+    }
+
     /// Whether a stream that the peer did not ask for may start now.
     pub fn may_start_stream(&self) -> bool {
         self.outflow.is_none() && (!self.is_asked() || self.own_turn)
     }
 
+    #[inline]
     pub fn is_asked(&self) -> bool {
         !self.asked.is_empty() || !self.asked_long.is_empty()
     }

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use tautline_hw::shared::SourceBuf;
-use tautline_transport::{Access, OneSided, PeerId, Plan, RemoteKey, Started, Transport};
+use tautline_transport::{Access, PeerId, Plan, RemoteKey, Started, Transport};
 
 use super::connection::Control;
 use super::memory::{View, start_one_sided};
@@ -16,7 +16,7 @@ use super::wire::{LONG, SHORT_FRAME, Violation};
 use super::{Engine, OWN, Pass, wire};
 
 /// Bytes copied for one peer before the others, and incoming frames, get a turn.
-const BUDGET: usize = 256 << 10;
+pub(super) const BUDGET: usize = 256 << 10;
 /// What a copy counts as at least, since starting one takes as long.
 const MIN_COST: usize = 256;
 
@@ -183,7 +183,7 @@ impl State {
             Task::Send => connection.ask(Outflow::new(source, range, theirs)),
             _ => {
                 if !unsupported {
-                    connection.windows.remove(&theirs);
+                    connection.windows.remove(theirs);
                 }
                 op.transfer.has_begun =
                     op.transfer.extents.is_some() || op.len > connection.sizes.copy;
@@ -279,11 +279,7 @@ impl<T: Transport> Engine<T> {
                 continue;
             }
             let piece = piece.take(room.min(connection.sizes.copy));
-            let operation = match op.task {
-                Task::Receive | Task::Get => OneSided::Get(piece),
-                Task::Send | Task::Put => OneSided::Put(piece.as_source()),
-                Task::Atomic(atomic, width) => OneSided::Atomic(atomic, width),
-            };
+            let operation = op.task.on(piece);
             if op.stage != Stage::Direct {
                 // The peer can act on what we have said while we copy.
                 self.link.flush();

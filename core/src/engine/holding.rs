@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use tautline_transport::Sink;
 use tautline_transport::{Loss, LossKind, PeerId};
 
 use super::connection::Offered;
@@ -43,13 +44,50 @@ impl State {
         self.store.note_size(self.budget.held);
     }
 
+    /// Moves the overflow's messages into the store.
+    #[inline(always)]
+    pub fn unpack(&mut self) {
+        if !self.overflow.is_empty() {
+            self.unpack_all();
+        }
+    }
+
+    #[inline(never)]
+    fn unpack_all(&mut self) {
+        while let Some(packed) = self.overflow.pop() {
+            let (from, bytes) = (packed.from, self.overflow.bytes(&packed));
+            let len = bytes.len();
+            let Some(mut copy) = self.store.vector(len) else {
+                self.turn_away(from);
+                continue;
+            };
+            copy.extend_from_slice(bytes);
+            let message = (from, packed.label, len, packed.arrival);
+            if let Err(violation) = self.enter(message, len + MESSAGE_COST, Body::Bytes(copy)) {
+                self.lost(from, Loss::misbehaved(violation));
+            }
+        }
+    }
+
     /// Stores the newest message, which `cost` of its sender's credit pays for.
-    #[inline]
     pub(super) fn store_unexpected(
         &mut self,
         from: PeerId,
         label: Label,
         len: usize,
+        cost: usize,
+        body: Body,
+    ) -> Result<u32, Violation> {
+        self.unpack();
+        self.counters.unexpected += 1;
+        let arrival = self.store.next_arrival();
+        self.enter((from, label, len, arrival), cost, body)
+    }
+
+    #[inline]
+    fn enter(
+        &mut self,
+        (from, label, len, arrival): (PeerId, Label, usize, u64),
         cost: usize,
         body: Body,
     ) -> Result<u32, Violation> {
@@ -65,8 +103,7 @@ impl State {
                 self.attend(from);
             }
         }
-        let (arrival, size) = (self.store.next_arrival(), cost);
-        let (claimed, is_lagging) = (false, false);
+        let (size, claimed, is_lagging) = (cost, false, false);
         let index = self.hold(Unexpected {
             from,
             label,
@@ -83,7 +120,6 @@ impl State {
             .push(&mut self.peers.at(from).unexpected, index);
         let envelope = Envelope::new(from.0, label);
         self.store.queue.push(index, envelope, arrival);
-        self.counters.unexpected += 1;
         self.tell_watcher(envelope, label, len);
         Ok(index)
     }
@@ -97,6 +133,7 @@ impl State {
         arrival: u64,
         body: Body,
     ) -> u32 {
+        self.unpack();
         let size = MESSAGE_COST + if let Body::Bytes(_) = body { len } else { 0 };
         let (cost, claimed, is_lagging) = (0, true, true);
         let index = self.hold(Unexpected {
@@ -232,6 +269,7 @@ impl State {
         pattern: Pattern,
         claim: bool,
     ) -> Option<(Message, UnexpectedId)> {
+        self.unpack();
         let index = self.pick(pattern)?;
         let unexpected = &mut self.store.messages[index as usize];
         if claim {

@@ -276,13 +276,17 @@ impl<T: Transport> Engine<T> {
             .state
             .peers
             .connection(id)
-            .and_then(|with| with.failure.clone());
-        failure.map(|loss| self.tear_down(id, loss)).is_some()
+            .and_then(|with| with.failure.as_ref());
+        failure
+            .cloned()
+            .map(|loss| self.tear_down(id, loss))
+            .is_some()
     }
 
     /// Ends each operation with a peer exactly once, and keeps its messages that are whole.
     #[cold]
     fn tear_down(&mut self, id: PeerId, loss: Loss) {
+        self.state.unpack();
         self.learn_sizes(id);
         let why = self.state.gone(id, loss);
         match why.loss.kind {

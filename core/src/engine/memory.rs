@@ -56,7 +56,7 @@ impl View {
 
 /// Starts an operation whose memory is part of a [`View`] that its owner holds on to while
 /// `in_flight` says so.
-#[inline]
+#[inline(always)]
 pub(super) fn start_one_sided(
     link: &mut impl Transport,
     (peer, remote, offset): (PeerId, RemoteKey, u64),

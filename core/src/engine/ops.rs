@@ -5,6 +5,9 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut, Range};
 use std::sync::atomic::{AtomicU32, Ordering};
+use tautline_hw::shared::DestBuf;
+use tautline_hw::shared::SourceBuf;
+use tautline_transport::OneSided;
 
 use tautline_transport::{Atomic, Mr, PeerId, RemoteKey, Started, Width};
 
@@ -48,6 +51,18 @@ pub(crate) enum Task {
     Put,
     Get,
     Atomic(Atomic<u64>, Width),
+}
+
+impl Task {
+    /// What a link does for it, with this piece of its memory.
+    #[inline(always)]
+    pub(super) fn on(self, piece: DestBuf<'_>) -> OneSided<'_> {
+        match self {
+            Task::Receive | Task::Get => OneSided::Get(piece),
+            Task::Send | Task::Put => OneSided::Put(piece.as_source()),
+            Task::Atomic(atomic, width) => OneSided::Atomic(atomic, width),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +142,6 @@ pub(super) struct Transfer {
     /// Whether bytes may have moved, although it is queued again.
     pub has_begun: bool,
     pub replies_due: u32,
-    pub arrival: u64,
     pub remote: Option<RemoteKey>,
     pub mr: Option<Mr>,
     /// What we have yet to copy one-sidedly or to request, and how much of it the link was given.
@@ -183,6 +197,8 @@ pub(crate) struct Op {
     /// Its data holds an atomic's result.
     pub(super) label: Label,
     pub(super) error: Option<Box<Error>>,
+    /// Where a receive's message is in the order of arrival.
+    pub(super) arrival: u64,
     pub(super) memory: Memory,
     buffer: Buffer,
     pub(super) context: u64,
@@ -190,15 +206,16 @@ pub(crate) struct Op {
     #[cfg(feature = "cuda")]
     pub(super) report_after_device: Reporting,
     pub(super) transfer: Transfer,
-    _spread: [u8; 64],
 }
 
-// With an even number of lines each, entries would crowd into a few sets of the cache.
-const _: () = assert!(size_of::<Op>() / 64 % 2 == 1);
+/// With an even number of lines each, entries would crowd into a few sets of the cache.
+#[derive(Debug)]
+#[repr(C)]
+struct Entry(Op, [u8; (size_of::<Op>() / 64 + 1) % 2 * 64]);
 
 #[derive(Debug)]
 pub(crate) struct Ops {
-    table: Vec<Op>,
+    table: Vec<Entry>,
     /// The list of free entries ends with the table's length.
     first_free: u32,
     first_generation: u32,
@@ -222,14 +239,14 @@ impl Index<u32> for Ops {
 
     #[inline(always)]
     fn index(&self, index: u32) -> &Op {
-        &self.table[index as usize]
+        &self.table[index as usize].0
     }
 }
 
 impl IndexMut<u32> for Ops {
     #[inline(always)]
     fn index_mut(&mut self, index: u32) -> &mut Op {
-        &mut self.table[index as usize]
+        &mut self.table[index as usize].0
     }
 }
 
@@ -251,7 +268,7 @@ impl Ops {
     ) -> (OpId, &mut Op) {
         let index = self.first_free;
         let op = if self.has_room() {
-            &mut self.table[index as usize]
+            &mut self.table[index as usize].0
         } else {
             Self::grow(&mut self.table, self.first_generation)
         };
@@ -267,9 +284,10 @@ impl Ops {
     }
 
     #[cold]
-    fn grow(table: &mut Vec<Op>, generation: u32) -> &mut Op {
+    fn grow(table: &mut Vec<Entry>, generation: u32) -> &mut Op {
         let next_free = table.len() as u32 + 1;
-        table.push_mut(Op {
+        let op = Op {
+            arrival: 0,
             next_free,
             generation,
             stage: Stage::Free,
@@ -287,8 +305,8 @@ impl Ops {
             error: None,
             context: 0,
             transfer: Transfer::default(),
-            _spread: [0; _],
-        })
+        };
+        &mut table.push_mut(Entry(op, [0; _])).0
     }
 
     pub(super) fn capacity(&self) -> usize {
@@ -302,13 +320,8 @@ impl Ops {
 
     #[inline(always)]
     pub(super) fn get(&mut self, id: OpId) -> Option<&mut Op> {
-        let op = self.table.get_mut(id.index as usize)?;
+        let Entry(op, _) = self.table.get_mut(id.index as usize)?;
         (op.generation == id.generation && op.stage != Stage::Free).then_some(op)
-    }
-
-    #[inline(always)]
-    pub(super) fn as_mut_slice(&mut self) -> &mut [Op] {
-        &mut self.table
     }
 
     /// The operation that a peer names, if it is with that peer and at one of these stages.
@@ -324,7 +337,9 @@ impl Ops {
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = (OpId, &Op)> {
-        (0..).zip(&self.table).map(|(index, op)| (op.id(index), op))
+        (0..)
+            .zip(&self.table)
+            .map(|(index, Entry(op, _))| (op.id(index), op))
     }
 
     /// Whether an operation in a connection's queue has still to be sent.
@@ -344,11 +359,7 @@ impl Ops {
     #[inline(always)]
     pub fn is_over(&self, id: OpId) -> bool {
         let op = self.table.get(id.index as usize);
-        op.is_none_or(|op| op.stage == Stage::Done || op.generation != id.generation)
-    }
-
-    pub fn is_uncollected(&mut self, id: OpId) -> bool {
-        self.get(id).is_some()
+        op.is_none_or(|Entry(op, _)| op.stage == Stage::Done || op.generation != id.generation)
     }
 
     /// Makes a send that no device or peer can reach independent of the memory that it was lent.
@@ -385,7 +396,7 @@ impl Ops {
     /// Frees a finished operation, unless `wanted` turns it down. Its outcome must then be taken.
     #[inline(always)]
     pub fn release(&mut self, id: OpId, wanted: impl FnOnce(&Op) -> bool) -> Option<&mut Op> {
-        let op = self.table.get_mut(id.index as usize)?;
+        let Entry(op, _) = self.table.get_mut(id.index as usize)?;
         (op.generation == id.generation && op.stage == Stage::Done && wanted(op)).then(|| {
             (op.stage, op.generation) = (Stage::Free, op.generation.wrapping_add(2));
             op.next_free = std::mem::replace(&mut self.first_free, id.index);
@@ -423,6 +434,18 @@ impl Op {
         }
     }
 
+    /// Ends a receive with a whole message.
+    #[inline(always)]
+    pub(super) fn fill(
+        &mut self,
+        (peer, label, arrival): (Peer, Label, u64),
+        bytes: SourceBuf<'_>,
+    ) {
+        (self.peer, self.label, self.len, self.arrival) = (peer, label, bytes.len(), arrival);
+        self.memory.write(0, bytes);
+        self.end_receive(bytes.len());
+    }
+
     /// Ends a receive whose message of `len` bytes is in place.
     #[inline(always)]
     pub(super) fn end_receive(&mut self, len: usize) {
@@ -448,6 +471,18 @@ impl Op {
     #[cfg(feature = "tokio")]
     pub fn has_timed_out(&self) -> bool {
         matches!(self.error.as_deref(), Some(Error::TimedOut(_)))
+    }
+
+    /// Where a one-sided operation ends, unless that overflows.
+    pub(super) fn end_in_window(&self) -> Option<u64> {
+        let after_offset = self.transfer.extents.as_ref().map_or(self.len as u64, |_| 0);
+        self.transfer.offset.checked_add(after_offset)
+    }
+
+    /// An atomic's result.
+    #[inline(always)]
+    pub fn fetched(&self) -> u64 {
+        self.label.data
     }
 
     /// Follows [`Ops::release`].

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use super::delivery::count_received;
+use super::overflow::{Found, Packed};
 use tautline_transport::{PeerId, Transport};
 
 use super::memory::Lent;
@@ -19,7 +21,7 @@ impl<T: Transport> Engine<T> {
         let source = filter.source;
         let is_watched = source == Peer::ANY || state.peers.talking_to(source).is_some();
         let has_room = state.ops.has_room() && state.posted.of(filter.class).has_room();
-        if !(is_watched && has_room && state.store.queue.is_empty()) {
+        if !(is_watched && has_room && state.store.queue.is_empty() && state.overflow.is_empty()) {
             std::hint::cold_path();
             return self.post_in_full(filter.behind_barrier(), lent.behind_barrier());
         }
@@ -31,13 +33,48 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     fn post_in_full(&mut self, filter: Filter, lent: Lent<'_>) -> OpId {
-        let ops = &mut self.state.ops;
-        let (id, op) = ops.begin(Task::Receive, Stage::Posted, filter.source, lent);
+        let state = &mut self.state;
+        let (id, op) = state
+            .ops
+            .begin(Task::Receive, Stage::Posted, filter.source, lent);
         op.class = filter.class;
-        let index = id.index;
-        let unexpected = self
-            .check_source(filter.source)
-            .map(|()| self.state.pick(filter.into()));
+        let is_known =
+            filter.source == Peer::ANY || state.peers.talking_to(filter.source).is_some();
+        if is_known
+            && (state.store.queue.is_empty() || state.store.queue.find(filter.into()).is_none())
+        {
+            match state.overflow.take(filter.into()) {
+                Found::Message(packed) => self.take_packed(id.index, packed),
+                Found::Nothing => state.posted.push(id.index, filter.into()),
+                Found::Unknown => self.post_past_store(id.index, filter),
+            }
+        } else {
+            self.post_past_store(id.index, filter);
+        }
+        id
+    }
+
+    #[inline(always)]
+    fn take_packed(&mut self, index: u32, packed: Packed) {
+        let state = &mut self.state;
+        let (peer, connection) =
+            (state.peers.current(packed.from)).expect("a peer's end empties the overflow");
+        let bytes = state.overflow.bytes(&packed);
+        state.ops[index].fill((peer, packed.label, packed.arrival), bytes.into());
+        state.posted.note_late(packed.label.class());
+        // The sender may be waiting for credit, and the program may not poll soon.
+        if count_received(connection, &mut state.counters, 1, bytes.len()) {
+            std::hint::cold_path();
+            state.attend(packed.from);
+            self.starting(index, |engine| _ = engine.serve());
+        }
+    }
+
+    #[inline(never)]
+    fn post_past_store(&mut self, index: u32, filter: Filter) {
+        self.state.unpack();
+        let unexpected =
+            (self.check_source(filter.source)).map(|()| self.state.pick(filter.into()));
         match unexpected {
             Ok(Some(unexpected)) => {
                 let waiting = self.state.posted.rank(index, filter.into());
@@ -48,7 +85,6 @@ impl<T: Transport> Engine<T> {
                 Err(error) => self.state.fail(index, error),
             },
         }
-        id
     }
 
     #[inline]
@@ -108,6 +144,23 @@ impl<T: Transport> Engine<T> {
         id
     }
 
+    /// Forgets a receive on borrowed memory, unless it has found a message. True if it did.
+    #[inline]
+    pub fn withdraw(&mut self, id: OpId) -> bool {
+        let op = &mut self.state.ops[id.index];
+        let is_idle = op.stage == Stage::Posted;
+        if is_idle {
+            op.stage = Stage::Done;
+            let (class, source) = (op.class, op.peer);
+            self.state.posted.remove(id.index, class);
+            self.state.ops.release(id, |_| true);
+            if let Some(connection) = self.state.peers.talking_to(source) {
+                connection.awaited = true;
+            }
+        }
+        is_idle
+    }
+
     /// Fails if nothing matches and the one peer that could send it is gone.
     pub fn look(&mut self, filter: Filter, claim: bool) -> Result<Option<(Message, UnexpectedId)>> {
         self.check_source(filter.source)?;
@@ -137,6 +190,7 @@ impl<T: Transport> Engine<T> {
     pub fn pass_on(&mut self, filter: Filter, message: Message, is_elsewhere: bool) {
         let label = Label::new(filter.class, message.tag);
         let envelope = Envelope::new(message.peer.number, label);
+        self.state.unpack();
         if is_elsewhere || self.state.store.queue.find(envelope.exactly()).is_some() {
             self.state.tell_watcher(envelope, label, message.len);
         }

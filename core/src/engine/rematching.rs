@@ -10,7 +10,7 @@ use std::time::Duration;
 use tautline_transport::PeerId;
 
 use super::connection::Connection;
-use super::ops::{OpId, Rematch, Stage};
+use super::ops::{Op, OpId, Rematch, Stage, Task};
 use super::state::{Bound, State};
 use super::stream::Destination;
 use super::unexpected::{Body, Offer, Unexpected};
@@ -28,6 +28,7 @@ impl State {
     pub(super) fn pick(&mut self, pattern: Pattern) -> Option<u32> {
         let oldest = self.store.queue.find(pattern)?;
         if self.store.messages[oldest as usize].is_lagging && pattern.is_for_anyone() {
+            self.unpack();
             return self
                 .pick_healthy(pattern, None, |it| Reverse(it.arrival))
                 .or(Some(oldest));
@@ -62,7 +63,7 @@ impl State {
     pub(super) fn unmatch(&mut self, index: u32) {
         let op = &self.ops[index];
         let (id, from, label, len) = (op.id(index), op.peer.id(), op.label, op.len);
-        let (theirs, arrival, place) = (op.transfer.theirs, op.transfer.arrival, op.transfer.place);
+        let (theirs, arrival, place) = (op.transfer.theirs, op.arrival, op.transfer.place);
         let unexpected = match op.stage {
             Stage::Claiming => {
                 let unexpected = &mut self.store.messages[theirs as usize];
@@ -105,8 +106,27 @@ impl State {
         });
     }
 
+    /// Puts back the message of a receive that has succeeded, of which the program will not hear.
+    pub fn take_back(&mut self, id: OpId) {
+        let is_received = |op: &Op| op.task == Task::Receive && op.error.is_none();
+        let Some(op) = self.ops.release(id, is_received) else {
+            return;
+        };
+        let (peer, label, len, arrival) = (op.peer, op.label, op.len, op.arrival);
+        let mut bytes = Vec::with_capacity(len);
+        op.memory.gather(len, &mut bytes);
+        if self.peers.entry(peer).is_ok() {
+            self.counters.messages_received -= 1;
+            self.counters.bytes_received -= len as u64;
+            let index = self.store_again(peer.id(), label, len, arrival, Body::Bytes(bytes));
+            self.store.messages[index as usize].is_lagging = false;
+            self.unclaim(index, |_| {});
+        }
+    }
+
     /// Has a receive from any source, whose message has come to nothing, wait for another.
     pub(super) fn repost(&mut self, waiting: Waiting) {
+        self.unpack();
         let op = &mut self.ops[waiting.id];
         let (id, from, class) = (op.id(waiting.id), op.peer.id(), op.class);
         (op.stage, op.peer, op.error) = (Stage::Posted, Peer::ANY, None);
@@ -121,7 +141,7 @@ impl State {
 
     fn is_still_bound(&mut self, bound: &Bound) -> bool {
         self.ops.get(bound.id).is_some_and(|op| {
-            op.transfer.arrival == bound.arrival
+            op.arrival == bound.arrival
                 && matches!(op.stage, Stage::Filling | Stage::Fetching | Stage::Claiming)
         })
     }
@@ -176,6 +196,7 @@ impl State {
 
     /// Moves a receive on to another sender's message, if it may and one is waiting. True if it did.
     pub fn rematch(&mut self, id: OpId, is_stalled: bool, is_slow: bool) -> bool {
+        self.unpack();
         let Some(op) = self.ops.get(id) else {
             return false;
         };

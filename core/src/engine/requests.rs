@@ -5,123 +5,23 @@
 #![forbid(unsafe_code)]
 
 use tautline_hw::shared::SourceBuf;
-use tautline_transport::{Access, Frame, PeerId, Transport};
+use tautline_transport::{Frame, PeerId, Transport};
+use zerocopy::IntoBytes;
 
-use super::connection::KnownWindow;
+use super::copies::BUDGET;
 use super::memory::Lent;
-use super::ops::{Op, OpId, Stage, Task, Transfer};
+use super::memory::start_one_sided;
+use super::ops::{Op, OpId, Stage, Task};
 use super::outflow::lead;
-use super::state::State;
-use super::stream::Source;
-use super::wire::{self, Head, LONG, MAX_REQUESTS, SHORT_FRAME, Violation};
+use super::wire::{self, Head, LONG, MAX_REQUESTS};
 use super::{Engine, Pass};
 use crate::engine::OWN;
 use crate::{Error, Label, Piece, Target};
-
-/// Windows of one peer that are remembered. One more starts afresh.
-const MAX_KNOWN_WINDOWS: usize = 1 << 17;
-
-impl State {
-    pub(super) fn request_done(&mut self, id: OpId) {
-        let op = &mut self.ops[id.index];
-        if !op.transfer.notifies {
-            return self.end(id.index);
-        }
-        op.memory.clear();
-        op.transfer = Transfer {
-            has_begun: true,
-            ..Transfer::default()
-        };
-        self.queue_send(id);
-    }
-
-    pub(super) fn replied(
-        &mut self,
-        from: PeerId,
-        id: OpId,
-        payload: SourceBuf<'_>,
-    ) -> Result<(), Violation> {
-        let (reply, rest) = payload.read::<wire::Reply>().ok_or(SHORT_FRAME)?;
-        let Some(connection) = self.peers.connection(from) else {
-            return Ok(());
-        };
-        connection.unanswered = connection
-            .unanswered
-            .checked_sub(1)
-            .ok_or("a reply to no request")?;
-        let Some(op) = self
-            .ops
-            .with_peer(id, from, &[Stage::Requested])
-            .filter(|op| op.transfer.replies_due > 0)
-        else {
-            return Ok(());
-        };
-        let streaming = connection.outflow.as_ref().map(|flow| flow.source);
-        op.transfer.replies_due -= 1;
-        if op.transfer.replies_due == 0 && matches!(streaming, Some(Source::Op(ours)) if ours == id)
-        {
-            return Err("a reply to a put that it had not seen whole");
-        }
-        if let Some((info, _)) = rest.read::<wire::WindowInfo>()
-            && let Some(access) = Access::from_code(info.access)
-        {
-            if connection.windows.len() == MAX_KNOWN_WINDOWS {
-                connection.windows.clear();
-            }
-            let (len, remote) = (info.len.get(), info.reachable.into());
-            connection.windows.insert(
-                op.transfer.theirs,
-                KnownWindow {
-                    remote,
-                    len,
-                    access,
-                },
-            );
-        } else if connection.has_rma && reply.outcome().is_ok() {
-            let was_known = std::mem::replace(&mut connection.has_served_windows, true);
-            self.counters.fallbacks += u64::from(!was_known);
-            connection.traffic.fallbacks += u64::from(!was_known);
-        }
-        op.transfer.steps += 1;
-        let is_all_requested = op.transfer.copy.is_empty();
-        match reply.outcome() {
-            Ok(value) if is_all_requested && op.transfer.replies_due == 0 => {
-                if let Task::Atomic(..) = op.task {
-                    op.label.data = value;
-                }
-                self.request_done(id);
-            }
-            Ok(_) => {}
-            Err(denial) => self.fail_queued(id, Error::Denied(denial)),
-        }
-        Ok(())
-    }
-}
-
-impl KnownWindow {
-    /// Anything doubtful goes by frames, so that the target can say what is wrong with it.
-    pub(super) fn admits(&self, op: &Op) -> bool {
-        let needed = match op.task {
-            Task::Put => Access::Write,
-            Task::Get => Access::Read,
-            Task::Atomic(..) if op.transfer.offset.is_multiple_of(op.len as u64) => {
-                Access::ReadWrite
-            }
-            _ => return false,
-        };
-        let after_offset = if op.transfer.extents.is_some() {
-            0
-        } else {
-            op.len as u64
-        };
-        let end = op.transfer.offset.checked_add(after_offset);
-        op.len > 0 && self.access.allows(needed) && end.is_some_and(|end| end <= self.len)
-    }
-}
+use tautline_transport::Started;
 
 impl<T: Transport> Engine<T> {
     /// Starts a put, a get or an atomic. With `pieces`, it moves only those.
-    #[inline]
+    #[inline(always)]
     pub fn post_request(
         &mut self,
         task: Task,
@@ -131,53 +31,174 @@ impl<T: Transport> Engine<T> {
         pieces: Option<&[Piece]>,
     ) -> OpId {
         let (id, op) = self.state.ops.begin(task, Stage::Queued, at.peer, lent);
-        (op.label, op.transfer.notifies) = (notify.unwrap_or(Label::UNTAGGED), notify.is_some());
-        (op.transfer.theirs, op.transfer.offset) = (at.key.into(), at.offset);
-        let selected = pieces.map_or(Ok(()), |pieces| select(op, pieces));
+        op.label = notify.unwrap_or(Label::UNTAGGED);
         op.len = match task {
             Task::Atomic(_, width) => width as usize,
             _ => op.memory.len(),
         };
-        op.transfer.copy = 0..op.len;
-        let len = op.len as u64;
-        match selected.and_then(|()| self.ensure_connected(at.peer)) {
-            Ok(connection) => {
-                let flow = match task {
-                    Task::Get => &mut connection.traffic.read,
-                    _ => &mut connection.traffic.written,
-                };
-                *flow = (flow.0 + 1, flow.1 + len);
-                connection.requests.push_back(id);
-                self.state.enlist(id.index);
-                self.state.counters.one_sided += 1;
-                self.starting(id.index, |engine| {
-                    let (to, pass) = (at.peer.id(), &mut Pass::default());
-                    engine.send_requests(to, pass);
-                    engine.make_copies(to, pass);
-                    // One that the link performed, or that went in one frame, leaves nothing to
-                    // serve.
-                    let has_more =
-                        engine.state.peers.connection(to).is_some_and(|with| {
-                            with.outflow.is_some() || !with.requests.is_empty()
-                        });
-                    match engine.state.ops[id.index].stage {
-                        Stage::Done => {}
-                        Stage::Requested if !has_more && to != OWN => {
-                            engine.flush_unless_batching()
-                        }
-                        _ => engine.serve_now(to),
-                    }
-                });
+        if notify.is_some() {
+            op.transfer.notifies = true;
+        }
+        let outcome = match pieces {
+            None => self.perform_at_once(id, task, at),
+            Some(_) => None,
+        };
+        match outcome {
+            Some(Started::Done(value)) => {
+                let op = &mut self.state.ops[id.index];
+                match task {
+                    Task::Atomic(..) => (op.label.data, op.stage) = (value, Stage::Done),
+                    _ if notify.is_none() => op.stage = Stage::Done,
+                    _ => self.notify_now(id),
+                }
             }
-            Err(error) => self.state.fail(id.index, error),
+            outcome => self.request_in_turn(
+                id,
+                at.key.into(),
+                at.offset,
+                pieces,
+                outcome == Some(Started::Pending),
+            ),
         }
         id
+    }
+
+    /// Has the link start a short operation, if it reaches the window and nothing is in the way.
+    #[inline(always)]
+    fn perform_at_once(&mut self, id: OpId, task: Task, at: Target) -> Option<Started> {
+        let (op, with) = (
+            &self.state.ops[id.index],
+            self.state.peers.talking_to(at.peer)?,
+        );
+        let (len, whole) = (op.len, op.memory.whole()?);
+        let is_in_order = with.unanswered == 0
+            && with.requests.is_empty()
+            && !(matches!(task, Task::Atomic(..)) && with.direct_atomic.is_some());
+        if !is_in_order || len > with.sizes.copy.min(BUDGET) || with.failure.is_some() {
+            return None;
+        }
+        let end = at.offset.checked_add(len as u64);
+        let window = with.windows.get(at.key.into())?;
+        if !window.admits(task, len, end) || window.remote.is_by_device() {
+            return None;
+        }
+        let place = (at.peer.id(), window.remote, at.offset);
+        let outcome = start_one_sided(&mut self.link, place, task.on(whole.dest_buf()), id.into());
+        if let Started::Done(_) = outcome {
+            with.count_request(task, len, &mut self.state.counters);
+        }
+        Some(outcome)
+    }
+
+    #[inline(never)]
+    fn notify_now(&mut self, id: OpId) {
+        let to = self.state.ops[id.index].peer.id();
+        self.state.request_done(id);
+        self.starting(id.index, |engine| engine.serve_now(to));
+    }
+
+    /// Enters an operation that is not over yet. If `is_pending`, the link has all of it.
+    #[inline(never)]
+    fn request_in_turn(
+        &mut self,
+        id: OpId,
+        key: u64,
+        offset: u64,
+        pieces: Option<&[Piece]>,
+        is_pending: bool,
+    ) {
+        let op = &mut self.state.ops[id.index];
+        (op.transfer.theirs, op.transfer.offset) = (key, offset);
+        let (task, peer, to) = (op.task, op.peer, op.peer.id());
+        let is_ready = self
+            .state
+            .peers
+            .talking_to(peer)
+            .is_some_and(|with| with.is_ready());
+        let selected = pieces.map_or(Ok(()), |pieces| select(op, pieces));
+        op.transfer.copy = 0..op.len;
+        if let Err(error) =
+            selected.and_then(|()| if is_ready { Ok(()) } else { self.connect(peer) })
+        {
+            return self.state.fail(id.index, error);
+        }
+        self.state.enlist(id.index);
+        let (op, Some(with)) = (
+            &mut self.state.ops[id.index],
+            self.state.peers.connection(to),
+        ) else {
+            return;
+        };
+        with.count_request(task, op.len, &mut self.state.counters);
+        if is_pending {
+            (op.stage, op.transfer.started, op.transfer.in_flight) = (Stage::Direct, op.len, 1);
+            with.direct_atomic = matches!(task, Task::Atomic(..))
+                .then_some(id)
+                .or(with.direct_atomic);
+            return self.flush_unless_batching();
+        }
+        let is_alone = to != OWN
+            && with.windows.get(key).is_none()
+            && with.direct_atomic.is_none()
+            && !with.has_transfers()
+            && with.unanswered < MAX_REQUESTS;
+        if is_alone && pieces.is_none() && self.send_whole_request(to, id) {
+            return;
+        }
+        if let Some(with) = self.state.peers.connection(to) {
+            with.requests.push_back(id);
+        }
+        self.starting(id.index, |engine| engine.serve_now(to));
+    }
+
+    /// Sends a request in one frame. False if it does not fit one, or the link has no room.
+    #[inline(always)]
+    fn send_whole_request(&mut self, to: PeerId, id: OpId) -> bool {
+        let op = &mut self.state.ops[id.index];
+        let (Some(with), Some(whole)) = (self.state.peers.connection(to), op.memory.whole()) else {
+            return false;
+        };
+        let (key, offset, word) = (op.transfer.theirs, op.transfer.offset, id.into());
+        let (request, atomic);
+        let (kind, head, body) = match op.task {
+            Task::Atomic(operation, width) => {
+                atomic = wire::AtomicRequest::new(key, offset, operation, width);
+                (wire::ATOMIC, atomic.as_bytes(), SourceBuf::EMPTY)
+            }
+            Task::Put if op.len > with.sizes.after_head => return false,
+            task => {
+                request = wire::Request::new(key, offset, op.len);
+                match task {
+                    Task::Put => (wire::PUT, request.as_bytes(), whole.dest_buf().as_source()),
+                    _ => (wire::GET, request.as_bytes(), SourceBuf::EMPTY),
+                }
+            }
+        };
+        let went = self
+            .link
+            .try_send(
+                to,
+                Frame {
+                    kind,
+                    word,
+                    head,
+                    body,
+                },
+                self.batching,
+            )
+            .is_ok();
+        if went {
+            (op.stage, op.transfer.copy.start, op.transfer.replies_due) =
+                (Stage::Requested, op.len, 1);
+            with.unanswered += 1;
+        }
+        went
     }
 
     /// Whether the link reaches a peer's window by itself, as far as is known.
     pub fn reaches_directly(&mut self, at: Target) -> bool {
         let connection = self.state.peers.talking_to(at.peer);
-        connection.is_some_and(|with| with.windows.contains_key(&at.key.into()))
+        connection.is_some_and(|with| with.windows.get(at.key.into()).is_some())
     }
 
     /// Whether a link that reaches some windows by itself has met one of this peer's that it does not.
@@ -195,13 +216,16 @@ impl<T: Transport> Engine<T> {
                 return;
             };
             let is_atomic = matches!(self.state.ops[id.index].task, Task::Atomic(..));
-            let is_direct = |earlier| {
+            let mut is_direct = |earlier| {
                 self.state
                     .ops
                     .with_peer(earlier, to, &[Stage::Direct])
                     .is_some()
             };
-            if is_atomic && connection.direct_atomic.is_some_and(is_direct) {
+            connection
+                .direct_atomic
+                .take_if(|earlier| !is_direct(*earlier));
+            if is_atomic && connection.direct_atomic.is_some() {
                 return;
             }
             let op = &mut self.state.ops[id.index];
@@ -211,9 +235,12 @@ impl<T: Transport> Engine<T> {
                 continue;
             }
             // A direct operation would overtake those that are on their way by frames.
-            let known = connection.windows.get(&op.transfer.theirs);
-            let known = known.filter(|_| connection.unanswered == 0 && !op.transfer.emulated);
-            if let Some(window) = known.filter(|window| window.admits(op)) {
+            let may_go_direct = connection.unanswered == 0 && !op.transfer.emulated;
+            let end = op.end_in_window();
+            let known = connection.windows.get(op.transfer.theirs);
+            if let Some(window) =
+                known.filter(|it| may_go_direct && it.admits(op.task, op.len, end))
+            {
                 (op.stage, op.transfer.remote) = (Stage::Direct, Some(window.remote));
                 connection.requests.pop_front();
                 connection.copies.push_back(id);
@@ -249,11 +276,7 @@ impl<T: Transport> Engine<T> {
             op.transfer.copy.clone(),
         );
         let extents = op.transfer.extents.take();
-        let request = wire::Request {
-            key: key.into(),
-            offset: offset.saturating_add(start as u64).into(),
-            len: (left as u64).into(),
-        };
+        let request = wire::Request::new(key, offset.saturating_add(start as u64), left);
         let (kind, head, body) = match (op.task, &extents) {
             (_, Some(extents)) => {
                 let most = (room / size_of::<wire::Extent>()).min(wire::MAX_EXTENTS);
@@ -328,6 +351,7 @@ fn select(op: &mut Op, pieces: &[Piece]) -> crate::Result<()> {
             "a piece lies outside the buffer, or the buffer is itself in pieces",
         ));
     }
+    op.len = op.memory.len();
     let (mut extents, mut span) = (Box::<super::extents::Extents>::default(), 0);
     for piece in pieces {
         let offset = op.transfer.offset.saturating_add(piece.remote);

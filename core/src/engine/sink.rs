@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use super::delivery::RunEnd;
 use crate::status::Process;
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
@@ -37,24 +38,43 @@ impl Sink for State {
     }
 
     #[inline(always)]
-    fn frames<'a>(&mut self, from: PeerId, frames: impl Iterator<Item = Received<'a>>) -> usize {
-        self.deliver(from, None, frames)
+    fn frames<'a>(
+        &mut self,
+        from: PeerId,
+        mut frames: impl Iterator<Item = Received<'a>>,
+    ) -> usize {
+        if frames.size_hint().1 != Some(1) {
+            return self.take_frames(from, frames);
+        }
+        match self.deliver_awaited(
+            from,
+            #[inline(always)]
+            || frames.next(),
+        ) {
+            None => return 0,
+            Some(Ok(())) => {}
+            Some(Err(Received {
+                kind,
+                word,
+                payload,
+            })) => {
+                std::hint::cold_path();
+                self.take_frame(from, kind, word, payload);
+            }
+        }
+        1
     }
 
     #[inline(always)]
     fn frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
-        if self.frames(
+        self.frames(
             from,
             std::iter::once(Received {
                 kind,
                 word,
                 payload,
             }),
-        ) == 0
-        {
-            std::hint::cold_path();
-            self.other_frame(from, kind, word, payload);
-        }
+        );
     }
 
     #[inline(always)]
@@ -89,7 +109,47 @@ impl Sink for State {
 }
 
 impl State {
-    /// Takes any frame but a whole message for the receive that is next in line.
+    #[inline(always)]
+    fn take_frames<'a>(
+        &mut self,
+        from: PeerId,
+        mut frames: impl Iterator<Item = Received<'a>>,
+    ) -> usize {
+        let mut taken = 0;
+        loop {
+            match self.deliver_run(from, &mut frames, &mut taken) {
+                RunEnd::Over => return taken,
+                RunEnd::Interrupted => {}
+                RunEnd::Other(Received {
+                    kind,
+                    word,
+                    payload,
+                }) => {
+                    self.other_frame(from, kind, word, payload);
+                    taken += 1;
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn take_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
+        match kind & wire::FORM {
+            wire::WHOLE => {
+                _ = self.take_frames(
+                    from,
+                    std::iter::once(Received {
+                        kind,
+                        word,
+                        payload,
+                    }),
+                )
+            }
+            _ => self.other_frame(from, kind, word, payload),
+        }
+    }
+
+    /// Takes any frame but a whole message for a receive or for the overflow.
     #[inline(never)]
     fn other_frame(&mut self, from: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
         self.stops_polling = false;
@@ -99,7 +159,7 @@ impl State {
             _ => return,
         }
         let outcome = match kind {
-            _ if kind & wire::FORM == wire::WHOLE => self.whole(
+            _ if kind & wire::FORM == wire::WHOLE => self.unexpected(
                 from,
                 Received {
                     kind,
@@ -137,7 +197,10 @@ impl State {
             wire::WRITTEN => self.written(from, word, payload)?,
             wire::PAUSE => self.paused(from)?,
             wire::STOP => self.stopped(from, word.into()),
-            wire::STALLED => self.answer_stalled(from, word),
+            wire::STALLED => {
+                self.unpack();
+                self.answer_stalled(from, word);
+            }
             wire::BACKLOG => self.heard_backlog(from, word, payload)?,
             wire::DEADLOCK => self.heard_deadlock(from),
             wire::BYE => self.heard_farewell(from, word),
@@ -159,6 +222,8 @@ impl State {
                 .ok_or("a path that is not its own")?,
             wire::ATOMIC => self.serve_atomic(from, word, payload)?,
             wire::REPLY => self.replied(from, word.into(), payload)?,
+            wire::DONE => self.heard_done(from, word.into(), payload)?,
+            wire::GOT => self.got(from, word.into(), payload)?,
             wire::PING | wire::PONG => self.pinged(from, kind),
             _ => return Err("a frame of an unknown kind"),
         }
@@ -182,18 +247,21 @@ impl State {
 
     /// A correct peer can make us queue only so many answers: a few for each operation of ours,
     /// one for each message that it has credit for, and one for each request.
+    #[inline]
     fn check_backlog(&mut self, from: PeerId) -> Result<(), Violation> {
-        let own = 4 * self.ops.capacity() + MAX_REQUESTS;
-        self.attend(from);
-        match self.peers.connection(from) {
-            Some(with)
-                if with.control.len() + with.asked.len() + with.asked_long.len()
-                    > own + self.budget.most_messages(&with.allowance)
-                    || with.get_lists.len() > MAX_REQUESTS =>
-            {
-                Err("more requests than it may have unanswered")
-            }
-            _ => Ok(()),
+        let Some(with) = self.peers.connection(from) else {
+            return Ok(());
+        };
+        if !std::mem::replace(&mut with.attended, true) {
+            self.attention.push(from);
+        }
+        let queued = with.control.len() + with.asked.len() + with.asked_long.len();
+        let most = || 4 * self.ops.capacity() + self.budget.most_messages(&with.allowance);
+        match (queued > MAX_REQUESTS && queued - MAX_REQUESTS > most())
+            || with.get_lists.len() > MAX_REQUESTS
+        {
+            true => Err("more requests than it may have unanswered"),
+            false => Ok(()),
         }
     }
 }

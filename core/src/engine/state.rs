@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use super::overflow::Overflow;
+use foldhash::HashSet;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,6 +58,8 @@ pub(crate) struct State {
     /// Waits for messages, which take none.
     pub(super) watchers: Posted,
     pub(super) store: UnexpectedStore,
+    /// Its messages are newer than the store's.
+    pub(super) overflow: Overflow,
     pub(super) budget: Budget,
     /// Joins the operations of each connection.
     pub(super) op_links: Links,
@@ -70,6 +74,8 @@ pub(crate) struct State {
     /// Whether a send or a request may have failed since [`State::check_uncollected`] found none.
     pub(super) has_undelivered: bool,
     pub(super) windows: Windows,
+    /// The peers and windows for which the link has lately found no direct way.
+    pub(super) undescribed: HashSet<(PeerId, u64)>,
     /// Peers that have work for [`Engine::serve`].
     pub(super) attention: Vec<PeerId>,
     /// Operations that are over but for closing their memory.
@@ -103,6 +109,7 @@ impl State {
             posted: Posted::default(),
             watchers: Posted::default(),
             store: UnexpectedStore::default(),
+            overflow: Overflow::default(),
             budget: Budget::new(limits),
             op_links: Links::default(),
             bound: Vec::new(),
@@ -112,6 +119,7 @@ impl State {
             woken: Vec::new(),
             has_undelivered: false,
             windows: Windows::default(),
+            undescribed: HashSet::default(),
             attention: Vec::new(),
             deregistering: Vec::new(),
             finished: Line::default(),

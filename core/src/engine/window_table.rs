@@ -59,6 +59,7 @@ pub(super) struct Windows(pub(super) HashMap<u64, Window>);
 
 impl Windows {
     /// As [`Windows::range`], for all the bytes of an operation that is about to begin.
+    #[inline(always)]
     pub fn admit(
         &self,
         key: u64,
@@ -66,20 +67,23 @@ impl Windows {
         len: u64,
         needed: Access,
     ) -> Result<DestBuf<'static>, Denial> {
-        let bytes = self.range(key, offset, len, needed)?;
-        match self.custodian(key) {
+        let window = self.0.get(&key).ok_or(Denial::Key)?;
+        let bytes = window.range(offset, len, needed)?;
+        match &window.custodian {
             Some(custodian) if !custodian.admits(offset, len, needed) => Err(Denial::Access),
             _ => Ok(bytes),
         }
     }
 
     /// Notes how an operation has ended.
+    #[inline(always)]
     pub fn served(&self, key: u64, outcome: Result<u64, Denial>, changed: bool) {
         if let (Some(custodian), Ok(_)) = (self.custodian(key), outcome) {
             custodian.served(changed);
         }
     }
 
+    #[inline(always)]
     fn custodian(&self, key: u64) -> Option<&dyn Custodian> {
         self.0.get(&key)?.custodian.as_deref()
     }
@@ -96,14 +100,23 @@ impl Windows {
         len: u64,
         needed: Access,
     ) -> Result<DestBuf<'static>, Denial> {
-        let window = self.0.get(&key).ok_or(Denial::Key)?;
-        if !window.access.allows(needed) {
+        self.0
+            .get(&key)
+            .ok_or(Denial::Key)?
+            .range(offset, len, needed)
+    }
+}
+
+impl Window {
+    #[inline(always)]
+    fn range(&self, offset: u64, len: u64, needed: Access) -> Result<DestBuf<'static>, Denial> {
+        if !self.access.allows(needed) {
             return Err(Denial::Access);
         }
-        let all = window.memory.dest_buf();
+        let all = self.memory.dest_buf();
         all.range(offset as usize, len as usize).map_or_else(
             || {
-                let window = window.len() as u64;
+                let window = self.len() as u64;
                 let is_inside = offset.checked_add(len).is_some_and(|end| end <= window);
                 is_inside
                     .then_some(DestBuf::EMPTY)

@@ -18,6 +18,7 @@ use super::{Engine, OWN, wire};
 use crate::{Custodian, Denial, SharedBuffer};
 
 impl State {
+    #[inline(always)]
     pub(super) fn reply(
         &mut self,
         to: PeerId,
@@ -25,8 +26,8 @@ impl State {
         outcome: Result<u64, Denial>,
         key: Option<u64>,
     ) {
+        let key = key.filter(|key| outcome.is_ok() && !self.undescribed.contains(&(to, *key)));
         if let Some(connection) = self.peers.connection(to) {
-            let key = key.filter(|_| outcome.is_ok());
             connection.control.push_back(Control::Reply {
                 theirs,
                 outcome,
@@ -45,7 +46,17 @@ impl State {
         let (request, first) = payload.read::<wire::Request>().ok_or(SHORT_FRAME)?;
         let (key, offset, len) = (request.key.get(), request.offset.get(), request.len.get());
         self.expect_no_inflow(from)?;
-        let denial = self.windows.admit(key, offset, len, Access::Write).err();
+        let admitted = self.windows.admit(key, offset, len, Access::Write);
+        if let Ok(into) = admitted
+            && into.len() == first.len()
+            && len == first.len() as u64
+        {
+            into.copy_from(first);
+            self.windows.served(key, Ok(0), true);
+            self.reply(from, theirs, Ok(0), Some(key));
+            return Ok(());
+        }
+        let denial = admitted.err();
         let destination = Destination::Window {
             key,
             is_list: false,
@@ -72,6 +83,18 @@ impl State {
                 .admit(key, offset, request.len.get(), Access::Read),
             self.peers.connection(from),
         ) {
+            (Ok(bytes), Some(connection))
+                if (1..=connection.sizes.after_head).contains(&bytes.len())
+                    && self.undescribed.contains(&(from, key)) =>
+            {
+                let len = bytes.len();
+                connection.control.push_back(Control::Got {
+                    theirs,
+                    key,
+                    offset,
+                    len,
+                });
+            }
             (Ok(_), Some(connection)) => {
                 let base = offset as usize;
                 connection.ask(Outflow::new(
@@ -176,6 +199,7 @@ impl<T: Transport> Engine<T> {
         let Entry::Vacant(entry) = self.state.windows.0.entry(key) else {
             return false;
         };
+        self.state.undescribed.clear();
         entry.insert(Window {
             memory,
             access,

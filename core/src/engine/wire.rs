@@ -66,6 +66,11 @@ pub(super) const GET: u8 = 0x8c;
 pub(super) const ATOMIC: u8 = 0x8d;
 /// [`Reply`], then perhaps a [`WindowInfo`].
 pub(super) const REPLY: u8 = 0x8e;
+/// In place of a `REPLY` of 0 with nothing after it, for the request in `word` and each that the
+/// payload names.
+pub(super) const DONE: u8 = 0xc0;
+/// In place of a short get's `PART` and `REPLY`: its bytes.
+pub(super) const GOT: u8 = 0xc1;
 /// As `PUT` and `GET`, for several runs: [`ListRequest`], then an [`Extent`] for each. A put's bytes
 /// follow as a stream.
 pub(super) const PUT_LIST: u8 = 0x91;
@@ -237,7 +242,19 @@ impl Part {
     }
 }
 
+impl Request {
+    #[inline(always)]
+    pub fn new(key: u64, offset: u64, len: usize) -> Self {
+        Self {
+            key: key.into(),
+            offset: offset.into(),
+            len: (len as u64).into(),
+        }
+    }
+}
+
 impl AtomicRequest {
+    #[inline(always)]
     pub fn new(key: u64, offset: u64, atomic: Atomic<u64>, width: Width) -> Self {
         let (code, operand, new) = match atomic {
             Atomic::Load => (0, 0, 0),
@@ -260,6 +277,7 @@ impl AtomicRequest {
         }
     }
 
+    #[inline(always)]
     pub fn operation(&self) -> Option<(Atomic<u64>, Width)> {
         let (value, new) = (self.operand.get(), self.new.get());
         let atomic = match self.code {
@@ -285,6 +303,7 @@ impl AtomicRequest {
 }
 
 impl From<Result<u64, Denial>> for Reply {
+    #[inline]
     fn from(outcome: Result<u64, Denial>) -> Self {
         let (denial, value) = match outcome {
             Ok(value) => (0, value),
@@ -301,6 +320,7 @@ impl From<Result<u64, Denial>> for Reply {
 }
 
 impl Reply {
+    #[inline]
     pub fn outcome(self) -> Result<u64, Denial> {
         let value = self.value.get();
         match self.denial {

@@ -56,7 +56,13 @@ impl Links {
 
     #[inline(always)]
     pub fn push(&mut self, ends: &mut Ends, member: u32) {
-        self.insert(ends, member, NONE);
+        let previous = std::mem::replace(&mut ends.last, member);
+        match self.0.get_mut(previous as usize) {
+            Some(link) => link.next = member,
+            None => ends.first = member,
+        }
+        let next = NONE;
+        set(&mut self.0, member, Node { previous, next });
     }
 
     /// Puts `member` ahead of the first that `is_later`, or last.
@@ -66,17 +72,10 @@ impl Links {
         member: u32,
         is_later: impl Fn(u32) -> bool,
     ) {
-        let next = self.iter(ends.first).find(|other| is_later(*other));
-        self.insert(ends, member, next.unwrap_or(NONE));
-    }
-
-    /// Puts `member` ahead of `next`, or last if that is `NONE`.
-    #[inline(always)]
-    fn insert(&mut self, ends: &mut Ends, member: u32, next: u32) {
-        let previous = match self.0.get_mut(next as usize) {
-            Some(link) => std::mem::replace(&mut link.previous, member),
-            None => std::mem::replace(&mut ends.last, member),
+        let Some(next) = self.iter(ends.first).find(|other| is_later(*other)) else {
+            return self.push(ends, member);
         };
+        let previous = std::mem::replace(&mut self.0[next as usize].previous, member);
         match self.0.get_mut(previous as usize) {
             Some(link) => link.next = member,
             None => ends.first = member,
@@ -111,6 +110,15 @@ pub(super) fn set<T: Copy>(table: &mut Vec<T>, member: u32, value: T) {
     }
 }
 
+/// A place in a table that grows to hold it.
+#[inline(always)]
+pub(super) fn place<T: Copy + Default>(table: &mut Vec<T>, member: u32) -> &mut T {
+    if member as usize >= table.len() {
+        set(table, member, T::default());
+    }
+    &mut table[member as usize]
+}
+
 /// One list for each key, oldest first.
 #[derive(Debug)]
 pub(super) struct Chains<K> {
@@ -130,14 +138,6 @@ impl<K> Default for Chains<K> {
 impl<K: Copy + Eq + Hash> Chains<K> {
     pub fn first(&self, key: &K) -> Option<u32> {
         self.ends.get(key).map(|ends| ends.first)
-    }
-
-    pub fn keys(&self) -> impl Iterator<Item = K> {
-        self.ends.keys().copied()
-    }
-
-    pub fn members(&self, key: &K) -> impl Iterator<Item = u32> + use<'_, K> {
-        self.links.iter(self.first(key).unwrap_or(NONE))
     }
 
     pub fn push(&mut self, key: K, member: u32) {

@@ -1,64 +1,12 @@
 //! Receives that wait for a message.
 
-use std::collections::hash_map::Entry;
-
-use foldhash::HashMap;
-
-use super::list::Chains;
-use super::{ANY_SOURCE, Envelope, Pattern, SHORT, Shape};
+use super::hashed::Hashed;
+use super::{Envelope, Pattern, SHORT, Waiting};
 use crate::line::Line;
 use crate::message::Class;
 
 /// Up to this many receives are walked to find one source's. More are hashed, once.
 const WALKED: usize = 64;
-
-/// A receive in the line of its class.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Waiting {
-    tag: u64,
-    compared: u64,
-    source: u32,
-    pub id: u32,
-    /// Its place in the order of posting.
-    pub rank: u64,
-}
-
-impl Waiting {
-    /// A receive that a search has matched already.
-    pub fn matched(id: u32) -> Self {
-        Self {
-            id,
-            source: ANY_SOURCE,
-            ..Self::default()
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_for_anyone(&self) -> bool {
-        self.source == ANY_SOURCE
-    }
-
-    #[inline(always)]
-    pub fn matches(&self, envelope: Envelope) -> bool {
-        self.pattern(envelope.class).matches(envelope)
-    }
-
-    #[inline(always)]
-    pub fn pattern(&self, class: Class) -> Pattern {
-        let Self {
-            tag,
-            compared,
-            source,
-            ..
-        } = *self;
-        Pattern {
-            tag,
-            compared,
-            source,
-            class,
-        }
-    }
-}
 
 /// Each class has its own queue, so that a standing receive of one does not slow the others.
 #[derive(Debug, Default)]
@@ -77,19 +25,7 @@ impl Posted {
     #[inline(always)]
     pub fn rank(&mut self, id: u32, pattern: Pattern) -> Waiting {
         self.last_rank += 1;
-        let Pattern {
-            tag,
-            compared,
-            source,
-            ..
-        } = pattern;
-        Waiting {
-            tag,
-            compared,
-            source,
-            id,
-            rank: self.last_rank,
-        }
+        Waiting::new(id, pattern, self.last_rank)
     }
 
     #[inline(always)]
@@ -98,24 +34,34 @@ impl Posted {
         self.of(pattern.class).fresh.push(waiting);
     }
 
+    /// Notes that the newest receive has found its message waiting.
+    #[inline(always)]
+    pub fn note_late(&mut self, class: Class) {
+        self.last_rank += 1;
+        self.of(class).newest_matched = self.last_rank;
+    }
+
     /// Puts a receive back in its place among the others.
     pub fn restore(&mut self, waiting: Waiting, class: Class) {
         let queue = self.of(class);
         queue.hash_fresh(class);
-        let rank = |other: u32| queue.hashed[other as usize].map(|other| other.rank);
-        let is_later = |other| rank(other) > Some(waiting.rank);
-        queue
-            .chains
-            .insert_in_order(waiting.pattern(class), waiting.id, is_later);
-        queue.note_hashed(waiting, class);
+        queue.hashed.restore(waiting, class);
     }
 
     /// Removes and returns the oldest receive that matches.
+    #[inline(always)]
     pub fn take(&mut self, envelope: Envelope) -> Option<Waiting> {
         let queue = self.of(envelope.class);
-        queue
-            .search(envelope)
-            .inspect(|taken| queue.note_matched(taken))
+        let waiting = match queue.first() {
+            Some(first) if first.matches(envelope) => {
+                queue.advance(first);
+                return Some(first);
+            }
+            None if queue.hashed.is_empty() => return None,
+            _ => queue.search(envelope)?,
+        };
+        queue.note_matched(&waiting);
+        Some(waiting)
     }
 
     pub fn remove(&mut self, id: u32, class: Class) {
@@ -135,12 +81,7 @@ impl Posted {
                 .as_slice()
                 .iter()
                 .filter(|one| one.source == source);
-            found.extend(
-                queue
-                    .sources
-                    .members(&source)
-                    .chain(fresh.map(|one| one.id)),
-            );
+            found.extend(queue.hashed.naming(source).chain(fresh.map(|one| one.id)));
         }
         found
     }
@@ -148,8 +89,7 @@ impl Posted {
     /// Each receive, with the tag that it asks for.
     pub fn tags(&self) -> impl Iterator<Item = (u32, u64)> {
         let queues = self.queues.iter();
-        let all =
-            queues.flat_map(|queue| queue.hashed.iter().flatten().chain(queue.fresh.as_slice()));
+        let all = queues.flat_map(|queue| queue.hashed.iter().chain(queue.fresh.as_slice()));
         all.map(|one| (one.id, one.tag))
     }
 
@@ -161,7 +101,7 @@ impl Posted {
                 .as_slice()
                 .iter()
                 .filter(|one| !one.is_for_anyone());
-            queue.sources.keys().chain(fresh.map(|one| one.source))
+            queue.hashed.sources().chain(fresh.map(|one| one.source))
         })
     }
 }
@@ -170,12 +110,7 @@ impl Posted {
 pub(crate) struct Queue {
     /// The newest receives, oldest first. All that are hashed are older still.
     fresh: Line<Waiting>,
-    hashed: Vec<Option<Waiting>>,
-    chains: Chains<Pattern>,
-    /// The hashed receives that name a source, by that.
-    sources: Chains<u32>,
-    /// How many hashed receives have each shape.
-    shapes: HashMap<Shape, usize>,
+    hashed: Hashed,
     /// The highest rank that has had a message.
     newest_matched: u64,
 }
@@ -183,7 +118,7 @@ pub(crate) struct Queue {
 impl Queue {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.shapes.is_empty()
+        self.fresh.is_empty() && self.hashed.is_empty()
     }
 
     #[inline(always)]
@@ -191,14 +126,10 @@ impl Queue {
         self.fresh.has_room()
     }
 
-    /// The receives that a message must try first, in order. Empty if that takes a search.
+    /// The receive that a message must try first, unless finding that takes a search.
     #[inline(always)]
-    pub fn in_line(&self) -> &[Waiting] {
-        if self.shapes.is_empty() {
-            self.fresh.as_slice()
-        } else {
-            &[]
-        }
+    pub fn first(&self) -> Option<Waiting> {
+        self.fresh.front().filter(|_| self.hashed.is_empty())
     }
 
     #[inline(always)]
@@ -211,28 +142,31 @@ impl Queue {
         self.newest_matched > receive.rank
     }
 
-    /// Removes the first `count` of [`Queue::in_line`], of which the last is `newest`.
+    /// Removes the receive that [`Queue::first`] gave.
     #[inline(always)]
-    pub fn advance(&mut self, count: usize, newest: Waiting) {
-        self.note_matched(&newest);
-        self.fresh.advance(count);
+    pub fn advance(&mut self, first: Waiting) {
+        self.note_matched(&first);
+        self.fresh.advance(1);
     }
 
     #[inline(never)]
     fn search(&mut self, envelope: Envelope) -> Option<Waiting> {
-        if self.shapes.is_empty() {
-            let mut oldest = self.fresh.as_slice().iter().take(SHORT);
-            match oldest.position(|one| one.matches(envelope)) {
-                Some(at) => return Some(self.fresh.remove(at)),
-                None if self.fresh.as_slice().len() <= SHORT => return None,
-                None => {}
+        if !self.fresh.is_empty() {
+            let fresh = self.fresh.as_slice();
+            if self.hashed.is_empty() {
+                match fresh
+                    .iter()
+                    .take(SHORT)
+                    .position(|one| one.matches(envelope))
+                {
+                    Some(at) => return Some(self.fresh.remove(at)),
+                    None if fresh.len() <= SHORT => return None,
+                    None => {}
+                }
             }
+            self.hash_fresh(envelope.class);
         }
-        self.hash_fresh(envelope.class);
-        let shapes = self.shapes.keys();
-        let candidates = shapes.filter_map(|shape| self.chains.first(&envelope.seen_as(*shape)));
-        let id = candidates.min_by_key(|id| self.hashed[*id as usize].map(|hashed| hashed.rank))?;
-        self.unhash(id, envelope.class)
+        self.hashed.take(envelope)
     }
 
     fn remove(&mut self, id: u32, class: Class) {
@@ -251,44 +185,12 @@ impl Queue {
         if waiting > SHORT {
             self.hash_fresh(class);
         }
-        self.unhash(id, class);
+        self.hashed.remove(id, class);
     }
 
+    #[inline(never)]
     fn hash_fresh(&mut self, class: Class) {
-        for at in 0..self.fresh.as_slice().len() {
-            let waiting = self.fresh.as_slice()[at];
-            self.chains.push(waiting.pattern(class), waiting.id);
-            self.note_hashed(waiting, class);
-        }
+        self.hashed.extend(self.fresh.as_slice(), class);
         self.fresh.clear();
-    }
-
-    fn note_hashed(&mut self, waiting: Waiting, class: Class) {
-        let at = waiting.id as usize;
-        self.hashed.resize(self.hashed.len().max(at + 1), None);
-        self.hashed[at] = Some(waiting);
-        *self
-            .shapes
-            .entry(waiting.pattern(class).shape())
-            .or_default() += 1;
-        if !waiting.is_for_anyone() {
-            self.sources.push(waiting.source, waiting.id);
-        }
-    }
-
-    fn unhash(&mut self, id: u32, class: Class) -> Option<Waiting> {
-        let waiting = self.hashed.get_mut(id as usize)?.take()?;
-        let pattern = waiting.pattern(class);
-        self.chains.remove(pattern, id);
-        if !waiting.is_for_anyone() {
-            self.sources.remove(waiting.source, id);
-        }
-        if let Entry::Occupied(mut count) = self.shapes.entry(pattern.shape()) {
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
-            }
-        }
-        Some(waiting)
     }
 }

@@ -29,6 +29,7 @@ macro_rules! compare_swap {
     }};
 }
 
+#[inline(always)]
 fn outcome(operation: Atomic<u64>, value: u64) -> u64 {
     match operation {
         Atomic::Swap(new) => new,
@@ -48,6 +49,7 @@ fn outcome(operation: Atomic<u64>, value: u64) -> u64 {
 /// # Safety
 ///
 /// `cell` must be writable for `width` bytes, and aligned to them.
+#[inline(always)]
 pub(super) unsafe fn apply(cell: *mut u8, operation: Atomic<u64>, width: Width, guess: u64) -> u64 {
     let mask = u64::MAX >> (u64::BITS - 8 * width as u32);
     let (operation, mut value) = (operation.map(|operand| operand & mask), guess & mask);
@@ -106,6 +108,7 @@ pub enum Atomic<T> {
 
 impl<T> Atomic<T> {
     /// The same operation on operands of another type.
+    #[inline(always)]
     pub fn map<U>(self, convert: impl Fn(T) -> U) -> Atomic<U> {
         match self {
             Atomic::Load => Atomic::Load,

@@ -198,17 +198,18 @@ impl<'a> DestBuf<'a> {
     }
 
     /// Applies an atomic operation to the first bytes. `None` if they are too few or misaligned.
+    #[inline(always)]
     pub fn atomic(self, operation: Atomic<u64>, width: Width) -> Option<u64> {
         let size = width as usize;
         if self.len < size || !self.start.addr().is_multiple_of(size) {
             return None;
         }
-        let mut guess = [0; size_of::<u64>()];
-        DestBuf::from(&mut guess[..size]).copy_from(self.as_source());
+        let guess = match width {
+            Width::Four => self.as_source().read::<u32>()?.0.into(),
+            Width::Eight => self.as_source().read()?.0,
+        };
         // SAFETY: the view is writable, and the bytes are in bounds and aligned, as checked.
-        Some(unsafe {
-            super::atomic::apply(self.start, operation, width, u64::from_le_bytes(guess))
-        })
+        Some(unsafe { super::atomic::apply(self.start, operation, width, guess) })
     }
 }
 

@@ -6,9 +6,9 @@
 
 #![forbid(unsafe_code)]
 
-use tautline_transport::Loss;
 use foldhash::HashMap;
 use slab::Slab;
+use tautline_transport::Loss;
 
 use super::spec::limits::{
     BASE_CREDITS, CREDIT_BYTES, MAX_EXTRA_CREDITS, MAX_PACKET, PEER_SEND_SLOTS, SPARE_CREDITS,
@@ -106,7 +106,7 @@ impl Flows {
             flows: Slab::new(),
             numbers: HashMap::default(),
             spare: SPARE_CREDITS,
-losses: Vec::new(),
+            losses: Vec::new(),
         }
     }
 

@@ -192,12 +192,12 @@ impl Cxi {
             .with_purpose(purpose)
     }
 
-
     /// Ends every flow, since packets or their outcomes may have been lost.
     #[cold]
     pub(super) fn fail(&mut self, cause: String) {
         for flow in self.flows.numbers() {
-            self.flows.lose(flow, Loss::new(LossKind::Unreachable, &cause));
+            self.flows
+                .lose(flow, Loss::new(LossKind::Unreachable, &cause));
         }
         self.memory.abandon();
         self.failure.get_or_insert(cause);

@@ -272,7 +272,8 @@ impl Connection {
                 *source = Some(is_reply_slot);
                 writer.expect_answer(own, entry, is_reply_slot || reader.reply_slot.is_held());
                 let reader: &Inbound = reader;
-                reader.frame(entry, is_reply_slot)
+                // Stream frames are timed as they are delivered.
+                (reader.frame(entry, is_reply_slot)).filter(|frame| frame.kind != Frame::STREAM)
             },
         );
         let is_taken = sink.frames(peer, next) > 0;
@@ -425,7 +426,7 @@ impl Connection {
             .is_none_or(|far| far.reach.may_read_directly())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn one_sided(
         &mut self,
         remote: RemoteKey,

@@ -98,21 +98,26 @@ impl Grants {
     }
 }
 
-/// A consistent copy of a peer's grant, if it is the one that `remote` names.
-#[inline]
-pub(super) fn look_up(theirs: &Segment, remote: RemoteKey) -> Option<Grant> {
-    let entry = theirs.grants.get(remote.index as usize)?;
-    let stands = remote.key != 0 && entry[KEY_WORD].load(Acquire) == remote.key;
-    let (grant, _) = DestBuf::of(entry).as_source().read()?;
-    (stands && still_stands(theirs, remote)).then_some(grant)
+/// A consistent copy of a peer's grant, if it has this key.
+pub(super) fn look_up(theirs: &Segment, index: u32, key: u64) -> Option<Grant> {
+    let stood = key != 0 && stands(theirs, index, key);
+    let (grant, _) = DestBuf::of(theirs.grants.get(index as usize)?)
+        .as_source()
+        .read()?;
+    (stood && still_stands(theirs, index, key)).then_some(grant)
 }
 
-/// Whether everything read since `look_up` was read under the grant.
-#[inline]
-pub(super) fn still_stands(theirs: &Segment, remote: RemoteKey) -> bool {
+#[inline(always)]
+pub(super) fn stands(theirs: &Segment, index: u32, key: u64) -> bool {
+    let entry = theirs.grants.get(index as usize);
+    entry.is_some_and(|entry| entry[KEY_WORD].load(Acquire) == key)
+}
+
+/// Whether everything read since the grant was seen to stand was read under it.
+#[inline(always)]
+pub(super) fn still_stands(theirs: &Segment, index: u32, key: u64) -> bool {
     fence(Acquire);
-    let entry = theirs.grants.get(remote.index as usize);
-    entry.is_some_and(|entry| entry[KEY_WORD].load(Relaxed) == remote.key)
+    stands(theirs, index, key)
 }
 
 /// Whether memory that a peer has opened can be mapped.

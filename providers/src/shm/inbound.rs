@@ -8,7 +8,7 @@ use tautline_transport::{Frame, PeerId, Received, Sink};
 
 use super::chooser::Timing;
 use super::reply_slot::ReplySlot;
-use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
+use super::segment::{Cursor, LINE, PAYLOAD_ALIGN, Segment, SlotWords, takes_two_lines};
 use super::spec::{Marker, Slot};
 
 /// Slots read from one peer before the others get their turn.
@@ -16,6 +16,21 @@ const BUDGET: u64 = 64;
 
 /// How many slots ahead of itself the reader of a FIFO prefetches.
 const LOOKAHEAD: usize = 6;
+
+/// The writer gets its blocks back after a run, which so ends at about this many bytes of the pool.
+const RUN_BYTES: usize = 16 << 10;
+
+/// Frames that are there already. It hides how many, since a sink may wait for a lone one.
+struct Run<I>(I);
+
+impl<I: Iterator> Iterator for Run<I> {
+    type Item = I::Item;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<I::Item> {
+        self.0.next()
+    }
+}
 
 /// Why reading stopped, where the link has to act.
 pub(super) enum Interruption {
@@ -155,7 +170,7 @@ impl Inbound {
             };
             // While the reply slot is away, any entry of the FIFO may have to wait for it.
             if self.reply_slot.is_held()
-                && usize::from(entry.length()) <= Slot::PAYLOAD.size
+                && entry.kind() != Frame::STREAM
                 && let count @ 1.. = self.deliver_run(from, sink)
             {
                 self.cursor = self.cursor.after(count as u32);
@@ -194,23 +209,32 @@ impl Inbound {
         Ok(())
     }
 
-    /// Delivers some of the FIFO's short frames from the cursor on, no further than the end of the
-    /// lap.
+    /// Delivers some of the FIFO's frames from the cursor on, no further than a stream frame or the
+    /// end of the lap.
     #[inline(never)]
     fn deliver_run(&self, from: PeerId, sink: &mut impl Sink) -> usize {
-        let cursor = self.cursor;
-        let slots = self.theirs.rest_of_lap(cursor, BUDGET as usize);
+        let (cursor, theirs, mut pooled) = (self.cursor, &*self.theirs, 0);
+        let slots = theirs.rest_of_lap(cursor, BUDGET as usize);
         let frames = slots.iter().map_while(
             #[inline(always)]
             move |slot| {
-                let entry = slot.peek(cursor)?;
-                DestBuf::of(slot)
-                    .as_source()
-                    .prefetch_at(LOOKAHEAD * Slot::SIZE);
-                short_frame(entry, slot)
+                let entry = slot
+                    .peek(cursor)
+                    .filter(|entry| entry.kind() != Frame::STREAM)?;
+                let (ahead, len) = (DestBuf::of(slot).as_source(), usize::from(entry.length()));
+                ahead.prefetch_at(LOOKAHEAD * Slot::SIZE);
+                if len <= Slot::PAYLOAD.size {
+                    if takes_two_lines(len) {
+                        ahead.prefetch_at(LOOKAHEAD * Slot::SIZE + LINE);
+                    }
+                    return short_frame(entry, slot);
+                }
+                let frame = pooled_frame(entry, theirs).filter(|_| pooled < RUN_BYTES)?;
+                pooled += len;
+                Some(frame)
             },
         );
-        sink.frames(from, frames)
+        sink.frames(from, Run(frames))
     }
 
     #[cold]

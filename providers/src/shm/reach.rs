@@ -1,6 +1,5 @@
 //! One-sided operations on a peer's memory: through a mapping, or by cross-memory attach.
 
-use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Release;
@@ -20,10 +19,35 @@ use super::spec::Grant;
 /// Regions of one peer that stay mapped. One more starts the cache afresh.
 const MAX_MAPPINGS: usize = 1024;
 
+/// A grant of library memory, and where that is in this process.
+#[derive(Clone, Copy, Debug)]
+struct Mapped {
+    /// No grant has the key 0.
+    key: u64,
+    mapping: usize,
+    start: usize,
+    len: usize,
+    access: Access,
+}
+
+impl Mapped {
+    const NONE: Self = Self {
+        key: 0,
+        mapping: usize::MAX,
+        start: 0,
+        len: 0,
+        access: Access::Read,
+    };
+}
+
 #[derive(Debug)]
 pub(super) struct Reach {
     file: OwnedFd,
-    mappings: HashMap<u64, Mapping>,
+    mappings: Vec<Mapping>,
+    /// Their places, by their offsets in the file.
+    places: HashMap<u64, usize>,
+    /// The last grant of library memory that was used, which never changes while it stands.
+    recent: Mapped,
     /// `None` once cross-memory attach has proved impossible.
     pid: Option<Pid>,
 }
@@ -37,7 +61,9 @@ impl Reach {
         }
         Self {
             file,
-            mappings: HashMap::default(),
+            mappings: Vec::new(),
+            places: HashMap::default(),
+            recent: Mapped::NONE,
             pid,
         }
     }
@@ -46,7 +72,7 @@ impl Reach {
         self.pid.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn perform(
         &mut self,
         theirs: &Segment,
@@ -55,37 +81,37 @@ impl Reach {
         offset: u64,
         operation: OneSided<'_>,
     ) -> Started {
-        let (len, needed) = operation.needs();
-        let permits = |grant: &Grant| {
-            Access::from_code(grant.access()).is_some_and(|access| access.allows(needed))
-                && offset <= grant.length()
-                && len as u64 <= grant.length() - offset
-        };
-        let Some(grant) = grants::look_up(theirs, remote).filter(permits) else {
-            return Started::Refused;
-        };
-        let start = grant.start().wrapping_add(offset);
-        if grant.region_length() == 0 {
-            let OneSided::Get(into) = operation else {
-                return Started::Unsupported;
-            };
-            let began = (len >= Plan::MIN_PUSH / 2).then(Instant::now);
-            let outcome = self.read_private(start, into, &grant);
-            if let (Some(began), Started::Done(_)) = (began, outcome) {
-                chooser.record(Method::Kernel, len, began.elapsed());
-            }
+        let (index, key) = (remote.index, remote.key);
+        if key != self.recent.key
+            && let Some(outcome) = self.look_up(theirs, chooser, (index, key), offset, operation)
+        {
             return outcome;
         }
-        let Some(block) = self.map(&grant) else {
-            return Started::Unsupported;
-        };
-        let Some(target) = block.range(start as usize, len) else {
+        let (
+            Mapped {
+                mapping,
+                start,
+                len: granted,
+                access,
+                ..
+            },
+            (len, needed),
+        ) = (self.recent, operation.needs());
+        let target = (self.mappings.get(mapping))
+            .filter(|_| access.allows(needed) && grants::stands(theirs, index, key))
+            .and_then(|mapping| {
+                mapping
+                    .view()
+                    .range(start, granted)?
+                    .range(offset as usize, len)
+            });
+        let Some(target) = target else {
             return Started::Refused;
         };
         let value = match operation {
             OneSided::Get(into) => {
                 into.copy_from(target.as_source());
-                grants::still_stands(theirs, remote).then_some(0)
+                grants::still_stands(theirs, index, key).then_some(0)
             }
             OneSided::Put(from) => {
                 target.copy_from(from);
@@ -97,18 +123,68 @@ impl Reach {
         value.map_or(Started::Refused, Started::Done)
     }
 
-    #[inline]
-    fn map(&mut self, grant: &Grant) -> Option<DestBuf<'_>> {
-        let offset = grant.region_offset();
-        if self.mappings.len() == MAX_MAPPINGS && !self.mappings.contains_key(&offset) {
-            self.mappings.clear();
-        }
-        let mapping = match self.mappings.entry(offset) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new
-                .insert(Mapping::sealed(&self.file, offset, grant.region_length() as usize).ok()?),
+    /// Makes a grant the recent one, or else gives the operation's outcome.
+    #[inline(never)]
+    fn look_up(
+        &mut self,
+        theirs: &Segment,
+        chooser: &mut Chooser,
+        (index, key): (u32, u64),
+        offset: u64,
+        operation: OneSided<'_>,
+    ) -> Option<Started> {
+        let grant = grants::look_up(theirs, index, key);
+        let Some((grant, access)) =
+            grant.and_then(|it| Some((it, Access::from_code(it.access())?)))
+        else {
+            return Some(Started::Refused);
         };
-        Some(mapping.view())
+        if grant.region_length() > 0 {
+            let Some(mapping) = self.map(&grant) else {
+                return Some(Started::Unsupported);
+            };
+            let (start, len) = (grant.start() as usize, grant.length() as usize);
+            self.recent = Mapped {
+                key,
+                mapping,
+                start,
+                len,
+                access,
+            };
+            return None;
+        }
+        let (len, needed) = operation.needs();
+        let is_inside = offset
+            .checked_add(len as u64)
+            .is_some_and(|end| end <= grant.length());
+        Some(match operation {
+            _ if !(is_inside && access.allows(needed)) => Started::Refused,
+            OneSided::Get(into) => {
+                let began = (len >= Plan::MIN_PUSH / 2).then(Instant::now);
+                let outcome = self.read_private(grant.start().wrapping_add(offset), into, &grant);
+                if let (Some(began), Started::Done(_)) = (began, outcome) {
+                    chooser.record(Method::Kernel, len, began.elapsed());
+                }
+                outcome
+            }
+            _ => Started::Unsupported,
+        })
+    }
+
+    /// The place of the grant's region among the mappings.
+    fn map(&mut self, grant: &Grant) -> Option<usize> {
+        let offset = grant.region_offset();
+        if let Some(&place) = self.places.get(&offset) {
+            return Some(place);
+        }
+        if self.mappings.len() == MAX_MAPPINGS {
+            (self.mappings, self.recent) = (Vec::new(), Mapped::NONE);
+            self.places.clear();
+        }
+        let mapping = Mapping::sealed(&self.file, offset, grant.region_length() as usize).ok()?;
+        self.places.insert(offset, self.mappings.len());
+        self.mappings.push(mapping);
+        Some(self.mappings.len() - 1)
     }
 
     /// Reads the grant's key after the data, in the same call. If it is still there, the process

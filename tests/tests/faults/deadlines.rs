@@ -104,6 +104,42 @@ fn a_panic_in_a_scope_frees_the_buffer_and_keeps_the_message() {
 }
 
 #[test]
+fn a_scope_that_fails_leaves_its_messages_in_their_order() {
+    for (provider, is_late) in [("shm", false), ("shm", true), ("tcp", false), ("tcp", true)] {
+        let (mut a, mut b) = (open(provider), open(provider));
+        let (to_b, _) = carry(&mut a, &mut b, 8);
+        let mut send_all = || {
+            for (tag, len) in [(1, 8), (2, 8), (1, 100_000), (1, 9)] {
+                let ticket = a.post_send(to_b, tag, pattern(tag, len));
+                a.detach(ticket);
+            }
+        };
+        let mut buffers = [(); 4].map(|()| vec![0; 100_000]);
+        let [first, second, last, never] = &mut buffers;
+        if is_late {
+            send_all();
+            b.probe(2).unwrap();
+        }
+        let failed = b.scope(|scope| {
+            scope.recv(1, first);
+            scope.recv(1, second);
+            let last = scope.recv(1, last);
+            scope.recv(3, never);
+            if !is_late {
+                send_all();
+            }
+            scope.wait(last).and(Err::<(), _>(Error::Cancelled))
+        });
+        assert!(matches!(failed, Err(Error::Cancelled)));
+        for (tag, len) in [(1, 8), (2, 8), (1, 100_000)] {
+            let message = b.recv(Filter::ANY_TAG, first).unwrap();
+            assert!(message.tag == tag && first[..message.len] == pattern(tag, len));
+        }
+        assert_eq!(b.try_recv(Filter::ANY_TAG, first).unwrap(), None);
+    }
+}
+
+#[test]
 fn an_abandoned_send_never_shows_what_its_buffer_holds_later() {
     at_every_stage(|[a, b], [to_b, _], len, polls| {
         let receive = b.post_recv(1, vec![0; len]);

@@ -288,9 +288,9 @@ impl<T: Transport> Engine<T> {
             return;
         };
         let (key, peer) = (op.transfer.theirs, op.peer);
-        let known = with.windows.get(&key);
+        let known = with.windows.get(key);
         let mapped =
-            known.filter(|window| may_map && window.remote.is_by_device() && window.admits(op));
+            known.filter(|window| may_map && window.remote.is_by_device() && window.admits(op.task, op.len, op.end_in_window()));
         let Some(device) = &mut op.memory.device else {
             return;
         };
