@@ -2,8 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use crate::Denial;
 use super::state::State;
+use crate::Denial;
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Access, Frame};
 use tautline_transport::{PeerId, Transport};
@@ -79,12 +79,16 @@ impl<T: Transport> Engine<T> {
                         .range(key, offset, len as u64, Access::Read)
                     {
                         Ok(bytes) if bytes.len() == len => {
-    (body, served) = (bytes.as_source(), Some(key));
-    (wire::GOT, theirs, Head::EMPTY)
-}
-// The window was closed meanwhile.
-_ => (wire::REPLY, theirs, Head::of(&wire::Reply::from(Err(Denial::Key)))),
-}
+                            (body, served) = (bytes.as_source(), Some(key));
+                            (wire::GOT, theirs, Head::EMPTY)
+                        }
+                        // The window was closed meanwhile.
+                        _ => (
+                            wire::REPLY,
+                            theirs,
+                            Head::of(&wire::Reply::from(Err(Denial::Key))),
+                        ),
+                    }
                 }
                 Control::Bare { kind, word } => (kind, word, Head::EMPTY),
                 Control::Cts { theirs, cts, into } => {

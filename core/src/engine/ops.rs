@@ -475,7 +475,11 @@ impl Op {
 
     /// Where a one-sided operation ends, unless that overflows.
     pub(super) fn end_in_window(&self) -> Option<u64> {
-        let after_offset = self.transfer.extents.as_ref().map_or(self.len as u64, |_| 0);
+        let after_offset = self
+            .transfer
+            .extents
+            .as_ref()
+            .map_or(self.len as u64, |_| 0);
         self.transfer.offset.checked_add(after_offset)
     }
 

@@ -289,8 +289,11 @@ impl<T: Transport> Engine<T> {
         };
         let (key, peer) = (op.transfer.theirs, op.peer);
         let known = with.windows.get(key);
-        let mapped =
-            known.filter(|window| may_map && window.remote.is_by_device() && window.admits(op.task, op.len, op.end_in_window()));
+        let mapped = known.filter(|window| {
+            may_map
+                && window.remote.is_by_device()
+                && window.admits(op.task, op.len, op.end_in_window())
+        });
         let Some(device) = &mut op.memory.device else {
             return;
         };
