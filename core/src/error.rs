@@ -87,6 +87,9 @@ pub enum Error {
     /// A server could not be reached, or turned this endpoint away.
     #[error("{0}")]
     Dial(Arc<str>),
+    /// A subscription has ended, and has no more messages.
+    #[error("{0}")]
+    Ended(End),
     /// The call was given something that it cannot use.
     #[error("{0}")]
     Invalid(&'static str),
@@ -165,6 +168,26 @@ pub enum Denial {
     /// The GPU that holds the window has failed. A put may have written some of its bytes.
     #[error("the peer's GPU failed to copy the window's bytes; its log says why")]
     DeviceFault,
+}
+
+/// Why a subscription to a [topic](crate::topic) has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum End {
+    /// The publisher was dropped.
+    #[error("the publisher has closed the topic")]
+    Closed,
+    /// The publisher's process ended first, or cannot be reached.
+    #[error("the publisher has died or cannot be reached; subscribe again")]
+    Lost,
+    /// The subscriber fell the topic's whole depth behind.
+    #[error(
+        "this subscriber was evicted for being slow; subscribe again, or raise the topic's depth"
+    )]
+    Evicted,
+    /// The publisher wrote something that makes no sense.
+    #[error("the publisher has written garbage; restart it, and subscribe again")]
+    Misbehaved,
 }
 
 /// A peer that is gone, and why.

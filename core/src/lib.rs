@@ -23,6 +23,7 @@
 //! | do so without waiting | [`Endpoint::try_send`], [`Endpoint::post_send`], [`Endpoint::post_recv`] |
 //! | reach a peer's memory | [`Endpoint::register`], [`Endpoint::put`], [`Endpoint::get`], [`Endpoint::atomic`] |
 //! | use memory of your own, or move many pieces | [`Region`], [`Endpoint::put_pieces`] |
+//! | publish and subscribe, or build and read messages in place | [`topic`] |
 //! | add a provider | [`registry!`] |
 //! | find peers | [`Endpoint::peer`], [`Endpoint::listen`], [`Endpoint::dial`], [`launch`] |
 //! | run an event loop | [`Endpoint::next_event`], [`Endpoint::wait_fd`] |
@@ -59,6 +60,7 @@ pub mod conformance;
 pub mod cuda;
 pub mod select;
 pub mod status;
+pub mod topic;
 
 mod buffer;
 mod config;
@@ -92,7 +94,7 @@ pub use endpoint::{
     Claim, Completion, Endpoint, Event, Inquiry, Key, RawBytes, Route, Scope, Scoped, Target,
     Ticket,
 };
-pub use error::{Denial, Error, Gone, Result, Stall};
+pub use error::{Denial, End, Error, Gone, Result, Stall};
 pub use event::Backlog;
 pub use message::{Filter, Label, Level, Message, Peer};
 pub use open::App;

@@ -20,7 +20,7 @@ use super::worker::Worker;
 use crate::{Error, Peer, Result};
 
 /// How long `dial` keeps trying when no timeout or deadline is set.
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one of a host's addresses may stay silent before the next is tried.
 const TIMEOUT_PER_TRY: Duration = Duration::from_secs(3);
 

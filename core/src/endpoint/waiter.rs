@@ -11,13 +11,13 @@ use crate::progress::ExitSignal;
 use crate::{Config, Error, Result, Wait};
 
 /// The most polls between looks at the clock.
-pub(super) const POLLS_PER_LOOK: u32 = 64;
+pub(crate) const POLLS_PER_LOOK: u32 = 64;
 
 /// About what a sleep and its wake-up cost.
-pub(super) const MAX_SPIN: Duration = Duration::from_micros(50);
+pub(crate) const MAX_SPIN: Duration = Duration::from_micros(50);
 
 /// Each spin in vain halves the next. One that pays restores it, and so do this many sleeps.
-pub(super) const SLEEPS_PER_FULL_SPIN: u64 = 16;
+pub(crate) const SLEEPS_PER_FULL_SPIN: u64 = 16;
 
 #[derive(Debug)]
 pub(super) struct Waiter {

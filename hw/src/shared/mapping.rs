@@ -48,6 +48,23 @@ impl Mapping {
     /// If the file lacks that seal or is too short, since touching the pages could then raise
     /// `SIGBUS`, or if the kernel refuses the mapping.
     pub fn sealed(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        Self::shared(file, offset, len, READ_WRITE)
+    }
+
+    /// The start of such a file, for reading only.
+    ///
+    /// # Safety
+    ///
+    /// Nothing but loads may touch the pages.
+    ///
+    /// # Errors
+    ///
+    /// As [`Mapping::sealed`].
+    pub unsafe fn read_only(file: impl AsFd, len: usize) -> io::Result<Self> {
+        Self::shared(file, 0, len, ProtFlags::READ)
+    }
+
+    fn shared(file: impl AsFd, offset: u64, len: usize, rights: ProtFlags) -> io::Result<Self> {
         let sealed = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         let size = fstat(&file)?.st_size as u64;
         if !sealed || offset.checked_add(len as u64).is_none_or(|end| end > size) {
@@ -55,7 +72,7 @@ impl Mapping {
             return Err(io::Error::new(io::ErrorKind::InvalidData, why));
         }
         // SAFETY: the kernel picks an address that nothing uses.
-        let start = unsafe { mmap(null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
+        let start = unsafe { mmap(null_mut(), len, rights, MapFlags::SHARED, file, offset) }?;
         Ok(Self {
             start: start.cast(),
             len,

@@ -24,6 +24,7 @@ mod sanitizer;
 mod servers;
 mod silence;
 mod soak;
+mod topics;
 mod waiting;
 mod whole_api;
 
@@ -59,4 +60,8 @@ tautline_tests::roles![
     servers::server,
     soak::keeper,
     soak::partner,
+    topics::holder,
+    topics::survivor,
+    topics::wayward_publisher,
+    topics::wayward_subscriber,
 ];
