@@ -1,8 +1,9 @@
 //! What an operation is to do, and starting it.
 
-use tautline::{Atomic, Endpoint, Filter, Label, Message, Peer, Piece, Target, Ticket};
+use tautline::{Atomic, Buffer, Endpoint, Filter, Label, Message, Peer, Piece, Target, Ticket};
 
-use crate::memory::Memory;
+use crate::memory::{Location, Memory};
+use crate::region::Region;
 
 /// Which messages a receive takes.
 #[derive(Clone, Copy)]
@@ -68,33 +69,34 @@ impl Action {
     /// With pieces it must be a region, as for a get that notifies.
     #[inline(always)]
     pub unsafe fn start(self, endpoint: &mut Endpoint, memory: &Memory) -> Option<Ticket> {
-        let raw = [memory.raw()];
         // SAFETY: passed on to the caller.
         Some(unsafe {
-            match (self, &memory.region) {
-                (Self::Send(to, label), _) => endpoint.post_send_raw(to, label, &raw)?,
-                (Self::Receive(wanted), _) => endpoint.post_recv_raw(wanted.filter(), &raw),
-                (
-                    Self::Put(Transfer {
-                        at,
-                        pieces: Some(pieces),
-                        notify,
-                    }),
-                    Some(region),
-                ) => endpoint.post_put_pieces(at, region.bytes.clone(), pieces, notify),
-                (
-                    Self::Get(Transfer {
-                        at,
-                        pieces: Some(pieces),
-                        notify,
-                    }),
-                    Some(region),
-                ) => endpoint.post_get_pieces(at, region.bytes.clone(), pieces, notify),
-                (Self::Put(put), _) => endpoint.post_put_raw(put.at, &raw, put.notify),
-                (Self::Get(get), _) => endpoint.post_get_raw(get.at, &raw),
-                (Self::Atomic32(at, operation), _) => endpoint.post_atomic(at, operation),
-                (Self::Atomic64(at, operation), _) => endpoint.post_atomic(at, operation),
+            match (self, memory.locate()) {
+                (Self::Send(to, label), Location::Host(raw)) => endpoint.post_send_raw(to, label, &[raw])?,
+                (Self::Receive(wanted), Location::Host(raw)) => endpoint.post_recv_raw(wanted.filter(), &[raw]),
+                (Self::Put(put), Location::Host(raw)) if put.pieces.is_none() => endpoint.post_put_raw(put.at, &[raw], put.notify),
+                (Self::Get(get), Location::Host(raw)) if get.pieces.is_none() => endpoint.post_get_raw(get.at, &[raw]),
+                (other, _) => other.start_on(endpoint, memory.region.as_ref().map_or(Buffer::Empty, Region::buffer)),
             }
         })
+    }
+
+    #[inline(never)]
+    fn start_on(self, endpoint: &mut Endpoint, buffer: Buffer) -> Ticket {
+        match self {
+            Self::Send(to, label) => endpoint.post_send(to, label, buffer),
+            Self::Receive(wanted) => endpoint.post_recv(wanted.filter(), buffer),
+            Self::Put(Transfer { at, pieces, notify }) => match (pieces, notify) {
+                (Some(pieces), _) => endpoint.post_put_pieces(at, buffer, pieces, notify),
+                (None, Some(label)) => endpoint.post_put_notify(at, buffer, label),
+                (None, None) => endpoint.post_put(at, buffer),
+            },
+            Self::Get(Transfer { at, pieces, notify }) => match pieces {
+                Some(pieces) => endpoint.post_get_pieces(at, buffer, pieces, notify),
+                None => endpoint.post_get(at, buffer),
+            },
+            Self::Atomic32(at, operation) => endpoint.post_atomic(at, operation),
+            Self::Atomic64(at, operation) => endpoint.post_atomic(at, operation),
+        }
     }
 }

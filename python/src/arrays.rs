@@ -100,7 +100,7 @@ fn place(device_type: i32) -> PyResult<Place> {
 
 /// The layout, and a capsule that keeps the memory. It is never marked as used, so dropping it calls
 /// the producer's deleter.
-pub fn of_dlpack<'py>(array: &Bound<'py, PyAny>) -> PyResult<(Layout, Bound<'py, PyAny>)> {
+fn of_dlpack<'py>(array: &Bound<'py, PyAny>) -> PyResult<(Layout, Bound<'py, PyAny>)> {
     let py = array.py();
     let device = array.call_method0(intern!(py, "__dlpack_device__"))?;
     let place = place(device.extract::<(i32, i32)>()?.0)?;
@@ -149,7 +149,7 @@ pub fn of_dlpack<'py>(array: &Bound<'py, PyAny>) -> PyResult<(Layout, Bound<'py,
     Ok((layout, capsule))
 }
 
-pub fn of_cuda_interface(interface: &Bound<'_, PyAny>) -> PyResult<Layout> {
+fn of_cuda_interface(interface: &Bound<'_, PyAny>) -> PyResult<Layout> {
     let optional = |key| interface.get_item(key).ok().filter(|it| !it.is_none());
     if optional("mask").is_some() {
         return Err(bad_buffer("the array has a mask; pass its data instead"));
@@ -172,4 +172,28 @@ pub fn of_cuda_interface(interface: &Bound<'_, PyAny>) -> PyResult<Layout> {
         is_writable: !is_read_only,
         place: Place::Cuda { stream },
     })
+}
+
+/// The layout of an array that has no buffer protocol, and what keeps its memory.
+pub fn describe<'py>(array: &Bound<'py, PyAny>) -> PyResult<(Layout, Bound<'py, PyAny>)> {
+    let py = array.py();
+    if array.hasattr(intern!(py, "__dlpack__"))? {
+        return of_dlpack(array);
+    }
+    match array.getattr_opt(intern!(py, "__cuda_array_interface__"))? {
+        Some(interface) => Ok((of_cuda_interface(&interface)?, array.clone())),
+        None => Err(PyTypeError::new_err(format!(
+            "{} is not a buffer; pass bytes, a bytearray, an array, a tensor or a Region",
+            array.get_type().name()?
+        ))),
+    }
+}
+
+/// From a number, CUDA Python's protocol, or the attributes of PyTorch's and CuPy's streams.
+pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
+    if let Some(protocol) = stream.getattr_opt("__cuda_stream__")? {
+        return protocol.call0()?.get_item(1)?.extract();
+    }
+    let handle = stream.getattr_opt("cuda_stream")?.or(stream.getattr_opt("ptr")?);
+    handle.as_ref().unwrap_or(stream).extract()
 }

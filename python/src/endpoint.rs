@@ -16,10 +16,10 @@ use tautline::{Access, Atomic, Error, Inquiry, Label, Level, Piece, Stall, Targe
 use crate::action::{Action, Transfer, Wanted};
 use crate::errors::{exception, invalid, plain};
 use crate::helper::on_helper;
-use crate::memory::Memory;
+use crate::memory::{Location, Memory};
 use crate::options::{self, word};
 use crate::pages;
-use crate::region::Region;
+use crate::region::{Bytes, Region};
 use crate::report::{Report, Route};
 use crate::request::{Request, perform, post};
 use crate::sharing::Shared;
@@ -85,7 +85,7 @@ impl Endpoint {
         notify: Option<u64>,
     ) -> PyResult<(Action, Memory)> {
         let mut memory = Memory::of(Some(buffer), is_get)?;
-        let len = memory.raw().len;
+        let len = memory.len();
         let pieces = match pages {
             Some(pages) => Some(pages::pieces(pages, page_size)?),
             None if page_size.is_some() => return Err(invalid("page_size needs pages")),
@@ -98,7 +98,7 @@ impl Endpoint {
             }),
         };
         if pieces.is_some() {
-            memory.as_region()?;
+            memory.as_region(buffer.py())?;
         }
         let transfer = Transfer {
             at: Target::new(self.handle(peer)?, key).at(offset),
@@ -172,11 +172,7 @@ impl Endpoint {
         timeout: Option<f64>,
         options: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
-        let timeout = timeout.map_or(Ok(Duration::MAX), options::duration)?;
-        let mut config = options::config(options)?;
-        if timeout != Duration::MAX {
-            config = config.timeout(timeout);
-        }
+        let (config, timeout) = options::config(timeout, options)?;
         let mut endpoint = py.detach(|| config.open()).map_err(plain)?;
         let address = endpoint.address();
         Ok(Self {
@@ -209,9 +205,14 @@ impl Endpoint {
         self.call(py, |state| Ok(state.endpoint.address_of(peer).map(Address)))
     }
 
-    fn route(&self, py: Python<'_>, peer: &Peer) -> PyResult<Route> {
-        let peer = self.handle(peer)?;
-        self.call(py, |state| state.endpoint.route(peer).map(Route::from))
+    #[pyo3(signature = (peer, buffer = None))]
+    fn route(&self, py: Python<'_>, peer: &Peer, buffer: Option<Any<'_, '_>>) -> PyResult<Route> {
+        let (peer, memory) = (self.handle(peer)?, Memory::of(buffer, false)?);
+        let route = self.call(py, |state| match memory.locate() {
+            Location::Host(_) => state.endpoint.route(peer),
+            Location::Gpu(bytes) => state.endpoint.device_route(peer, bytes),
+        });
+        route.map(Route::from)
     }
 
     #[pyo3(signature = (host_port, *, token = None))]
@@ -281,8 +282,8 @@ impl Endpoint {
         memory.hold(buffer, false)?;
         if to == self.itself {
             // Nobody could post the receive while this call waits, so the endpoint takes a copy.
-            let bytes = memory.read(usize::MAX);
-            self.call(py, |state| state.endpoint.send(to, label, &bytes))?;
+            let send = |state: &mut State| state.endpoint.send(to, label, &memory.read(usize::MAX)?);
+            self.shared.raise(self.shared.visit_detached(py, send))?;
             return Ok(py.None());
         }
         // SAFETY: a send only reads.
@@ -361,11 +362,18 @@ impl Endpoint {
             ("read_write", Access::ReadWrite),
         ];
         let access = word("access", access, &RIGHTS)?;
-        let region = Memory::of(Some(buffer), access != Access::Read)?
-            .as_region()?
-            .clone();
-        self.call(buffer.py(), |state| {
-            let key = state.endpoint.register(&region.bytes, access).into();
+        let py = buffer.py();
+        let region = Memory::of(Some(buffer), access != Access::Read)?.as_region(py)?.clone();
+        // A window opens at once, so the kernels that fill it must have finished.
+        while let Bytes::Gpu(bytes) = &region.bytes && !bytes.is_ready().map_err(plain)? {
+            py.detach(|| std::thread::sleep(Duration::from_micros(100)));
+            py.check_signals()?;
+        }
+        self.call(py, |state| {
+            let key = u64::from(match &region.bytes {
+                Bytes::Host(bytes) => state.endpoint.register(bytes, access),
+                Bytes::Gpu(bytes) => state.endpoint.register_device(bytes, access),
+            });
             state.windows.insert(key, region.clone());
             Ok(key)
         })

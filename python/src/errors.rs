@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use pyo3::prelude::*;
-use tautline::{Error, launch};
+use tautline::{End, Error, launch};
 
 use crate::report::Report;
 use crate::values::{Message, Owner};
@@ -42,6 +42,8 @@ pub fn convert(error: Error, owner: Owner) -> PyErr {
         Error::Withdrawn => "Withdrawn",
         Error::PeerGone(_) => "PeerGone",
         Error::Denied(_) => "Denied",
+        Error::Ended(End::Closed) => "TopicClosed",
+        Error::Ended(_) => "Ended",
         Error::Dial(_) => "DialFailed",
         _ => "Error",
     };

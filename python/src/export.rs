@@ -2,11 +2,10 @@
 
 use std::ffi::CStr;
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
+use pyo3::ffi;
 
-use crate::arrays::{Layout, NOT_CONTIGUOUS, Place, of_cuda_interface, of_dlpack};
+use crate::arrays::{self, Layout, NOT_CONTIGUOUS, Place};
 use crate::errors::bad_buffer;
 
 /// While it lives, the object cannot free or move its bytes. Dropping it takes the GIL and may run
@@ -16,7 +15,8 @@ pub struct Export {
     /// Its `obj` is null unless it is filled.
     view: ffi::Py_buffer,
     /// What keeps an array that has no buffer protocol.
-    keeper: Option<Py<PyAny>>,
+    pub keeper: Option<Py<PyAny>>,
+    pub gpu_array: Option<Py<PyAny>>,
 }
 
 // SAFETY: the view is touched only by threads that are attached to the interpreter.
@@ -36,7 +36,7 @@ impl Export {
         Self {
             layout,
             view: ffi::Py_buffer::new(),
-            keeper: None,
+            keeper: None, gpu_array: None,
         }
     }
 
@@ -75,19 +75,9 @@ impl Export {
 
     #[inline(never)]
     fn hold_array(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
-        let py = object.py();
-        let (layout, keeper) = if object.hasattr(intern!(py, "__dlpack__"))? {
-            of_dlpack(object)?
-        } else if let Some(found) = object.getattr_opt(intern!(py, "__cuda_array_interface__"))? {
-            (of_cuda_interface(&found)?, object.clone())
-        } else {
-            return Err(PyTypeError::new_err(format!(
-                "{} is not a buffer; pass bytes, a bytearray, an array, a tensor or a Region",
-                object.get_type().name()?
-            )));
-        };
-        (self.layout, self.view, self.keeper) =
-            (layout, ffi::Py_buffer::new(), Some(keeper.unbind()));
+        let (layout, keeper) = arrays::describe(object)?;
+        (self.layout, self.view, self.keeper) = (layout, ffi::Py_buffer::new(), Some(keeper.unbind()));
+        self.gpu_array = (layout.place != Place::Host).then(|| object.clone().unbind());
         Ok(())
     }
 }
@@ -130,7 +120,7 @@ impl Drop for Export {
         Python::try_attach(|_| {
             // SAFETY: the view is released once, which does nothing to one that was not filled.
             unsafe { ffi::PyBuffer_Release(&raw mut self.view) };
-            self.keeper = None;
+            (self.keeper, self.gpu_array) = (None, None);
         });
     }
 }

@@ -5,6 +5,7 @@ mod arrays;
 mod endpoint;
 mod errors;
 mod export;
+mod guarded;
 mod helper;
 mod job;
 mod memory;
@@ -17,6 +18,7 @@ mod request;
 mod sharing;
 mod sleepers;
 mod state;
+mod topic;
 mod values;
 mod watcher;
 
@@ -32,7 +34,7 @@ mod module {
         job::Job,
         region::Region,
         report::{Candidate, Choice, Report, Route, select},
-        request::Request,
+        request::Request, topic::{Publisher, Sample, Subscriber},
         values::{Address, Event, Message, Peer},
         watcher::Watcher,
     };

@@ -74,7 +74,8 @@ pub fn request(options: Option<&Bound<'_, PyDict>>) -> PyResult<Request> {
     Ok(request)
 }
 
-pub fn config(options: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
+/// Also gives the timeout, which is for ever by default.
+pub fn config(timeout: Option<f64>, options: Option<&Bound<'_, PyDict>>) -> PyResult<(Config, Duration)> {
     const WAITS: [(&str, Wait); 3] = [
         ("spin", Wait::Spin),
         ("adaptive", Wait::Adaptive),
@@ -98,5 +99,9 @@ pub fn config(options: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
         };
         Ok(true)
     })?;
-    Ok(config.request(request))
+    let timeout = timeout.map_or(Ok(Duration::MAX), duration)?;
+    if timeout != Duration::MAX {
+        config = config.timeout(timeout);
+    }
+    Ok((config.request(request), timeout))
 }

@@ -116,6 +116,7 @@ pub struct Route {
     mode: &'static str,
     native: Vec<String>,
     max_eager: usize,
+    device_path: Option<String>,
 }
 
 impl From<tautline::Route> for Route {
@@ -126,6 +127,7 @@ impl From<tautline::Route> for Route {
             mode: route.mode,
             native: names(route.native),
             max_eager: route.max_eager,
+device_path: route.device_path.map(|path| path.to_string()),
         }
     }
 }
@@ -133,7 +135,8 @@ impl From<tautline::Route> for Route {
 #[pymethods]
 impl Route {
     fn __repr__(&self) -> String {
-        let words = format!("{} on {}, {}", self.provider, self.device, self.mode);
-        format!("<tautline.Route: {}>", words.trim_end_matches(", "))
+        let notes = [Some(self.mode), self.device_path.as_deref()].into_iter().flatten();
+        let notes = String::from_iter(notes.filter(|it| !it.is_empty()).flat_map(|it| [", ", it]));
+        format!("<tautline.Route: {} on {}{notes}>", self.provider, self.device)
     }
 }

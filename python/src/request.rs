@@ -67,7 +67,7 @@ pub unsafe fn perform(
                 Begun::Running(ticket) => ticket,
             };
             let mut waited = Err(Error::TimedOut(Stall::Waiting));
-            if memory.raw().len <= SHORT {
+            if memory.len() <= SHORT {
                 waited = state.endpoint.within(Duration::ZERO, |it| {
                     Ok(Outcome::of(it.wait(ticket)?, gives).map(|it| outcome = it))
                 });

@@ -1,5 +1,6 @@
 //! An endpoint, with the Python memory that it is using and the results that nobody has taken yet.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -20,7 +21,7 @@ const MAX_EVENTS: usize = 1 << 16;
 /// A message whose receive was called off too late. The next receive that matches gets it.
 struct Orphan {
     message: Message,
-    bytes: Vec<u8>,
+    bytes: Result<Vec<u8>>,
 }
 
 pub enum Begun {
@@ -170,7 +171,7 @@ impl State {
         else {
             return;
         };
-        let bytes = operation.memory().read(message.len);
+        let bytes = operation.memory().read(message.len).map(Cow::into_owned);
         let orphan = Orphan { message, bytes };
         let matches = |it: &&Arc<Operation>| matches!(it.gives, Gives::Message(wanted) if wanted.matches(&message));
         let mut heirs = Vec::from_iter(self.running.values().filter(matches).cloned());
@@ -298,9 +299,10 @@ impl Orphan {
     /// # Safety
     ///
     /// As [`Memory::write`].
-    unsafe fn deliver(&self, into: &Memory) -> Result<Outcome> {
+    unsafe fn deliver(self, into: &Memory) -> Result<Outcome> {
+        let (message, bytes) = (self.message, self.bytes?);
         // SAFETY: passed on to the caller.
-        let (message, capacity) = (self.message, unsafe { into.write(&self.bytes) });
+        let capacity = unsafe { into.write(&bytes) }?;
         match capacity < message.len {
             true => Err(Error::Truncated { message, capacity }),
             false => Ok(Outcome::Message(message)),

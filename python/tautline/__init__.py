@@ -16,6 +16,7 @@ from ._errors import (
     Deadlock,
     Denied,
     DialFailed,
+    Ended,
     Error,
     Invalid,
     JobFailed,
@@ -24,6 +25,7 @@ from ._errors import (
     PeerGone,
     ResourceError,
     TimedOut,
+    TopicClosed,
     Truncated,
     Undelivered,
     Withdrawn,
@@ -37,30 +39,35 @@ from ._tautline import (
     Job,
     Message,
     Peer,
+    Publisher,
     Region,
     Report,
     Request,
     Route,
+    Sample,
+    Subscriber,
     __version__,
     select,
 )
 
 if TYPE_CHECKING:
-    from ._asyncio import AsyncEndpoint
+    from ._asyncio import AsyncEndpoint, AsyncPublisher, AsyncSubscriber
 else:
 
     def __getattr__(name: str) -> object:
         # Importing asyncio takes far longer than importing all the rest.
-        if name != "AsyncEndpoint":
+        if name not in __all__:
             raise AttributeError(f"module 'tautline' has no attribute {name!r}")
-        from ._asyncio import AsyncEndpoint
+        from . import _asyncio
 
-        return AsyncEndpoint
+        return getattr(_asyncio, name)
 
 
 __all__ = [
     "Address",
     "AsyncEndpoint",
+    "AsyncPublisher",
+    "AsyncSubscriber",
     "BadBuffer",
     "Cancelled",
     "Candidate",
@@ -68,6 +75,7 @@ __all__ = [
     "Deadlock",
     "Denied",
     "DialFailed",
+    "Ended",
     "Endpoint",
     "Error",
     "Event",
@@ -79,12 +87,16 @@ __all__ = [
     "NoRoute",
     "Peer",
     "PeerGone",
+    "Publisher",
     "Region",
     "Report",
     "Request",
     "ResourceError",
     "Route",
+    "Sample",
+    "Subscriber",
     "TimedOut",
+    "TopicClosed",
     "Truncated",
     "Undelivered",
     "Withdrawn",

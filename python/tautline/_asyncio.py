@@ -1,17 +1,28 @@
-"""An endpoint for asyncio tasks."""
+"""Endpoints and topics for asyncio tasks."""
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Self, TypeVar, Unpack
 
-from ._errors import Error, Invalid, TimedOut
-from ._tautline import Endpoint, Event, Message, Peer, Request
+from ._errors import Error, Invalid, TimedOut, TopicClosed
+from ._tautline import Endpoint, Event, Message, Peer, Publisher, Request, Sample, Subscriber
 from ._types import Atomic, Buffer, Cell, Filter, Label, Transfer
 
 Result = TypeVar("Result")
 
-# Nothing announces that the kernel's queue has run empty, so a flush looks this often.
-FLUSH_PAUSE = 0.001
+# How often to look for what nothing announces, such as the kernel's queue running empty.
+PAUSE = 0.001
+# How long the thread of a cancelled `AsyncSubscriber.recv` may go on waiting.
+LINGER = 0.1
+
+
+async def _poll(attempt: Callable[[], None]) -> None:
+    while True:
+        with suppress(TimedOut):
+            return attempt()
+        await asyncio.sleep(PAUSE)
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:
@@ -71,11 +82,7 @@ class AsyncEndpoint:
         return await self._retry(lambda: self.endpoint.next_event(timeout=0))
 
     async def flush(self, peer: Peer | None = None) -> None:
-        while True:
-            try:
-                return self.endpoint.flush(peer, timeout=0)
-            except TimedOut:
-                await asyncio.sleep(FLUSH_PAUSE)
+        await _poll(lambda: self.endpoint.flush(peer, timeout=0))
 
     async def disconnect(self, peer: Peer) -> None:
         try:
@@ -118,10 +125,8 @@ class AsyncEndpoint:
 
     async def _retry(self, attempt: Callable[[], Result]) -> Result:
         while True:
-            try:
+            with suppress(TimedOut):
                 return attempt()
-            except TimedOut:
-                pass
             await self._sleep(None)
 
     async def _sleep(self, number: int | None) -> None:
@@ -165,3 +170,49 @@ class AsyncEndpoint:
         for number in (None, *ended):
             for waiter in self._waiters.get(number, ()):
                 _wake(waiter)
+
+
+class AsyncPublisher:
+    """Gives a publisher's waiting calls to tasks."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self.publisher = publisher
+
+    async def publish(self, buffer: Buffer) -> None:
+        await _poll(lambda: self.publisher.publish(buffer, timeout=0))
+
+    async def wait_for_subscribers(self, count: int) -> None:
+        await _poll(lambda: self.publisher.wait_for_subscribers(count, timeout=0))
+
+
+class AsyncSubscriber:
+    """Gives a subscriber's samples to tasks. A thread waits for them, and a cancelled call loses none."""
+
+    def __init__(self, subscriber: Subscriber) -> None:
+        self.subscriber = subscriber
+        self._thread = ThreadPoolExecutor(1, "tautline-subscriber")
+        self._waiting: asyncio.Future[None] | None = None
+
+    async def recv(self, buffer: Buffer | None = None) -> Sample:
+        loop = asyncio.get_running_loop()
+        while True:
+            # While the thread has the subscriber, a call from here would block the loop.
+            if not self._waiting or self._waiting.done() or self._waiting.get_loop() is not loop:
+                with suppress(TimedOut):
+                    return self.subscriber.recv(buffer, timeout=0)
+                self._waiting = loop.run_in_executor(self._thread, self._wait)
+            await asyncio.shield(self._waiting)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Sample:
+        try:
+            return await self.recv()
+        except TopicClosed:
+            raise StopAsyncIteration from None
+
+    def _wait(self) -> None:
+        # The next `recv` meets the same failure.
+        with suppress(Error):
+            self.subscriber._wait(LINGER)

@@ -59,7 +59,7 @@ class TimedOut(Error, TimeoutError):
 class Truncated(Error):
     """The buffer holds the start of the message, and the rest is discarded."""
 
-    message: "Message"
+    message: "Message"  # Unless it is a topic's.
 
 
 class Denied(Error):
@@ -80,6 +80,14 @@ class Deadlock(Error):
 
 class Undelivered(Error):
     """The endpoint closed with messages that their peers did not receive."""
+
+
+class Ended(Error):
+    """A subscription has no more messages: its publisher has gone, or has evicted it."""
+
+
+class TopicClosed(Ended):
+    """The publisher has closed the topic, and every message has been received."""
 
 
 class JobFailed(Error):

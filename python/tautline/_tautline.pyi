@@ -23,10 +23,13 @@ __all__ = [
     "Job",
     "Message",
     "Peer",
+    "Publisher",
     "Region",
     "Report",
     "Request",
     "Route",
+    "Sample",
+    "Subscriber",
     "_Watcher",
     "__version__",
     "select",
@@ -54,8 +57,8 @@ class Endpoint:
         """The handle for the endpoint at an address. It connects on first use."""
     def address_of(self, peer: Peer) -> Address | None:
         """A peer's address, unless the handle is stale."""
-    def route(self, peer: Peer) -> Route:
-        """What carries the traffic to a peer."""
+    def route(self, peer: Peer, buffer: Buffer | None = None) -> Route:
+        """What carries the traffic to a peer, and with a buffer on a GPU how that travels."""
     def listen(self, host_port: str, *, token: str | None = None) -> str:
         """Lets clients dial this endpoint, and returns the HOST:PORT that was bound."""
     def dial(
@@ -186,6 +189,11 @@ class Region:
     """Memory that is examined and pinned once, for all endpoints. It serves wherever a buffer does."""
 
     def __new__(cls, buffer: Buffer) -> Self: ...
+    def after(self, stream: object) -> Region:
+        """The same GPU memory, for operations that also wait for the work now queued on a stream.
+
+        That is a stream of PyTorch, CuPy or CUDA Python, or its handle as a number.
+        """
     def __len__(self) -> int:
         """Its length in bytes."""
     def __getitem__(self, part: slice, /) -> Region:
@@ -237,6 +245,9 @@ class Route:
     @property
     def native(self) -> list[str]:
         """The capabilities that the provider has by itself."""
+    @property
+    def device_path(self) -> str | None:
+        """How GPU memory travels, and why."""
     @property
     def max_eager(self) -> int:
         """The longest message that is sent before a receive has asked for it."""
@@ -315,3 +326,67 @@ class Job:
         """Tells the launcher that this rank has ended well."""
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, *_rest: object) -> None: ...
+
+@final
+class Publisher:
+    """The one writer of a topic. Subscribers come and go without its help."""
+
+    def __new__(
+        cls,
+        name: str,
+        *,
+        depth: int | None = None,
+        history: int | None = None,
+        max_len: int | None = None,
+        max_subscribers: int | None = None,
+        slow: Literal["drop_oldest", "wait", "evict"] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Settings],
+    ) -> Self: ...
+    def publish(self, buffer: Buffer, *, timeout: float | None = None) -> None:
+        """Publishes a copy of the buffer. It waits only under `slow="wait"`."""
+    def listen(self, host_port: str, *, token: str | None = None) -> str:
+        """Lets subscribers dial the topic, and returns the HOST:PORT that was bound."""
+    @property
+    def subscribers(self) -> int: ...
+    def wait_for_subscribers(self, count: int, *, timeout: float | None = None) -> None: ...
+    def close(self) -> None:
+        """Ends the topic. Subscribers still get what is queued for them."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Subscriber:
+    """One reader of a topic on this host, or where `dial` says. Iterating ends when the topic closes."""
+
+    def __new__(
+        cls,
+        name: str,
+        *,
+        dial: str | None = None,
+        token: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Settings],
+    ) -> Self: ...
+    def recv(self, buffer: Buffer | None = None, *, timeout: float | None = None) -> Sample:
+        """Waits for the next message, and copies it to the buffer or else to the sample's `data`."""
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Sample: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+    def _wait(self, timeout: float) -> None: ...
+
+@final
+class Sample:
+    @property
+    def sequence(self) -> int:
+        """How many messages had been published before this one."""
+    @property
+    def missed(self) -> int:
+        """How many messages this subscriber lost just before this one, for being slow."""
+    @property
+    def len(self) -> int: ...
+    @property
+    def data(self) -> bytes:
+        """It is empty if `recv` was given a buffer."""

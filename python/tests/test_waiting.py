@@ -71,6 +71,8 @@ def test_a_deadlock_is_an_error() -> None:
         "endpoint.post_recv(7).wait()",
         "endpoint.probe(7)",
         "endpoint.next_event()",
+        "tautline.Subscriber(f'topic {os.getpid()}')",
+        "publisher = tautline.Publisher(name := str(os.getpid())); tautline.Subscriber(name).recv()",
         "endpoint.send(endpoint.peer(idle.address), 7, bytes(1 << 24))",
         "endpoint.dial(idle.listen('127.0.0.1:0'), timeout=float('inf'))",
         "tautline.Job.rendezvous(idle.listen('127.0.0.1:0'), 1, 2)",
