@@ -97,9 +97,7 @@ def time_ping_pong(prefix: Path) -> dict[str, float | None]:
     script = Path(__file__).with_name("ping_pong.py")
     command = [str(prefix / "bin/mpiexec"), "-n", "2", sys.executable, str(script)]
     environment = os.environ | {"MPI4PY_LIBMPI": str(prefix / "lib")}
-    times: dict[str, float | None]
-    times = json.loads(subprocess.check_output(command, env=environment, timeout=PATIENCE))
-    return times
+    return dict(json.loads(subprocess.check_output(command, env=environment, timeout=PATIENCE)))
 
 
 def show(title: str, times: dict[str, float | None], unit: str, goal: float) -> None:

@@ -72,11 +72,22 @@ impl Action {
         // SAFETY: passed on to the caller.
         Some(unsafe {
             match (self, memory.locate()) {
-                (Self::Send(to, label), Location::Host(raw)) => endpoint.post_send_raw(to, label, &[raw])?,
-                (Self::Receive(wanted), Location::Host(raw)) => endpoint.post_recv_raw(wanted.filter(), &[raw]),
-                (Self::Put(put), Location::Host(raw)) if put.pieces.is_none() => endpoint.post_put_raw(put.at, &[raw], put.notify),
-                (Self::Get(get), Location::Host(raw)) if get.pieces.is_none() => endpoint.post_get_raw(get.at, &[raw]),
-                (other, _) => other.start_on(endpoint, memory.region.as_ref().map_or(Buffer::Empty, Region::buffer)),
+                (Self::Send(to, label), Location::Host(raw)) => {
+                    endpoint.post_send_raw(to, label, &[raw])?
+                }
+                (Self::Receive(wanted), Location::Host(raw)) => {
+                    endpoint.post_recv_raw(wanted.filter(), &[raw])
+                }
+                (Self::Put(put), Location::Host(raw)) if put.pieces.is_none() => {
+                    endpoint.post_put_raw(put.at, &[raw], put.notify)
+                }
+                (Self::Get(get), Location::Host(raw)) if get.pieces.is_none() => {
+                    endpoint.post_get_raw(get.at, &[raw])
+                }
+                (other, _) => other.start_on(
+                    endpoint,
+                    memory.region.as_ref().map_or(Buffer::Empty, Region::buffer),
+                ),
             }
         })
     }

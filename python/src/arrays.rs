@@ -194,6 +194,8 @@ pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
     if let Some(protocol) = stream.getattr_opt("__cuda_stream__")? {
         return protocol.call0()?.get_item(1)?.extract();
     }
-    let handle = stream.getattr_opt("cuda_stream")?.or(stream.getattr_opt("ptr")?);
+    let handle = stream
+        .getattr_opt("cuda_stream")?
+        .or(stream.getattr_opt("ptr")?);
     handle.as_ref().unwrap_or(stream).extract()
 }

@@ -282,7 +282,8 @@ impl Endpoint {
         memory.hold(buffer, false)?;
         if to == self.itself {
             // Nobody could post the receive while this call waits, so the endpoint takes a copy.
-            let send = |state: &mut State| state.endpoint.send(to, label, &memory.read(usize::MAX)?);
+            let send =
+                |state: &mut State| state.endpoint.send(to, label, &memory.read(usize::MAX)?);
             self.shared.raise(self.shared.visit_detached(py, send))?;
             return Ok(py.None());
         }
@@ -363,9 +364,13 @@ impl Endpoint {
         ];
         let access = word("access", access, &RIGHTS)?;
         let py = buffer.py();
-        let region = Memory::of(Some(buffer), access != Access::Read)?.as_region(py)?.clone();
+        let region = Memory::of(Some(buffer), access != Access::Read)?
+            .as_region(py)?
+            .clone();
         // A window opens at once, so the kernels that fill it must have finished.
-        while let Bytes::Gpu(bytes) = &region.bytes && !bytes.is_ready().map_err(plain)? {
+        while let Bytes::Gpu(bytes) = &region.bytes
+            && !bytes.is_ready().map_err(plain)?
+        {
             py.detach(|| std::thread::sleep(Duration::from_micros(100)));
             py.check_signals()?;
         }

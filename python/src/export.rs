@@ -2,8 +2,8 @@
 
 use std::ffi::CStr;
 
-use pyo3::prelude::*;
 use pyo3::ffi;
+use pyo3::prelude::*;
 
 use crate::arrays::{self, Layout, NOT_CONTIGUOUS, Place};
 use crate::errors::bad_buffer;
@@ -36,7 +36,8 @@ impl Export {
         Self {
             layout,
             view: ffi::Py_buffer::new(),
-            keeper: None, gpu_array: None,
+            keeper: None,
+            gpu_array: None,
         }
     }
 
@@ -76,7 +77,8 @@ impl Export {
     #[inline(never)]
     fn hold_array(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
         let (layout, keeper) = arrays::describe(object)?;
-        (self.layout, self.view, self.keeper) = (layout, ffi::Py_buffer::new(), Some(keeper.unbind()));
+        (self.layout, self.view, self.keeper) =
+            (layout, ffi::Py_buffer::new(), Some(keeper.unbind()));
         self.gpu_array = (layout.place != Place::Host).then(|| object.clone().unbind());
         Ok(())
     }

@@ -23,7 +23,11 @@ pub struct Guarded<T> {
 impl<T: Send + 'static> Guarded<T> {
     pub fn new(value: T, timeout: Duration) -> Self {
         let (value, is_closed) = (Mutex::new(Some(value)), AtomicBool::new(false));
-        Self { value, is_closed, timeout }
+        Self {
+            value,
+            is_closed,
+            timeout,
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<T>> {
@@ -39,8 +43,15 @@ impl<T: Send + 'static> Guarded<T> {
         mut attempt: impl FnMut(&mut T, Duration) -> Result<R> + Send,
     ) -> PyResult<R> {
         let limit = timeout.map_or(Ok(self.timeout), duration)?;
-        let mut run = |mut guard: MutexGuard<'_, Option<T>>, slice| attempt(guard.as_mut().ok_or(CLOSED)?, slice);
-        match self.value.try_lock().ok().map(|guard| run(guard, Duration::ZERO)) {
+        let mut run = |mut guard: MutexGuard<'_, Option<T>>, slice| {
+            attempt(guard.as_mut().ok_or(CLOSED)?, slice)
+        };
+        match self
+            .value
+            .try_lock()
+            .ok()
+            .map(|guard| run(guard, Duration::ZERO))
+        {
             None | Some(Err(Error::TimedOut(_))) => {}
             Some(result) => return result.map_err(plain),
         }

@@ -34,7 +34,8 @@ mod module {
         job::Job,
         region::Region,
         report::{Candidate, Choice, Report, Route, select},
-        request::Request, topic::{Publisher, Sample, Subscriber},
+        request::Request,
+        topic::{Publisher, Sample, Subscriber},
         values::{Address, Event, Message, Peer},
         watcher::Watcher,
     };

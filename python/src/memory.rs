@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use pyo3::prelude::*;
-use tautline::cuda::DeviceBuffer;
 use tautline::RawBytes;
+use tautline::cuda::DeviceBuffer;
 
 use crate::arrays::Place;
 use crate::errors::bad_buffer;
@@ -78,7 +78,9 @@ impl Memory {
 
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.region.as_ref().map_or(self.plain.layout.len, Region::len)
+        self.region
+            .as_ref()
+            .map_or(self.plain.layout.len, Region::len)
     }
 
     #[inline(always)]
@@ -89,7 +91,14 @@ impl Memory {
             Some(Bytes::Gpu(bytes)) => return Location::Gpu(bytes),
         };
         // An empty array may have no address.
-        Location::Host(RawBytes::new(if len == 0 { std::ptr::dangling() } else { start }, len))
+        Location::Host(RawBytes::new(
+            if len == 0 {
+                std::ptr::dangling()
+            } else {
+                start
+            },
+            len,
+        ))
     }
 
     /// At most `len` bytes from the start, which are copied only from a GPU.

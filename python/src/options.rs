@@ -75,7 +75,10 @@ pub fn request(options: Option<&Bound<'_, PyDict>>) -> PyResult<Request> {
 }
 
 /// Also gives the timeout, which is for ever by default.
-pub fn config(timeout: Option<f64>, options: Option<&Bound<'_, PyDict>>) -> PyResult<(Config, Duration)> {
+pub fn config(
+    timeout: Option<f64>,
+    options: Option<&Bound<'_, PyDict>>,
+) -> PyResult<(Config, Duration)> {
     const WAITS: [(&str, Wait); 3] = [
         ("spin", Wait::Spin),
         ("adaptive", Wait::Adaptive),

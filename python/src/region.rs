@@ -50,13 +50,18 @@ impl From<SharedBuffer> for Region {
 
 impl Region {
     pub fn over(py: Python<'_>, export: Export) -> PyResult<Self> {
-        let Layout { start, len, place, .. } = export.layout;
+        let Layout {
+            start, len, place, ..
+        } = export.layout;
         let bytes = match (place, &export.keeper) {
             (Place::Cuda { .. }, Some(keeper)) => {
                 // A copy may outlast its window, so the buffer has a reference of its own.
                 let owner = keeper.clone_ref(py);
                 // SAFETY: the keeper holds the memory, and frameworks keep their contexts to the end.
-                Bytes::Gpu(unsafe { DeviceBuffer::from_raw(start as u64, len, owner) }.map_err(bad_buffer)?)
+                Bytes::Gpu(
+                    unsafe { DeviceBuffer::from_raw(start as u64, len, owner) }
+                        .map_err(bad_buffer)?,
+                )
             }
             _ => Bytes::Host(tautline::Region::new(Span(start, len)).clone()),
         };
@@ -84,9 +89,17 @@ impl Region {
 
     /// Has operations wait for the work that is now queued where `place` says.
     pub fn follow(&mut self, place: Place) -> PyResult<()> {
-        if let (Bytes::Gpu(bytes), Place::Cuda { stream: Some(stream) }) = (&mut self.bytes, place) {
+        if let (
+            Bytes::Gpu(bytes),
+            Place::Cuda {
+                stream: Some(stream),
+            },
+        ) = (&mut self.bytes, place)
+        {
             // SAFETY: the array's producer, or the program, has just named the stream.
-            *bytes = bytes.after(unsafe { Stream::from_raw(stream) }).map_err(plain)?;
+            *bytes = bytes
+                .after(unsafe { Stream::from_raw(stream) })
+                .map_err(plain)?;
         }
         Ok(())
     }
@@ -115,7 +128,9 @@ impl Region {
 
     fn after(&self, stream: &Bound<'_, PyAny>) -> PyResult<Self> {
         if let Bytes::Host(_) = self.bytes {
-            return Err(invalid("only GPU memory can wait for a stream; synchronize the stream instead"));
+            return Err(invalid(
+                "only GPU memory can wait for a stream; synchronize the stream instead",
+            ));
         }
         let (mut region, stream) = (self.clone(), Some(arrays::stream_handle(stream)?));
         region.follow(Place::Cuda { stream }).map(|()| region)
@@ -128,7 +143,9 @@ impl Region {
     fn __getitem__(&self, part: &Bound<'_, PySlice>) -> PyResult<Self> {
         let part = part.indices(self.len() as isize)?;
         if part.step != 1 {
-            return Err(invalid("a part of a region has no step; use pages= for that"));
+            return Err(invalid(
+                "a part of a region has no step; use pages= for that",
+            ));
         }
         let range = part.start as usize..part.start as usize + part.slicelength;
         let bytes = match &self.bytes {
@@ -150,7 +167,9 @@ impl Region {
     ) -> PyResult<()> {
         let region = this.get();
         let Bytes::Host(bytes) = &region.bytes else {
-            return Err(bad_buffer("this region is on a GPU; read it through its array"));
+            return Err(bad_buffer(
+                "this region is on a GPU; read it through its array",
+            ));
         };
         let (start, len) = (bytes.as_ptr().cast(), bytes.len() as isize);
         let read_only = c_int::from(!region.is_writable());

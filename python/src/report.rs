@@ -127,7 +127,7 @@ impl From<tautline::Route> for Route {
             mode: route.mode,
             native: names(route.native),
             max_eager: route.max_eager,
-device_path: route.device_path.map(|path| path.to_string()),
+            device_path: route.device_path.map(|path| path.to_string()),
         }
     }
 }
@@ -135,8 +135,13 @@ device_path: route.device_path.map(|path| path.to_string()),
 #[pymethods]
 impl Route {
     fn __repr__(&self) -> String {
-        let notes = [Some(self.mode), self.device_path.as_deref()].into_iter().flatten();
+        let notes = [Some(self.mode), self.device_path.as_deref()]
+            .into_iter()
+            .flatten();
         let notes = String::from_iter(notes.filter(|it| !it.is_empty()).flat_map(|it| [", ", it]));
-        format!("<tautline.Route: {} on {}{notes}>", self.provider, self.device)
+        format!(
+            "<tautline.Route: {} on {}{notes}>",
+            self.provider, self.device
+        )
     }
 }

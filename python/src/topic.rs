@@ -23,7 +23,10 @@ impl Publisher {
         name, *, depth = None, history = None, max_len = None, max_subscribers = None, slow = None,
         timeout = None, **options
     ))]
-    #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+    #[expect(
+        clippy::too_many_arguments,
+        reason = "they are Python's keyword arguments"
+    )]
     fn new(
         name: &str,
         depth: Option<usize>,
@@ -34,15 +37,24 @@ impl Publisher {
         timeout: Option<f64>,
         options: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
-        const POLICIES: [(&str, Slow); 3] = [("drop_oldest", Slow::DropOldest), ("wait", Slow::Wait), ("evict", Slow::Evict)];
+        const POLICIES: [(&str, Slow); 3] = [
+            ("drop_oldest", Slow::DropOldest),
+            ("wait", Slow::Wait),
+            ("evict", Slow::Evict),
+        ];
         let (config, timeout) = options::config(timeout, options)?;
         let slow = slow.map_or(Ok(Slow::default()), |text| word("slow", text, &POLICIES))?;
         let mut topic = Topic::new(name).config(config).slow(slow);
         topic = depth.into_iter().fold(topic, Topic::depth);
         topic = history.into_iter().fold(topic, Topic::history);
         topic = max_len.into_iter().fold(topic, Topic::max_len);
-        topic = max_subscribers.into_iter().fold(topic, Topic::max_subscribers);
-        Ok(Self(Guarded::new(topic.publisher().map_err(plain)?, timeout)))
+        topic = max_subscribers
+            .into_iter()
+            .fold(topic, Topic::max_subscribers);
+        Ok(Self(Guarded::new(
+            topic.publisher().map_err(plain)?,
+            timeout,
+        )))
     }
 
     #[pyo3(signature = (buffer, *, timeout = None))]
@@ -58,17 +70,25 @@ impl Publisher {
 
     #[pyo3(signature = (host_port, *, token = None))]
     fn listen(&self, py: Python<'_>, host_port: &str, token: Option<&str>) -> PyResult<String> {
-        let bound = self.0.wait(py, None, |publisher, _| publisher.listen(host_port.trim(), token))?;
+        let bound = self.0.wait(py, None, |publisher, _| {
+            publisher.listen(host_port.trim(), token)
+        })?;
         Ok(bound.to_string())
     }
 
     #[getter]
     fn subscribers(&self, py: Python<'_>) -> PyResult<usize> {
-        self.0.wait(py, None, |publisher, _| Ok(publisher.subscribers()))
+        self.0
+            .wait(py, None, |publisher, _| Ok(publisher.subscribers()))
     }
 
     #[pyo3(signature = (count, *, timeout = None))]
-    fn wait_for_subscribers(&self, py: Python<'_>, count: usize, timeout: Option<f64>) -> PyResult<()> {
+    fn wait_for_subscribers(
+        &self,
+        py: Python<'_>,
+        count: usize,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
         self.0.wait(py, timeout, |publisher, slice| {
             publisher.set_timeout(Some(slice));
             publisher.wait_for_subscribers(count)
@@ -127,19 +147,30 @@ impl Subscription {
             return Ok(early);
         }
         let sample = if limit.is_zero() {
-            self.subscriber.try_recv()?.ok_or(Error::TimedOut(Stall::Waiting))?
+            self.subscriber
+                .try_recv()?
+                .ok_or(Error::TimedOut(Stall::Waiting))?
         } else {
             self.subscriber.set_timeout(Some(limit));
             self.subscriber.recv()?
         };
         let mut bytes = None;
         match into.map(Memory::locate) {
-            // SAFETY: the memory is held and writable.
-            Some(Location::Host(raw)) => _ = sample.read(0, unsafe { std::slice::from_raw_parts_mut(raw.start, raw.len) }),
+            Some(Location::Host(raw)) => {
+                // SAFETY: the memory is held and writable.
+                _ = sample.read(0, unsafe {
+                    std::slice::from_raw_parts_mut(raw.start, raw.len)
+                })
+            }
             _ => bytes = Some(sample.to_vec()),
         }
         let (sequence, missed, len) = (sample.sequence(), sample.missed(), sample.len());
-        Ok(Taken { sequence, missed, len, bytes })
+        Ok(Taken {
+            sequence,
+            missed,
+            len,
+            bytes,
+        })
     }
 }
 
@@ -165,28 +196,52 @@ impl Subscriber {
             None => topic.subscriber(),
         })?;
         let (subscriber, early) = (joined.map_err(plain)?, None);
-        Ok(Self(Guarded::new(Subscription { subscriber, early }, timeout)))
+        Ok(Self(Guarded::new(
+            Subscription { subscriber, early },
+            timeout,
+        )))
     }
 
     #[pyo3(signature = (buffer = None, *, timeout = None))]
-    fn recv(&self, py: Python<'_>, buffer: Option<&Bound<'_, PyAny>>, timeout: Option<f64>) -> PyResult<Sample> {
+    fn recv(
+        &self,
+        py: Python<'_>,
+        buffer: Option<&Bound<'_, PyAny>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Sample> {
         let memory = &mut Memory::none();
         memory.hold(buffer, true)?;
         let into = buffer.map(|_| &*memory);
         // SAFETY: the memory is taken for writing.
-        let taken = self.0.wait(py, timeout, |it, slice| unsafe { it.take(into, slice) })?;
-        let Taken { sequence, missed, len, mut bytes } = taken;
+        let taken = self
+            .0
+            .wait(py, timeout, |it, slice| unsafe { it.take(into, slice) })?;
+        let Taken {
+            sequence,
+            missed,
+            len,
+            mut bytes,
+        } = taken;
         if let Some(into) = into {
-            // SAFETY: as above.
-            bytes.take().map(|bytes| unsafe { into.write(&bytes) }).transpose().map_err(plain)?;
+            if let Some(bytes) = bytes.take() {
+                // SAFETY: as above.
+                unsafe { into.write(&bytes) }.map_err(plain)?;
+            }
             if into.len() < len {
                 let capacity = into.len();
-                let text = format!("message {sequence} of {len} bytes was cut to fit a buffer of {capacity}; use a larger buffer, or none");
+                let text = format!(
+                    "message {sequence} of {len} bytes was cut to fit a buffer of {capacity}; use a larger buffer, or none"
+                );
                 return Err(exception("Truncated", text));
             }
         }
         let data = PyBytes::new(py, &bytes.unwrap_or_default()).unbind();
-        Ok(Sample { sequence, missed, len, data })
+        Ok(Sample {
+            sequence,
+            missed,
+            len,
+            data,
+        })
     }
 
     /// Waits until `recv` would not have to.
@@ -203,8 +258,15 @@ impl Subscriber {
     }
 
     fn __next__(&self, py: Python<'_>) -> PyResult<Option<Sample>> {
-        let is_closed = |error: &PyErr| error.is_instance(py, &exception("TopicClosed", "").get_type(py));
-        self.recv(py, None, None).map(Some).or_else(|error| if is_closed(&error) { Ok(None) } else { Err(error) })
+        let is_closed =
+            |error: &PyErr| error.is_instance(py, &exception("TopicClosed", "").get_type(py));
+        self.recv(py, None, None).map(Some).or_else(|error| {
+            if is_closed(&error) {
+                Ok(None)
+            } else {
+                Err(error)
+            }
+        })
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {

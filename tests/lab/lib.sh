@@ -100,7 +100,8 @@ lab_faults() {
 
 # Selecting the whole workspace keeps the features the same, so every suite shares one build.
 lab_cargo_build() {
-    lab_quietly cargo build --manifest-path "$LAB_ROOT/Cargo.toml" --workspace "$@"
+    lab_quietly cargo build --manifest-path "$LAB_ROOT/Cargo.toml" --workspace \
+        --config "$LAB_ROOT/.cargo/config.toml" "$@"
 }
 
 # host=$(lab_netns NAME): a network namespace with loopback up, for `ip netns exec "$host"`.
