@@ -18,6 +18,8 @@
 
 mod cases;
 mod flow;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod matching;
 mod one_sided;
 mod options;

@@ -47,7 +47,7 @@ pub fn checks(kit: &TokenTree, driver: &TokenStream, spec: &Spec) -> TokenStream
         .map(|(_, bound)| bound);
     let hmem = claims(spec, "hmem").then(|| {
         let why = format!(
-            "`{}` claims `hmem`, but the engine has no accelerator memory; take it out of `caps`",
+            "`{}` claims `hmem`, which the engine supplies where there is a GPU; take it out of `caps`",
             &*spec.name
         );
         quote!(::core::compile_error!(#why);)

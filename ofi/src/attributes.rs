@@ -27,9 +27,8 @@ const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 const MESSAGE_WAYS: u64 = FI_SEND | FI_RECV;
 const MEMORY_WAYS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const TRANSMIT_CAPS: u64 = KINDS | FI_SEND | FI_READ | FI_WRITE;
-const RECEIVE_CAPS: u64 = KINDS
-    | FI_RECV
+const TRANSMIT_CAPS: u64 = KINDS | FI_HMEM | FI_SEND | FI_READ | FI_WRITE;
+const RECEIVE_CAPS: u64 = KINDS | FI_HMEM | FI_RECV
     | FI_REMOTE_READ
     | FI_REMOTE_WRITE
     | FI_DIRECTED_RECV
@@ -89,6 +88,16 @@ impl Attributes {
         self.caps | self.tx.caps | self.rx.caps | self.domain.caps
     }
 
+    /// Whether they ask for GPU memory.
+    pub fn wants_gpu(&self) -> bool {
+        self.wanted() & FI_HMEM != 0
+    }
+
+    /// An operation on GPU memory has one buffer.
+    fn iov_limit(&self) -> usize {
+        if self.wants_gpu() { 1 } else { IOV_LIMIT }
+    }
+
     /// `FI_MR_BASIC`.
     fn is_basic(&self) -> bool {
         self.domain.mr_mode & MR_BASIC != 0
@@ -136,7 +145,9 @@ impl Attributes {
                 self.wanted() & !ALL_CAPS != 0,
                 "a capability that is not offered",
             ),
-            (Format::of(self.addr_format).is_none(), "an address format"),
+            (self.wants_gpu() && domain.mr_mode & FI_MR_HMEM == 0, "GPU memory without FI_MR_HMEM"),
+(self.wants_gpu() && self.wanted() & FI_ATOMIC != 0, "atomics on GPU memory"),
+(Format::of(self.addr_format).is_none(), "an address format"),
             (
                 self.addr_format != FI_FORMAT_UNSPEC && stand_in().is_none(),
                 "socket addresses, which need TAUTLINE_OFI_NAME",
@@ -180,7 +191,7 @@ impl Attributes {
                 "a receive flag that is not offered",
             ),
             (tx.inject_size > INJECT_SIZE, "a larger inject size"),
-            (tx.iov_limit.max(rx.iov_limit) > IOV_LIMIT, "longer vectors"),
+            (tx.iov_limit.max(rx.iov_limit) > self.iov_limit(), "longer vectors"),
             (
                 tx.rma_iov_limit.max(domain.mr_iov_limit) > 1,
                 "vectors of remote memory",
@@ -210,7 +221,7 @@ impl Attributes {
             msg_order: ORDER,
             inject_size: INJECT_SIZE,
             size: self.tx.size.max(QUEUE_DEPTH),
-            iov_limit: IOV_LIMIT,
+            iov_limit: self.iov_limit(),
             rma_iov_limit: 1,
             tclass: self.tx.tclass,
             ..Default::default()
@@ -220,7 +231,7 @@ impl Attributes {
             op_flags: self.rx.op_flags,
             msg_order: ORDER,
             size: self.rx.size.max(QUEUE_DEPTH),
-            iov_limit: IOV_LIMIT,
+            iov_limit: self.iov_limit(),
             ..Default::default()
         };
         let ep = fi_ep_attr {
@@ -256,7 +267,8 @@ impl Attributes {
             // Unspecified says that either kind can be opened.
             av_type: self.domain.av_type,
             mr_mode: match (self.is_basic(), is_scalable) {
-                (true, _) => MR_BASIC,
+                (false, _) if self.wants_gpu() => FI_MR_HMEM,
+(true, _) => MR_BASIC,
                 (false, true) => MR_SCALABLE,
                 (false, false) => 0,
             },
@@ -292,7 +304,10 @@ impl Attributes {
         if wanted & KINDS == 0 {
             caps |= offered & KINDS;
         }
-        if wanted == 0 {
+        if self.wants_gpu() {
+caps &= !FI_ATOMIC;
+}
+if wanted == 0 {
             caps |= offered;
             if self.format() == Format::Opaque {
                 caps |= FI_SOURCE;
@@ -329,7 +344,7 @@ mod tests {
 
     #[test]
     fn enables_only_the_primary_capabilities_that_are_requested() {
-        assert_eq!(answer(0).caps, ALL_CAPS & !(FI_REMOTE_COMM | FI_RMA_EVENT));
+        assert_eq!(answer(0).caps, ALL_CAPS & !(FI_REMOTE_COMM | FI_RMA_EVENT | FI_HMEM));
         assert_eq!(
             answer(FI_TAGGED).caps,
             FI_TAGGED | MESSAGE_WAYS | FI_LOCAL_COMM

@@ -18,4 +18,6 @@ pub struct Dialect {
     pub has_virtual_addresses: bool,
     /// `FI_RMA_EVENT`.
     pub counts_remote: bool,
+    /// `FI_HMEM`.
+    pub takes_gpu_memory: bool,
 }

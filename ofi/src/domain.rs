@@ -9,6 +9,7 @@ mod books;
 mod call;
 mod dialling;
 mod endpoint;
+mod gpu;
 mod members;
 mod memory;
 mod messages;
@@ -32,6 +33,7 @@ pub use self::memory::Place;
 pub use self::messages::Tag;
 pub use self::operations::Session;
 pub use self::outputs::{Counter, Entries, Entry, Outputs, Reader};
+pub use self::gpu::DeviceRegion;
 use self::region::Regions;
 pub use self::vector::Vector;
 use crate::bell::Bell;
@@ -50,7 +52,7 @@ pub struct Domain {
     key_serial: u16,
     /// Whether any counter counts peers' operations.
     counts_served: bool,
-    dialect: Dialect,
+    pub dialect: Dialect,
     request: Request,
     /// The way in for the progress thread.
     gate: Weak<Gate<Domain>>,
@@ -205,7 +207,7 @@ impl Domain {
             FI_CLASS_AV => drop(self.vectors.remove(index)),
             FI_CLASS_CQ => drop(self.outputs.queues.remove(index)),
             _ => {
-                for region in self.regions.values_mut() {
+                for region in self.regions.open.values_mut() {
                     region.counter.take_if(|counter| *counter == index);
                 }
                 self.outputs.counters.remove(index);

@@ -35,6 +35,7 @@ crate::mirror! {
         FI_LOCAL_COMM = 1 << 51,
         FI_REMOTE_COMM = 1 << 52,
         FI_RMA_EVENT = 1 << 56,
+        FI_HMEM = 1 << 47,
         FI_SOURCE = 1 << 57,
         FI_DIRECTED_RECV = 1 << 59,
         FI_DISCARD = 1 << 58,
@@ -52,6 +53,9 @@ crate::mirror! {
         FI_MR_ALLOCATED = 1 << 5,
         FI_MR_PROV_KEY = 1 << 6,
         FI_MR_ENDPOINT = 1 << 9,
+        FI_MR_HMEM = 1 << 10,
+        FI_HMEM_SYSTEM = 0,
+        FI_HMEM_CUDA = 1,
     }
     // Ordering
     const u64 {

@@ -19,6 +19,7 @@ pub(super) fn support(spec: &Spec, cap: Caps) -> &'static str {
         (true, true) => "native",
         (false, true) => "emulated",
         (true, false) => "yes",
-        (false, false) => "no",
+        (false, false) if cap == Caps::HMEM => "with a GPU",
+(false, false) => "no",
     }
 }

@@ -80,7 +80,7 @@ impl ProvidersArgs {
             StatusWord::Stable => Status::Stable,
             StatusWord::Beta => Status::Beta,
         });
-        spec.offered().contains(self.caps.iter().copied().collect())
+        (spec.offered() | select::WITH_GPU).contains(self.caps.iter().copied().collect())
             && status.is_none_or(|status| status == spec.status)
             && self.profile.is_none_or(|profile| profile.is_met_by(spec))
             && (!self.compiled || is_compiled::<R>(spec))

@@ -16,7 +16,8 @@ pub(super) struct Case<T: Transport> {
     pub run: fn(&mut Side<T>) -> Check,
 }
 
-pub(super) fn all<T: Transport>() -> Vec<Case<T>> {
+/// A GPU is looked for only on request, so its case is listed only if `offered` has it.
+pub(super) fn all<T: Transport>(offered: Caps) -> Vec<Case<T>> {
     let case = |name, needs, run| Case {
         name,
         needs: needs | Caps::MSG,
@@ -26,8 +27,10 @@ pub(super) fn all<T: Transport>() -> Vec<Case<T>> {
         run,
     };
     let (tagged, rma, atomic) = (Caps::TAGGED, Caps::RMA, Caps::ATOMIC);
-    vec![
-        case("untagged", Caps::MSG, transfers::untagged),
+    let mut all = vec![
+#[cfg(feature = "cuda")]
+case("gpu-memory", tagged | rma | Caps::HMEM, super::gpu::transfers),
+case("untagged", Caps::MSG, transfers::untagged),
         case("tagged-expected", tagged, transfers::expected),
         case("tagged-unexpected", tagged, transfers::unexpected),
         case("ordering", tagged, matching::ordering),
@@ -75,7 +78,7 @@ pub(super) fn all<T: Transport>() -> Vec<Case<T>> {
         Case {
             wait: Wait::Spin,
             parts: true,
-            ..case("disconnect", tagged, flow::disconnect)
-        },
-    ]
+            ..case("disconnect", tagged, flow::disconnect) }, ];
+all.retain(|case| offered.contains(case.needs.intersection(Caps::HMEM)));
+all
 }

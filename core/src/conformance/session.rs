@@ -142,7 +142,7 @@ impl<'a, T: Transport> Session<'a, T> {
             opener,
             side: Some(side),
             wait,
-            cases: cases::all().into_iter(),
+            cases: cases::all(offers.all).into_iter(),
             offers,
             start: Instant::now(),
             stalled: None,

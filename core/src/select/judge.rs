@@ -27,6 +27,8 @@ pub(super) struct Judge<'a> {
     pub admission: &'a Admission,
     pub compiled: &'a dyn Fn(&Spec) -> bool,
     pub probes: &'a Probes,
+    /// Whether there is a GPU, if the request cares.
+    pub gpu: Option<Result<(), String>>,
 }
 
 /// A candidate, with what the policy needs to rank it and to warn.
@@ -46,7 +48,7 @@ impl Judge<'_> {
             candidate: Candidate {
                 spec,
                 device: None,
-                caps: spec.offered(),
+                caps: self.offered(&spec),
                 native: spec.caps,
                 verdict: Verdict::Usable,
                 reason: String::new(),
@@ -82,7 +84,7 @@ impl Judge<'_> {
         let allowed = spec.status == Status::Stable
             || self.is_named(spec)
             || self.request.allow_beta == Some(true);
-        self.check_caps(spec.offered(), "")?;
+        self.check_caps(self.offered(spec), "")?;
         self.check_limits(spec)?;
 
         let found = match self.scope.find(&spec.select, self.is_named(spec)) {
@@ -96,7 +98,7 @@ impl Judge<'_> {
         let port = found.port;
         judged.candidate.device = Some(self.scope.device(port));
         if port.backing == Backing::Software && !port.fabric.is_netdev() {
-            judged.candidate.caps = spec.offered().difference(Caps::KERNEL_BYPASS);
+            judged.candidate.caps = self.offered(spec).difference(Caps::KERNEL_BYPASS);
         }
         judged.degraded = found.faulty.and_then(fault);
         judged.blocked = allowed;
@@ -114,7 +116,7 @@ impl Judge<'_> {
             Some(Err(cause)) => return Err((Verdict::Failed, cause.clone())),
             Some(&Ok(caps)) => {
                 judged.candidate.native = spec.caps.intersection(caps);
-                let probed = Spec { caps, ..*spec }.offered();
+                let probed = self.offered(&Spec { caps, ..*spec });
                 judged.candidate.caps = judged.candidate.caps.intersection(probed);
                 self.check_caps(judged.candidate.caps, " once opened")?;
             }
@@ -128,6 +130,14 @@ impl Judge<'_> {
             return Err((Verdict::Beta, format!("is beta: {BETA_REMEDY}")));
         }
         Ok(())
+    }
+
+    /// With a GPU, the engine supplies `hmem` on any link, so wanting it favours none.
+    fn offered(&self, spec: &Spec) -> Caps {
+        match self.gpu {
+            Some(Ok(())) => spec.offered() | Caps::HMEM,
+            _ => spec.offered(),
+        }
     }
 
     fn is_named(&self, spec: &Spec) -> bool {
@@ -150,7 +160,13 @@ impl Judge<'_> {
     fn check_caps(&self, offered: Caps, when: &str) -> Result<(), (Verdict, String)> {
         match self.request.required.difference(REACH).difference(offered) {
             Caps::NONE => Ok(()),
-            lacking => Err((Verdict::Lacking, format!("lacks {lacking}{when}"))),
+            lacking => {
+                let why = match &self.gpu {
+                    Some(Err(why)) if lacking.contains(Caps::HMEM) => format!(": {why}"),
+                    _ => String::new(),
+                };
+                Err((Verdict::Lacking, format!("lacks {lacking}{when}{why}")))
+            }
         }
     }
 

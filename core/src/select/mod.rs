@@ -36,6 +36,6 @@ pub use self::environment::{log_level, variable};
 pub use self::input::{InputError, parse_profile, parse_providers};
 pub use self::inventory::{Backing, Details, Hardware, Inventory, Port};
 pub use self::policy::{select, settle};
-pub use self::profile::{build_meets, is_compiled};
+pub use self::profile::{WITH_GPU, build_meets, is_compiled};
 pub use self::report::{Candidate, Choice, NoProvider, Report, Verdict};
 pub use self::request::Request;

@@ -14,7 +14,8 @@ use super::request::Request;
 
 /// Chooses among `specs`, of which this program can open those that `compiled` accepts.
 ///
-/// The result depends on the arguments alone: nothing is read, loaded, opened or logged.
+/// The result depends on the arguments alone: nothing is read, opened or logged. A request that names
+/// `hmem` has the inventory look for a GPU.
 pub fn select(
     specs: &[Spec],
     compiled: &dyn Fn(&Spec) -> bool,
@@ -71,9 +72,9 @@ fn decide(
         inventory,
         scope: &scope,
         admission: &admission,
-        compiled,
-        probes,
-    };
+        compiled, probes,
+gpu: (request.required | request.preferred).contains(Caps::HMEM).then(|| inventory.gpu()),
+};
     let as_listed = list.is_some_and(|list| !list.filter);
     let specs = admission.order(specs, as_listed).into_iter();
     let field = Field {

@@ -66,7 +66,7 @@ fn a_build_meets_a_profile_through_its_compiled_providers() {
         required: Caps::HMEM,
         ..Profile::MPICH
     };
-    assert!(!select::build_meets(&hmem));
+    assert_eq!(select::build_meets(&hmem), cfg!(feature = "cuda"));
 }
 
 #[test]

@@ -490,3 +490,22 @@ fn rule8_diagnosis_names_the_variables_that_are_missing() {
         assert!(!reason(value).contains("PSM3_MULTI_EP"));
     }
 }
+
+#[test]
+fn hmem_needs_a_gpu_and_favours_no_provider() {
+    let host = Host::with("efa_0", EFA);
+    let on = |has_gpu, request: tautline::select::Request| {
+        let inventory = inventory(&host).with_gpu(has_gpu);
+        tautline::select::select(tautline::select::PROVIDERS, &|_| true, &request, &inventory)
+    };
+    for request in [any(), list("^shm"), list("tcp")] {
+        let plain = on(true, request.clone());
+        for wanted in [request.clone().prefer(Caps::HMEM), request.clone().require(Caps::HMEM)] {
+            let report = on(true, wanted);
+            assert_eq!((roles(&report), report.dropped()), (roles(&plain), Caps::NONE));
+        }
+        let without = on(false, request.clone().prefer(Caps::HMEM));
+        assert_eq!((roles(&without), without.dropped()), (roles(&plain), Caps::HMEM));
+        assert_fails(&on(false, request.require(Caps::HMEM)), "there is no GPU");
+    }
+}

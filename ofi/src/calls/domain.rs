@@ -1,5 +1,7 @@
 //! Domains and their memory regions.
 
+use crate::status::Status;
+use crate::domain::DeviceRegion;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
@@ -20,7 +22,7 @@ use crate::{selection, token};
 
 type Handle = Object<fid_domain>;
 /// A region, and its key if peers can reach it.
-type MrObject = Object<fid_mr, (Member, Option<u64>)>;
+type MrObject = Object<fid_mr, (Member, Option<u64>, Option<DeviceRegion>)>;
 
 static BASE: fi_ops = fi_ops {
     bind,
@@ -74,6 +76,7 @@ pub(super) unsafe extern "C" fn open(
             chooses_keys: asked.has_mr_mode(FI_MR_PROV_KEY),
             has_virtual_addresses: asked.has_mr_mode(FI_MR_PROV_KEY | FI_MR_VIRT_ADDR),
             counts_remote: asked.wanted() & FI_RMA_EVENT != 0,
+takes_gpu_memory: asked.wants_gpu(),
         };
         let gate =
             |own: &Weak<_>| Gate::new(Domain::new(selected.request, dialect, own.clone()), |_| ());
@@ -130,17 +133,27 @@ unsafe extern "C" fn reg(
     region: *mut *mut fid_mr,
     context: Void,
 ) -> c_int {
-    code(|| {
-        ensure(offset == 0, FI_EINVAL)?;
-        let (parent, memory) = (Handle::own(domain), RawBytes::new(start.cast(), len));
-        let opened = parent.control(|domain| domain.open_window(key, memory, access))?;
-        let face = fid_mr {
-            fid: base(FI_CLASS_MR, context, &REGION),
-            mem_desc: null_mut(),
-            key: opened.unwrap_or(key),
-        };
-        MrObject::give(face, (parent.sibling(0), opened), region)
-    })
+    let memory = RawBytes::new(start.cast(), len);
+    code(|| register(domain, (memory, FI_HMEM_SYSTEM), (access, offset, key), region, context))
+}
+
+unsafe fn register(
+    domain: *mut fid,
+    (memory, iface): (RawBytes, c_int),
+    (access, offset, key): (u64, u64, u64),
+    region: *mut *mut fid_mr,
+    context: Void,
+) -> Status {
+    ensure(offset == 0, FI_EINVAL)?;
+    ensure([FI_HMEM_SYSTEM, FI_HMEM_CUDA].contains(&iface), FI_ENOSYS)?;
+    let parent = Handle::own(domain);
+    let (window, device) = parent.control(|domain| domain.register(key, memory, access, iface == FI_HMEM_CUDA))?;
+    let face = fid_mr {
+        fid: base(FI_CLASS_MR, context, &REGION),
+        mem_desc: null_mut(),
+        key: window.unwrap_or(key),
+    };
+    MrObject::give(face, (parent.sibling(0), window, device), region)
 }
 
 #[allow(clippy::too_many_arguments, reason = "libfabric's signature")]
@@ -166,23 +179,27 @@ unsafe extern "C" fn regv(
 
 unsafe extern "C" fn regattr(
     domain: *mut fid,
-    asked: *const fi_mr_attr,
-    flags: u64,
+    asked: *const fi_mr_attr, _flags: u64,
     region: *mut *mut fid_mr,
 ) -> c_int {
-    // Without FI_HMEM, the fields after these are to be ignored, and older programs lack them.
     let (vector, len, access) = ((*asked).mr_iov, (*asked).iov_count, (*asked).access);
     let (offset, key, context) = ((*asked).offset, (*asked).requested_key, (*asked).context);
-    regv(
-        domain, vector, len, access, offset, key, flags, region, context,
-    )
+    code(|| {
+        ensure(len == 1, FI_EINVAL)?;
+        // Without FI_HMEM, this field is to be ignored, and older programs lack it.
+        let has_iface = Handle::own(domain).control(|domain| Ok(domain.dialect.takes_gpu_memory))?;
+        let iface = if has_iface { (*asked).iface } else { FI_HMEM_SYSTEM };
+        let memory = RawBytes::new((*vector).iov_base.cast(), (*vector).iov_len);
+        register(domain, (memory, iface), (access, offset, key), region, context)
+    })
 }
 
 unsafe extern "C" fn close_region(region: *mut fid) -> c_int {
     code(|| {
-        if let (member, Some(key)) = MrObject::own(region) {
+        let (member, window, device) = MrObject::own(region);
+        if window.is_some() || device.is_some() {
             member.control(|domain| {
-                domain.close_window(*key);
+                domain.deregister(*window, *device);
                 Ok(())
             })?;
         }
@@ -198,7 +215,7 @@ unsafe extern "C" fn bind_region(region: *mut fid, object: *mut fid, flags: u64)
         }
         ensure((*object).fclass == FI_CLASS_CNTR, FI_ENOSYS)?;
         ensure(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
-        let ((member, key), counter) = (MrObject::own(region), Object::<fid_cntr>::own(object));
+        let ((member, key, _), counter) = (MrObject::own(region), Object::<fid_cntr>::own(object));
         ensure(Arc::ptr_eq(&member.gate, &counter.gate), FI_EDOMAIN)?;
         member.control(|domain| domain.count_writes(key.ok_or(FI_EINVAL)?, counter.index))
     })

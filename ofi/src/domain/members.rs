@@ -117,7 +117,7 @@ impl Domain {
         for pending in books.pending.iter().filter(|one| !one.holds_copy) {
             engine.abandon(pending.ticket);
         }
-        for key in self.regions.keys() {
+        for key in self.regions.open.keys() {
             engine.revoke((*key).into());
         }
         let counts = engine.counters();

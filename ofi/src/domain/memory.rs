@@ -8,7 +8,7 @@ use tautline_abi::libfabric::*;
 use super::Domain;
 use super::atomic_request::REQUEST;
 use super::call::{Call, OpClass};
-use super::messages::copy_of;
+use super::gpu::DeviceRegion;
 use super::operations::Session;
 use super::outputs::Outlet;
 use super::pending::{CqInfo, Kind};
@@ -32,15 +32,39 @@ const NOTICE: CqInfo = CqInfo {
 };
 
 impl Domain {
+    /// Gives the key of the memory's window if it needs one, and its name if it is on a GPU.
+    ///
+    /// # Safety
+    ///
+    /// The memory must allow `access` until [`Domain::deregister`].
+    pub unsafe fn register(&mut self, key: u64, memory: RawBytes, access: u64, is_on_gpu: bool) -> Status<(Option<u64>, Option<DeviceRegion>)> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let device = is_on_gpu.then(|| self.regions.devices.add(memory)).transpose()?;
+            let window = self.open_window(key, memory, device, access);
+            window.map(|key| (key, device)).inspect_err(|_| self.deregister(None, device))
+        }
+    }
+
+    pub fn deregister(&mut self, window: Option<u64>, device: Option<DeviceRegion>) {
+        if let Some(key) = window {
+            self.close_window(key);
+        }
+        if let Some(device) = device {
+            self.regions.devices.remove(device);
+        }
+    }
+
     /// Opens memory to the peers of every endpoint, and gives its key, unless `access` is only local.
     ///
     /// # Safety
     ///
     /// The memory must allow that access until [`Domain::close_window`].
-    pub unsafe fn open_window(
+    unsafe fn open_window(
         &mut self,
         mut key: u64,
         mut memory: RawBytes,
+        device: Option<DeviceRegion>,
         access: u64,
     ) -> Status<Option<u64>> {
         let access = match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
@@ -55,14 +79,13 @@ impl Domain {
         if self.dialect.chooses_keys {
             key = self.choose_key(memory.start.addr() as u64)?;
         }
-        ensure(!self.regions.contains_key(&key), FI_ENOKEY)?;
-        let region = Region {
-            memory,
+        ensure(!self.regions.open.contains_key(&key), FI_ENOKEY)?;
+        let region = Region { memory, device,
             access,
             is_sparse,
             counter: None,
         };
-        self.regions.insert(key, region);
+        self.regions.open.insert(key, region);
         self.expose_everywhere(key).map(|()| Some(key))
     }
 
@@ -72,13 +95,13 @@ impl Domain {
             self.key_serial = self.key_serial.wrapping_add(1);
             u64::from(self.key_serial) << BASE_BITS | address
         });
-        keys.find(|key| !self.regions.contains_key(key))
+        keys.find(|key| !self.regions.open.contains_key(key))
             .ok_or(FI_ENOKEY)
     }
 
     /// Has a counter count peers' writes to a region.
     pub fn count_writes(&mut self, key: u64, counter: usize) -> Status {
-        let region = self.regions.get_mut(&key).ok_or(FI_EINVAL)?;
+        let region = self.regions.open.get_mut(&key).ok_or(FI_EINVAL)?;
         ensure(region.counter.is_none(), FI_EINVAL)?;
         region.counter = Some(counter);
         self.expose_everywhere(key)
@@ -93,13 +116,13 @@ impl Domain {
 
     /// Opens every region on an endpoint, or opens it again for a new counter.
     pub fn expose_all(&mut self, endpoint: usize) -> Status {
-        let keys = Vec::from_iter(self.regions.keys().copied());
+        let keys = Vec::from_iter(self.regions.open.keys().copied());
         keys.into_iter()
             .try_for_each(|key| self.expose(endpoint, key))
     }
 
     fn expose(&mut self, endpoint: usize, key: u64) -> Status {
-        let (region, endpoint) = (self.regions[&key], &mut self.endpoints[endpoint]);
+        let (region, endpoint) = (self.regions.open[&key], &mut self.endpoints[endpoint]);
         let has_counter = endpoint.books.remote.iter().any(|it| it.counter.is_some());
         let tally = (has_counter || region.counter.is_some()).then(|| endpoint.books.tally.clone());
         self.counts_served |= tally.is_some();
@@ -108,23 +131,23 @@ impl Domain {
         };
         engine.revoke(key.into());
         let Region { memory, access, .. } = region;
-        // SAFETY: a region's memory is valid until `close_window`, which revokes it here too. The keeper
+        let keeper = (region.is_sparse || tally.is_some()).then_some(Keeper { key, region, tally });
+// SAFETY: a region's memory is valid until `close_window`, which revokes it here too. The keeper
         // admits only those parts of a sparse one that are there.
         let opened = unsafe {
-            match region.is_sparse || tally.is_some() {
-                true => engine.register_raw_with(
-                    key.into(),
-                    memory,
-                    access,
-                    Keeper { key, region, tally },
-                ),
-                false => engine.register_raw(key.into(), memory, access),
+            match (region.device, keeper) {
+                (Some(device), keeper) => {
+                    let keeper = keeper.map(|it| Box::new(it) as _);
+                    engine.register_device_as(key.into(), self.regions.devices.get(device), access, keeper)
+                }
+                (None, Some(keeper)) => engine.register_raw_with(key.into(), memory, access, keeper),
+                (None, None) => engine.register_raw(key.into(), memory, access),
             }
         };
         opened.map_err(|error| status::of(&error))
     }
 
-    pub fn close_window(&mut self, key: u64) {
+    fn close_window(&mut self, key: u64) {
         for index in Vec::from_iter(self.endpoints.iter().map(|(index, _)| index)) {
             if let Ok(mut session) = self.session(index) {
                 session.engine.revoke(key.into());
@@ -132,7 +155,7 @@ impl Domain {
                 session.count_tally();
             }
         }
-        self.regions.remove(&key);
+        self.regions.open.remove(&key);
     }
 }
 
@@ -165,7 +188,7 @@ impl Session<'_> {
     pub(super) fn count_served(&mut self, key: u64, changed: bool, fetched: bool) {
         self.outputs
             .count(&self.books.remote[usize::from(!fetched)], true);
-        let counter = self.regions.get(&key).and_then(|region| region.counter);
+        let counter = self.regions.open.get(&key).and_then(|region| region.counter);
         let outlet = Outlet {
             counter: counter.filter(|_| changed),
             ..Outlet::default()
@@ -179,8 +202,11 @@ impl Session<'_> {
     pub unsafe fn read(&mut self, mut call: Call, place: Place, pieces: &[RawBytes]) -> Status {
         let report = self.prepare(&mut call, OpClass::Read, FI_RMA)?;
         let target = self.target(&call, place)?;
-        // SAFETY: the caller's promise.
-        let ticket = unsafe { self.engine.post_get_raw(target, pieces) };
+        let ticket = match self.regions.devices.find(pieces)? {
+            Some(buffer) => self.engine.post_get(target, buffer),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.engine.post_get_raw(target, pieces) },
+        };
         self.track(ticket, report, Kind::Plain, false);
         Ok(())
     }
@@ -197,13 +223,17 @@ impl Session<'_> {
         let notice = call
             .has(FI_REMOTE_CQ_DATA)
             .then(|| Label::notice(len()).with_data(call.data));
-        let ticket = if call.has(FI_INJECT) {
+        let owned = if call.has(FI_INJECT) {
             self.ensure_room_for_copy()?;
             // SAFETY: the caller's promise.
-            let copy = unsafe { copy_of(pieces) }?;
+            Some(Buffer::from(unsafe { self.copy_of(pieces) }?))
+        } else {
+            self.regions.devices.find(pieces)?.map(Buffer::from)
+        };
+        let ticket = if let Some(buffer) = owned {
             match notice {
-                Some(label) => self.engine.post_put_notify(target, copy, label),
-                None => self.engine.post_put(target, copy),
+                Some(label) => self.engine.post_put_notify(target, buffer, label),
+                None => self.engine.post_put(target, buffer),
             }
         } else {
             // SAFETY: the caller's promise.

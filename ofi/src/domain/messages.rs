@@ -8,7 +8,7 @@ use super::call::{Call, OpClass};
 use super::operations::Session;
 use super::pending::{CqInfo, Kind, Pool};
 use crate::attributes::INJECT_SIZE;
-use crate::status::{Status, ensure};
+use crate::status::{self, Status, ensure};
 
 /// A tag with the bits of it to ignore, or `None` for an untagged message.
 pub type Tag = Option<(u64, u64)>;
@@ -27,22 +27,38 @@ fn level(call: &Call) -> Level {
     }
 }
 
-/// Joins the pieces of an injected operation.
-///
-/// # Safety
-///
-/// They must be readable.
-pub(super) unsafe fn copy_of(pieces: &[RawBytes]) -> Status<Vec<u8>> {
-    let mut copy = Vec::new();
-    for piece in pieces {
-        ensure(piece.len <= INJECT_SIZE - copy.len(), FI_EMSGSIZE)?;
-        // SAFETY: the caller's promise.
-        unsafe { SourceBuf::from_raw(piece.start, piece.len) }.append_to(&mut copy);
-    }
-    Ok(copy)
-}
-
 impl Session<'_> {
+    /// Joins the pieces of an injected operation.
+    ///
+    /// # Safety
+    ///
+    /// They must be readable.
+    pub(super) unsafe fn copy_of(&self, pieces: &[RawBytes]) -> Status<Vec<u8>> {
+        if let Some(buffer) = self.regions.devices.find(pieces)? {
+            ensure(buffer.len() <= INJECT_SIZE, FI_EMSGSIZE)?;
+            return buffer.to_vec().map_err(|why| status::of(&why.into()));
+        }
+        let mut copy = Vec::new();
+        for piece in pieces {
+            ensure(piece.len <= INJECT_SIZE - copy.len(), FI_EMSGSIZE)?;
+            // SAFETY: the caller's promise.
+            unsafe { SourceBuf::from_raw(piece.start, piece.len) }.append_to(&mut copy);
+        }
+        Ok(copy)
+    }
+
+    /// # Safety
+    ///
+    /// The pieces must be writable until the completion.
+    #[inline(always)]
+    unsafe fn post_receive(&mut self, filter: Filter, pieces: &[RawBytes]) -> Status<Ticket> {
+        Ok(match self.regions.devices.find(pieces)? {
+            Some(buffer) => self.engine.post_recv(filter, buffer),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.engine.post_recv_raw(filter, pieces) },
+        })
+    }
+
     /// Injects a message if nothing at all is in the way. It keeps so little state that the stores
     /// of several messages can be in flight together.
     #[inline(always)]
@@ -69,14 +85,18 @@ impl Session<'_> {
             label = label.with_data(call.data);
         }
         if !call.has(FI_INJECT) {
-            // SAFETY: the caller's promise.
-            match unsafe { self.engine.post_send_raw(to, label, pieces) } {
+            let ticket = match self.regions.devices.find(pieces)? {
+                Some(buffer) => Some(self.engine.post_send(to, label, buffer)),
+                // SAFETY: the caller's promise.
+                None => unsafe { self.engine.post_send_raw(to, label, pieces) },
+            };
+            match ticket {
                 Some(ticket) => self.track(ticket, report, Kind::Plain, false),
                 None => self.succeed(report, None),
             }
             return Ok(());
         }
-        if let ([only], Level::Local) = (pieces, level(&call)) {
+        if let ([only], Level::Local) = (pieces, level(&call)) && !self.regions.devices.may_hold(only) {
             // SAFETY: the caller's promise.
             let bytes = unsafe { std::slice::from_raw_parts(only.start, only.len) };
             match self.engine.try_send(to, label, bytes) {
@@ -89,7 +109,8 @@ impl Session<'_> {
             }
         }
         // SAFETY: the caller's promise.
-        self.send_copy(to, label, report, unsafe { copy_of(pieces) }?)
+        let copy = unsafe { self.copy_of(pieces) }?;
+self.send_copy(to, label, report, copy)
     }
 
     #[inline(never)]
@@ -116,7 +137,7 @@ impl Session<'_> {
             &self.books.outlets[OpClass::Receive as usize],
             self.books.receive_flags,
         );
-        if flags & !FI_COMPLETION != 0
+        if flags & !FI_COMPLETION != 0 || self.regions.devices.may_hold(&into)
             || outlet.counter.is_some()
             || (outlet.is_selective && flags == 0)
         {
@@ -167,7 +188,8 @@ impl Session<'_> {
             let &[rest] = pieces else {
                 return Err(FI_EINVAL);
             };
-            self.books.pools.push_back(Pool {
+            self.regions.devices.find(pieces)?;
+self.books.pools.push_back(Pool {
                 report,
                 filter,
                 rest,
@@ -177,6 +199,7 @@ impl Session<'_> {
             return Ok(());
         }
         let ticket = if is_claimed {
+let device = self.regions.devices.find(pieces)?;
             let claim = self
                 .books
                 .claims
@@ -188,12 +211,15 @@ impl Session<'_> {
                 self.succeed(report, Some(&message));
                 return Ok(());
             }
-            // SAFETY: the caller's promise.
-            unsafe { self.engine.post_claimed_raw(claim, pieces) }
+            match device {
+Some(buffer) => self.engine.post_claimed(claim, buffer),
+// SAFETY: the caller's promise.
+None => unsafe { self.engine.post_claimed_raw(claim, pieces) },
+}
         } else {
             // SAFETY: the caller's promise.
-            unsafe { self.engine.post_recv_raw(filter, pieces) }
-        };
+unsafe { self.post_receive(filter, pieces) }?
+};
         let is_counted = self.books.outlets[OpClass::Receive as usize]
             .counter
             .is_some();
@@ -245,8 +271,11 @@ impl Session<'_> {
             .iter_mut()
             .find(|pool| pool.filter == filter);
         if let Some(pool) = oldest.filter(|pool| pool.ticket.is_none()) {
-            // SAFETY: the caller of `receive` keeps the buffer until it is released.
-            let ticket = unsafe { self.engine.post_recv_raw(filter, &[pool.rest]) };
+            let ticket = match self.regions.devices.find(&[pool.rest]) {
+Ok(Some(buffer)) => self.engine.post_recv(filter, buffer),
+// SAFETY: the caller of `receive` keeps the buffer, and any registration, until it is released.
+_ => unsafe { self.engine.post_recv_raw(filter, &[pool.rest]) },
+};
             pool.ticket = Some(ticket);
             let report = pool.report;
             self.track(ticket, report, Kind::Pooled, false);

@@ -5,15 +5,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 use foldhash::HashMap;
 use tautline::{Access, Custodian, RawBytes};
 
+use super::gpu::{DeviceRegion, DeviceRegions};
 use crate::mapped;
 
-/// By key.
-pub type Regions = HashMap<u64, Region>;
+#[derive(Default)]
+pub struct Regions {
+    /// Those that peers can reach, by key.
+    pub open: HashMap<u64, Region>,
+    pub devices: DeviceRegions,
+}
 
 #[derive(Clone, Copy)]
 pub struct Region {
     pub memory: RawBytes,
-    pub access: Access,
+    pub device: Option<DeviceRegion>,
+pub access: Access,
     /// It spans the address space, so each operation's bytes may or may not be there.
     pub is_sparse: bool,
     /// The counter of peers' writes.

@@ -223,3 +223,13 @@ pub fn faults(side: &mut Side) {
     }
     assert!(failures >= 9, "only {failures} operations failed");
 }
+
+/// The route says why the driver would not map the peer's memory.
+pub fn refusal(side: &mut Side) {
+    let buffer = holding(&pattern(1, LEN));
+    let (_, theirs) = swap_windows(side, &Memory::Device(buffer.clone()), Access::Read);
+    side.run(|it, _| it.post_get(theirs, buffer.clone()));
+    let route = side.endpoint.device_route(side.peer, &buffer).unwrap();
+    let path = route.device_path.unwrap().to_string();
+    assert!(path.starts_with("staged") && path.contains("mapping the peer's GPU memory"), "{path}");
+}

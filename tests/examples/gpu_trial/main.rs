@@ -38,8 +38,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("killed", failures::killed),
 ];
 
-/// It needs the model, and runs only if it is named.
-const FAULTS: (&str, Check) = ("faults", failures::faults);
+/// These need the model, and run only if they are named.
+const ON_MODEL: &[(&str, Check)] = &[("faults", failures::faults), ("refusal", failures::refusal)];
 
 fn main() {
     let arguments = Vec::from_iter(std::env::args().skip(1));
@@ -58,7 +58,7 @@ fn main() {
 
 fn check(mut side: Side, names: &[&str]) {
     let named = |name: &&str| {
-        let mut all = CHECKS.iter().chain([&FAULTS]);
+        let mut all = CHECKS.iter().chain(ON_MODEL);
         *all.find(|it| it.0 == *name).expect("a check has that name")
     };
     let checks = match names {

@@ -22,6 +22,7 @@
 enum { POOL = 256 << 20, DEPTH = 16, ROUNDS = 5, MOST_PAGES = 20000 };
 
 static const ucp_request_param_t plain = {0};
+static ucp_request_param_t on_gpu = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_CUDA};
 static ucp_context_h context;
 static ucp_worker_h worker;
 static ucp_ep_h other;
@@ -48,8 +49,9 @@ static void finish(ucs_status_ptr_t request) {
 }
 
 static ucs_status_ptr_t post(bool sends, CUdeviceptr at, size_t size) {
-    return sends ? ucp_tag_send_nbx(other, (void *)at, size, 1, &plain)
-                 : ucp_tag_recv_nbx(worker, (void *)at, size, 1, UINT64_MAX, &plain);
+    const ucp_request_param_t *how = size ? &on_gpu : &plain;
+    return sends ? ucp_tag_send_nbx(other, (void *)at, size, 1, how)
+                 : ucp_tag_recv_nbx(worker, (void *)at, size, 1, UINT64_MAX, how);
 }
 
 static void start(const char *transports) {
@@ -109,15 +111,13 @@ static void stream(size_t size) {
     finish(post(!is_first, 0, 0));
 }
 
-static ucp_request_param_t registered = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_MULTI_SEND};
-
 static size_t page_count(size_t size) { return size == 2048 ? MOST_PAGES : 4096; }
 
 static void pages(size_t size) {
     static ucs_status_ptr_t requests[MOST_PAGES];
     size_t count = page_count(size);
     for (size_t at = 0; at < count; at++)
-        requests[at] = ucp_put_nbx(other, (char *)pool + at * size, size, their_pool + at * 7919 % count * size, key, &registered);
+        requests[at] = ucp_put_nbx(other, (char *)pool + at * size, size, their_pool + at * 7919 % count * size, key, &on_gpu);
     for (size_t at = 0; at < count; at++)
         finish(requests[at]);
     finish(ucp_ep_flush_nbx(other, &plain));
@@ -150,7 +150,8 @@ static void time_all(void) {
     };
     void *packed;
     size_t packed_size;
-    MUST(ucp_mem_map(context, &all, &registered.memh) || ucp_rkey_pack(context, registered.memh, &packed, &packed_size));
+    MUST(ucp_mem_map(context, &all, &on_gpu.memh) || ucp_rkey_pack(context, on_gpu.memh, &packed, &packed_size));
+    on_gpu.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     MUST(ucp_ep_rkey_unpack(other, swap(packed, packed_size), &key));
     memcpy(&their_pool, swap(&pool, sizeof pool), sizeof pool);
     for (size_t at = 0; at < COUNT(sizes); at++) {

@@ -5,7 +5,9 @@
 #include <fcntl.h>
 #include <linux/netlink.h>
 #include <pthread.h>
+#include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_verbs.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -116,7 +118,46 @@ int close(int fd) {
   return syscall(SYS_close, fd);
 }
 
-/* The null device answers ioctl() with ENOTTY, which makes rdma-core use write(). */
+static struct ib_uverbs_attr *attribute(struct ib_uverbs_ioctl_hdr *request, int id) {
+  struct ib_uverbs_attr *it = request->attrs;
+  while (it->attr_id != id) it++;
+  return it;
+}
+
+/* A dma-buf of the CUDA model's is a file whose position is its start. The model of the NIC is given
+ * a mapping of that, which is never removed. */
+static int register_dma_buf(const struct device *device, struct ib_uverbs_ioctl_hdr *request) {
+#define GIVEN(name) attribute(request, UVERBS_ATTR_REG_DMABUF_MR_##name)->data
+  int file = GIVEN(FD);
+  off_t start = lseek(file, 0, SEEK_CUR) + GIVEN(OFFSET);
+  char *bytes = mmap(NULL, start + GIVEN(LENGTH), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  struct ib_uverbs_reg_mr_resp reply;
+  struct {
+    struct ib_uverbs_cmd_hdr header;
+    uint64_t response, start, length, address;
+    uint32_t domain, access;
+  } command = {{IB_USER_VERBS_CMD_REG_MR, sizeof command / 4, sizeof reply / 4},
+               (uintptr_t)&reply, (uintptr_t)bytes + start, GIVEN(LENGTH), GIVEN(IOVA),
+               GIVEN(PD_HANDLE), GIVEN(ACCESS_FLAGS)};
+  if (bytes == MAP_FAILED || ask(device, &command, sizeof command)) return -1;
+  GIVEN(HANDLE) = reply.mr_handle;
+  *(uint32_t *)GIVEN(RESP_LKEY) = reply.lkey;
+  *(uint32_t *)GIVEN(RESP_RKEY) = reply.rkey;
+  return 0;
+}
+
+/* The null device answers the rest with ENOTTY, which makes rdma-core use write(). */
+int ioctl(int fd, unsigned long number, ...) {
+  va_list rest;
+  va_start(rest, number);
+  struct ib_uverbs_ioctl_hdr *request = va_arg(rest, void *);
+  va_end(rest);
+  if (device_of(fd) && number == RDMA_VERBS_IOCTL && request->object_id == UVERBS_OBJECT_MR &&
+      request->method_id == UVERBS_METHOD_REG_DMABUF_MR)
+    return register_dma_buf(device_of(fd), request);
+  return syscall(SYS_ioctl, fd, number, request);
+}
+
 ssize_t write(int fd, const void *bytes, size_t size) {
   struct device *device = device_of(fd);
   if (!device) return syscall(SYS_write, fd, bytes, size);

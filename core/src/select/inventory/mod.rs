@@ -21,7 +21,8 @@ use self::sysfs::Dir;
 pub use self::sysfs::Hardware;
 use super::{InputError, environment};
 
-/// Everything that selection knows of a host. Taking it loads no library and opens no device.
+/// Everything that selection knows of a host. Taking it loads no library and opens no device. Only a
+/// request that names `hmem` has it start the GPU's driver.
 #[derive(Clone)]
 pub struct Inventory {
     ports: Vec<Port>,
@@ -29,6 +30,8 @@ pub struct Inventory {
     numa: Numa,
     variables: BTreeMap<String, String>,
     live: bool,
+    /// What to assume, in place of asking the driver.
+    has_gpu: Option<bool>,
 }
 
 impl Inventory {
@@ -68,6 +71,7 @@ impl Inventory {
             memory: Port::new(&tautline_transport::Device::memory().name, Fabric::Memory),
             numa: Numa::read(sys),
             variables: environment::variables(),
+has_gpu: None,
             live,
         }
     }
@@ -92,6 +96,26 @@ impl Inventory {
     pub fn with_variables<'a>(mut self, set: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         self.variables = environment::non_empty(set);
         self
+    }
+
+    /// Judges as if a GPU and its driver were there, or were not.
+    #[must_use]
+    pub fn with_gpu(mut self, has_gpu: bool) -> Self {
+        self.has_gpu = Some(has_gpu);
+        self
+    }
+
+    /// Whether the engine can work on GPU memory here, or why not.
+    pub(super) fn gpu(&self) -> Result<(), String> {
+        match self.has_gpu {
+            Some(true) => Ok(()),
+            Some(false) => Err("there is no GPU".into()),
+            None if !self.live => Err("a copy of sysfs shows no GPU".into()),
+            #[cfg(feature = "cuda")]
+            None => tautline_cuda::Device::count().map(drop).map_err(|why| why.to_string()),
+            #[cfg(not(feature = "cuda"))]
+            None => Err("this build lacks the Cargo feature `cuda`".into()),
+        }
     }
 
     /// Every port and network interface, usable or not, by fabric and name.
