@@ -197,7 +197,10 @@ fn providers_filters_and_compares() {
     );
     assert_eq!(names("providers --json opx,PSM2 --profile rpc"), ["psm2"]);
     assert_eq!(run(&mut command("providers -c hmem")).status, 0);
-assert_eq!(run(&mut command("providers tcp -c kernel_bypass")).status, 61);
+    assert_eq!(
+        run(&mut command("providers tcp -c kernel_bypass")).status,
+        61
+    );
     assert!(
         run(&mut command("providers tpc"))
             .stderr

@@ -28,7 +28,9 @@ const MESSAGE_WAYS: u64 = FI_SEND | FI_RECV;
 const MEMORY_WAYS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 const TRANSMIT_CAPS: u64 = KINDS | FI_HMEM | FI_SEND | FI_READ | FI_WRITE;
-const RECEIVE_CAPS: u64 = KINDS | FI_HMEM | FI_RECV
+const RECEIVE_CAPS: u64 = KINDS
+    | FI_HMEM
+    | FI_RECV
     | FI_REMOTE_READ
     | FI_REMOTE_WRITE
     | FI_DIRECTED_RECV
@@ -145,9 +147,15 @@ impl Attributes {
                 self.wanted() & !ALL_CAPS != 0,
                 "a capability that is not offered",
             ),
-            (self.wants_gpu() && domain.mr_mode & FI_MR_HMEM == 0, "GPU memory without FI_MR_HMEM"),
-(self.wants_gpu() && self.wanted() & FI_ATOMIC != 0, "atomics on GPU memory"),
-(Format::of(self.addr_format).is_none(), "an address format"),
+            (
+                self.wants_gpu() && domain.mr_mode & FI_MR_HMEM == 0,
+                "GPU memory without FI_MR_HMEM",
+            ),
+            (
+                self.wants_gpu() && self.wanted() & FI_ATOMIC != 0,
+                "atomics on GPU memory",
+            ),
+            (Format::of(self.addr_format).is_none(), "an address format"),
             (
                 self.addr_format != FI_FORMAT_UNSPEC && stand_in().is_none(),
                 "socket addresses, which need TAUTLINE_OFI_NAME",
@@ -191,7 +199,10 @@ impl Attributes {
                 "a receive flag that is not offered",
             ),
             (tx.inject_size > INJECT_SIZE, "a larger inject size"),
-            (tx.iov_limit.max(rx.iov_limit) > self.iov_limit(), "longer vectors"),
+            (
+                tx.iov_limit.max(rx.iov_limit) > self.iov_limit(),
+                "longer vectors",
+            ),
             (
                 tx.rma_iov_limit.max(domain.mr_iov_limit) > 1,
                 "vectors of remote memory",
@@ -268,7 +279,7 @@ impl Attributes {
             av_type: self.domain.av_type,
             mr_mode: match (self.is_basic(), is_scalable) {
                 (false, _) if self.wants_gpu() => FI_MR_HMEM,
-(true, _) => MR_BASIC,
+                (true, _) => MR_BASIC,
                 (false, true) => MR_SCALABLE,
                 (false, false) => 0,
             },
@@ -305,9 +316,9 @@ impl Attributes {
             caps |= offered & KINDS;
         }
         if self.wants_gpu() {
-caps &= !FI_ATOMIC;
-}
-if wanted == 0 {
+            caps &= !FI_ATOMIC;
+        }
+        if wanted == 0 {
             caps |= offered;
             if self.format() == Format::Opaque {
                 caps |= FI_SOURCE;
@@ -344,7 +355,10 @@ mod tests {
 
     #[test]
     fn enables_only_the_primary_capabilities_that_are_requested() {
-        assert_eq!(answer(0).caps, ALL_CAPS & !(FI_REMOTE_COMM | FI_RMA_EVENT | FI_HMEM));
+        assert_eq!(
+            answer(0).caps,
+            ALL_CAPS & !(FI_REMOTE_COMM | FI_RMA_EVENT | FI_HMEM)
+        );
         assert_eq!(
             answer(FI_TAGGED).caps,
             FI_TAGGED | MESSAGE_WAYS | FI_LOCAL_COMM

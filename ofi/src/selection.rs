@@ -9,7 +9,7 @@ use tautline_abi::libfabric::*;
 use crate::status::{self, Status};
 
 const CAPS: [(u64, Caps); 8] = [
-(FI_HMEM, Caps::HMEM),
+    (FI_HMEM, Caps::HMEM),
     (FI_MSG, Caps::MSG),
     (FI_TAGGED, Caps::TAGGED),
     (FI_DIRECTED_RECV, Caps::DIRECTED_RECV),
@@ -145,7 +145,12 @@ fn domain_name(port: &Port, inventory: &Inventory) -> String {
 fn offered(report: &Report) -> Caps {
     let reach = Caps::LOCAL_COMM | Caps::REMOTE_COMM;
     let choices = [report.local(), report.remote()].into_iter().flatten();
-    let found = |choice: &Choice| report.candidates().iter().find(|it| it.spec.name == choice.spec.name);
+    let found = |choice: &Choice| {
+        report
+            .candidates()
+            .iter()
+            .find(|it| it.spec.name == choice.spec.name)
+    };
     let gpu = |choice| found(choice).map_or(Caps::NONE, |it| it.caps.intersection(Caps::HMEM));
     let each = choices.map(|choice| choice.spec.offered() | gpu(choice));
     let both = each.reduce(|a, b| a.intersection(b) | (a | b).intersection(reach));

@@ -42,7 +42,10 @@ pub const CAPABILITIES: &[Capability] = &[
     Capability::native("remote_comm", "Reaches peers on other hosts."),
     Capability::native("wait_fd", "A file descriptor to sleep on."),
     Capability::native("kernel_bypass", "No system call on the data path."),
-    Capability::native("hmem", "Buffers in GPU memory, which the engine supplies where there is a GPU."),
+    Capability::native(
+        "hmem",
+        "Buffers in GPU memory, which the engine supplies where there is a GPU.",
+    ),
 ];
 
 /// Reads a list of capability names.

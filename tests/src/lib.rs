@@ -9,6 +9,7 @@ pub mod simulation;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/guide.md")]
+#[doc = include_str!("../../docs/gpu.md")]
 #[doc = include_str!("../../docs/launchers.md")]
 #[doc = include_str!("../../docs/selection.md")]
 mod manual {}

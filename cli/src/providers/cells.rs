@@ -20,6 +20,6 @@ pub(super) fn support(spec: &Spec, cap: Caps) -> &'static str {
         (false, true) => "emulated",
         (true, false) => "yes",
         (false, false) if cap == Caps::HMEM => "with a GPU",
-(false, false) => "no",
+        (false, false) => "no",
     }
 }

@@ -28,9 +28,13 @@ pub(super) fn all<T: Transport>(offered: Caps) -> Vec<Case<T>> {
     };
     let (tagged, rma, atomic) = (Caps::TAGGED, Caps::RMA, Caps::ATOMIC);
     let mut all = vec![
-#[cfg(feature = "cuda")]
-case("gpu-memory", tagged | rma | Caps::HMEM, super::gpu::transfers),
-case("untagged", Caps::MSG, transfers::untagged),
+        #[cfg(feature = "cuda")]
+        case(
+            "gpu-memory",
+            tagged | rma | Caps::HMEM,
+            super::gpu::transfers,
+        ),
+        case("untagged", Caps::MSG, transfers::untagged),
         case("tagged-expected", tagged, transfers::expected),
         case("tagged-unexpected", tagged, transfers::unexpected),
         case("ordering", tagged, matching::ordering),
@@ -78,7 +82,9 @@ case("untagged", Caps::MSG, transfers::untagged),
         Case {
             wait: Wait::Spin,
             parts: true,
-            ..case("disconnect", tagged, flow::disconnect) }, ];
-all.retain(|case| offered.contains(case.needs.intersection(Caps::HMEM)));
-all
+            ..case("disconnect", tagged, flow::disconnect)
+        },
+    ];
+    all.retain(|case| offered.contains(case.needs.intersection(Caps::HMEM)));
+    all
 }

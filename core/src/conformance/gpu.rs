@@ -18,7 +18,8 @@ pub fn transfers<T: Transport>(side: &mut Side<T>) -> Check {
             side.finish(put)?;
             let get = side.endpoint.post_get(theirs, second.clone());
             side.finish(get)?;
-            let sends = [&first, &second].map(|it| side.endpoint.post_send(side.peer, tag, it.clone()));
+            let sends =
+                [&first, &second].map(|it| side.endpoint.post_send(side.peer, tag, it.clone()));
             side.finish_all(sends.into())?;
         } else {
             let receive = side.endpoint.post_recv(tag, first.clone());

@@ -72,9 +72,12 @@ fn decide(
         inventory,
         scope: &scope,
         admission: &admission,
-        compiled, probes,
-gpu: (request.required | request.preferred).contains(Caps::HMEM).then(|| inventory.gpu()),
-};
+        compiled,
+        probes,
+        gpu: (request.required | request.preferred)
+            .contains(Caps::HMEM)
+            .then(|| inventory.gpu()),
+    };
     let as_listed = list.is_some_and(|list| !list.filter);
     let specs = admission.order(specs, as_listed).into_iter();
     let field = Field {

@@ -8,13 +8,23 @@ pub const fn is_compiled(spec: &Spec) -> bool {
 }
 
 /// What this build adds to every provider, on a host that has a GPU.
-pub const WITH_GPU: Caps = if cfg!(feature = "cuda") { Caps::HMEM } else { Caps::NONE };
+pub const WITH_GPU: Caps = if cfg!(feature = "cuda") {
+    Caps::HMEM
+} else {
+    Caps::NONE
+};
 
 /// Whether some provider in this build meets the profile. See
 /// [`assert_profile!`](crate::assert_profile).
 pub const fn build_meets(profile: &Profile) -> bool {
     let required = profile.required.difference(WITH_GPU);
-    let (profile, mut specs) = (Profile { required, ..*profile }, PROVIDERS);
+    let (profile, mut specs) = (
+        Profile {
+            required,
+            ..*profile
+        },
+        PROVIDERS,
+    );
     while let [spec, rest @ ..] = specs {
         if is_compiled(spec) && profile.is_met_by(spec) {
             return true;

@@ -500,12 +500,21 @@ fn hmem_needs_a_gpu_and_favours_no_provider() {
     };
     for request in [any(), list("^shm"), list("tcp")] {
         let plain = on(true, request.clone());
-        for wanted in [request.clone().prefer(Caps::HMEM), request.clone().require(Caps::HMEM)] {
+        for wanted in [
+            request.clone().prefer(Caps::HMEM),
+            request.clone().require(Caps::HMEM),
+        ] {
             let report = on(true, wanted);
-            assert_eq!((roles(&report), report.dropped()), (roles(&plain), Caps::NONE));
+            assert_eq!(
+                (roles(&report), report.dropped()),
+                (roles(&plain), Caps::NONE)
+            );
         }
         let without = on(false, request.clone().prefer(Caps::HMEM));
-        assert_eq!((roles(&without), without.dropped()), (roles(&plain), Caps::HMEM));
+        assert_eq!(
+            (roles(&without), without.dropped()),
+            (roles(&plain), Caps::HMEM)
+        );
         assert_fails(&on(false, request.require(Caps::HMEM)), "there is no GPU");
     }
 }

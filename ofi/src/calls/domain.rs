@@ -1,7 +1,7 @@
 //! Domains and their memory regions.
 
-use crate::status::Status;
 use crate::domain::DeviceRegion;
+use crate::status::Status;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
@@ -76,7 +76,7 @@ pub(super) unsafe extern "C" fn open(
             chooses_keys: asked.has_mr_mode(FI_MR_PROV_KEY),
             has_virtual_addresses: asked.has_mr_mode(FI_MR_PROV_KEY | FI_MR_VIRT_ADDR),
             counts_remote: asked.wanted() & FI_RMA_EVENT != 0,
-takes_gpu_memory: asked.wants_gpu(),
+            takes_gpu_memory: asked.wants_gpu(),
         };
         let gate =
             |own: &Weak<_>| Gate::new(Domain::new(selected.request, dialect, own.clone()), |_| ());
@@ -134,7 +134,15 @@ unsafe extern "C" fn reg(
     context: Void,
 ) -> c_int {
     let memory = RawBytes::new(start.cast(), len);
-    code(|| register(domain, (memory, FI_HMEM_SYSTEM), (access, offset, key), region, context))
+    code(|| {
+        register(
+            domain,
+            (memory, FI_HMEM_SYSTEM),
+            (access, offset, key),
+            region,
+            context,
+        )
+    })
 }
 
 unsafe fn register(
@@ -147,7 +155,8 @@ unsafe fn register(
     ensure(offset == 0, FI_EINVAL)?;
     ensure([FI_HMEM_SYSTEM, FI_HMEM_CUDA].contains(&iface), FI_ENOSYS)?;
     let parent = Handle::own(domain);
-    let (window, device) = parent.control(|domain| domain.register(key, memory, access, iface == FI_HMEM_CUDA))?;
+    let (window, device) =
+        parent.control(|domain| domain.register(key, memory, access, iface == FI_HMEM_CUDA))?;
     let face = fid_mr {
         fid: base(FI_CLASS_MR, context, &REGION),
         mem_desc: null_mut(),
@@ -179,7 +188,8 @@ unsafe extern "C" fn regv(
 
 unsafe extern "C" fn regattr(
     domain: *mut fid,
-    asked: *const fi_mr_attr, _flags: u64,
+    asked: *const fi_mr_attr,
+    _flags: u64,
     region: *mut *mut fid_mr,
 ) -> c_int {
     let (vector, len, access) = ((*asked).mr_iov, (*asked).iov_count, (*asked).access);
@@ -187,10 +197,21 @@ unsafe extern "C" fn regattr(
     code(|| {
         ensure(len == 1, FI_EINVAL)?;
         // Without FI_HMEM, this field is to be ignored, and older programs lack it.
-        let has_iface = Handle::own(domain).control(|domain| Ok(domain.dialect.takes_gpu_memory))?;
-        let iface = if has_iface { (*asked).iface } else { FI_HMEM_SYSTEM };
+        let has_iface =
+            Handle::own(domain).control(|domain| Ok(domain.dialect.takes_gpu_memory))?;
+        let iface = if has_iface {
+            (*asked).iface
+        } else {
+            FI_HMEM_SYSTEM
+        };
         let memory = RawBytes::new((*vector).iov_base.cast(), (*vector).iov_len);
-        register(domain, (memory, iface), (access, offset, key), region, context)
+        register(
+            domain,
+            (memory, iface),
+            (access, offset, key),
+            region,
+            context,
+        )
     })
 }
 

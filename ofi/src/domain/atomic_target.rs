@@ -46,7 +46,12 @@ impl Session<'_> {
         )?;
 
         let (key, fetches) = (header.key.get(), header.fetches != 0);
-        let region = self.regions.open.get(&key).filter(|it| it.device.is_none()).ok_or(FI_EACCES)?;
+        let region = self
+            .regions
+            .open
+            .get(&key)
+            .filter(|it| it.device.is_none())
+            .ok_or(FI_EACCES)?;
         let needed = match (changes, fetches) {
             (true, true) => Access::ReadWrite,
             (true, false) => Access::Write,

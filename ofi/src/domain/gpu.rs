@@ -75,11 +75,19 @@ impl DeviceRegions {
     fn search(&self, pieces: &[RawBytes]) -> Status<Option<DeviceBuffer>> {
         for piece in pieces.iter().filter(|piece| piece.len > 0) {
             let at = piece.start.addr();
-            let nearby = self.all.range((at.saturating_sub(self.longest), 0)..=(at, u64::MAX)).rev();
-            let mut around = nearby.map(|((start, _), it)| (at - start, it)).filter(|(offset, it)| *offset < it.len()).peekable();
+            let nearby = self
+                .all
+                .range((at.saturating_sub(self.longest), 0)..=(at, u64::MAX))
+                .rev();
+            let mut around = nearby
+                .map(|((start, _), it)| (at - start, it))
+                .filter(|(offset, it)| *offset < it.len())
+                .peekable();
             if around.peek().is_some() {
                 ensure(pieces.len() == 1, FI_EINVAL)?;
-                let (offset, buffer) = around.find(|(offset, it)| piece.len <= it.len() - offset).ok_or(FI_EINVAL)?;
+                let (offset, buffer) = around
+                    .find(|(offset, it)| piece.len <= it.len() - offset)
+                    .ok_or(FI_EINVAL)?;
                 return Ok(Some(buffer.slice(offset..offset + piece.len)));
             }
         }

@@ -37,12 +37,22 @@ impl Domain {
     /// # Safety
     ///
     /// The memory must allow `access` until [`Domain::deregister`].
-    pub unsafe fn register(&mut self, key: u64, memory: RawBytes, access: u64, is_on_gpu: bool) -> Status<(Option<u64>, Option<DeviceRegion>)> {
+    pub unsafe fn register(
+        &mut self,
+        key: u64,
+        memory: RawBytes,
+        access: u64,
+        is_on_gpu: bool,
+    ) -> Status<(Option<u64>, Option<DeviceRegion>)> {
         // SAFETY: the caller's promise.
         unsafe {
-            let device = is_on_gpu.then(|| self.regions.devices.add(memory)).transpose()?;
+            let device = is_on_gpu
+                .then(|| self.regions.devices.add(memory))
+                .transpose()?;
             let window = self.open_window(key, memory, device, access);
-            window.map(|key| (key, device)).inspect_err(|_| self.deregister(None, device))
+            window
+                .map(|key| (key, device))
+                .inspect_err(|_| self.deregister(None, device))
         }
     }
 
@@ -80,7 +90,9 @@ impl Domain {
             key = self.choose_key(memory.start.addr() as u64)?;
         }
         ensure(!self.regions.open.contains_key(&key), FI_ENOKEY)?;
-        let region = Region { memory, device,
+        let region = Region {
+            memory,
+            device,
             access,
             is_sparse,
             counter: None,
@@ -132,15 +144,22 @@ impl Domain {
         engine.revoke(key.into());
         let Region { memory, access, .. } = region;
         let keeper = (region.is_sparse || tally.is_some()).then_some(Keeper { key, region, tally });
-// SAFETY: a region's memory is valid until `close_window`, which revokes it here too. The keeper
+        // SAFETY: a region's memory is valid until `close_window`, which revokes it here too. The keeper
         // admits only those parts of a sparse one that are there.
         let opened = unsafe {
             match (region.device, keeper) {
                 (Some(device), keeper) => {
                     let keeper = keeper.map(|it| Box::new(it) as _);
-                    engine.register_device_as(key.into(), self.regions.devices.get(device), access, keeper)
+                    engine.register_device_as(
+                        key.into(),
+                        self.regions.devices.get(device),
+                        access,
+                        keeper,
+                    )
                 }
-                (None, Some(keeper)) => engine.register_raw_with(key.into(), memory, access, keeper),
+                (None, Some(keeper)) => {
+                    engine.register_raw_with(key.into(), memory, access, keeper)
+                }
                 (None, None) => engine.register_raw(key.into(), memory, access),
             }
         };
@@ -188,7 +207,11 @@ impl Session<'_> {
     pub(super) fn count_served(&mut self, key: u64, changed: bool, fetched: bool) {
         self.outputs
             .count(&self.books.remote[usize::from(!fetched)], true);
-        let counter = self.regions.open.get(&key).and_then(|region| region.counter);
+        let counter = self
+            .regions
+            .open
+            .get(&key)
+            .and_then(|region| region.counter);
         let outlet = Outlet {
             counter: counter.filter(|_| changed),
             ..Outlet::default()

@@ -96,7 +96,9 @@ impl Session<'_> {
             }
             return Ok(());
         }
-        if let ([only], Level::Local) = (pieces, level(&call)) && !self.regions.devices.may_hold(only) {
+        if let ([only], Level::Local) = (pieces, level(&call))
+            && !self.regions.devices.may_hold(only)
+        {
             // SAFETY: the caller's promise.
             let bytes = unsafe { std::slice::from_raw_parts(only.start, only.len) };
             match self.engine.try_send(to, label, bytes) {
@@ -110,7 +112,7 @@ impl Session<'_> {
         }
         // SAFETY: the caller's promise.
         let copy = unsafe { self.copy_of(pieces) }?;
-self.send_copy(to, label, report, copy)
+        self.send_copy(to, label, report, copy)
     }
 
     #[inline(never)]
@@ -137,7 +139,8 @@ self.send_copy(to, label, report, copy)
             &self.books.outlets[OpClass::Receive as usize],
             self.books.receive_flags,
         );
-        if flags & !FI_COMPLETION != 0 || self.regions.devices.may_hold(&into)
+        if flags & !FI_COMPLETION != 0
+            || self.regions.devices.may_hold(&into)
             || outlet.counter.is_some()
             || (outlet.is_selective && flags == 0)
         {
@@ -189,7 +192,7 @@ self.send_copy(to, label, report, copy)
                 return Err(FI_EINVAL);
             };
             self.regions.devices.find(pieces)?;
-self.books.pools.push_back(Pool {
+            self.books.pools.push_back(Pool {
                 report,
                 filter,
                 rest,
@@ -199,7 +202,7 @@ self.books.pools.push_back(Pool {
             return Ok(());
         }
         let ticket = if is_claimed {
-let device = self.regions.devices.find(pieces)?;
+            let device = self.regions.devices.find(pieces)?;
             let claim = self
                 .books
                 .claims
@@ -212,14 +215,14 @@ let device = self.regions.devices.find(pieces)?;
                 return Ok(());
             }
             match device {
-Some(buffer) => self.engine.post_claimed(claim, buffer),
-// SAFETY: the caller's promise.
-None => unsafe { self.engine.post_claimed_raw(claim, pieces) },
-}
+                Some(buffer) => self.engine.post_claimed(claim, buffer),
+                // SAFETY: the caller's promise.
+                None => unsafe { self.engine.post_claimed_raw(claim, pieces) },
+            }
         } else {
             // SAFETY: the caller's promise.
-unsafe { self.post_receive(filter, pieces) }?
-};
+            unsafe { self.post_receive(filter, pieces) }?
+        };
         let is_counted = self.books.outlets[OpClass::Receive as usize]
             .counter
             .is_some();
@@ -272,10 +275,10 @@ unsafe { self.post_receive(filter, pieces) }?
             .find(|pool| pool.filter == filter);
         if let Some(pool) = oldest.filter(|pool| pool.ticket.is_none()) {
             let ticket = match self.regions.devices.find(&[pool.rest]) {
-Ok(Some(buffer)) => self.engine.post_recv(filter, buffer),
-// SAFETY: the caller of `receive` keeps the buffer, and any registration, until it is released.
-_ => unsafe { self.engine.post_recv_raw(filter, &[pool.rest]) },
-};
+                Ok(Some(buffer)) => self.engine.post_recv(filter, buffer),
+                // SAFETY: the caller of `receive` keeps the buffer, and any registration, until it is released.
+                _ => unsafe { self.engine.post_recv_raw(filter, &[pool.rest]) },
+            };
             pool.ticket = Some(ticket);
             let report = pool.report;
             self.track(ticket, report, Kind::Pooled, false);

@@ -19,7 +19,7 @@ pub struct Regions {
 pub struct Region {
     pub memory: RawBytes,
     pub device: Option<DeviceRegion>,
-pub access: Access,
+    pub access: Access,
     /// It spans the address space, so each operation's bytes may or may not be there.
     pub is_sparse: bool,
     /// The counter of peers' writes.

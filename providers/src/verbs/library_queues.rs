@@ -90,6 +90,8 @@ impl LibraryQueues {
 // SAFETY: completions come from the library as they are.
 unsafe impl Queues for LibraryQueues {
     const SPEC: &'static Spec = &spec::SPEC;
+    /// libmlx5 does so unless the environment tells it not to.
+    const MAX_SCATTERED: usize = 64;
 
     type Sender = Sender;
 

@@ -210,6 +210,8 @@ pub enum Completion<'a> {
 pub unsafe trait Queues: Debug + Send + Sized + 'static {
     /// The provider that this makes of reliable connections.
     const SPEC: &'static Spec;
+    /// A read of up to this many bytes may come in its completion, for the processor to copy.
+    const MAX_SCATTERED: usize = 0;
 
     /// What it takes to post to one queue pair.
     type Sender: Debug + Send;

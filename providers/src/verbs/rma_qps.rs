@@ -60,7 +60,10 @@ impl<Q: Queues> Connected<Q> {
         };
         let (len, _) = operation.needs();
         let is_atomic = matches!(operation, OneSided::Atomic(..));
+        let is_on_gpu = self.registry.is_on_gpu(operation);
+        let is_scattered = len <= Q::MAX_SCATTERED && matches!(operation, OneSided::Get(_));
         if len > self.nic.link.max_msg_sz as usize
+            || is_on_gpu && is_scattered
             || is_atomic && self.nic.limits.atomic_cap == IBV_ATOMIC_NONE
         {
             return Started::Unsupported;
@@ -78,24 +81,23 @@ impl<Q: Queues> Connected<Q> {
             RmaQp::Impossible => return Started::Unsupported,
             RmaQp::Absent => return self.ask_for_rma_qp(peer),
         };
-        let (piece, operation) =
-            if len <= limits::BUFFER_SIZE && !self.registry.is_on_gpu(operation) {
-                let Some(buffer) = self.pairs.take_buffer(rma_qp) else {
-                    return Started::Busy;
-                };
-                // SAFETY: the caller keeps the memory valid until the operation is reported.
-                let operation =
-                    unsafe { Operation::staged(token, operation, self.pairs.outgoing.get(buffer)) };
-                (self.pairs.outgoing.piece(buffer, len), operation)
-            } else {
-                // SAFETY: as above.
-                let Some(pinned) =
-                    (unsafe { Operation::in_place(token, operation, &mut self.registry) })
-                else {
-                    return Started::Unsupported;
-                };
-                pinned
+        let (piece, operation) = if len <= limits::BUFFER_SIZE && !is_on_gpu {
+            let Some(buffer) = self.pairs.take_buffer(rma_qp) else {
+                return Started::Busy;
             };
+            // SAFETY: the caller keeps the memory valid until the operation is reported.
+            let operation =
+                unsafe { Operation::staged(token, operation, self.pairs.outgoing.get(buffer)) };
+            (self.pairs.outgoing.piece(buffer, len), operation)
+        } else {
+            // SAFETY: as above.
+            let Some(pinned) =
+                (unsafe { Operation::in_place(token, operation, &mut self.registry) })
+            else {
+                return Started::Unsupported;
+            };
+            pinned
+        };
         self.pairs.reserve(rma_qp, 1);
         rma_qp.signalled.push_back(operation);
         // SAFETY: the memory stays valid as above, and `reserved` was below the depth.

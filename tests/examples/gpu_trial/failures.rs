@@ -231,5 +231,8 @@ pub fn refusal(side: &mut Side) {
     side.run(|it, _| it.post_get(theirs, buffer.clone()));
     let route = side.endpoint.device_route(side.peer, &buffer).unwrap();
     let path = route.device_path.unwrap().to_string();
-    assert!(path.starts_with("staged") && path.contains("mapping the peer's GPU memory"), "{path}");
+    assert!(
+        path.starts_with("staged") && path.contains("mapping the peer's GPU memory"),
+        "{path}"
+    );
 }

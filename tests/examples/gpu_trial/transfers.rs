@@ -264,11 +264,13 @@ pub fn stopped(side: &mut Side) {
                 side.signal(Signal::CONT);
             }
             side.done(put);
-            side.run(|it, _| it.post_get(theirs, back.slice(0..8)));
-            side.run(|it, _| it.post_get(theirs.at(8), back.slice(8..LONGEST)));
+            side.run(|it, _| it.post_get(theirs.at(8), back.slice(8..100)));
+            side.run(|it, _| it.post_get(theirs.at(100), back.slice(100..LONGEST)));
             if side.path != "staged" {
                 side.signal(Signal::CONT);
             }
+            // A NIC's library would copy so few with the processor.
+            side.run(|it, _| it.post_get(theirs, back.slice(0..8)));
             assert_same(&back.to_vec().unwrap(), &bytes, kind);
         }
         side.meet();

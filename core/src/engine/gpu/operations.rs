@@ -112,7 +112,7 @@ impl State {
         self.finish_on_device(id);
     }
 
-    /// Reports an operation, unless its message has still to go from the host to the GPU.
+    /// Reports an operation, unless its bytes have still to go from the host to the GPU.
     pub(super) fn finish_on_device(&mut self, id: OpId) {
         let op = &mut self.ops[id.index];
         if op
@@ -128,7 +128,7 @@ impl State {
             .memory
             .device
             .as_ref()
-            .filter(|_| op.task == Task::Receive && has_message)
+            .filter(|_| matches!(op.task, Task::Receive | Task::Get) && has_message)
             && !device.landing.is_empty()
         {
             let outcome = match device.buffer.is_ready() {

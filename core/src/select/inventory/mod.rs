@@ -71,7 +71,7 @@ impl Inventory {
             memory: Port::new(&tautline_transport::Device::memory().name, Fabric::Memory),
             numa: Numa::read(sys),
             variables: environment::variables(),
-has_gpu: None,
+            has_gpu: None,
             live,
         }
     }
@@ -112,7 +112,9 @@ has_gpu: None,
             Some(false) => Err("there is no GPU".into()),
             None if !self.live => Err("a copy of sysfs shows no GPU".into()),
             #[cfg(feature = "cuda")]
-            None => tautline_cuda::Device::count().map(drop).map_err(|why| why.to_string()),
+            None => tautline_cuda::Device::count()
+                .map(drop)
+                .map_err(|why| why.to_string()),
             #[cfg(not(feature = "cuda"))]
             None => Err("this build lacks the Cargo feature `cuda`".into()),
         }
