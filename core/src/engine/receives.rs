@@ -63,7 +63,12 @@ impl<T: Transport> Engine<T> {
         state.ops[index].fill((peer, packed.label, packed.arrival), bytes.into());
         state.posted.note_late(packed.label.class());
         // The sender may be waiting for credit, and the program may not poll soon.
-        if count_received(connection, &mut state.counters, 1, bytes.len()) {
+        let is_due = count_received(connection, &mut state.counters, 1, bytes.len());
+        #[cfg(feature = "cuda")]
+        if state.ops[index].report == super::Reporting::Device {
+            state.report_apart(index);
+        }
+        if is_due {
             std::hint::cold_path();
             state.attend(packed.from);
             self.starting(index, |engine| _ = engine.serve());

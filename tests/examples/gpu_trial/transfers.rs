@@ -22,6 +22,7 @@ const SIZES: [usize; 9] = [
 ];
 const LONGEST: usize = (2 << 20) + 12_345;
 const GUARD: usize = 64;
+const BEHIND: u64 = 1000;
 
 /// This side's memory for each pair of kinds.
 fn each_pair(side: &mut Side, len: usize, mut case: impl FnMut(&mut Side, &Memory, (Kind, Kind))) {
@@ -67,12 +68,20 @@ pub fn messages(side: &mut Side) {
                 memory.write(&guarded(&bytes));
                 side.meet();
                 side.run(|it, to| it.post_send(to, number, memory.part(GUARD, len)));
+                if is_unexpected && len <= 100 {
+                    side.endpoint.send(side.peer, BEHIND, &[]).unwrap();
+                }
                 continue;
             }
             memory.write(&guarded(&vec![0xee; len]));
             if is_unexpected {
                 side.meet();
-                side.endpoint.probe(number).unwrap();
+                // A short message waits in another place until something looks at it.
+                if len <= 100 {
+                    side.endpoint.recv(BEHIND, &mut []).unwrap();
+                } else {
+                    side.endpoint.probe(number).unwrap();
+                }
             }
             let receive = side
                 .endpoint
