@@ -160,13 +160,7 @@ impl Judge<'_> {
     fn check_caps(&self, offered: Caps, when: &str) -> Result<(), (Verdict, String)> {
         match self.request.required.difference(REACH).difference(offered) {
             Caps::NONE => Ok(()),
-            lacking => {
-                let why = match &self.gpu {
-                    Some(Err(why)) if lacking.contains(Caps::HMEM) => format!(": {why}"),
-                    _ => String::new(),
-                };
-                Err((Verdict::Lacking, format!("lacks {lacking}{when}{why}")))
-            }
+            lacking => Err((Verdict::Lacking, format!("lacks {lacking}{when}"))),
         }
     }
 

@@ -90,6 +90,10 @@ fn decide(
     let mut roles = field.roles();
     let mistake = list_mistake.or_else(|| scope.mistake());
     let failure = mistake.or_else(|| field.failure(roles, scope.names_a_nic()));
+    let failure = failure.map(|what| match &judge.gpu {
+        Some(Err(why)) if request.required.contains(Caps::HMEM) => format!("{what}: {why}"),
+        _ => what,
+    });
     let mut warnings = [&request.warnings[..], &admission.warnings].concat();
     match failure {
         Some(_) => roles = Roles::default(),

@@ -12,7 +12,7 @@ use crate::engine::extents::Extents;
 pub struct OnDevice {
     pub buffer: DeviceBuffer,
     /// The runs of the buffer that it moves, if not all of it.
-    pub(in crate::engine) pieces: Option<Extents>,
+    pub pieces: Option<Extents>,
     /// A host copy of a message that travels unasked, or of a short get.
     pub landing: Vec<u8>,
     /// Whether a send or a request has waited for its stream, and chosen its way.

@@ -19,14 +19,14 @@ const MAX_WARNINGS: usize = 16;
 #[derive(Debug)]
 pub struct Copier {
     pub queue: Queue,
-    pub(in crate::engine) running: VecDeque<(Mark, OpId)>,
+    pub running: VecDeque<(Mark, OpId)>,
 }
 
 #[derive(Debug, Default)]
 pub struct Gpus {
     pub copiers: Vec<Copier>,
     /// Operations that wait for the program's streams, or for the answer to a question about a window.
-    pub(in crate::engine) parked: VecDeque<(OpId, Option<OpId>)>,
+    pub parked: VecDeque<(OpId, Option<OpId>)>,
     pub lanes: Lanes,
     warned: Vec<Arc<str>>,
 }
