@@ -141,6 +141,8 @@ pub(super) struct Transfer {
     pub notifies: bool,
     /// Whether bytes may have moved, although it is queued again.
     pub has_begun: bool,
+    /// Whether a send from a GPU goes by rendezvous, whatever the route's eager limit.
+    pub needs_asking: bool,
     pub replies_due: u32,
     pub remote: Option<RemoteKey>,
     pub mr: Option<Mr>,

@@ -198,7 +198,7 @@ impl<T: Transport> Engine<T> {
             }
             let (len, sizes) = (op.len, connection.sizes);
             let unasked =
-                len <= sizes.eager && op.label.level != Level::Matched && op.transfer.mr.is_none();
+                len <= sizes.eager && op.label.level != Level::Matched && !op.transfer.needs_asking;
             let went = if unasked && connection.affords(len) {
                 match connection.sends_whole(op.label, len) {
                     true => self.send_queued(to, id, pass),

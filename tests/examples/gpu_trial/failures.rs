@@ -100,23 +100,10 @@ pub fn owners(side: &mut Side) {
 /// Memory that is freed, or unmapped in part, gives way to other memory at the same address.
 pub fn reuse(side: &mut Side) {
     const LEN: usize = 2 * SEGMENT;
-    let (segments, into, mut addresses) = (
-        Arc::new(Segments::new(LEN, true)),
-        holding(&vec![0; LEN]),
-        Vec::new(),
-    );
-    for round in 0..6 {
+    let into = holding(&vec![0; LEN]);
+    let carry = |side: &mut Side, buffer: DeviceBuffer, round| {
         let bytes = pattern(round, LEN);
-        let buffer = if round < 3 {
-            holding(&bytes)
-        } else {
-            eventually(|| (Arc::strong_count(&segments) == 1).then_some(()));
-            segments.replace(SEGMENT);
-            // SAFETY: no segment is replaced while a buffer has the owner.
-            unsafe { DeviceBuffer::from_raw(segments.start, LEN, segments.clone()) }.unwrap()
-        };
         buffer.write(0, &bytes).unwrap();
-        addresses.push(buffer.address());
         let (key, theirs) = swap_windows(side, &Memory::Device(buffer.clone()), Access::Read);
         let send = side.endpoint.post_send(side.peer, 1, buffer);
         side.run(|it, _| it.post_recv(1, into.clone()));
@@ -126,11 +113,23 @@ pub fn reuse(side: &mut Side) {
         assert_same(&into.to_vec().unwrap(), &bytes, ("a get", round));
         side.meet();
         side.endpoint.revoke(key);
+    };
+    let (mut last, mut repeats) = (0, 0);
+    let has_repeated = (0..100).any(|round| {
+        let buffer = Device::open(0).unwrap().alloc(LEN).unwrap();
+        repeats += usize::from(std::mem::replace(&mut last, buffer.address()) == buffer.address());
+        carry(side, buffer, round);
+        side.swap(repeats).min(repeats) >= 2
+    });
+    assert!(has_repeated, "no address was used again");
+    let segments = Arc::new(Segments::new(LEN, true));
+    for round in 100..103 {
+        eventually(|| (Arc::strong_count(&segments) == 1).then_some(()));
+        segments.replace(SEGMENT);
+        // SAFETY: no segment is replaced while a buffer has the owner.
+        let buffer = unsafe { DeviceBuffer::from_raw(segments.start, LEN, segments.clone()) };
+        carry(side, buffer.unwrap(), round);
     }
-    assert!(
-        addresses[..3].windows(2).any(|pair| pair[0] == pair[1]),
-        "no address was used again"
-    );
 }
 
 pub fn killed(side: &mut Side) {

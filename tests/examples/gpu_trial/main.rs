@@ -21,6 +21,7 @@ type Check = fn(&mut Side);
 /// Both processes run each. The last ends one of them.
 const CHECKS: &[(&str, Check)] = &[
     ("route", transfers::route),
+    ("warnings", transfers::warnings),
     ("messages", transfers::messages),
     ("truncation", transfers::truncation),
     ("floods", transfers::floods),

@@ -1,5 +1,7 @@
 //! Every operation moves the right bytes, and no others, between each mix of memory.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use rustix::process::Signal;
 use tautline::cuda::DevicePath;
 use tautline::{Access, Error, Event, Label, Piece, Target};
@@ -230,6 +232,31 @@ pub fn pages(side: &mut Side) {
         }
         side.endpoint.revoke(key);
     });
+}
+
+/// Only staging warns, once for each reason.
+pub fn warnings(side: &mut Side) {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let count = || {
+        COUNT.fetch_add(1, Ordering::Relaxed);
+        std::io::sink()
+    };
+    let log = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(count);
+    log.init();
+    for kind in [Kind::Plain, Kind::Closed, Kind::Closed] {
+        let memory = Memory::new(kind, LONGEST).part(0, LONGEST);
+        match side.is_first {
+            true => side.run(|it, to| it.post_send(to, 1, memory)),
+            false => side.run(|it, _| it.post_recv(1, memory)),
+        };
+        let is_staged = side.path == "staged" || (side.path == "ipc" && kind == Kind::Closed);
+        assert_eq!(
+            COUNT.load(Ordering::Relaxed),
+            usize::from(is_staged && side.is_first)
+        );
+    }
 }
 
 /// An endpoint is its own peer.

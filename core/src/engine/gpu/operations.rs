@@ -15,6 +15,8 @@ use crate::engine::{Engine, OWN, wire};
 
 /// A longer message to this host waits for its receive, which then copies it once.
 const MAX_EAGER_NEARBY: usize = 4 << 10;
+/// So does a longer one to anywhere, since one that comes unasked goes to the GPU only once it is whole.
+const MAX_EAGER: usize = 256 << 10;
 /// Parked operations that may be found still waiting in one turn.
 const LOOKS_PER_TURN: usize = 16;
 
@@ -202,6 +204,7 @@ impl<T: Transport> Engine<T> {
         };
         device.is_prepared = true;
         let (buffer, len) = (device.buffer.clone(), device.buffer.len());
+        let is_long = len > sizes.eager.min(MAX_EAGER);
         let way = (len > MAX_EAGER_NEARBY).then(|| self.way_to(to, &buffer));
         let (op, gpus) = (&mut self.state.ops[id.index], &mut self.state.gpus);
         match (way, &mut op.memory.device) {
@@ -215,13 +218,14 @@ impl<T: Transport> Engine<T> {
                     remote: grant.key(),
                 });
             }
-            (Some(Way::Link), _) if len > sizes.eager => {
+            (Some(Way::Link), _) if is_long => {
                 op.transfer.mr = View::on_device(&buffer).register_source(&mut self.link, to);
             }
-            (Some(Way::Staged(why)), _) if len > sizes.eager => gpus.warn_of_staging(why),
+            (Some(Way::Staged(why)), _) if is_long => gpus.warn_of_staging(why),
             _ => {}
         }
-        if op.transfer.mr.is_none() && len <= sizes.whole {
+        op.transfer.needs_asking = is_long || op.transfer.mr.is_some();
+        if !op.transfer.needs_asking && len <= sizes.whole {
             let (mut reader, mut at) = (Reader::new(&gpus.lanes, &buffer)?, 0);
             op.memory.land(len);
             while at < len {
@@ -315,10 +319,7 @@ impl<T: Transport> Engine<T> {
         }
         op.transfer.emulated = by_link.is_err();
         with.requests.push_front(id);
-        if let Some(why) = by_link
-            .err()
-            .filter(|_| !may_map && op.len > with.sizes.eager)
-        {
+        if let Some(why) = by_link.err().filter(|_| !may_map && op.len > MAX_EAGER) {
             self.state
                 .gpus
                 .warn_of_staging(ipc::why_off().unwrap_or(why));
