@@ -4,78 +4,56 @@
 //! each text, all at once. With no argument it does both, over loopback.
 
 use std::error::Error;
+use std::time::Duration;
 
-use tautline::{AsyncEndpoint, Endpoint, Event, Filter};
+use tautline::Config;
+use tautline::rpc::{self, Client, Request, Server};
 use tokio::task::JoinSet;
 
-/// The longest request or reply.
-const LIMIT: usize = 1 << 20;
+const SHOUT: u32 = 1;
+const PONDER: u32 = 2;
 
-/// A call's tag is its number, and the reply repeats it.
-async fn serve(server: AsyncEndpoint) {
-    loop {
-        let mut request = Vec::new();
-        tokio::select! {
-            call = server.recv(Filter::ANY_TAG, &mut request, LIMIT) => match call {
-                Ok(call) => {
-                    let server = server.clone();
-                    // A slow client must not hold up the others.
-                    tokio::spawn(async move {
-                        request.make_ascii_uppercase();
-                        server.send(call.peer, call.tag, &request).await
-                    });
-                }
-                Err(error) => eprintln!("bad request: {error}"),
-            },
-            event = server.next_event() => match event {
-                Event::Arrived(peer) => eprintln!("client {} arrived", peer.index()),
-                Event::Gone(gone) => eprintln!("{gone}"),
-                _ => {}
-            },
-        }
+async fn handle(request: Request) -> Result<Vec<u8>, String> {
+    match request.method {
+        SHOUT => Ok(request.body.to_ascii_uppercase()),
+        // It is dropped when its caller gives up.
+        PONDER => std::future::pending().await,
+        other => Err(format!("there is no method {other}")),
     }
 }
 
-async fn call(at: String, texts: Vec<String>) -> Result<(), Box<dyn Error>> {
-    let dial = move || -> tautline::Result<_> {
-        let mut endpoint = Endpoint::open()?;
-        Ok((endpoint.dial(at, None)?, endpoint))
-    };
-    let (server, endpoint) = tokio::task::spawn_blocking(dial).await??;
-    let client = AsyncEndpoint::new(endpoint)?;
-    let mut calls = JoinSet::<tautline::Result<String>>::new();
-    for (number, text) in (0..).zip(texts) {
-        let client = client.clone();
-        calls.spawn(async move {
-            let mut reply = Vec::new();
-            client.send(server, number, text.as_bytes()).await?;
-            client
-                .recv(Filter::tag(number).from_peer(server), &mut reply, LIMIT)
-                .await?;
-            Ok(format!("{text} -> {}", String::from_utf8_lossy(&reply)))
-        });
+async fn call(at: &str, texts: &[String]) -> Result<(), Box<dyn Error>> {
+    let client = Client::dial(&Config::new(), at, None).await?;
+    let ponder = |_| client.call(PONDER, "").within(Duration::from_millis(20));
+    for outcome in JoinSet::from_iter((0..2000).map(ponder)).join_all().await {
+        assert!(matches!(outcome, Err(rpc::Error::TimedOut)), "{outcome:?}");
     }
-    for line in calls.join_all().await {
-        println!("{}", line?);
+
+    let calls = Vec::from_iter(
+        texts
+            .iter()
+            .map(|text| tokio::spawn(client.call(SHOUT, text.clone()))),
+    );
+    for (text, call) in texts.iter().zip(calls) {
+        let reply = call.await??;
+        assert_eq!(reply, text.to_ascii_uppercase());
+        println!("{text} -> {}", String::from_utf8_lossy(&reply));
     }
     Ok(())
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {
-    let listen = |at: &str| -> tautline::Result<_> {
-        let mut endpoint = Endpoint::open()?;
-        Ok((endpoint.listen(at, None)?, AsyncEndpoint::new(endpoint)?))
-    };
+    let listen = |at: &str| Server::listen(&Config::new(), at, None);
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [mode, at] if mode == "serve" => serve(listen(at)?.1).await,
-        [mode, at, texts @ ..] if mode == "call" => call(at.clone(), texts.to_vec()).await?,
+        [mode, at] if mode == "serve" => match listen(at)?.serve(handle).await {},
+        [mode, at, texts @ ..] if mode == "call" => call(at, texts).await,
         [] => {
-            let (at, server) = listen("127.0.0.1:0")?;
-            tokio::spawn(serve(server));
-            call(at.to_string(), vec!["hello".into(), "world".into()]).await?;
+            let server = listen("127.0.0.1:0")?;
+            let at = server.local_addr().to_string();
+            tokio::spawn(server.serve(handle));
+            call(&at, &["hello".into(), "world".into()]).await
         }
-        _ => return Err("usage: rpc_server [serve HOST:PORT | call HOST:PORT TEXT...]".into()),
+        _ => Err("usage: rpc_server [serve HOST:PORT | call HOST:PORT TEXT...]".into()),
     }
-    Ok(())
 }

@@ -1,5 +1,9 @@
 //! Buffers that an endpoint owns while an operation is in flight.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
+
 use crate::SharedBuffer;
 
 /// Memory handed to a posted operation, which its completion hands back.
@@ -18,6 +22,11 @@ pub enum Buffer {
     Pieces(Vec<Vec<u8>>),
     /// A slice of a region.
     Shared(SharedBuffer),
+    /// Bytes that others may be reading. A send or a put takes them as they are. Any other operation
+    /// leaves them alone, and works on a vector that it copies them to and hands back.
+    Bytes(Bytes),
+    /// As [`Buffer::Bytes`].
+    Arc(Arc<[u8]>),
     /// A slice of GPU memory.
     #[cfg(feature = "cuda")]
     Device(crate::cuda::DeviceBuffer),
@@ -36,6 +45,8 @@ impl Buffer {
             Buffer::Vec(bytes) => bytes,
             Buffer::Pieces(pieces) => pieces.concat(),
             Buffer::Shared(shared) => shared.to_vec(),
+            Buffer::Bytes(bytes) => bytes.into(),
+            Buffer::Arc(bytes) => bytes.to_vec(),
             #[cfg(feature = "cuda")]
             Buffer::Device(device) => device.to_vec().expect("the GPU works"),
         }
@@ -52,6 +63,20 @@ impl From<Vec<u8>> for Buffer {
 impl From<Vec<Vec<u8>>> for Buffer {
     fn from(pieces: Vec<Vec<u8>>) -> Self {
         Buffer::Pieces(pieces)
+    }
+}
+
+impl From<Bytes> for Buffer {
+    #[inline]
+    fn from(bytes: Bytes) -> Self {
+        Buffer::Bytes(bytes)
+    }
+}
+
+impl From<Arc<[u8]>> for Buffer {
+    #[inline]
+    fn from(bytes: Arc<[u8]>) -> Self {
+        Buffer::Arc(bytes)
     }
 }
 

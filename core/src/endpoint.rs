@@ -35,6 +35,8 @@ use tautline_transport::{Address, Caps, Spec, Transport};
 
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::AsyncEndpoint;
+#[cfg(feature = "tokio")]
+pub(crate) use self::asynchronous::{Dialling, Pacer, Turn};
 use self::background::Shared;
 pub use self::completions::Ticket;
 pub use self::inquiry::Inquiry;

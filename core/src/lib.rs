@@ -45,7 +45,8 @@
 //! | `ofi` | yes | The providers that run on a site's libfabric |
 //! | `cuda` | yes | GPU memory, in the module `cuda` |
 //! | `pmix` | yes | Joining a job through PMIx, as under Open MPI |
-//! | `tokio` | no | `AsyncEndpoint` |
+//! | `tokio` | no | `AsyncEndpoint`, and remote procedure calls in `rpc` |
+//! | `tower` | no | `tower::Service` for both sides of `rpc` |
 //! | `conformance`, `bench` | no | The modules behind `tautline check` and `tautline bench` |
 //!
 //! No feature links to a vendor's library: a provider loads its own when it is opened.
@@ -58,6 +59,8 @@ pub mod bench;
 pub mod conformance;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(feature = "tokio")]
+pub mod rpc;
 pub mod select;
 pub mod status;
 pub mod topic;

@@ -1,19 +1,21 @@
 //! An endpoint for tokio tasks.
 
+mod dialling;
+mod pacer;
 mod tasks;
 #[cfg(all(test, feature = "shm"))]
 mod tests;
 
-use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::task::{Poll, Waker};
+use std::task::Waker;
 
 use tautline_transport::Transport;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::ToSocketAddrs;
 use tokio::sync::Notify;
 
+pub(crate) use self::dialling::Dialling;
+pub(crate) use self::pacer::{Pacer, Turn};
 use self::tasks::{Found, Tasks};
 use super::{Completion, Endpoint, Event, Ticket};
 use crate::{Auto, Buffer, Error, Filter, Label, Message, Peer, Result};
@@ -46,8 +48,13 @@ impl<T: Transport> Shared<T> {
 
     /// As [`Shared::visit`], for work that the driver may have to follow up.
     fn call<R>(&self, work: impl FnOnce(&mut Tasks<T>) -> R) -> R {
-        let result = self.visit(work);
-        self.signals.kick.notify_one();
+        let (result, kicks) = self.visit(|tasks| {
+            tasks.was_called = true;
+            (work(tasks), std::mem::take(&mut tasks.is_driver_asleep))
+        });
+        if kicks {
+            self.signals.kick.notify_one();
+        }
         result
     }
 }
@@ -90,34 +97,33 @@ impl<T: Transport> Clone for AsyncEndpoint<T> {
     }
 }
 
-async fn drive<T: Transport>(shared: Weak<Shared<T>>, signals: Arc<Signals>, fd: AsyncFd<OwnedFd>) {
-    while let Some(shared) = shared.upgrade() {
-        let idle = shared.visit(|tasks| {
-            let idle = !tasks.endpoint.progress() && tasks.endpoint.arm();
-            if !idle {
-                tasks.strays.drain(..).for_each(Waker::wake);
-            }
-            idle
-        });
-        drop(shared);
-        if !idle {
-            tokio::task::yield_now().await;
-            continue;
+async fn drive<T: Transport>(shared: Weak<Shared<T>>, signals: Arc<Signals>, mut pacer: Pacer) {
+    let turn = |tasks: &mut Tasks<T>| {
+        let progressed = tasks.endpoint.progress();
+        if progressed {
+            tasks.strays.drain(..).for_each(Waker::wake);
         }
-        // Readiness is reported on edges, and a descriptor that is still readable has no new one.
-        if tautline_transport::os::is_readable(fd.get_ref()) {
-            tokio::task::yield_now().await;
-            continue;
+        let worked = std::mem::take(&mut tasks.was_called);
+        Turn {
+            progressed,
+            worked,
+            woke: progressed,
         }
+    };
+    let arm = |tasks: &mut Tasks<T>| {
+        let is_idle = tasks.endpoint.arm();
+        if !is_idle {
+            tasks.strays.drain(..).for_each(Waker::wake);
+        }
+        tasks.is_driver_asleep = is_idle;
+        is_idle
+    };
+    while let Some(turn) = shared.upgrade().map(|shared| shared.visit(turn)) {
         let mut kicked = pin!(signals.kick.notified());
-        let woken = std::future::poll_fn(|context| match fd.poll_read_ready(context) {
-            Poll::Ready(ready) => Poll::Ready(ready.map(|mut ready| ready.clear_ready())),
-            Poll::Pending => kicked.as_mut().poll(context).map(Ok),
-        });
-        // It fails only when the runtime is shutting down.
-        if woken.await.is_err() {
-            return;
-        }
+        let arm = || shared.upgrade().is_some_and(|shared| shared.visit(arm));
+        pacer
+            .rest(turn, arm, |context| kicked.as_mut().poll(context))
+            .await;
     }
 }
 
@@ -133,28 +139,40 @@ impl<T: Transport, F: FnOnce(&mut Tasks<T>)> Drop for OnDrop<'_, T, F> {
 }
 
 impl<T: Transport + 'static> AsyncEndpoint<T> {
-    /// Takes over an endpoint. [`Endpoint::dial`] blocks, so call that first.
+    /// Takes over an endpoint. Its task [waits](crate::Config::wait) as a blocking call would, and
+    /// gives way to other tasks while it polls. With [`Wait::Spin`](crate::Wait::Spin) it never sleeps.
     ///
     /// # Errors
     ///
-    /// As [`Endpoint::wait_fd`].
+    /// If descriptors have run out.
     ///
     /// # Panics
     ///
     /// Outside a tokio runtime that has its I/O driver enabled.
     pub fn new(mut endpoint: Endpoint<T>) -> Result<Self> {
-        let fd = endpoint.wait_fd()?.try_clone_to_owned();
-        // SAFETY: an owned descriptor stays open and the same for as long as its owner.
-        let fd = fd
-            .and_then(|fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?));
-        let fd = fd.map_err(|error| Error::os("registering with the runtime", error))?;
+        let pacer = Pacer::new(&mut endpoint)?;
         let signals = Arc::<Signals>::default();
         let shared = Arc::new(Shared {
             tasks: Mutex::new(Tasks::new(endpoint)),
             signals: Arc::clone(&signals),
         });
-        tokio::spawn(drive(Arc::downgrade(&shared), signals, fd));
+        tokio::spawn(drive(Arc::downgrade(&shared), signals, pacer));
         Ok(Self(shared))
+    }
+
+    /// As [`Endpoint::dial`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::dial`].
+    pub async fn dial(&self, server: impl ToSocketAddrs, token: Option<&str>) -> Result<Peer> {
+        let dialling = self.with(|endpoint| Dialling::new(endpoint));
+        let address = dialling.ask(server, token).await?;
+        let peer = self.with(|endpoint| Dialling::greet(endpoint, &address))?;
+        while !self.with(|endpoint| dialling.has_answered(endpoint, peer))? {
+            tokio::time::sleep(super::waiting::POLITE_PAUSE).await;
+        }
+        Ok(peer)
     }
 
     /// Lends the endpoint for calls that do not block, such as posting an operation.
@@ -187,9 +205,29 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
                 .is_ok_and(|mut worker| worker.engine.send_at_once(to, label, bytes.into()));
             (!sent).then(|| endpoint.post_send(to, label, bytes.to_vec()))
         });
-        let Some(ticket) = ticket else {
-            return Ok(());
-        };
+        match ticket {
+            Some(ticket) => self.finish_send(ticket).await,
+            None => Ok(()),
+        }
+    }
+
+    /// As [`AsyncEndpoint::send`], which copies a long message. This takes it as it is, such as from a
+    /// `Vec`, a `Bytes` or an `Arc<[u8]>`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PeerGone`].
+    pub async fn send_owned(
+        &self,
+        to: Peer,
+        label: impl Into<Label>,
+        buffer: impl Into<Buffer>,
+    ) -> Result<()> {
+        let ticket = self.with(|endpoint| endpoint.post_send(to, label, buffer));
+        self.finish_send(ticket).await
+    }
+
+    async fn finish_send(&self, ticket: Ticket) -> Result<()> {
         let give_up = |tasks: &mut Tasks<T>| {
             tasks.forget(ticket);
             tasks.endpoint.cancel(ticket);

@@ -22,7 +22,7 @@ use crate::{Error, Peer, Result};
 /// How long `dial` keeps trying when no timeout or deadline is set.
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one of a host's addresses may stay silent before the next is tried.
-const TIMEOUT_PER_TRY: Duration = Duration::from_secs(3);
+pub(super) const TIMEOUT_PER_TRY: Duration = Duration::from_secs(3);
 
 impl<T: Transport> Endpoint<T> {
     /// Lets clients [`dial`](Endpoint::dial) this endpoint at a host and port, and returns the
@@ -94,15 +94,10 @@ impl<T: Transport> Endpoint<T> {
             let address = worker.ask_around(&places, token)?;
             let peer = worker.engine.add_peer(&address, false)?;
             worker.engine.ping(peer)?;
-            let answered = worker.block_politely(|engine| !matches!(engine.has_answered(peer), Ok(false)));
+            let answered =
+                worker.block_politely(|engine| !matches!(engine.has_answered(peer), Ok(false)));
             if answered.is_err() {
-                worker.engine.connect(peer)?;
-                let provider = worker.engine.link.route(peer.id()).spec.name;
-                worker.engine.disconnect(peer, "dialling it timed out");
-                let why = format!(
-                    "the server answered, but not over {provider}; check that it runs, and that the firewall lets its data ports through"
-                );
-                return Err(Error::Dial(why.into()));
+                return Err(worker.stop_dialling(peer));
             }
             worker.engine.has_answered(peer).map(|_| peer)
         })
@@ -110,6 +105,19 @@ impl<T: Transport> Endpoint<T> {
 }
 
 impl<T: Transport> Worker<T> {
+    /// Gives up on a server that has told its address, and then not answered there.
+    pub(super) fn stop_dialling(&mut self, peer: Peer) -> Error {
+        if let Err(gone) = self.engine.connect(peer) {
+            return gone;
+        }
+        let provider = self.engine.link.route(peer.id()).spec.name;
+        self.engine.disconnect(peer, "dialling it timed out");
+        let why = format!(
+            "the server answered, but not over {provider}; check that it runs, and that the firewall lets its data ports through"
+        );
+        Error::Dial(why.into())
+    }
+
     /// This endpoint keeps polling meanwhile, as the server may be dialling it too.
     fn ask_around(&mut self, places: &[SocketAddr], token: Option<&str>) -> Result<Address> {
         for &at in places.iter().cycle() {

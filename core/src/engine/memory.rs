@@ -116,15 +116,19 @@ impl Default for Memory {
 
 impl Memory {
     /// Points at what was lent. An owned buffer goes to `keep`, and must stay there untouched.
+    /// `only_reads` is for a send or a put.
     #[inline(always)]
-    pub fn set(&mut self, lent: Lent<'_>, keep: &mut Buffer) {
+    pub fn set(&mut self, lent: Lent<'_>, keep: &mut Buffer, only_reads: bool) {
         // SAFETY: the bytes are on the heap, and the operation owns them for as long as the views.
         let own = |bytes: &mut Vec<u8>| unsafe { View::new(bytes.as_mut_ptr(), bytes.len()) };
         let whole = match lent {
             Lent::One(view) => view,
             Lent::Pieces(pieces) => return self.set_pieces(pieces),
             Lent::Owned(buffer) => {
-                *keep = buffer;
+                *keep = match buffer {
+                    Buffer::Bytes(_) | Buffer::Arc(_) if !only_reads => buffer.into_vec().into(),
+                    _ => buffer,
+                };
                 match keep {
                     Buffer::Empty => View::EMPTY,
                     Buffer::Vec(bytes) => own(bytes),
@@ -133,6 +137,10 @@ impl Memory {
                     }
                     // SAFETY: as above; the handle keeps the pages mapped.
                     Buffer::Shared(shared) => unsafe { View::new(shared.as_ptr(), shared.len()) },
+                    // SAFETY: as above, and the operation only reads them.
+                    Buffer::Bytes(bytes) => unsafe { View::new(bytes.as_ptr(), bytes.len()) },
+                    // SAFETY: as above.
+                    Buffer::Arc(bytes) => unsafe { View::new(bytes.as_ptr(), bytes.len()) },
                     #[cfg(feature = "cuda")]
                     Buffer::Device(buffer) => return self.set_device(buffer),
                 }

@@ -280,7 +280,8 @@ impl Ops {
         if matches!(&lent, Lent::Owned(Buffer::Device(buffer)) if !buffer.is_empty()) {
             (op.report, op.report_after_device) = (Reporting::Device, Reporting::Ticket);
         }
-        op.memory.set(lent, &mut op.buffer);
+        op.memory
+            .set(lent, &mut op.buffer, matches!(task, Task::Send | Task::Put));
         let generation = op.generation;
         (OpId { index, generation }, op)
     }
@@ -369,7 +370,8 @@ impl Ops {
         if let Some(op) = self.get(id) {
             let mut copy = Vec::with_capacity(op.memory.len());
             op.memory.gather(op.memory.len(), &mut copy);
-            op.memory.set(Lent::Owned(copy.into()), &mut op.buffer);
+            op.memory
+                .set(Lent::Owned(copy.into()), &mut op.buffer, true);
         }
     }
 

@@ -4,6 +4,7 @@
 mod absence;
 mod answers;
 mod bounds;
+mod calls;
 mod connections;
 mod containers;
 mod deadlines;
@@ -32,6 +33,9 @@ tautline_tests::roles![
     absence::thread_counter,
     bounds::crowd,
     bounds::overrun,
+    calls::busy_client,
+    calls::server,
+    calls::survivor,
     connections::churn,
     fairness::staller,
     promises::forking_sender,

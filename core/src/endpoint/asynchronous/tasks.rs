@@ -18,6 +18,9 @@ pub(super) struct Tasks<T: Transport> {
     wakers: Vec<Vec<Waker>>,
     /// Who waits for one whose end is reported in another way.
     pub strays: Vec<Waker>,
+    /// Whether a task has given the driver something to follow up since its last turn.
+    pub was_called: bool,
+    pub is_driver_asleep: bool,
 }
 
 /// A receive that has its message, whose bytes may still be on their way.
@@ -57,6 +60,8 @@ impl<T: Transport> Tasks<T> {
             orphans: Vec::new(),
             wakers: Vec::new(),
             strays: Vec::new(),
+            was_called: false,
+            is_driver_asleep: false,
         }
     }
 
