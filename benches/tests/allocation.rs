@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use tautline::select::Request;
-use tautline::{Access, Atomic, Buffer, Config, Endpoint, Error, Filter, Peer, Target, Ticket};
+use tautline::topic::Topic;
+use tautline::{
+    Access, Atomic, Buffer, Config, Endpoint, Error, Filter, Peer, Progress, Target, Ticket,
+};
+use tautline_tests::endpoints::config;
 use tautline_tests::simulation::heap::{Counting, allocations};
 
 #[global_allocator]
@@ -113,4 +117,27 @@ fn shm_allocates_nothing() {
 #[test]
 fn tcp_allocates_nothing() {
     assert_eq!(allocations_in_steady_state("tcp"), 0);
+}
+
+#[test]
+fn a_feed_allocates_nothing() {
+    for provider in ["shm", "tcp"] {
+        let name = format!("allocation {provider} {}", std::process::id());
+        let topic = Topic::new(&name)
+            .depth(16)
+            .config(config(provider).progress(Progress::Manual));
+        let mut publisher = topic.publisher().unwrap();
+        let at = publisher.listen("127.0.0.1:0", None).unwrap();
+        let [mut prompt, _stalled] = [(); 2].map(|()| topic.dial(at, None).unwrap());
+        let mut allocations_in = |messages: usize| {
+            let before = allocations();
+            for number in 0..messages {
+                publisher.loan([8, 200, 4096][number % 3]).unwrap().commit();
+                assert_eq!(prompt.recv().unwrap().missed(), 0);
+            }
+            allocations() - before
+        };
+        // A queue grows when it is first as long as the timing makes it, so one clean run is the proof.
+        assert!((0..20).any(|_| allocations_in(1000) == 0), "{provider}");
+    }
 }

@@ -21,13 +21,23 @@ pub fn allocations() -> u64 {
     CALLS.get()
 }
 
+fn count(bytes: isize) {
+    HELD.set(HELD.get() + bytes);
+    CALLS.set(CALLS.get() + 1);
+}
+
 // SAFETY: the system's allocator does all the work.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HELD.set(HELD.get() + layout.size() as isize);
-        CALLS.set(CALLS.get() + 1);
+        count(layout.size() as isize);
         // SAFETY: the caller's promise is the same.
         unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {

@@ -173,7 +173,7 @@ async fn a_client_keeps_to_its_share_and_its_cancellations_reach_the_server() {
     for provider in providers() {
         let (_server, at) = spawn_server(&provider);
         let (greedy, other) = (dial(&provider, at).await, dial(&provider, at).await);
-        let hang = |number| greedy.call(HANG, vec![0; [0, 100_000][number % 2]]);
+        let hang = |number: usize| greedy.call(HANG, vec![0; [0, 100_000][number % 2]]);
         let calls = JoinSet::from_iter((0..50).map(hang));
         until_hanging(&other, MAX_CALLS).await;
         drop(calls);
