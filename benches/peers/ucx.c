@@ -2,6 +2,7 @@
 #include "library.h"
 
 #include <err.h>
+#include <stdlib.h>
 #include <string.h>
 #include <ucp/api/ucp.h>
 
@@ -25,7 +26,8 @@ void library_start(const char *transport, size_t longest, struct address *own) {
     ucp_config_t *config;
     must("read its settings", ucp_config_read(NULL, NULL, &config));
     must("choose the transport", ucp_config_modify(config, "TLS", transport));
-    must("choose loopback", ucp_config_modify(config, "NET_DEVICES", "lo"));
+    if (!getenv("NAMESPACES"))
+        must("choose loopback", ucp_config_modify(config, "NET_DEVICES", "lo"));
     const ucp_params_t tags = {
         .field_mask = UCP_PARAM_FIELD_FEATURES,
         .features = UCP_FEATURE_TAG,

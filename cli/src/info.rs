@@ -85,12 +85,22 @@ fn to_json(report: &Report) -> Value {
             "reason": candidate.reason,
         })
     };
+    let adapter = |adapter: &select::Adapter| {
+        json!({
+            "device": adapter.name,
+            "port": adapter.port,
+            "fabric": adapter.fabric.to_string(),
+            "verdict": adapter.verdict.to_string(),
+            "reason": adapter.reason,
+        })
+    };
     json!({
         "local": report.local().map(choice),
         "remote": report.remote().map(choice),
         "fallback": report.fallback().map(choice),
         "dropped": report.dropped().names().collect::<Vec<_>>(),
         "candidates": report.candidates().iter().map(candidate).collect::<Vec<_>>(),
+        "adapters": report.adapters().iter().map(adapter).collect::<Vec<_>>(),
         "warnings": report.warnings(),
         "error": report.failure(),
     })

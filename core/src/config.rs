@@ -57,6 +57,28 @@ fn silence_from_env() -> Result<Duration, InputError> {
     })
 }
 
+/// `TAUTLINE_PORTS`, or else the range that libfabric's `tcp` has been given.
+fn ports_from_env() -> Result<Option<RangeInclusive<u16>>, InputError> {
+    let names = ["FI_TCP_PORT_LOW_RANGE", "FI_TCP_PORT_HIGH_RANGE"];
+    // To libfabric, zero means no bound.
+    let bounds = names.map(|name| variable(name).filter(|value| value != "0"));
+    let (source, text) = match (variable("TAUTLINE_PORTS"), bounds) {
+        (Some(text), _) => ("TAUTLINE_PORTS".into(), text),
+        (None, [None, None]) => return Ok(None),
+        (None, [low, high]) => {
+            let (low, high) = (low.unwrap_or("1024".into()), high.unwrap_or("65535".into()));
+            (names.join(" to "), format!("{low}-{high}"))
+        }
+    };
+    let (low, high) = text.split_once(['-', ':']).unwrap_or((&text, &text));
+    match [low, high].map(|port| port.trim().parse()) {
+        [Ok(low @ 1..), Ok(high)] if low <= high => Ok(Some(low..=high)),
+        _ => Err(InputError::new(format!(
+            "{source} is {text:?}; give LOW-HIGH, two ports from 1 to 65535 with the lower first"
+        ))),
+    }
+}
+
 /// What a blocking call does while there is nothing to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Wait {
@@ -85,7 +107,7 @@ pub struct Config {
     pub(crate) timeout: Option<Duration>,
     progress: Option<Progress>,
     silence: Option<Duration>,
-    pub(crate) ports: Option<RangeInclusive<u16>>,
+    ports: Option<RangeInclusive<u16>>,
     unexpected_limit: Option<usize>,
     total_unexpected_limit: Option<usize>,
 }
@@ -123,7 +145,7 @@ impl Config {
         self
     }
 
-    /// An RDMA name, an interface, an address or a subnet, as `TAUTLINE_DEVICE`.
+    /// RDMA names, interfaces, addresses or subnets, or `^` and those to exclude, as `TAUTLINE_DEVICE`.
     pub fn device(mut self, name: &str) -> Self {
         self.request = self.request.device(name);
         self
@@ -145,6 +167,12 @@ impl Config {
         self.progress.map_or_else(Progress::from_env, Ok)
     }
 
+    pub(crate) fn chosen_ports(&self) -> Result<Option<RangeInclusive<u16>>, InputError> {
+        self.ports
+            .clone()
+            .map_or_else(ports_from_env, |ports| Ok(Some(ports)))
+    }
+
     pub(crate) fn silence(&self) -> Result<Duration, InputError> {
         self.silence.map_or_else(silence_from_env, Ok)
     }
@@ -164,7 +192,7 @@ impl Config {
         self
     }
 
-    /// Confines the ports that socket providers listen on, for a firewall's sake.
+    /// Confines the ports that socket providers listen on, for a firewall's sake, as `TAUTLINE_PORTS`.
     pub fn ports(mut self, ports: RangeInclusive<u16>) -> Self {
         self.ports = Some(ports);
         self

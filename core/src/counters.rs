@@ -25,6 +25,8 @@ pub struct Counters {
     /// Times that a slower way was taken: a peer on the fallback provider, or a direct copy that
     /// the kernel or the device would not make.
     pub fallbacks: u64,
+    /// Times that a peer's traffic has moved because its path failed or its connection was reset.
+    pub failovers: u64,
     /// Connections and packets that were refused as stray, corrupt or lacking the secret.
     pub rejected: u64,
     /// Times that a blocking call slept.

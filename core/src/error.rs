@@ -192,7 +192,7 @@ pub enum End {
 
 /// A peer that is gone, and why.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("peer {id:016x} (over {provider}) {loss}")]
+#[error("{who} (over {provider}) {loss}")]
 #[non_exhaustive]
 pub struct Gone {
     /// The peer.
@@ -203,4 +203,5 @@ pub struct Gone {
     pub provider: &'static str,
     /// What happened.
     pub loss: Loss,
+    pub(crate) who: String,
 }

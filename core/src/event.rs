@@ -46,6 +46,41 @@ pub enum Event {
     Gone(Arc<Gone>),
     /// Unreceived messages have kept a sender waiting for seconds. Both sides get this.
     Blocked(Arc<Backlog>),
+    /// A peer's traffic has left a path that failed, or gone back to it. Nothing was lost.
+    Rerouted(Arc<Reroute>),
+}
+
+/// A move of one peer's traffic to another path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reroute {
+    /// The peer.
+    pub peer: Peer,
+    /// The provider that serves it now.
+    pub provider: &'static str,
+    /// The device that does.
+    pub device: String,
+    /// Which path failed, and how. `None` if the traffic has gone back to one that had.
+    pub failure: Option<String>,
+    pub(crate) who: String,
+}
+
+impl fmt::Display for Reroute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            who,
+            provider,
+            device,
+            ..
+        } = self;
+        match &self.failure {
+            Some(failure) => write!(
+                f,
+                "{who} is now reached over {provider} on {device}, after a failure of {failure}"
+            ),
+            None => write!(f, "{who} is reached over {provider} on {device} again"),
+        }
+    }
 }
 
 /// One sender's messages that wait for receives.
@@ -64,12 +99,13 @@ pub struct Backlog {
     pub bytes: u64,
     /// Up to four tags, from the oldest messages.
     pub tags: Vec<u64>,
+    pub(crate) who: String,
 }
 
 impl fmt::Display for Backlog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
-            id,
+            who: peer,
             messages,
             bytes,
             ..
@@ -77,11 +113,11 @@ impl fmt::Display for Backlog {
         let tags = Vec::from_iter(self.tags.iter().map(|tag| format!("{tag:#x}"))).join(", ");
         let (who, remedy) = match self.is_here {
             true => (
-                format!("peer {id:016x} is waiting, as this endpoint has not received"),
+                format!("{peer} is waiting, as this endpoint has not received"),
                 "receive or discard them",
             ),
             false => (
-                format!("peer {id:016x} has not received"),
+                format!("{peer} has not received"),
                 "it must receive or discard them",
             ),
         };

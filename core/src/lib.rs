@@ -98,12 +98,14 @@ pub use endpoint::{
     Ticket,
 };
 pub use error::{Denial, End, Error, Gone, Result, Stall};
-pub use event::Backlog;
+pub use event::{Backlog, Reroute};
 pub use message::{Filter, Label, Level, Message, Peer};
 pub use open::App;
 pub use pieces::Piece;
 pub use region::Region;
 pub use router::Auto;
+#[doc(hidden)]
+pub use router::{Member, Multipath};
 pub use shared_buffer::{Integer, SharedBuffer};
 pub use tautline_launch as launch;
 pub use tautline_providers as providers;

@@ -2,12 +2,15 @@
 
 use tautline_transport::os::Clock;
 use tautline_transport::{
-    Address, Described, Driver, Identity, OpenError, Registry, Setup, Spec, Transport, Visitor,
-    is_compiled,
+    Address, Caps, Described, Device, Driver, Fabric, Identity, Mark, OpenError, Registry, Setup,
+    Spec, Transport, Visitor, ip, is_compiled,
 };
 
 use crate::select::{self, Choice, Inventory, Report, Request};
-use crate::{Auto, Builtin, Config, Endpoint, Error, Result, Wait};
+use crate::{Auto, Builtin, Config, Endpoint, Error, Member, Progress, Result, Wait};
+
+/// The fabrics on which an endpoint opens a second NIC.
+const SECOND_NIC: [Fabric; 3] = [Fabric::Infiniband, Fabric::Roce, Fabric::Efa];
 
 /// A program that [`Config::run`] compiles once for each provider.
 ///
@@ -39,7 +42,7 @@ pub trait App {
 
 /// The links that selection settled on, best first, and the addresses that cover them.
 struct Opened<T> {
-    links: Vec<T>,
+    links: Vec<Member<T>>,
     addresses: Vec<Address>,
     report: Report,
 }
@@ -66,12 +69,13 @@ impl Config {
             links,
             addresses,
             report,
-        } = self.settle_in::<R>(&|_| true)?;
-        Endpoint::new(Auto::new(links), &addresses, report, self, Clock::default())
+        } = self.settle_in::<R>(&|_| true)?.with_marks(self)?;
+        let link = Auto::new(links, addresses[0], self.silence()?);
+        Endpoint::new(link, &addresses, report, self, Clock::default())
     }
 
-    /// Opens an endpoint as [`Config::open`] does, and hands it to `app`. If one provider serves
-    /// it, `app` runs as code compiled for that provider alone.
+    /// Opens an endpoint as [`Config::open`] does, and hands it to `app`. If one link serves
+    /// it with no choice of paths, `app` runs as code compiled for that provider alone.
     ///
     /// # Errors
     ///
@@ -90,20 +94,26 @@ impl Config {
             links,
             addresses,
             report,
-        } = self.settle_in::<R>(&|_| true)?;
+        } = self.settle_in::<R>(&|_| true)?.with_marks(self)?;
+        let own = addresses[0];
         let launch = Launch {
             app,
             config: self,
             addresses,
             report,
         };
-        match <[R; 1]>::try_from(links) {
-            Ok([link]) => link.visit(launch),
-            Err(links) => launch.visit(Auto::new(links)),
+        match <[_; 1]>::try_from(links) {
+            Ok([only]) if !own.has_mark(Mark::Multipath) => only.link.visit(launch),
+            links => launch.visit(Auto::new(
+                links.map_or_else(|all| all, Vec::from),
+                own,
+                self.silence()?,
+            )),
         }
     }
 
-    /// Opens an endpoint on one provider, built in or not, that is known at compile time.
+    /// Opens an endpoint on one provider, built in or not, that is known at compile time. It has one
+    /// connection to each peer, and so no failover.
     ///
     /// # Errors
     ///
@@ -120,10 +130,8 @@ impl Config {
     pub fn open_as<T: Driver + Transport>(&self, spec: &'static Spec) -> Result<Endpoint<T>> {
         let request = self.request.clone().providers(spec.name);
         let mut opened = self.settle(std::slice::from_ref(spec), &|_| true, &|_| true, request)?;
-        let link = opened
-            .links
-            .pop()
-            .ok_or(Error::Invalid("the spec serves no kind of peer"))?;
+        let Member { link, .. } =
+            (opened.links.pop()).ok_or(Error::Invalid("the spec serves no kind of peer"))?;
         Endpoint::new(
             link,
             &opened.addresses,
@@ -156,35 +164,68 @@ impl Config {
     }
 
     fn settle_in<R: Registry>(&self, opens: &dyn Fn(&Spec) -> bool) -> Result<Opened<R>> {
-        self.settle(R::SPECS, &is_compiled::<R>, opens, self.request.clone())
+        let mut opened =
+            self.settle::<R>(R::SPECS, &is_compiled::<R>, opens, self.request.clone())?;
+        // A second NIC of a fabric doubles the rate and outlasts the first. More would cost each process
+        // memory that the host's other ranks put to better use.
+        let is_wanted = |member: &Member<R>| {
+            member
+                .spec
+                .select
+                .fabrics
+                .iter()
+                .any(|it| SECOND_NIC.contains(it))
+        };
+        if let Some(at) = opened.links.iter().position(is_wanted)
+            && let Member { spec, device, .. } = &opened.links[at]
+            && let Some(device) = device
+                .others
+                .first()
+                .filter(|_| spec.select.feature != Some("ofi"))
+        {
+            match open(&self.setup(spec, device, opened.addresses[0].identity())?) {
+                Ok(second) => opened.links.insert(at + 1, second),
+                Err(why) => tracing::info!("{} does without {device}: {why}", spec.name),
+            }
+        }
+        Ok(opened)
     }
 
-    fn settle<T: Driver>(
+    fn setup(&self, spec: &'static Spec, device: &Device, identity: Identity) -> Result<Setup> {
+        Ok(Setup {
+            spec,
+            device: device.clone(),
+            identity,
+            sleeps: self.wait != Wait::Spin,
+            ports: self.chosen_ports()?,
+            silence: self.silence()?,
+            clock: Clock::default(),
+        })
+    }
+
+    fn settle<T: Driver + Transport>(
         &self,
         specs: &'static [Spec],
         compiled: &dyn Fn(&Spec) -> bool,
         opens: &dyn Fn(&Spec) -> bool,
         request: Request,
     ) -> Result<Opened<T>> {
-        let (identity, silence) = (Identity::generate()?, self.silence()?);
-        let mut opened: Vec<(&str, T)> = Vec::new();
+        let identity = Identity::generate()?;
+        // A mistake in a setting is no provider's failure.
+        let _ = (self.silence()?, self.chosen_ports()?);
+        let mut opened: Vec<Member<T>> = Vec::new();
         let mut try_open = |choice: &Choice| {
             if !opens(&choice.spec) {
                 return Ok(choice.spec.caps);
             }
             let spec = specs.iter().find(|spec| spec.name == choice.spec.name);
-            let setup = Setup {
-                spec: spec.expect("selection chooses among the specs that it was given"),
-                device: choice.device.clone(),
-                identity,
-                sleeps: self.wait != Wait::Spin,
-                ports: self.ports.clone(),
-                silence,
-                clock: Clock::default(),
-            };
-            let link = T::open(&setup).map_err(|OpenError(why)| why)?;
-            let caps = setup.spec.caps.difference(link.missing_caps());
-            opened.push((setup.spec.name, link));
+            let spec = spec.expect("selection chooses among the specs that it was given");
+            let setup = self
+                .setup(spec, &choice.device, identity)
+                .map_err(|error| error.to_string())?;
+            let member = open::<T>(&setup).map_err(|OpenError(why)| why)?;
+            let caps = spec.caps.difference(member.link.missing_caps());
+            opened.push(member);
             Ok(caps)
         };
         let mut report = select::settle(
@@ -200,12 +241,25 @@ impl Config {
             .into_iter()
             .flatten()
         {
-            let Some(at) = opened.iter().position(|(name, _)| *name == spec.name) else {
+            let Some(at) = opened
+                .iter()
+                .position(|member| member.spec.name == spec.name)
+            else {
                 continue;
             };
-            let (_, link) = opened.swap_remove(at);
-            let iface_address = link.iface_address();
-            links.push(link);
+            let member = opened.swap_remove(at);
+            // Sockets offer as many addresses as there is room for.
+            let fitted = member.link.listening_port().map(|port| {
+                ip::pack(
+                    &member.device.offered_addresses(),
+                    port,
+                    addresses[0].room(),
+                )
+            });
+            let iface_address = fitted
+                .filter(|entry| !entry.is_empty())
+                .unwrap_or_else(|| member.iface_address.clone());
+            links.push(member);
             if let Some(longer) = addresses[0].with_link(spec.wire_id, &iface_address) {
                 addresses[0] = longer;
             } else if report
@@ -238,6 +292,48 @@ impl Config {
             addresses,
             report,
         })
+    }
+}
+
+fn open<T: Driver>(setup: &Setup) -> Result<Member<T>, OpenError> {
+    let link = T::open(setup)?;
+    Ok(Member {
+        spec: setup.spec,
+        device: setup.device.clone(),
+        iface_address: link.iface_address(),
+        link,
+    })
+}
+
+impl<T: Transport> Opened<T> {
+    /// Says in the addresses what peers need to know before they connect.
+    fn with_marks(mut self, config: &Config) -> Result<Self> {
+        let networks = || {
+            self.links
+                .iter()
+                .filter(|member| member.spec.caps.contains(Caps::REMOTE_COMM))
+        };
+        let can_redial = |member: &Member<T>| {
+            let leaves_host = member
+                .device
+                .offered_addresses()
+                .iter()
+                .any(|ip| !ip.is_loopback());
+            member.link.listening_port().is_some() && leaves_host
+        };
+        let marks = [
+            (
+                Mark::Multipath,
+                networks().count() > 1 || networks().any(can_redial),
+            ),
+            (Mark::Attentive, config.chosen_progress()? == Progress::Auto),
+        ];
+        for (mark, _) in marks.into_iter().filter(|(_, applies)| *applies) {
+            self.addresses
+                .iter_mut()
+                .for_each(|address| *address = address.with_mark(mark));
+        }
+        Ok(self)
     }
 }
 

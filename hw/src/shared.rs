@@ -12,7 +12,7 @@ mod view;
 
 pub use atomic::{Atomic, Width};
 pub use lines::{claim, delay};
-pub use mapping::{Mapped, Mapping};
+pub use mapping::{Anchor, Mapped, Mapping};
 pub use view::{DestBuf, SourceBuf};
 
 pub use self::view::Atomics;

@@ -10,6 +10,7 @@ mod backoff;
 mod chooser;
 mod connection;
 mod connections;
+mod folder;
 mod free_list;
 mod grants;
 mod handshake;
@@ -41,6 +42,7 @@ use tautline_transport::{
 
 use self::chooser::Method;
 use self::connection::Connection;
+use self::folder::Folder;
 use self::free_list::FreeList;
 use self::grants::Grants;
 use self::handshake::Arrival;
@@ -81,6 +83,7 @@ pub struct Shm {
     grants: Grants,
     file: OwnedFd,
     listener: Listener,
+    folder: Option<Folder>,
     poller: Poller,
     setup: Setup,
     last_review: Duration,
@@ -92,7 +95,13 @@ impl Driver for Shm {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
         let open = || -> io::Result<Self> {
             let file = tautline_transport::os::memory_file(reply_slot::end_of_reply_slots())?;
-            let listener = Listener::new(vec![handshake::bind(setup.identity.id)?])?;
+            let (folder, socket) = Folder::join(setup.identity.id)?.unzip();
+            let listener = Listener::new(
+                [handshake::bind(setup.identity.id, None)?]
+                    .into_iter()
+                    .chain(socket)
+                    .collect(),
+            )?;
             let poller = Poller::new()?;
             poller.add(&listener, Token::Listener.into(), Interest::Read)?;
             Ok(Self {
@@ -110,6 +119,7 @@ impl Driver for Shm {
                 grants: Grants::new(),
                 file,
                 listener,
+                folder,
                 poller,
                 setup: setup.clone(),
                 last_review: Duration::ZERO,
@@ -256,8 +266,10 @@ impl Shm {
 
 impl Transport for Shm {
     fn reaches(&self, address: &Address) -> bool {
-        address.identity().host == self.setup.identity.host
-            && address.iface_address(spec::SPEC.wire_id) == Some(&handshake::user_mark())
+        let identity = address.identity();
+        address.iface_address(spec::SPEC.wire_id) == Some(&handshake::user_mark())
+            && (identity.host == self.setup.identity.host
+                || self.folder.as_ref().is_some_and(|it| it.has(identity.id)))
     }
 
     fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {

@@ -5,6 +5,7 @@
 
 mod connection;
 mod connections;
+mod health;
 mod queue_limit;
 mod reader;
 mod sockets;
@@ -13,18 +14,18 @@ mod writer;
 tautline_transport::driver!(Tcp, builtin = "tcp");
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use tautline_transport::connection::{Delivery, Manager};
-use tautline_transport::os::{Interest, Listener, Poller};
+use tautline_transport::connection::{Delivery, Hello, Manager};
+use tautline_transport::os::{Interest, Listener, Poller, Socket};
 use tautline_transport::{
     Address, Arm, Busy, Described, Driver, Frame, LinkCounters, Loss, OpenError, PeerId, PeerMap,
-    Route, Setup, Sink, Transport, Wait,
+    Route, Setup, Sink, Transport, Wait, ip,
 };
 
 use self::connection::{Arrival, Connection, Watch};
+use self::health::BlackHoles;
 use self::spec::limits;
 
 /// The listener's token among the peers' numbers.
@@ -53,13 +54,16 @@ pub struct Tcp {
     scratch: Box<[u8]>,
     watch: Watch,
     listener: Listener,
-    listening: SocketAddr,
+    port: u16,
+    congestion_control: Option<String>,
+    holes: BlackHoles,
     setup: Setup,
 }
 
 impl Driver for Tcp {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let (listener, listening) = sockets::listen(setup)?;
+        let congestion_control = sockets::usual_congestion_control();
+        let (listener, port) = sockets::listen(setup)?;
         let watch = || -> io::Result<Watch> {
             let readable = Poller::new()?;
             readable.add(&listener, LISTENER, Interest::Read)?;
@@ -78,13 +82,19 @@ impl Driver for Tcp {
             scratch: vec![0; limits::READ_SIZE].into(),
             watch: watch().map_err(|error| OpenError::os("creating a poll set", error))?,
             listener,
-            listening,
+            port,
+            congestion_control,
+            holes: BlackHoles::default(),
             setup: setup.clone(),
         })
     }
 
     fn iface_address(&self) -> Vec<u8> {
-        tautline_transport::ip::to_iface_address(self.listening)
+        ip::pack(
+            &self.setup.device.offered_addresses(),
+            self.port,
+            Address::MAX_IFACE_ADDRESS,
+        )
     }
 }
 
@@ -151,14 +161,16 @@ impl Transport for Tcp {
     }
 
     fn route(&self, peer: PeerId) -> Route {
-        let local = self
-            .connections
-            .get(peer)
-            .is_some_and(|connection| connection.is_local);
-        let mut route = Route::new(
-            Self::SPEC,
-            tautline_transport::ip::carrier(&self.setup.device, local),
-        );
+        let (connection, best) = (self.connections.get(peer), &self.setup.device);
+        let local = connection.is_some_and(|connection| connection.is_local);
+        let device = match connection.filter(|_| !local).and_then(Connection::source) {
+            // An address that is newer than the endpoint stands for its device.
+            Some(source) => best
+                .holding(source)
+                .map_or_else(|| source.to_string(), |it| ip::carrier(it, false)),
+            None => ip::carrier(best, local),
+        };
+        let mut route = Route::new(Self::SPEC, device);
         if !local {
             route.max_stream_frame = limits::MAX_REMOTE_STREAM_FRAME;
         }
@@ -233,6 +245,20 @@ impl Transport for Tcp {
         self.connections
             .get(peer)
             .is_none_or(Connection::is_flushed)
+    }
+
+    fn listening_port(&self) -> Option<u16> {
+        Some(self.port)
+    }
+
+    fn adopt(&mut self, socket: Socket, request: &Hello) -> Option<Socket> {
+        self.take_over(socket, request)
+    }
+
+    fn is_stuck(&mut self, peer: PeerId) -> bool {
+        self.connections
+            .get(peer)
+            .is_some_and(|connection| connection.is_stuck(&mut self.holes))
     }
 
     fn counters(&self) -> LinkCounters {

@@ -137,11 +137,12 @@ pub struct Event {
 impl Event {
     /// `None` for an event that is not about a peer.
     pub fn of(event: tautline::Event, owner: Owner) -> Option<Self> {
-        use tautline::Event::{Arrived, Blocked, Gone};
+        use tautline::Event::{Arrived, Blocked, Gone, Rerouted};
         let (kind, peer, text) = match event {
             Arrived(peer) => ("arrived", peer, format!("peer {} arrived", peer.index())),
             Gone(gone) => ("gone", gone.peer, gone.to_string()),
             Blocked(backlog) => ("blocked", backlog.peer, backlog.to_string()),
+            Rerouted(to) => ("rerouted", to.peer, to.to_string()),
             _ => return None,
         };
         Some(Self {

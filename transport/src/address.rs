@@ -15,6 +15,19 @@ const ENTRY_BYTES: usize = 39;
 /// An entry starts with its provider's wire id and its length.
 const ENTRY_HEADER: usize = 2;
 
+/// What an address says of its endpoint beside its links. Marks share a byte with the version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// It can move its traffic with another host from one path to another.
+    Multipath = 0x80,
+    /// It answers whether or not its program polls.
+    Attentive = 0x40,
+    /// The first socket address in it is where its server was dialled.
+    Dialled = 0x20,
+}
+
+const VERSION_BITS: u8 = 0x1f;
+
 /// What tells one endpoint from every other.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Identity {
@@ -114,7 +127,7 @@ impl Address {
     /// The length in bytes.
     pub const SIZE: usize = size_of::<Fields>();
     /// The version of the wire protocol. Endpoints talk only to their own.
-    pub const VERSION: u8 = 3;
+    pub const VERSION: u8 = 4;
     /// The longest interface address that leaves room for the `shm` entry.
     pub const MAX_IFACE_ADDRESS: usize = 33;
 
@@ -142,6 +155,35 @@ impl Address {
         room.copy_from_slice(&entry);
         fields.check = fields.checksum();
         Some(Self(fields))
+    }
+
+    /// The same with a mark.
+    #[must_use]
+    pub fn with_mark(self, mark: Mark) -> Self {
+        let Self(mut fields) = self;
+        fields.version |= mark as u8;
+        fields.check = fields.checksum();
+        Self(fields)
+    }
+
+    /// Whether it has a mark.
+    pub fn has_mark(&self, mark: Mark) -> bool {
+        self.0.version & mark as u8 != 0
+    }
+
+    /// The same identity and marks, with no links.
+    #[must_use]
+    pub fn without_links(self) -> Self {
+        let Self(mut fields) = self;
+        fields.entries.fill(0);
+        fields.check = fields.checksum();
+        Self(fields)
+    }
+
+    /// The longest interface address that can still be added.
+    pub fn room(&self) -> usize {
+        let used: usize = self.links().map(|(_, at)| ENTRY_HEADER + at.len()).sum();
+        (ENTRY_BYTES - used).saturating_sub(ENTRY_HEADER)
     }
 
     /// Whose address it is.
@@ -186,8 +228,8 @@ impl Address {
         if fields.check != fields.checksum() && !(1..Self::VERSION).contains(&fields.version) {
             return Err(AddressError::Damaged);
         }
-        if fields.version != Self::VERSION {
-            return Err(AddressError::Version(fields.version));
+        if fields.version & VERSION_BITS != Self::VERSION {
+            return Err(AddressError::Version(fields.version & VERSION_BITS));
         }
         Ok(Self(fields))
     }

@@ -23,5 +23,5 @@ mod machine;
 mod tests;
 
 pub use hello::{Hello, Step};
-pub use liveness::{Liveness, Pulse};
+pub use liveness::{Liveness, Pulse, calling_time};
 pub use machine::{Delivery, Manager, Outcome, StateMachine};

@@ -22,6 +22,10 @@ macro_rules! forward {
         [&mut] fn flush() -> ();
         [&mut] fn tick(now: ::core::time::Duration, sink: &mut impl $crate::Sink) -> ();
         [&] fn has_backlog(peer: $crate::PeerId) -> bool;
+        [&] fn listening_port() -> ::core::option::Option<u16>;
+        [&mut] fn adopt(socket: $crate::os::Socket, request: &$crate::connection::Hello)
+            -> ::core::option::Option<$crate::os::Socket>;
+        [&mut] fn is_stuck(peer: $crate::PeerId) -> bool;
         [&] fn counters() -> $crate::LinkCounters;
     } };
     (Wait, $to:tt) => { $crate::forward! { @methods $to #[inline]
@@ -65,6 +69,7 @@ macro_rules! forward {
             [&mut] fn wrote(from: $crate::PeerId, len: usize) -> ();
             [&mut] fn finished(token: u64, outcome: $crate::Started) -> ();
             [&mut] fn lost(peer: $crate::PeerId, loss: $crate::Loss) -> ();
+            [&mut] fn rerouted(peer: $crate::PeerId, route: &$crate::Route, change: $crate::Change) -> ();
             [&mut] fn out_of_resources(why: ::std::string::String) -> ();
         }
     };

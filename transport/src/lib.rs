@@ -26,7 +26,7 @@ mod sink;
 mod transport;
 mod wait;
 
-pub use address::{Address, AddressError, Identity, random};
+pub use address::{Address, AddressError, Identity, Mark, random};
 pub use bulk::{Bulk, Plan};
 pub use device::Device;
 pub use driver::{Driver, Setup};
@@ -36,7 +36,7 @@ pub use peer_map::{PeerId, PeerMap};
 pub use registry::{Registry, Visitor, is_compiled};
 pub use reliable::Reliable;
 pub use rma::{Access, Memory, Mr, OneSided, RemoteAtomics, RemoteKey, Rma, Started};
-pub use route::{LinkCounters, Route};
+pub use route::{Change, LinkCounters, Route};
 pub use sink::Sink;
 pub use tautline_descriptor::*;
 pub use tautline_hw::shared::{Atomic, DestBuf, SourceBuf, Width};

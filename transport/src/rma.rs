@@ -42,6 +42,8 @@ pub struct RemoteKey {
     pub address: u64,
     /// Whatever else the provider needs.
     pub extra: [u64; 2],
+    /// Which of its owner's NICs it is for. A provider leaves it 0.
+    pub nic: u8,
 }
 
 impl RemoteKey {

@@ -46,6 +46,17 @@ impl Route {
     }
 }
 
+/// Why a peer's route has changed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// A better path has answered, or the first to answer was not the first tried.
+    Settled,
+    /// The path in use has failed, as the text says.
+    Failover(String),
+    /// The path that had failed works again.
+    Recovery,
+}
+
 /// Counts of what a link did beside carrying frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LinkCounters {
@@ -55,4 +66,16 @@ pub struct LinkCounters {
     pub rejected: u64,
     /// Times that a slower way was taken than the one preferred.
     pub fallbacks: u64,
+}
+
+impl std::ops::Add for LinkCounters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            retransmits: self.retransmits + other.retransmits,
+            rejected: self.rejected + other.rejected,
+            fallbacks: self.fallbacks + other.fallbacks,
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use tautline_hw::shared::{DestBuf, SourceBuf};
 
-use crate::{Address, Loss, PeerId, Received, Started};
+use crate::{Address, Change, Loss, PeerId, Received, Route, Started};
 
 /// Where a transport reports what has happened. A sink never calls back into the transport.
 pub trait Sink {
@@ -44,6 +44,9 @@ pub trait Sink {
     /// Reports that a peer is gone, after every frame that came from it. The engine answers with
     /// [`Transport::disconnect`](crate::Transport::disconnect).
     fn lost(&mut self, peer: PeerId, loss: Loss);
+
+    /// Reports that a peer's frames take another route from now on, with none lost.
+    fn rerouted(&mut self, _peer: PeerId, _route: &Route, _change: Change) {}
 
     /// Reports that a limit of this process keeps new peers waiting, with the remedy.
     fn out_of_resources(&mut self, why: String);

@@ -1,5 +1,7 @@
 //! The narrow interface between the engine and a provider.
 
+use crate::connection::Hello;
+use crate::os::Socket;
 use std::time::Duration;
 
 use crate::{
@@ -62,6 +64,25 @@ pub trait Transport: Wait + Memory + Rma + Bulk + Send + 'static {
     #[inline(always)]
     fn has_backlog(&self, _peer: PeerId) -> bool {
         false
+    }
+
+    /// The port that a link of stream sockets listens on, at each of its device's
+    /// [addresses](crate::Device::offered_addresses). Such a link must be able to hold several
+    /// connections to one endpoint, each under a number of its own.
+    fn listening_port(&self) -> Option<u16> {
+        None
+    }
+
+    /// Takes a caller that came to the port of `Endpoint::listen`, and has sent
+    /// `request`. It gives the socket back if it has no use for it.
+    fn adopt(&mut self, socket: Socket, _request: &Hello) -> Option<Socket> {
+        Some(socket)
+    }
+
+    /// Whether the peer's host has yet to acknowledge what was sent. It is asked only after a silence, and
+    /// should be false if the peer is merely not reading.
+    fn is_stuck(&mut self, peer: PeerId) -> bool {
+        !self.is_flushed(peer)
     }
 
     /// Counts of retransmissions and refusals.

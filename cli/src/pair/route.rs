@@ -67,9 +67,16 @@ impl Pair {
             // Only opening shows which providers work, and which of them reach the peer.
             let mut endpoint = config.open_in::<R>()?;
             let peer = endpoint.peer(&self.swap_addresses(endpoint.address())?)?;
-            config = config.providers(endpoint.route(peer)?.provider);
-            self.gather(())?;
-            // It has sent nothing, so nothing is lost if the peer closes first.
+            endpoint.send(peer, 0, &[])?;
+            endpoint.recv(0, &mut [])?;
+            // Each side may have had its first answer over another.
+            let (order, used) = (
+                names(endpoint.report()),
+                self.gather(endpoint.route(peer)?.provider.to_owned())?,
+            );
+            let last = order.iter().rfind(|name| used.contains(name));
+            config = config.providers(last.map_or("", String::as_str));
+            // Both messages have arrived, so nothing is lost if the peer closes first.
             endpoint.set_timeout(Some(std::time::Duration::ZERO));
             let _ = endpoint.close();
         }

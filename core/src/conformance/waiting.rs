@@ -62,7 +62,7 @@ pub fn events<T: Transport>(side: &mut Side<T>) -> Check {
             }
             Event::Arrived(peer) => same("the peer that arrived", peer, side.peer)?,
             Event::Gone(gone) => return Err(Error::PeerGone(gone).into()),
-            Event::Blocked(_) => {}
+            Event::Blocked(_) | Event::Rerouted(_) => {}
         }
     }
     Ok(())

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::SocketType;
 use tautline_transport::os::{Socket, is_limit};
-use tautline_transport::{Address, ip};
+use tautline_transport::{Address, Identity, Mark, PROVIDERS, ip};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::listening::{Answer, DialRequest, MAGIC};
@@ -50,7 +50,7 @@ impl Inquiry {
         })
     }
 
-    /// The address, once it has come. A server that is not there is tried again and again.
+    /// The address, once it has come. That of a server on another host leads to where it was asked. A server that is not there is tried again and again.
     ///
     /// # Errors
     ///
@@ -71,7 +71,7 @@ impl Inquiry {
         match (is_whole, Answer::read_from_bytes(heard)) {
             (Ok(false), _) => Ok(None),
             (Ok(true), Ok(answer)) if answer.admitted != 0 => Address::from_bytes(&answer.address)
-                .map(Some)
+                .map(|address| Some(as_dialled(address, at)))
                 .map_err(|why| refused(&format!(": {why}"))),
             (Ok(true), _) => Err(refused(
                 " refused the token; use the one that the server was given",
@@ -121,4 +121,40 @@ impl Inquiry {
         );
         Error::Dial(words.into())
     }
+}
+
+/// Puts the place where a server answered before its own socket addresses, which may mean nothing here.
+/// Whatever that crowds out is offered again on contact.
+fn as_dialled(address: Address, at: SocketAddr) -> Address {
+    let sockets = PROVIDERS
+        .iter()
+        .find(|spec| spec.select.fallback)
+        .map(|spec| spec.wire_id);
+    let is_elsewhere = Identity::generate().is_ok_and(|own| own.host != address.identity().host);
+    let Some(id) = sockets.filter(|&id| is_elsewhere && address.iface_address(id).is_some()) else {
+        return address;
+    };
+    let dialled = ip::to_iface_address(SocketAddr::new(at.ip().to_canonical(), at.port()));
+    let Some(mut new) = address.without_links().with_link(id, &dialled) else {
+        return address;
+    };
+    // The network provider is last but for the fallback, and matters most.
+    for (other, entry) in Vec::from_iter(address.links())
+        .into_iter()
+        .rev()
+        .filter(|(other, _)| *other != id)
+    {
+        new = new.with_link(other, entry).unwrap_or(new);
+    }
+    let own = ip::offered(&address, id);
+    let ips = Vec::from_iter(
+        own.iter()
+            .map(SocketAddr::ip)
+            .filter(|ip| !ip.is_loopback()),
+    );
+    match ip::pack(&ips, own.first().map_or(0, SocketAddr::port), new.room()) {
+        entry if entry.is_empty() => new,
+        entry => new.with_link(id, &entry).unwrap_or(new),
+    }
+    .with_mark(Mark::Dialled)
 }

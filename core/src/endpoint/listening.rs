@@ -5,8 +5,9 @@
 use std::time::Duration;
 
 use subtle::ConstantTimeEq;
+use tautline_transport::connection::{Hello, Step};
 use tautline_transport::os::{Listener, Verdict};
-use tautline_transport::{Address, Sink};
+use tautline_transport::{Address, Sink, Transport};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::engine::State;
@@ -54,20 +55,38 @@ pub(super) struct Answer {
 pub(super) struct Server {
     pub(super) listener: Listener,
     pub(super) expected: DialRequest,
+    /// Callers that no link would take.
+    pub(super) strangers: u64,
 }
 
 impl Server {
     pub fn rejected(&self) -> u64 {
-        self.listener.rejected()
+        self.listener.rejected() + self.strangers
     }
 
     pub fn retry_after(&self) -> Option<Duration> {
         self.listener.retry_after()
     }
 
-    pub fn answer(&mut self, now: Duration, state: &mut State) {
+    /// Tells callers the address. One that has it already brings its traffic, since this port may be the
+    /// only one that it can reach, and goes to `link`.
+    pub fn answer(&mut self, now: Duration, state: &mut State, link: &mut impl Transport) {
         let (expected, address) = (&self.expected, state.peers.own_address().to_bytes());
-        let (_, short) = self.listener.answer(now, |socket, heard| {
+        let (accepted, short) = self.listener.answer(now, |socket, heard| {
+            // A hello is the shorter, and frames follow it at once.
+            let is_whole = socket.gather(heard, Hello::SIZE);
+            if heard.first() == Some(&(Step::Request as u8)) {
+                return match (is_whole, Hello::read_from_bytes(heard)) {
+                    (_, Ok(request)) => Verdict::Accept(Some(request)),
+                    (Ok(_), _) => Verdict::Wait,
+                    (Err(_), _) => Verdict::Reject,
+                };
+            } else if heard.len() < Hello::SIZE
+                && is_whole.is_ok()
+                && MAGIC.iter().zip(&*heard).all(|(a, b)| a == b)
+            {
+                return Verdict::Wait;
+            }
             match socket.gather(heard, size_of::<DialRequest>()) {
                 Ok(_) if !heard.iter().zip(MAGIC).all(|(got, wanted)| *got == wanted) => {
                     return Verdict::Reject;
@@ -91,11 +110,15 @@ impl Server {
                 .as_bytes(),
             );
             if admitted {
-                Verdict::Accept(())
+                Verdict::Accept(None)
             } else {
                 Verdict::Reject
             }
         });
+        for (socket, request) in accepted {
+            self.strangers +=
+                u64::from(request.is_some_and(|request| link.adopt(socket, &request).is_some()));
+        }
         if let Some(why) = short {
             state.out_of_resources(why);
         }

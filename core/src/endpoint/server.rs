@@ -1,7 +1,8 @@
 //! Finding an endpoint by host and port.
 //!
 //! A client connects, shows the token and is told the endpoint's address. The socket then closes,
-//! and the traffic takes the best provider that the two have in common.
+//! and the traffic takes the best provider that the two have in common. Over `tcp` it comes to the same
+//! host and port.
 
 #![forbid(unsafe_code)]
 
@@ -72,7 +73,11 @@ impl<T: Transport> Endpoint<T> {
         };
         let (listener, bound) =
             open().map_err(|error| Error::os("listening for clients", error))?;
-        worker.server = Some(Server { listener, expected });
+        worker.server = Some(Server {
+            listener,
+            expected,
+            strangers: 0,
+        });
         Ok(bound)
     }
 
@@ -111,9 +116,10 @@ impl<T: Transport> Worker<T> {
             return gone;
         }
         let provider = self.engine.link.route(peer.id()).spec.name;
+        let who = self.engine.state.who(peer.id());
         self.engine.disconnect(peer, "dialling it timed out");
         let why = format!(
-            "the server answered, but not over {provider}; check that it runs, and that the firewall lets its data ports through"
+            "the server, {who}, answered, but not over {provider}; check that it runs, and that the firewall lets its data ports through"
         );
         Error::Dial(why.into())
     }

@@ -79,7 +79,7 @@ impl<T: Transport> Worker<T> {
         let was_short = engine.state.out_of_resources.take();
         engine.link.tick(now, &mut engine.state);
         if let Some(server) = &mut self.server {
-            server.answer(now, &mut engine.state);
+            server.answer(now, &mut engine.state, &mut engine.link);
         }
         match (&engine.state.out_of_resources, was_short) {
             (Some(why), None) => {

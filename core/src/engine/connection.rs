@@ -249,6 +249,13 @@ impl Connection {
         })
     }
 
+    /// Notes what carries its traffic.
+    pub fn describe(&mut self, route: &Route) {
+        (self.provider, self.device) = (route.spec.name, Name::new(&route.device));
+        self.has_late_writes = route.has_late_writes;
+        self.has_rma = route.spec.caps.contains(tautline_transport::Caps::RMA);
+    }
+
     /// Counts a message of `len` bytes as sent, `unasked` of them against credit.
     #[inline(always)]
     pub fn charge(&mut self, len: usize, unasked: usize, counters: &mut Counters) {

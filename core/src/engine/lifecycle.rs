@@ -2,9 +2,10 @@
 
 #![forbid(unsafe_code)]
 
-use crate::status::Name;
 use std::sync::Arc;
-use tautline_transport::{Address, Loss, LossKind, PROVIDERS, PeerId, Sink, Transport};
+use tautline_transport::{
+    Address, Change, Loss, LossKind, Mark, PROVIDERS, PeerId, Route, Sink, Transport,
+};
 
 use super::connection::{Connection, Sizes};
 use super::loopback::Loopback;
@@ -13,7 +14,7 @@ use super::peers::{MAX_PEERS, OWN, OWN_ROUTE, STALE, Standing};
 use super::state::State;
 use super::unexpected::Body;
 use super::{Engine, wire};
-use crate::{Error, Event, Gone, Peer, Result};
+use crate::{Error, Event, Gone, Peer, Reroute, Result};
 
 fn providers_in(address: &Address) -> String {
     let name = |(wire_id, _)| {
@@ -30,8 +31,64 @@ fn providers_in(address: &Address) -> String {
 }
 
 impl State {
+    /// A peer's name for people, with all that is known of where it runs.
+    pub(crate) fn who(&mut self, id: PeerId) -> String {
+        let address = self.peers.at(id).address;
+        let mut words = format!("peer {:016x}", address.identity().id);
+        if address.identity().host != self.peers.own_address().identity().host {
+            words += &crate::router::places(&address);
+        }
+        if let Some(process) = self
+            .peers
+            .connection(id)
+            .map(|with| with.process)
+            .filter(|it| !it.host.is_empty())
+        {
+            words += &format!(" on {}", process.host);
+            words.extend(process.pid().map(|pid| format!(", pid {pid}")));
+            words.extend(process.rank().map(|rank| format!(", rank {rank}")));
+        }
+        words
+    }
+
+    /// Follows a peer's traffic to another path. The sizes that messages under way rely on stay.
+    pub(super) fn follow(&mut self, id: PeerId, route: &Route, change: Change) {
+        let Some(with) = self
+            .peers
+            .connection(id)
+            .filter(|with| !with.provider.is_empty())
+        else {
+            return;
+        };
+        let Sizes {
+            stream_frame, copy, ..
+        } = route.into();
+        (with.sizes.stream_frame, with.sizes.copy) = (stream_frame, copy.max(with.sizes.copy));
+        with.describe(route);
+        let failure = match change {
+            Change::Settled => return,
+            Change::Failover(failure) => Some(failure),
+            Change::Recovery => None,
+        };
+        let (peer, who) = (self.peers.handle(id), self.who(id));
+        let news = Reroute {
+            peer,
+            provider: route.spec.name,
+            device: route.device.clone(),
+            failure,
+            who,
+        };
+        self.counters.failovers += u64::from(news.failure.is_some());
+        match news.failure {
+            Some(_) => tracing::warn!("{news}"),
+            None => tracing::info!("{news}"),
+        }
+        self.note(Event::Rerouted(Arc::new(news)));
+    }
+
     pub(super) fn gone(&mut self, id: PeerId, loss: Loss) -> Arc<Gone> {
         Arc::new(Gone {
+            who: self.who(id),
             peer: self.peers.handle(id),
             id: self.peers.at(id).address.identity().id,
             provider: self.peers.connection(id).map_or("", |with| with.provider),
@@ -61,7 +118,7 @@ impl State {
                  raise Config::total_unexpected_limit",
             ),
             _ => Loss::new(
-                LossKind::Exited,
+                LossKind::Unreachable,
                 "it ended the connection, as this endpoint did not answer it in time; raise its \
                  Config::unreachable_after, or add its address again",
             ),
@@ -100,6 +157,9 @@ impl<T: Transport> Engine<T> {
         if let Some(id) = peers.find(address, keep_gone) {
             if let Standing::Gone { may_return, .. } = &mut peers.at(id).standing {
                 *may_return = true;
+            }
+            if address.has_mark(Mark::Dialled) {
+                peers.at(id).address = *address;
             }
             return Ok(peers.handle(id));
         }
@@ -168,9 +228,7 @@ impl<T: Transport> Engine<T> {
                 (Loopback::sizes(), OWN_ROUTE)
             } else {
                 let route = self.link.route(id);
-                connection.device = Name::new(&route.device);
-                connection.has_late_writes = route.has_late_writes;
-                connection.has_rma = route.spec.caps.contains(tautline_transport::Caps::RMA);
+                connection.describe(&route);
                 (Sizes::from(&route), route.spec.name)
             };
         }

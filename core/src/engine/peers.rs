@@ -113,7 +113,7 @@ impl Peers {
             .get(&address.identity().id)
             .map(|id| &self.entries[id.index()]);
         let further = entry
-            .filter(|entry| entry.address == *address)
+            .filter(|entry| entry.address.identity() == address.identity())
             .map(|entry| &entry.paths);
         std::iter::once(address)
             .chain(further.into_iter().flatten())
@@ -212,10 +212,10 @@ impl Peers {
         let entry = &self.entries[id.index()];
         let gone = matches!(entry.standing, Standing::Gone { .. });
         let counts = !gone || (keep_gone && entry.messages > 0) || self.is_dormant(id);
-        (counts && entry.address == *address).then_some(id)
+        (counts && entry.address.identity() == address.identity()).then_some(id)
     }
 
-    /// `None` if the table is full, or a live peer has the same id and another address.
+    /// `None` if the table is full, or a live peer has the same id and another identity.
     pub(super) fn add(&mut self, address: Address) -> Option<PeerId> {
         let known = self.by_id.get(&address.identity().id);
         if known

@@ -5,7 +5,7 @@
 use super::delivery::RunEnd;
 use crate::status::Process;
 use tautline_hw::shared::{DestBuf, SourceBuf};
-use tautline_transport::{Address, Frame, Loss, PeerId, Received, Sink, Started};
+use tautline_transport::{Address, Change, Frame, Loss, PeerId, Received, Route, Sink, Started};
 
 use super::peers::OWN;
 use super::state::State;
@@ -101,6 +101,10 @@ impl Sink for State {
             connection.failure.get_or_insert(loss);
             self.attend(peer);
         }
+    }
+
+    fn rerouted(&mut self, peer: PeerId, route: &Route, change: Change) {
+        self.follow(peer, route, change);
     }
 
     fn out_of_resources(&mut self, why: String) {

@@ -164,6 +164,7 @@ impl State {
 
     fn describe(&mut self, peer: PeerId, backlog: wire::Backlog, is_here: bool) -> Backlog {
         Backlog {
+            who: self.who(peer),
             peer: self.peers.handle(peer),
             id: self.peers.at(peer).address.identity().id,
             is_here,

@@ -89,6 +89,7 @@ pub(super) const STALLED: u8 = 0x96;
 pub(super) const BACKLOG: u8 = 0x97;
 /// The sender's blocking send has failed as a deadlock, and so should the receiver's.
 pub(super) const DEADLOCK: u8 = 0x98;
+// The kinds from 0xe0 on are the router's.
 /// The connection is about to end, for the reason in `word`.
 pub(super) const BYE: u8 = 0x99;
 /// Who the sender is, for `tautline top`: its pid and rank in `word`, and its host's name.
@@ -206,7 +207,7 @@ layouts! {
     AtomicRequest { key: U64, offset: U64, operand: U64, new: U64, code: u8, width: u8 }
     Reply { value: U64, denial: u8 }
     WindowInfo { len: U64, access: u8, reachable: Reachable }
-    Reachable { key: U64, address: U64, extra: [U64; 2], index: U32 }
+    Reachable { key: U64, address: U64, extra: [U64; 2], index: U32, nic: u8 }
 }
 
 impl From<RemoteKey> for Reachable {
@@ -216,6 +217,7 @@ impl From<RemoteKey> for Reachable {
             address: remote.address.into(),
             extra: remote.extra.map(U64::new),
             index: remote.index.into(),
+            nic: remote.nic,
         }
     }
 }
@@ -224,6 +226,7 @@ impl From<Reachable> for RemoteKey {
     fn from(wire: Reachable) -> Self {
         Self {
             index: wire.index.get(),
+            nic: wire.nic,
             key: wire.key.get(),
             address: wire.address.get(),
             extra: wire.extra.map(U64::get),

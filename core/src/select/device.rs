@@ -1,52 +1,42 @@
-//! Chooses a provider's device.
+//! Ranks a provider's devices by merit.
 
 use std::cmp::Reverse;
 
 use tautline_transport::{Device, Fabric, Selection};
 
-use super::input::{DeviceName, InputError};
-use super::inventory::{Backing, Inventory, Port};
-use super::request::Request;
-use super::spelling::unknown;
+use super::inventory::{Backing, Port};
+use super::scope::{Scope, is_external};
 
 /// A port this many times slower than another loses to it even from the caller's NUMA node.
 const MUCH_SLOWER: u64 = 4;
-
-/// The ports that a request leaves open.
-pub(super) struct Scope<'a> {
-    inventory: &'a Inventory,
-    request: &'a Request,
-    /// The ports that answer to the requested name; `None` without a name.
-    named: Option<Vec<&'a Port>>,
-}
+/// What an unknown rate counts as, in Mb/s: more than a management port's, and much less than a
+/// fast NIC's.
+const UNKNOWN_RATE: u64 = 2500;
+/// The drivers of the USB link to a server's management controller.
+const MANAGEMENT_DRIVERS: [&str; 4] = ["rndis_host", "cdc_ether", "cdc_eem", "cdc_ncm"];
 
 /// A provider's best port, which may still have a fault.
 pub(super) struct Found<'a> {
     pub port: &'a Port,
+    /// The port as its provider sees it, with the others that it may use.
+    pub device: Device,
     /// A better kind of port that was passed over for its fault.
     pub faulty: Option<&'a Port>,
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(inventory: &'a Inventory, request: &'a Request) -> Self {
-        Self {
-            inventory,
-            request,
-            named: request.device.as_ref().map(|name| named(inventory, name)),
-        }
-    }
-
-    /// What is wrong, if the request names a device that the host does not have.
-    pub fn mistake(&self) -> Option<String> {
-        let name = self.request.device.as_ref()?;
-        (self.named.as_ref()?.is_empty()).then(|| explain_unknown(self.inventory, name))
-    }
-
-    /// The best port for a provider, or what it looked for in vain.
-    pub fn find(&self, select: &Selection, is_named: bool) -> Result<Found<'a>, String> {
+    /// The best port for a provider, or what it looked for in vain. Ports that `has_failed` come last.
+    pub fn find(
+        &self,
+        select: &Selection,
+        is_named: bool,
+        has_failed: impl Fn(&Port) -> bool,
+    ) -> Result<Found<'a>, String> {
         if select.fabrics.contains(&Fabric::Memory) {
+            let port = self.inventory.memory();
             return Ok(Found {
-                port: self.inventory.memory(),
+                port,
+                device: self.device(port),
                 faulty: None,
             });
         }
@@ -61,25 +51,61 @@ impl<'a> Scope<'a> {
         let supported = |port: &&Port| select.hardware.iter().any(|id| port.hardware.is(id));
         ports.retain(|port| select.hardware.is_empty() || supported(port));
 
+        let rate = |port: &Port| port.rate_mbps.unwrap_or(UNKNOWN_RATE);
         let usable = ports.iter().filter(|port| port.fault.is_none());
-        let fastest = usable.filter_map(|port| port.rate_mbps).max().unwrap_or(0);
-        let best = ports.iter().copied().min_by_key(|&port| {
-            let rate = port.rate_mbps.unwrap_or(fastest);
+        let fastest = usable.map(|port| rate(port)).max().unwrap_or(0);
+        let class = |port: &Port| {
+            let backing = match is_management(port) {
+                true => Backing::Bridge,
+                false => port.backing,
+            };
             (
                 (
                     port.fault.is_some(),
-                    port.backing,
+                    has_failed(port),
+                    backing,
                     self.is_unrouted_roce(port),
                 ),
-                rate.saturating_mul(MUCH_SLOWER) <= fastest,
+                rate(port).saturating_mul(MUCH_SLOWER) <= fastest,
                 fabrics.iter().position(|&fabric| fabric == port.fabric),
-                self.inventory.distance(port),
-                (Reverse(rate), !port.default_route, port.name_order()),
             )
-        });
-        let Some(port) = best else {
+        };
+        let merit = |port: &Port| {
+            (
+                class(port),
+                self.inventory.distance(port),
+                Reverse(rate(port)),
+            )
+        };
+        ports.sort_by_cached_key(|&port| (merit(port), !port.default_route, port.name_order()));
+        let Some(&first) = ports.first() else {
             return Err(self.explain_absence(select, &fabrics, first_of_fabric));
         };
+        if first.backing == Backing::Hardware {
+            let equals = ports
+                .iter()
+                .take_while(|port| merit(port) == merit(first))
+                .count();
+            self.inventory.spread(&mut ports[..equals]);
+        }
+
+        let (port, mut others) = (ports[0], ports[1..].to_vec());
+        others.retain(|other| match port.fabric.is_netdev() {
+            true => other.fault.is_none() && !other.has_only_loopback_addresses(),
+            false => other.fault.is_none() && class(other) == class(port),
+        });
+        // An address has room for only a few, so the one that most hosts can reach comes early.
+        let widest = (0..others.len()).min_by_key(|&at| {
+            let other = others[at];
+            (
+                !other.default_route,
+                class(other).0,
+                other.fabric != Fabric::Ethernet,
+            )
+        });
+        if let Some(at) = widest.filter(|_| port.fabric.is_netdev() && !port.default_route) {
+            others[..=at].rotate_right(1);
+        }
         // A virtual interface beside an unplugged NIC is ordinary; loopback or Soft-RoCE is not.
         let stand_in = port.backing != Backing::Hardware && !is_external(port);
         let real = ports
@@ -87,29 +113,25 @@ impl<'a> Scope<'a> {
             .find(|other| other.backing == Backing::Hardware);
         Ok(Found {
             port,
-            faulty: real.copied().filter(|_| stand_in),
+            device: Device {
+                others: others.into_iter().map(|other| self.device(other)).collect(),
+                ..self.device(port)
+            },
+            faulty: real.copied().filter(|_| {
+                stand_in && port.has_only_loopback_addresses() == port.fabric.is_netdev()
+            }),
         })
     }
 
-    /// Without an IP address a RoCE port has only its link-local GID, and reaches one switch.
+    /// Without an IP address in this namespace a RoCE port has only its link-local GID, and reaches one
+    /// switch.
     fn is_unrouted_roce(&self, port: &Port) -> bool {
-        let has_fault = |netdev: &&Port| netdev.fault.is_some();
+        let netdevs = self.inventory.netdevs_of(port);
+        let is_elsewhere = !port.netdevs.is_empty() && self.inventory.knows_addresses();
         port.fabric == Fabric::Roce
-            && self
-                .inventory
-                .netdevs_of(port)
+            && netdevs
                 .first()
-                .is_some_and(has_fault)
-    }
-
-    fn on(&self, fabrics: &[Fabric]) -> Vec<&'a Port> {
-        let in_scope = |port: &&Port| match &self.named {
-            Some(named) => named.iter().any(|&named| std::ptr::eq(named, *port)),
-            None => !(self.request.loopback_only && is_external(port)),
-        };
-        let ports = self.inventory.ports().iter();
-        let ports = ports.filter(|port| fabrics.contains(&port.fabric));
-        ports.filter(in_scope).collect()
+                .map_or(is_elsewhere, |netdev| netdev.fault.is_some())
     }
 
     fn explain_absence(
@@ -131,103 +153,23 @@ impl<'a> Scope<'a> {
         } else if self.named.as_ref().is_some_and(Vec::is_empty) {
             "the named device does not exist".into()
         } else if let Some(name) = &self.request.device {
-            format!("{} is not on {kinds}", name.text)
+            match self.named {
+                Some(_) => format!("{} is not on {kinds}", name.text),
+                None => format!("{} leaves no {kinds} device", name.text),
+            }
         } else if self.request.loopback_only && fabrics.contains(&Fabric::Ethernet) {
             "cannot use loopback; name a device with -d".into()
         } else {
             format!("no {kinds} device found")
         }
     }
-
-    /// Whether the request names a device other than memory.
-    pub fn names_a_nic(&self) -> bool {
-        let mut named = self.named.iter().flatten();
-        named.any(|port| port.fabric != Fabric::Memory)
-    }
-
-    /// Describes a port to its provider.
-    pub fn device(&self, port: &Port) -> Device {
-        let name = self.request.device.as_ref();
-        let mut netdevs = self.inventory.netdevs_of(port);
-        netdevs.sort_by_key(|netdev| !name.is_some_and(|name| answers_to(netdev, name)));
-        let mut addresses = netdevs.first().map_or(Vec::new(), |n| n.addresses.clone());
-        if let Some(subnet) = name.and_then(|name| name.subnet) {
-            let matching = addresses.into_iter().find(|ip| subnet.contains(ip));
-            addresses = matching.into_iter().collect();
-        }
-        let netdev = netdevs.first().map(|netdev| &netdev.name);
-        Device {
-            name: port.name.clone(),
-            port: port.number,
-            netdev: netdev.or(port.netdevs.first()).cloned(),
-            addresses,
-            numa_node: port.hardware.numa_node,
-        }
-    }
 }
 
-impl Inventory {
-    /// The ports that a name selects, as [`Request::device`] takes it.
-    ///
-    /// # Errors
-    ///
-    /// If the host has no such device. It suggests the nearest name.
-    pub fn ports_named(&self, name: &str) -> Result<Vec<&Port>, InputError> {
-        let Some(name) = DeviceName::parse(name, "the request") else {
-            return Ok(self.ports().iter().collect());
-        };
-        match named(self, &name) {
-            ports if ports.is_empty() => Err(InputError::new(explain_unknown(self, &name))),
-            ports => Ok(ports),
-        }
-    }
-}
-
-/// Whether it is a network interface other than loopback.
-fn is_external(port: &Port) -> bool {
-    matches!(port.fabric, Fabric::Ethernet | Fabric::Ip)
-}
-
-/// The ports with this name, and the other faces of the same NIC ports.
-fn named<'a>(inventory: &'a Inventory, name: &DeviceName) -> Vec<&'a Port> {
-    let all = || inventory.ports().iter().chain([inventory.memory()]);
-    let mut direct: Vec<_> = all().filter(|port| answers_to(port, name)).collect();
-    // Linux tells `eth0` from `ETH0`, so an exact match excludes the others.
-    if direct.iter().any(|port| port.name == name.text) {
-        direct.retain(|port| port.name == name.text);
-    }
-    let is_netdev_of = |a: &Port, b: &Port| a.fabric.is_netdev() && b.netdevs.contains(&a.name);
-    let related = |port: &&Port| {
-        (direct.iter())
-            .any(|&d| std::ptr::eq(d, *port) || is_netdev_of(d, port) || is_netdev_of(port, d))
-    };
-    all().filter(related).collect()
-}
-
-fn answers_to(port: &Port, name: &DeviceName) -> bool {
-    if let Some(subnet) = name.subnet {
-        return port.addresses.iter().any(|ip| subnet.contains(ip));
-    }
-    let with_port = port.number.map(|number| format!("{}:{number}", port.name));
-    let names = [
-        Some(&port.name),
-        with_port.as_ref(),
-        port.hardware.bus_address.as_ref(),
-    ];
-    let mut names = names.into_iter().flatten();
-    names.any(|own| own.eq_ignore_ascii_case(&name.text))
-}
-
-fn explain_unknown(inventory: &Inventory, name: &DeviceName) -> String {
-    let DeviceName { text, source, .. } = name;
-    if name.subnet.is_none() {
-        let mut known: Vec<_> = inventory.ports().iter().map(|p| p.name.as_str()).collect();
-        known.dedup();
-        let mistake = unknown("device", text, &known);
-        format!("{source} names an {mistake}")
-    } else if inventory.knows_addresses() {
-        format!("{source} names {text}, and no device has such an address (see `tautline devices`)")
-    } else {
-        format!("{source} names {text}, but a sysroot holds no addresses; name the device")
-    }
+/// Whether an interface leads only to the management controller, or to whatever is on its cable.
+pub(super) fn is_management(port: &Port) -> bool {
+    let is_link_local = |ip: &_| matches!(ip, std::net::IpAddr::V4(ip) if ip.is_link_local());
+    let is_usb = MANAGEMENT_DRIVERS
+        .iter()
+        .any(|driver| port.hardware.is(driver));
+    !port.default_route && (is_usb || port.addresses.first().is_some_and(is_link_local))
 }

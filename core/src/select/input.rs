@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use tautline_transport::{Profile, Spec};
 
-use super::list::ProviderList;
+use super::list::{ProviderList, words};
 use super::spelling::{printable, unknown};
 
 /// A flag, variable or setting that cannot be understood.
@@ -48,7 +48,35 @@ pub fn parse_providers(list: &str, specs: &[Spec]) -> Result<Vec<Spec>, InputErr
     Ok(admitted)
 }
 
-/// What `-d` names.
+/// What `-d` says: devices to use, devices to leave out, or both.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct DeviceList {
+    pub text: String,
+    pub included: Vec<DeviceName>,
+    pub excluded: Vec<DeviceName>,
+}
+
+impl DeviceList {
+    /// A list without names is no list.
+    pub fn parse(text: &str, source: &'static str) -> Option<Self> {
+        let (mut included, mut excluded) = (Vec::new(), Vec::new());
+        for (word, is_excluded) in words(text) {
+            let names = if is_excluded {
+                &mut excluded
+            } else {
+                &mut included
+            };
+            names.push(DeviceName::new(word, source));
+        }
+        (included.len() + excluded.len() > 0).then(|| Self {
+            text: text.trim().to_owned(),
+            included,
+            excluded,
+        })
+    }
+}
+
+/// One name in such a list.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct DeviceName {
     pub text: String,
@@ -58,14 +86,12 @@ pub(super) struct DeviceName {
 }
 
 impl DeviceName {
-    /// Blank text names nothing.
-    pub fn parse(text: &str, source: &'static str) -> Option<Self> {
-        let text = text.trim();
+    fn new(text: &str, source: &'static str) -> Self {
         let address = text.trim_matches(['[', ']']).parse::<IpAddr>();
-        (!text.is_empty()).then(|| Self {
+        Self {
             text: text.to_owned(),
             subnet: address.map(IpNet::from).or_else(|_| text.parse()).ok(),
             source,
-        })
+        }
     }
 }

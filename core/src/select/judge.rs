@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use tautline_transport::{Caps, Fabric, Spec, Status, Variable};
+use tautline_transport::{Caps, Device, Spec, Status, Variable};
 
-use super::device::Scope;
 use super::environment::parse_switch;
 use super::inventory::{Backing, Inventory, Port};
 use super::list::Admission;
 use super::report::{Candidate, Verdict};
 use super::request::Request;
+use super::scope::Scope;
 
 /// An endpoint meets these with its providers together, so neither is asked of each.
 pub(super) const REACH: Caps = Caps::LOCAL_COMM.union(Caps::REMOTE_COMM);
@@ -18,7 +18,35 @@ pub(super) const BETA_REMEDY: &str =
     "name it with -p, or pass --allow-beta (TAUTLINE_ALLOW_BETA=1)";
 
 /// What opening a provider gave, by its name.
-pub(super) type Probes = BTreeMap<&'static str, Result<Caps, String>>;
+pub(super) type Probes = BTreeMap<&'static str, Probe>;
+
+pub(super) struct Probe {
+    /// What it offers, or else the first failure.
+    pub outcome: Result<Caps, String>,
+    /// The devices that it did not open on, and why.
+    failures: Vec<(Device, String)>,
+}
+
+impl Probe {
+    pub fn new() -> Self {
+        Self {
+            outcome: Ok(Caps::NONE),
+            failures: Vec::new(),
+        }
+    }
+
+    pub fn note(&mut self, device: &Device, outcome: Result<Caps, String>) {
+        self.failures
+            .extend(outcome.clone().err().map(|cause| (device.clone(), cause)));
+        self.outcome = outcome.map_err(|_| self.failures[0].1.clone());
+    }
+
+    /// Another interface would fail as the first did, and opening `xdp` disturbs one.
+    fn has_failed_on(&self, port: &Port) -> bool {
+        let mut failures = self.failures.iter();
+        failures.any(|(device, _)| port.fabric.is_netdev() || port.is(device))
+    }
+}
 
 pub(super) struct Judge<'a> {
     pub request: &'a Request,
@@ -87,7 +115,12 @@ impl Judge<'_> {
         self.check_caps(self.offered(spec), "")?;
         self.check_limits(spec)?;
 
-        let found = match self.scope.find(&spec.select, self.is_named(spec)) {
+        let probe = self.probes.get(spec.name);
+        let has_failed = |port: &Port| probe.is_some_and(|probe| probe.has_failed_on(port));
+        let found = match self
+            .scope
+            .find(&spec.select, self.is_named(spec), has_failed)
+        {
             Ok(found) => found,
             Err(absence) if !built && self.is_named(spec) => {
                 judged.notes.push(absence);
@@ -96,7 +129,7 @@ impl Judge<'_> {
             Err(absence) => return Err((Verdict::NoDevice, absence)),
         };
         let port = found.port;
-        judged.candidate.device = Some(self.scope.device(port));
+        judged.candidate.device = Some(found.device);
         if port.backing == Backing::Software && !port.fabric.is_netdev() {
             judged.candidate.caps = self.offered(spec).difference(Caps::KERNEL_BYPASS);
         }
@@ -112,18 +145,24 @@ impl Judge<'_> {
             judged.candidate.caps,
             &format!(" on {}, a software device", port.name),
         )?;
-        match self.probes.get(spec.name) {
-            Some(Err(cause)) => return Err((Verdict::Failed, cause.clone())),
+        if let Some((device, cause)) = probe
+            .and_then(|it| it.failures.first())
+            .filter(|_| !has_failed(port))
+        {
+            judged.degraded = Some(format!("{} did not open on {device}: {cause}", spec.name));
+        }
+        match probe.map(|probe| &probe.outcome) {
+            Some(Err(cause)) if has_failed(port) => return Err((Verdict::Failed, cause.clone())),
             Some(&Ok(caps)) => {
                 judged.candidate.native = spec.caps.intersection(caps);
                 let probed = self.offered(&Spec { caps, ..*spec });
                 judged.candidate.caps = judged.candidate.caps.intersection(probed);
                 self.check_caps(judged.candidate.caps, " once opened")?;
             }
-            None => {}
+            Some(Err(_)) | None => {}
         }
         judged.blocked = false;
-        if port.fabric == Fabric::Loopback && !self.request.loopback_only {
+        if port.has_only_loopback_addresses() && !self.request.loopback_only {
             judged.notes.push("loopback reaches only this host".into());
         }
         if !allowed {

@@ -17,6 +17,21 @@ const FOREIGN: [&str; 8] = [
 /// Our libfabric plug-in, which a job's `FI_PROVIDER` names for its MPI library.
 const PLUG_IN: &str = "tautline";
 
+/// The names in a list, each with whether it is excluded. A caret before the first name covers the
+/// whole list, and a later one covers one name.
+pub(super) fn words(text: &str) -> Vec<(&str, bool)> {
+    let (mut words, mut exclude_all, mut exclude_next) = (Vec::new(), false, false);
+    for word in text.split(|c: char| c == ',' || c.is_whitespace()) {
+        exclude_next |= word.starts_with('^');
+        exclude_all |= exclude_next && words.is_empty();
+        let word = word.trim_start_matches('^');
+        if !word.is_empty() {
+            words.push((word, std::mem::take(&mut exclude_next) || exclude_all));
+        }
+    }
+    words
+}
+
 /// A list as typed. Its names mean something only beside a table of specs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct ProviderList {
@@ -76,20 +91,15 @@ impl ProviderList {
         let text = text.to_lowercase();
         let text = text.split(';').map(str::trim).collect::<Vec<_>>().join(";");
         let mut entries = Vec::new();
-        // A caret before the first name covers the whole list; a later one covers one name.
-        let (mut exclude_all, mut exclude_next) = (false, false);
-        for word in text.split(|c: char| c == ',' || c.is_whitespace()) {
-            exclude_next |= word.starts_with('^');
-            exclude_all |= exclude_next && entries.is_empty();
-            let word = word.trim_start_matches('^');
+        for (word, excluded) in words(&text) {
             let (name, layer) = word.split_once(';').unwrap_or((word, ""));
-            if word.is_empty() || (filter && name == PLUG_IN) {
+            if filter && name == PLUG_IN {
                 continue;
             }
             entries.push(Entry {
                 name: name.to_owned(),
                 layer: (!layer.is_empty()).then(|| layer.to_owned()),
-                excluded: std::mem::take(&mut exclude_next) || exclude_all,
+                excluded,
             });
         }
         (!entries.is_empty()).then_some(Self {

@@ -14,6 +14,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapters;
 mod device;
 mod diagnosis;
 mod environment;
@@ -26,6 +27,7 @@ mod policy;
 mod profile;
 mod report;
 mod request;
+mod scope;
 mod spelling;
 
 pub use tautline_transport::{
@@ -37,5 +39,5 @@ pub use self::input::{InputError, parse_profile, parse_providers};
 pub use self::inventory::{Backing, Details, Hardware, Inventory, Port};
 pub use self::policy::{select, settle};
 pub use self::profile::{WITH_GPU, build_meets, is_compiled};
-pub use self::report::{Candidate, Choice, NoProvider, Report, Verdict};
+pub use self::report::{Adapter, Candidate, Choice, NoProvider, Report, Verdict};
 pub use self::request::Request;

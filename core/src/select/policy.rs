@@ -4,13 +4,13 @@ use super::report::Candidate;
 use super::spelling::printable;
 use tautline_transport::{Caps, Spec};
 
-use super::device::Scope;
 use super::field::{Field, Roles};
 use super::inventory::Inventory;
-use super::judge::{Judge, Probes};
+use super::judge::{Judge, Probe, Probes};
 use super::list::Admission;
 use super::report::{Choice, NoProvider, Report};
 use super::request::Request;
+use super::scope::Scope;
 
 /// Chooses among `specs`, of which this program can open those that `compiled` accepts.
 ///
@@ -28,7 +28,8 @@ pub fn select(
 /// Selects, opens the winners, and selects again while one fails or offers less than its spec.
 ///
 /// `try_open` returns the capabilities that it found, or the cause and remedy of a failure. It is
-/// called at most once a provider, and only for one that is about to win. A provider that opened
+/// called only for a provider that is about to win, and after a failure for its next fabric port.
+/// A provider that opened
 /// can still lose, so keep only those that the report names.
 ///
 /// # Errors
@@ -46,11 +47,19 @@ pub fn settle(
         let report = decide(specs, compiled, request, inventory, &probes);
         // The other two roles depend on who has the remote one.
         let winners = [report.remote(), report.local(), report.fallback()];
-        let unopened = |choice: &&Choice| !probes.contains_key(choice.spec.name);
+        let unopened = |choice: &&Choice| {
+            probes
+                .get(choice.spec.name)
+                .is_none_or(|probe| probe.outcome.is_err())
+        };
         let Some(choice) = winners.into_iter().flatten().find(unopened) else {
             return report.conclude();
         };
-        probes.insert(choice.spec.name, try_open(choice));
+        let outcome = try_open(choice);
+        probes
+            .entry(choice.spec.name)
+            .or_insert_with(Probe::new)
+            .note(&choice.device, outcome);
     }
 }
 
@@ -97,9 +106,10 @@ fn decide(
     let mut warnings = [&request.warnings[..], &admission.warnings].concat();
     match failure {
         Some(_) => roles = Roles::default(),
-        None => warnings.extend(field.warnings(roles)),
+        None => warnings.extend(scope.unknown_names().chain(field.warnings(roles))),
     }
-    Report {
+    let mut report = Report {
+        adapters: Vec::new(),
         local: field.choice(roles.local),
         remote: field.choice(roles.remote),
         fallback: field.choice(roles.fallback),
@@ -114,5 +124,7 @@ fn decide(
             .collect(),
         warnings: warnings.into_iter().map(printable).collect(),
         failure: failure.map(printable),
-    }
+    };
+    report.adapters = scope.adapters(&report);
+    report
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
-use tautline_transport::{Caps, Device, Spec};
+use tautline_transport::{Caps, Device, Fabric, Spec};
 
 use super::spelling::printable;
 
@@ -89,6 +89,22 @@ pub struct Candidate {
     pub reason: String,
 }
 
+/// One port or network interface, as selection judged it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Adapter {
+    /// The kernel's name for the device.
+    pub name: String,
+    /// The port number, on an RDMA device.
+    pub port: Option<u8>,
+    /// The network that it is attached to.
+    pub fabric: Fabric,
+    /// What became of it.
+    pub verdict: Verdict,
+    /// Why.
+    pub reason: String,
+}
+
 /// The outcome of selection. `Display` prints the whole explanation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
@@ -97,6 +113,7 @@ pub struct Report {
     pub(super) fallback: Option<Choice>,
     pub(super) dropped: Caps,
     pub(super) candidates: Vec<Candidate>,
+    pub(super) adapters: Vec<Adapter>,
     pub(super) warnings: Vec<String>,
     pub(super) failure: Option<String>,
 }
@@ -125,6 +142,11 @@ impl Report {
     /// Every provider of the table, in order of preference.
     pub fn candidates(&self) -> &[Candidate] {
         &self.candidates
+    }
+
+    /// Every adapter of the host, and each virtual interface that could carry traffic.
+    pub fn adapters(&self) -> &[Adapter] {
+        &self.adapters
     }
 
     /// What the user should hear of even though selection succeeded, such as a slower path.
@@ -189,7 +211,6 @@ impl Report {
 
     /// The candidates as a table, one line each.
     pub fn candidate_table(&self) -> String {
-        let header = ["PROVIDER", "DEVICE", "VERDICT", "REASON"].map(String::from);
         let row = |c: &Candidate| {
             let device = c.device.as_ref().map_or("-".into(), Device::to_string);
             [
@@ -199,15 +220,26 @@ impl Report {
                 c.reason.clone(),
             ]
         };
-        let rows: Vec<_> = [header]
-            .into_iter()
-            .chain(self.candidates.iter().map(row))
-            .collect();
-        let [a, b, c] = [0, 1, 2].map(|i| rows.iter().map(|row| row[i].len()).max().unwrap_or(0));
-        let line = |[provider, device, verdict, reason]: &[String; 4]| {
-            format!("{provider:a$}  {device:b$}  {verdict:c$}  {reason}")
+        table(
+            ["PROVIDER", "DEVICE", "VERDICT", "REASON"],
+            self.candidates.iter().map(row),
+        )
+    }
+
+    fn adapter_table(&self) -> String {
+        let row = |it: &Adapter| {
+            let port = it.port.map_or(String::new(), |port| format!(":{port}"));
+            [
+                printable(&it.name) + &port,
+                it.fabric.to_string(),
+                it.verdict.to_string(),
+                it.reason.clone(),
+            ]
         };
-        rows.iter().map(line).collect::<Vec<_>>().join("\n")
+        table(
+            ["ADAPTER", "FABRIC", "VERDICT", "REASON"],
+            self.adapters.iter().map(row),
+        )
     }
 
     fn roles(&self) -> [(&'static str, Option<&Choice>); 3] {
@@ -239,8 +271,21 @@ impl fmt::Display for Report {
         if !self.dropped.is_empty() {
             writeln!(f, "dropped:  {} (preferred, not available)", self.dropped)?;
         }
-        write!(f, "\n{}", self.candidate_table())
+        write!(f, "\n{}", self.candidate_table())?;
+        match self.adapters[..] {
+            [] => Ok(()),
+            _ => write!(f, "\n\n{}", self.adapter_table()),
+        }
     }
+}
+
+fn table(header: [&str; 4], rows: impl Iterator<Item = [String; 4]>) -> String {
+    let rows = Vec::from_iter([header.map(String::from)].into_iter().chain(rows));
+    let [a, b, c] = [0, 1, 2].map(|i| rows.iter().map(|row| row[i].len()).max().unwrap_or(0));
+    let line = |[name, device, verdict, reason]: &[String; 4]| {
+        format!("{name:a$}  {device:b$}  {verdict:c$}  {reason}")
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
 /// No provider meets the request. `Display` prints the cause and every candidate's verdict.

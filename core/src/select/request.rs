@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tautline_transport::{Caps, Profile};
 
 use super::environment::{self, ALLOW_BETA, DEVICE, FI_PROVIDER, PROVIDER};
-use super::input::{DeviceName, InputError};
+use super::input::{DeviceList, InputError};
 use super::list::ProviderList;
 
 /// Which providers and devices may be used, and what they must be able to do.
@@ -20,7 +20,7 @@ use super::list::ProviderList;
 #[must_use]
 pub struct Request {
     pub(super) providers: Option<ProviderList>,
-    pub(super) device: Option<DeviceName>,
+    pub(super) device: Option<DeviceList>,
     pub(super) required: Caps,
     pub(super) preferred: Caps,
     pub(super) profiles: Vec<Profile>,
@@ -71,7 +71,7 @@ impl Request {
         self.providers = (self.providers)
             .or_else(|| list(PROVIDER, false))
             .or_else(|| list(FI_PROVIDER, true).filter(|_| !self.ignores_fi_provider));
-        self.device = (self.device).or_else(|| DeviceName::parse(variables.get(DEVICE)?, DEVICE));
+        self.device = (self.device).or_else(|| DeviceList::parse(variables.get(DEVICE)?, DEVICE));
         if let (None, Some(value)) = (self.allow_beta, variables.get(ALLOW_BETA)) {
             let unclear = || InputError::new(format!("{ALLOW_BETA} is {value:?}; use 1 or 0"));
             self.allow_beta = Some(environment::parse_switch(value).ok_or_else(unclear)?);
@@ -89,9 +89,10 @@ impl Request {
     }
 
     /// Sets the device, by any of its names: `mlx5_0`, `mlx5_0:1`, `eth0`, a PCI address, an IP
-    /// address or a subnet. A blank name changes nothing.
+    /// address or a subnet. It may also be a comma list, or `^` and the devices not to use. A blank
+    /// name changes nothing.
     pub fn device(mut self, name: &str) -> Self {
-        self.device = DeviceName::parse(name, "the request").or(self.device);
+        self.device = DeviceList::parse(name, "the request").or(self.device);
         self
     }
 
@@ -130,9 +131,11 @@ impl Request {
         self.providers.as_ref().is_some_and(ProviderList::includes)
     }
 
-    /// Whether it names a device.
+    /// Whether it names devices to use, beyond any to exclude.
     pub fn names_device(&self) -> bool {
-        self.device.is_some()
+        self.device
+            .as_ref()
+            .is_some_and(|list| !list.included.is_empty())
     }
 
     /// Whether it requires or prefers all of these capabilities.

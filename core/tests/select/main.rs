@@ -3,6 +3,7 @@
 mod host;
 mod input;
 mod inventory;
+mod merit;
 mod profiles;
 mod rules;
 

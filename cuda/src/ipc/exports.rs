@@ -68,6 +68,7 @@ impl Exports {
         Ok(Grant {
             exports: self,
             key: RemoteKey {
+                nic: 0,
                 index: slot,
                 key: token,
                 address: buffer.address(),

@@ -5,9 +5,14 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::fd::AsFd;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU32;
 
 use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
+use rustix::io::Errno;
+use rustix::mm::{
+    MapFlags, MprotectFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, mremap, munmap,
+};
+use rustix::thread::futex;
 
 use super::DestBuf;
 use super::view::Atomics;
@@ -94,6 +99,119 @@ impl Drop for Mapping {
     }
 }
 
+/// A hold on a memory file that costs no descriptor. Its parts are mapped by duplicating a mapping.
+#[derive(Debug)]
+pub struct Anchor {
+    /// One page at each of some offsets, from 0 up. None can be touched.
+    pages: Vec<(u64, Mapping)>,
+}
+
+impl Anchor {
+    /// The most address space that reaching a later offset takes, for a moment.
+    const STRIDE: u64 = 256 << 20;
+    /// Mappings that lead far into a file. The earliest make way for more.
+    const MAX_PAGES: usize = 16;
+    /// A file cannot be this long, as nothing could have filled it.
+    const MAX_OFFSET: u64 = 1 << 46;
+
+    /// Takes hold of a file that is sealed against shrinking.
+    ///
+    /// # Errors
+    ///
+    /// If it is not, or the kernel refuses the mapping.
+    pub fn new(file: impl AsFd) -> io::Result<Self> {
+        if !fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        // SAFETY: the kernel picks an address that nothing uses.
+        let start = unsafe { mmap(null_mut(), 1, ProtFlags::empty(), MapFlags::SHARED, file, 0) }?;
+        Ok(Self {
+            pages: vec![(
+                0,
+                Mapping {
+                    start: start.cast(),
+                    len: 1,
+                },
+            )],
+        })
+    }
+
+    /// As [`Mapping::sealed`].
+    ///
+    /// # Errors
+    ///
+    /// If the file is too short, or the kernel refuses the mapping.
+    pub fn map(&mut self, offset: u64, len: usize) -> io::Result<Mapping> {
+        if offset > Self::MAX_OFFSET
+            || len == 0
+            || !offset.is_multiple_of(rustix::param::page_size() as u64)
+        {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let at = self.pages.partition_point(|(start, _)| *start <= offset) - 1;
+        let (mut reached, mut hop) = (self.pages[at].0, None);
+        while offset - reached > Self::STRIDE {
+            hop = Some(
+                hop.as_ref()
+                    .unwrap_or(&self.pages[at].1)
+                    .duplicate(Self::STRIDE as usize, 1)?,
+            );
+            reached += Self::STRIDE;
+        }
+        let mapping = hop
+            .as_ref()
+            .unwrap_or(&self.pages[at].1)
+            .duplicate((offset - reached) as usize, len)?;
+        // SAFETY: the range is the new mapping's.
+        unsafe {
+            mprotect(
+                mapping.start.cast(),
+                len,
+                MprotectFlags::READ | MprotectFlags::WRITE,
+            )
+        }?;
+        // A page past the file's end gives the kernel a fault, where it would give this process a signal.
+        // SAFETY: the word is aligned and in the mapping's last page, and only the kernel reads it.
+        let last = unsafe { AtomicU32::from_ptr(mapping.start.add((len - 1) & !3).cast()) };
+        if futex::wait(
+            last,
+            futex::Flags::PRIVATE,
+            u32::MAX,
+            Some(&Default::default()),
+        ) == Err(Errno::FAULT)
+        {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        if let Some(hop) = hop {
+            self.pages.insert(at + 1, (reached, hop));
+            if self.pages.len() > Self::MAX_PAGES {
+                self.pages.remove(1);
+            }
+        }
+        Ok(mapping)
+    }
+}
+
+impl Mapping {
+    /// Maps `len` bytes of the same file, from `skipped` bytes past this mapping's start.
+    fn duplicate(&self, skipped: usize, len: usize) -> io::Result<Self> {
+        let total = skipped.checked_add(len).ok_or(Errno::NOMEM)?;
+        // SAFETY: with an old length of zero, the kernel leaves this mapping alone and picks a free address.
+        let start = unsafe { mremap(self.start.cast(), 0, total, MremapFlags::MAYMOVE) }?;
+        let mut whole = Self {
+            start: start.cast(),
+            len: total,
+        };
+        if skipped > 0 {
+            // SAFETY: the range is the start of the new mapping, of which no view exists.
+            unsafe { munmap(start, skipped) }?;
+            // SAFETY: `skipped` is within it.
+            (whole.start, whole.len) = (unsafe { whole.start.add(skipped) }, len);
+        }
+        Ok(whole)
+    }
+}
+
 /// A structure of atomics in a memory file.
 #[derive(Debug)]
 pub struct Mapped<T> {
@@ -148,5 +266,40 @@ impl<T: Atomics> Deref for Mapped<T> {
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned and as long as `T`, whose atomics hold any bits.
         unsafe { &*self.mapping.start.cast() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{MemfdFlags, fcntl_add_seals, ftruncate, memfd_create};
+
+    use super::*;
+
+    #[test]
+    fn an_anchor_maps_any_part_of_a_closed_file_and_nothing_past_its_end() {
+        const LEN: usize = 1 << 16;
+        let file = memfd_create("anchored", MemfdFlags::ALLOW_SEALING).unwrap();
+        assert!(Anchor::new(&file).is_err());
+        fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
+        let mut anchor = Anchor::new(&file).unwrap();
+        let offsets = Vec::from_iter(
+            (0..40)
+                .chain([3, 0])
+                .map(|step| step * (Anchor::STRIDE + LEN as u64)),
+        );
+        let size = offsets[39] + LEN as u64;
+        ftruncate(&file, size).unwrap();
+        for &offset in &offsets {
+            Mapping::sealed(&file, offset, LEN)
+                .unwrap()
+                .view()
+                .copy_from(offset.to_le_bytes()[..].into());
+        }
+        drop(file);
+        for offset in offsets {
+            let mapping = anchor.map(offset, LEN).unwrap();
+            assert_eq!(mapping.view().as_source().read::<u64>().unwrap().0, offset);
+        }
+        assert!(anchor.map(size - LEN as u64, 2 * LEN).is_err());
     }
 }

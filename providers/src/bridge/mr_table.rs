@@ -72,6 +72,7 @@ impl Permit {
         lines.write(number, number);
         let remote = RemoteKey {
             index: number,
+            nic: 0,
             key: region.key,
             address: region.base,
             extra: [lines.region.base, lines.region.key],

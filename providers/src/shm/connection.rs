@@ -1,13 +1,12 @@
 //! Everything about one peer: both directions, and the signals between them.
 
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
 use tautline_hw::ring::spsc;
 use tautline_transport::connection::{Manager, Outcome, StateMachine};
-use tautline_transport::os::{Socket, is_readable};
+use tautline_transport::os::Socket;
 use tautline_transport::{Arm, Frame, Loss, OneSided, PeerId, Received, RemoteKey, Sink, Started};
 
 use super::free_list::FreeList;
@@ -72,10 +71,11 @@ pub(super) struct Connection {
     pub peer_index: usize,
     unflushed: bool,
     consumed_at_review: u64,
-    /// The first carries our signals. There are two if both sides connected at once.
+    /// The first carries our signals. If both sides connected at once, there is a second until each has the
+    /// other's hello.
     pub sockets: Vec<Socket>,
-    /// Reports the peer's exit even if a child of it holds the sockets open.
-    pub process: Option<OwnedFd>,
+    /// Whether the peer is in another network namespace.
+    pub is_elsewhere: bool,
     /// Whether our hello is out. If calls cross, it is the only one, and the segments say the rest.
     pub has_sent_hello: bool,
     /// Later connections from the same peer, which wait for this one to end.
@@ -101,7 +101,7 @@ impl Connection {
             unflushed: false,
             consumed_at_review: 0,
             sockets: Vec::new(),
-            process: None,
+            is_elsewhere: false,
             has_sent_hello: false,
             successors: Vec::new(),
             state,
@@ -125,8 +125,14 @@ impl Connection {
             .reply_slot
             .take()
             .map_or_else(|| ReplySlot::guest(&file, peer_index), Ok);
-        match reply_slot.and_then(|reply_slot| Ok((Segment::of_peer(&file)?, reply_slot))) {
-            Ok((theirs, reply_slot)) => {
+        match reply_slot.and_then(|reply_slot| {
+            Ok((
+                Segment::of_peer(&file)?,
+                reply_slot,
+                Reach::new(&heap, pid)?,
+            ))
+        }) {
+            Ok((theirs, reply_slot, reach)) => {
                 self.far = Some(Far {
                     inbound: Inbound {
                         theirs,
@@ -137,7 +143,7 @@ impl Connection {
                     },
                     peer_index,
                     sleeps: private.sleeps(),
-                    reach: Reach::new(heap, pid),
+                    reach,
                 });
             }
             Err(error) => self.end(Loss::os("mapping its memory", error)),
@@ -151,7 +157,7 @@ impl Connection {
                 return;
             };
             match handshake::hear(socket) {
-                Heard::Nothing => return,
+                Heard::Nothing | Heard::WakeUp => return,
                 Heard::Hello(introduction) => {
                     match self.state.receive(manager, &introduction.hello) {
                         Outcome::Paired => self.meet(introduction),
@@ -163,12 +169,26 @@ impl Connection {
                 Heard::Garbage => self.end(Loss::misbehaved("a bad hello")),
             }
         }
-        if self
+        let mut is_closed = self
             .sockets
-            .iter()
-            .any(|socket| drain_wake_ups(socket).is_err())
-        {
+            .first()
+            .is_some_and(|socket| drain_wake_ups(socket).is_err());
+        match self.sockets.get(1).map(drain_wake_ups) {
+            Some(Ok(Some(echo))) if echo == self.state.epoch() => self.sockets.truncate(1),
+            Some(Ok(Some(_)) | Err(_)) => is_closed = true,
+            Some(Ok(None)) | None => {}
+        }
+        if is_closed {
             self.end(Loss::exited());
+        }
+    }
+
+    /// Gives up our call in favour of the peer's, which has crossed it. Our hello outlasts its socket, and is
+    /// followed by the epoch that we were paired with, since that may be of a connection which has ended.
+    pub fn yield_call(&mut self) {
+        let echo = self.state.peer_epoch().unwrap_or(0).to_le_bytes();
+        if self.sockets.len() > 1 && self.sockets[0].send(&echo) == Ok(echo.len()) {
+            self.sockets.remove(0);
         }
     }
 
@@ -360,10 +380,7 @@ impl Connection {
     /// Frames in our memory outlast us, so they are safe if the peer has read them or still can.
     pub fn is_flushed(&self) -> bool {
         let is_read = self.consumed_by_peer().unwrap_or(0) >= self.outbound.end_of_frames();
-        let has_left = || {
-            self.sockets.iter().any(Socket::has_hung_up)
-                || self.process.as_ref().is_some_and(is_readable)
-        };
+        let has_left = || self.sockets.first().is_some_and(Socket::has_hung_up);
         is_read || !(self.state.is_over() || has_left())
     }
 
@@ -446,12 +463,15 @@ impl Connection {
     }
 }
 
-/// Fails once the peer has closed the socket.
-pub(super) fn drain_wake_ups(socket: &Socket) -> Result<(), Errno> {
+/// Fails once the peer has closed the socket. It stops at the epoch that [`Connection::yield_call`] sends.
+pub(super) fn drain_wake_ups(socket: &Socket) -> Result<Option<u64>, Errno> {
+    let mut message = [0; 8];
     for _ in 0..MAX_WAKE_UPS {
-        if socket.receive(&mut [0])? == 0 {
-            break;
+        match socket.receive(&mut message)? {
+            0 => break,
+            8 => return Ok(Some(u64::from_le_bytes(message))),
+            _ => {}
         }
     }
-    Ok(())
+    Ok(None)
 }

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
-use rustix::process::{PidfdFlags, pidfd_open};
 use tautline_transport::connection::{Hello, Outcome, StateMachine};
-use tautline_transport::os::{Interest, Poller, Socket, Verdict, is_readable};
+use tautline_transport::os::{Interest, Poller, Socket, Verdict};
 use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 
 use super::Shm;
@@ -25,8 +24,21 @@ impl Shm {
     pub(super) fn dial(&mut self, peer: PeerId, to: &Address, own: &Address) -> Result<(), Loss> {
         let state = self.manager.connect(to, own);
         self.add_peer(peer, state)?;
+        let is_elsewhere = to.identity().host != self.setup.identity.host;
+        self.peers
+            .get_mut(peer)
+            .into_iter()
+            .for_each(|it| it.is_elsewhere = is_elsewhere);
         self.greet_all();
-        Ok(())
+        // A peer that was never spoken to has left no frames, and another link may reach it.
+        let state = self.peers.get_mut(peer).map(|it| &mut it.state);
+        match state
+            .filter(|state| state.has_failed_as(LossKind::Unreachable))
+            .and_then(StateMachine::report)
+        {
+            Some(loss) => Err(loss),
+            None => Ok(()),
+        }
     }
 
     fn add_peer(&mut self, peer: PeerId, state: StateMachine) -> Result<(), Loss> {
@@ -64,12 +76,13 @@ impl Shm {
                 [self.file.as_fd(), self.heap],
                 None,
             );
+            let folder = self.folder.as_ref().filter(|_| connection.is_elsewhere).map(|it| it.path.as_path());
             let said = connection
                 .state
                 .transmit(&self.manager, Duration::ZERO, |hello| {
                     let socket = match connection.sockets.first() {
                         Some(socket) => socket,
-                        None => dialled.insert(handshake::dial(id)?),
+                        None => dialled.insert(handshake::dial(id, folder)?),
                     };
                     handshake::say(socket, &hello.with_private(private), files)
                 });
@@ -83,12 +96,17 @@ impl Shm {
                 }
                 // The listener's queue is full, or too many descriptors are on their way.
                 Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => {}
+                // The folder may be on a network file system.
+                Err(Errno::CONNREFUSED) if folder.is_some() => {
+                    let why = "its socket in the shared folder refuses, so it has ended or is on another host";
+                    connection.end(Loss::new(LossKind::Unreachable, why));
+                }
                 Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => {
                     connection.end(Loss::exited())
                 }
-                Err(Errno::ACCESS) => {
-                    let why = "it belongs to another user; exclude shm with TAUTLINE_PROVIDER=^shm";
-                    connection.end(Loss::new(LossKind::Refused, why));
+                Err(Errno::ACCESS | Errno::PERM) => {
+                    let why = "it belongs to another user, or a security policy forbids its socket";
+                    connection.end(Loss::new(LossKind::Unreachable, why));
                 }
                 Err(errno) => connection.end(Loss::os("connecting to it", errno)),
             }
@@ -105,12 +123,6 @@ impl Shm {
                 Token::Socket(peer) => {
                     if let Some(connection) = self.peers.get_mut(peer) {
                         connection.read_sockets(&self.manager);
-                    }
-                }
-                Token::Process(peer) => {
-                    if let Some(connection) = self.peers.get_mut(peer) {
-                        connection.read_sockets(&self.manager);
-                        connection.end(Loss::exited());
                     }
                 }
             }
@@ -156,11 +168,11 @@ impl Shm {
                         };
                         Verdict::Accept((address, introduction))
                     }
-                    Heard::Closed | Heard::Garbage => Verdict::Reject,
+                    Heard::Closed | Heard::Garbage | Heard::WakeUp => Verdict::Reject,
                 });
         for (socket, (address, introduction)) in accepted {
             self.arrivals.push(Arrival {
-                socket,
+                socket: socket.withheld(),
                 address,
                 introduction,
             });
@@ -195,6 +207,9 @@ impl Shm {
         }
         connection.meet(arrival.introduction);
         watch(&self.poller, peer, connection, arrival.socket);
+        if self.setup.identity.id > connection.state.peer_id() {
+            connection.yield_call();
+        }
         self.greet_all();
     }
 
@@ -214,26 +229,17 @@ impl Shm {
             self.poller
                 .change(socket, Token::Parting.into(), Interest::Read);
         }
-        if let Some(process) = &connection.process {
-            self.poller
-                .change(process, Token::Parting.into(), Interest::Read);
-        }
         self.parting.push(connection);
         self.free_parted();
     }
 
     fn free_parted(&mut self) {
         self.parting.retain_mut(|connection| {
-            let exited = connection.process.as_ref().is_some_and(is_readable);
-            let closed = |socket: &mut Socket| exited || drain_wake_ups(socket).is_err();
+            let closed = |socket: &mut Socket| drain_wake_ups(socket).is_err();
             for socket in connection.sockets.extract_if(.., closed) {
                 self.poller.remove(socket);
             }
             if connection.sockets.is_empty() {
-                connection
-                    .process
-                    .iter()
-                    .for_each(|process| self.poller.remove(process));
                 connection.outbound.return_to(&mut self.free_list);
                 self.peer_indexes.remove(connection.peer_index);
             }
@@ -245,19 +251,6 @@ impl Shm {
 fn watch(poller: &Poller, peer: PeerId, connection: &mut Connection, socket: Socket) {
     if let Err(error) = poller.add(&socket, Token::Socket(peer).into(), Interest::Read) {
         connection.end(Loss::os("watching its socket", error));
-    }
-    // Without a process descriptor, the socket alone reports the end.
-    if connection.process.is_none()
-        && let Ok(Some(pid)) = handshake::process_of_same_user(&socket)
-    {
-        match pidfd_open(pid, PidfdFlags::empty()) {
-            Ok(process) => {
-                let added = poller.add(&process, Token::Process(peer).into(), Interest::Read);
-                connection.process = added.ok().map(|()| process);
-            }
-            Err(Errno::SRCH) => connection.end(Loss::exited()),
-            Err(_) => {}
-        }
     }
     connection.sockets.push(socket);
 }

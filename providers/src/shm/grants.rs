@@ -63,6 +63,7 @@ impl Grants {
         entry[KEY_WORD].store(self.last_key, Release);
         let remote = RemoteKey {
             index: index as u32,
+            nic: 0,
             key: self.last_key,
             extra: [grant.region_length(), 0],
             ..RemoteKey::default()

@@ -1,8 +1,9 @@
-//! The exchange of hellos and memory files over an abstract Unix socket.
+//! The exchange of hellos and memory files over a Unix socket.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -37,6 +38,8 @@ pub(super) struct Arrival {
 pub(super) enum Heard {
     Nothing,
     Hello(Introduction),
+    /// It can overtake the hello of a call that crossed ours.
+    WakeUp,
     /// There are no descriptors free for the files. The hello stays in the socket.
     Short(Errno),
     Closed,
@@ -50,26 +53,38 @@ pub(super) fn user_mark() -> [u8; 2] {
     ((user ^ (user >> 16)) as u16).to_le_bytes()
 }
 
-fn name(id: u64) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new_abstract_name(format!("tautline-{id:016x}").as_bytes())
+fn name(id: u64) -> String {
+    format!("tautline-{id:016x}")
 }
 
-pub(super) fn bind(id: u64) -> io::Result<Socket> {
-    let socket = Socket::new(AddressFamily::UNIX, SocketType::SEQPACKET)?;
-    net::bind(&socket, &name(id)?)?;
+/// An endpoint's socket in a folder, if it is given one, or else in the network namespace.
+fn place(id: u64, folder: Option<&Path>) -> Result<SocketAddrUnix, Errno> {
+    match folder {
+        Some(folder) => SocketAddrUnix::new(file(folder, id)),
+        None => SocketAddrUnix::new_abstract_name(name(id).as_bytes()),
+    }
+}
+
+pub(super) fn file(folder: &Path, id: u64) -> PathBuf {
+    folder.join(name(id))
+}
+
+pub(super) fn bind(id: u64, folder: Option<&Path>) -> io::Result<Socket> {
+    let socket = Socket::new(AddressFamily::UNIX, SocketType::SEQPACKET)?.withheld();
+    net::bind(&socket, &place(id, folder)?)?;
     Ok(socket)
 }
 
 /// Gives `ACCESS` if the listener belongs to another user.
-pub(super) fn dial(id: u64) -> Result<Socket, Errno> {
-    let socket = Socket::new(AddressFamily::UNIX, SocketType::SEQPACKET)?;
-    net::connect(&socket, &name(id)?)?;
+pub(super) fn dial(id: u64, folder: Option<&Path>) -> Result<Socket, Errno> {
+    let socket = Socket::new(AddressFamily::UNIX, SocketType::SEQPACKET)?.withheld();
+    net::connect(&socket, &place(id, folder)?)?;
     process_of_same_user(&socket)?;
     Ok(socket)
 }
 
 /// rustix cannot express the process id 0 that stands for a peer in another PID namespace.
-pub(super) fn process_of_same_user(socket: &Socket) -> Result<Option<Pid>, Errno> {
+fn process_of_same_user(socket: &Socket) -> Result<Option<Pid>, Errno> {
     let mut peer = libc::ucred {
         pid: 0,
         uid: !0,
@@ -130,7 +145,9 @@ pub(super) fn hear(socket: &Socket) -> Heard {
         RecvAncillaryMessage::ScmRights(mut files) => Some([files.next()?, files.next()?]),
         _ => None,
     });
-    if message.bytes != Hello::SIZE {
+    if message.bytes == 1 && socket.receive(&mut [0]).is_ok() {
+        return Heard::WakeUp;
+    } else if message.bytes != Hello::SIZE {
         return Heard::Garbage;
     } else if files.is_none() && message.flags.contains(ReturnFlags::CTRUNC) {
         return Heard::Short(Errno::MFILE);

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use rustix::process::Pid;
-use tautline_hw::shared::{DestBuf, Mapping};
+use tautline_hw::shared::{Anchor, DestBuf, Mapping};
 use tautline_transport::{Access, OneSided, Plan, RemoteKey, Started};
 
 use super::chooser::{Chooser, Method};
@@ -42,7 +42,7 @@ impl Mapped {
 
 #[derive(Debug)]
 pub(super) struct Reach {
-    file: OwnedFd,
+    file: Anchor,
     mappings: Vec<Mapping>,
     /// Their places, by their offsets in the file.
     places: HashMap<u64, usize>,
@@ -53,19 +53,19 @@ pub(super) struct Reach {
 }
 
 impl Reach {
-    pub fn new(file: OwnedFd, pid: Option<Pid>) -> Self {
+    pub fn new(file: &OwnedFd, pid: Option<Pid>) -> io::Result<Self> {
         if pid.is_none() {
             tracing::info!(
                 "an shm peer is in another PID namespace; long messages are copied twice"
             );
         }
-        Self {
-            file,
+        Ok(Self {
+            file: Anchor::new(file)?,
             mappings: Vec::new(),
             places: HashMap::default(),
             recent: Mapped::NONE,
             pid,
-        }
+        })
     }
 
     pub fn may_read_directly(&self) -> bool {
@@ -181,7 +181,7 @@ impl Reach {
             (self.mappings, self.recent) = (Vec::new(), Mapped::NONE);
             self.places.clear();
         }
-        let mapping = Mapping::sealed(&self.file, offset, grant.region_length() as usize).ok()?;
+        let mapping = self.file.map(offset, grant.region_length() as usize).ok()?;
         self.places.insert(offset, self.mappings.len());
         self.mappings.push(mapping);
         Some(self.mappings.len() - 1)

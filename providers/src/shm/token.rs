@@ -7,7 +7,6 @@ pub(super) enum Token {
     Listener,
     Parting,
     Socket(PeerId),
-    Process(PeerId),
 }
 
 impl From<Token> for u64 {
@@ -16,19 +15,16 @@ impl From<Token> for u64 {
             Token::Listener => 0,
             Token::Parting => 1,
             Token::Socket(peer) => 2 | u64::from(peer.0) << 2,
-            Token::Process(peer) => 3 | u64::from(peer.0) << 2,
         }
     }
 }
 
 impl From<u64> for Token {
     fn from(bits: u64) -> Token {
-        let peer = PeerId((bits >> 2) as u32);
-        [
-            Token::Listener,
-            Token::Parting,
-            Token::Socket(peer),
-            Token::Process(peer),
-        ][bits as usize & 3]
+        match bits {
+            0 => Token::Listener,
+            1 => Token::Parting,
+            _ => Token::Socket(PeerId((bits >> 2) as u32)),
+        }
     }
 }

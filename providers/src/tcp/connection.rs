@@ -1,6 +1,6 @@
 //! The socket, or for a while the two sockets, that join us to one peer.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
 use tautline_hw::shared::SourceBuf;
@@ -9,6 +9,7 @@ use tautline_transport::os::{Interest, Poller, Socket};
 use tautline_transport::{Address, Busy, Frame, Loss, LossKind, PeerId, Setup, Sink};
 use zerocopy::IntoBytes;
 
+use super::health::{BlackHoles, Info};
 use super::queue_limit::QueueLimit;
 use super::reader::{Fault, Reader};
 use super::sockets;
@@ -60,6 +61,7 @@ enum Spare {
 #[derive(Debug)]
 struct Dialling {
     to: SocketAddr,
+    segment_size: Option<u32>,
     hello: Hello,
     dials: u32,
 }
@@ -108,6 +110,24 @@ impl Connection {
         writing(&self.spare, &self.socket)
     }
 
+    /// The address that its packets leave from.
+    pub fn source(&self) -> Option<IpAddr> {
+        sockets::ip_of(rustix::net::getsockname(self.writing()?).ok())
+    }
+
+    pub fn is_stuck(&self, holes: &mut BlackHoles) -> bool {
+        let Some(socket) = self.writing().filter(|_| self.dialling.is_none()) else {
+            return true;
+        };
+        let info = Info::of(socket);
+        if info.is_stuck()
+            && let Some(to) = sockets::ip_of(rustix::net::getpeername(socket).ok().flatten())
+        {
+            holes.examine(to, &info, writer::unacknowledged(socket).unwrap_or(0));
+        }
+        info.is_stuck()
+    }
+
     pub fn is_stalled(&self) -> bool {
         self.stalled
     }
@@ -120,7 +140,17 @@ impl Connection {
     #[cold]
     fn fail(&mut self, errno: Errno) {
         self.state.fail(match errno {
-            Errno::PIPE | Errno::CONNRESET | Errno::CONNREFUSED => Loss::exited(),
+            Errno::PIPE | Errno::CONNRESET | Errno::CONNREFUSED if self.is_local => Loss::exited(),
+            // From another host, only an orderly end is sure to be the peer's own.
+            Errno::PIPE => Loss::exited(),
+            Errno::CONNRESET => Loss::new(
+                LossKind::Unreachable,
+                "the connection was reset, by a firewall or by the end of its process",
+            ),
+            Errno::CONNREFUSED => Loss::new(
+                LossKind::Refused,
+                "nothing answers on its port; its process has ended, or a firewall rejects the port (see TAUTLINE_PORTS)",
+            ),
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => Loss::new(
                 LossKind::Unreachable,
                 format!("{errno}; check the route, the firewall and TAUTLINE_DEVICE on both hosts"),
@@ -161,10 +191,11 @@ impl Connection {
     }
 
     /// Prepares a call, which `resume` makes.
-    pub fn dial(&mut self, to: SocketAddr, manager: &Manager) {
+    pub fn dial(&mut self, to: SocketAddr, segment_size: Option<u32>, manager: &Manager) {
         let hello = self.state.take_hello(manager);
         self.dialling = hello.map(|hello| Dialling {
             to,
+            segment_size,
             hello,
             dials: DIALS,
         });
@@ -194,7 +225,7 @@ impl Connection {
         loop {
             let socket = match self.socket.take() {
                 Some(socket) => socket,
-                None => sockets::dial(dialling.to, setup)?,
+                None => sockets::dial(dialling.to, dialling.segment_size, setup)?,
             };
             let said = socket
                 .receive(&mut [0])

@@ -7,6 +7,7 @@ use zerocopy::FromBytes;
 
 use super::Tcp;
 use super::connection::{Arrival, Connection};
+use super::sockets;
 use super::writer::in_band;
 
 /// Enough reads to empty any socket buffer, yet a bound on a peer that keeps sending.
@@ -15,9 +16,10 @@ const FINAL_READS: usize = 1 << 14;
 impl Tcp {
     pub(super) fn dial(&mut self, peer: PeerId, to: &Address, own: &Address) -> Result<(), Loss> {
         let at = ip::destination(to, &self.setup)?;
-        let connection = Connection::new(self.manager.connect(to, own), at.ip().is_loopback());
+        let is_local = to.identity().host == self.setup.identity.host;
+        let connection = Connection::new(self.manager.connect(to, own), is_local);
         let connection = self.connections.insert(peer, connection);
-        connection.dial(at, &self.manager);
+        connection.dial(at, self.holes.segment_size(at.ip()), &self.manager);
         connection.resume(peer, &self.setup, &mut self.watch);
         connection.note_end(peer, &mut self.ended);
         Ok(())
@@ -58,6 +60,21 @@ impl Tcp {
         }
     }
 
+    /// Takes a caller of the endpoint's server, to be admitted on the next tick.
+    pub(super) fn take_over(&mut self, socket: Socket, request: &Hello) -> Option<Socket> {
+        let Some(address) = self.manager.caller(request) else {
+            refuse(&socket, request.denial());
+            return Some(socket);
+        };
+        let _ = sockets::tune(&socket, self.setup.silence);
+        self.arrivals.push(Arrival {
+            socket: socket.withheld(),
+            address,
+            request: *request,
+        });
+        None
+    }
+
     fn admit(&mut self, arrival: Arrival, sink: &mut impl Sink) {
         let Some(peer) = sink.admit(&arrival.address) else {
             return refuse(
@@ -68,6 +85,13 @@ impl Tcp {
         // An answer may be waiting on our own call, and would make this a later connection.
         self.read(peer, sink);
         let (ours, theirs) = (self.setup.identity, arrival.address.identity());
+        if let Some(name) = self
+            .congestion_control
+            .as_ref()
+            .filter(|_| ours.host != theirs.host)
+        {
+            let _ = rustix::net::sockopt::set_tcp_congestion(&arrival.socket, name);
+        }
         let connection = match self.connections.get_mut(peer) {
             Some(connection) => connection,
             None => {

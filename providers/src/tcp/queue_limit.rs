@@ -1,8 +1,9 @@
 //! Keeping the kernel's queue short during a long stream, since other frames must wait behind it.
 
-use std::os::fd::{AsFd, AsRawFd};
-
 use tautline_transport::os::Socket;
+
+use super::health::Info;
+use super::sockets::set_option;
 
 /// The limit is what the path carries in this long, and at least the second many bytes.
 const MICROS: u64 = 500;
@@ -39,40 +40,15 @@ impl QueueLimit {
 
 /// Bytes in a microsecond.
 fn path_rate(socket: &Socket) -> Option<u64> {
-    // SAFETY: zeroes are a valid structure, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        let (fd, mut len) = (
-            socket.as_fd().as_raw_fd(),
-            size_of_val(&info) as libc::socklen_t,
-        );
-        libc::getsockopt(
-            fd,
-            libc::SOL_TCP,
-            libc::TCP_INFO,
-            (&raw mut info).cast(),
-            &mut len,
-        );
-        info
-    };
-    (u64::from(info.tcpi_snd_cwnd) * u64::from(info.tcpi_snd_mss)).checked_div(info.tcpi_rtt.into())
+    let info = Info::of(socket);
+    (u64::from(info.snd_cwnd) * u64::from(info.snd_mss)).checked_div(info.rtt.into())
 }
 
 /// Zero is the system's default.
 fn set(socket: &Socket, bytes: u64) {
-    let (fd, bytes) = (
-        socket.as_fd().as_raw_fd(),
-        libc::c_int::try_from(bytes).unwrap_or(0),
+    set_option(
+        socket,
+        (libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT),
+        bytes.try_into().unwrap_or(0),
     );
-    let len = size_of_val(&bytes) as libc::socklen_t;
-    // SAFETY: the kernel reads one integer.
-    unsafe {
-        libc::setsockopt(
-            fd,
-            libc::SOL_TCP,
-            libc::TCP_NOTSENT_LOWAT,
-            (&raw const bytes).cast(),
-            len,
-        )
-    };
 }

@@ -99,10 +99,15 @@ pub(super) fn outcome(count: isize) -> Result<usize, Errno> {
 
 /// Whether the peer's kernel has acknowledged every byte.
 pub(super) fn is_acknowledged(socket: &Socket) -> bool {
+    unacknowledged(socket) == Some(0)
+}
+
+/// The bytes that the peer's kernel has yet to acknowledge.
+pub(super) fn unacknowledged(socket: &Socket) -> Option<usize> {
     let mut queued: libc::c_int = 0;
     // SAFETY: this request writes one integer.
     let failed = unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut queued) };
-    failed == 0 && queued == 0
+    (failed == 0).then_some(queued as usize)
 }
 
 /// A hello as it travels among frames.

@@ -259,7 +259,7 @@ static bool is_listening(const struct object *peer, uint8_t type) {
 static bool is_cut_off(const struct object *qp) {
   static double outage_began;
   if (!outage_began && costs.requests >= 200) outage_began = now();
-  return (options.is_partitioned && qp->qp.set.pkey_index != 1) ||
+  return options.is_unplugged || (options.is_partitioned && qp->qp.set.pkey_index != 1) ||
          (outage_began && now() < outage_began + options.outage / 1e3);
 }
 

@@ -168,10 +168,13 @@ static void read_options(char **words) {
 
 static void stop(int number) { is_stopping = number; }
 
+static void replug(int number) { options.is_unplugged ^= number == SIGUSR1; }
+
 int main(int count, char **words) {
   REQUIRE(count >= 2, "usage: model SOCKET [OPTION...]");
   read_options(words + 2);
   signal(SIGTERM, stop);
+  signal(SIGUSR1, replug);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   prctl(PR_SET_TIMERSLACK, 1000);
 

@@ -85,6 +85,7 @@ extern struct options {
   bool lacks_srq;       /* mlx5 says that it has no shared receive queue. */
   unsigned outage;      /* mlx5 loses all packets for this many milliseconds, after 200 requests. */
   bool is_partitioned;  /* mlx5 is a full member only of the partition with index 1. */
+  volatile bool is_unplugged; /* mlx5 loses all packets. SIGUSR1 pulls the cable, or puts it back. */
   FILE *trace;
 } options;
 

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use tautline::providers::udp::spec::{SPEC, limits};
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
-use tautline_transport::{Address, Arm, Busy, Driver, Link, Loss, OpenError, Route, Setup};
+use tautline_transport::{Address, Arm, Busy, Driver, Frame, Link, Loss, OpenError, Route, Setup};
 
 use super::network::World;
 
@@ -50,10 +50,16 @@ impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHEC
     }
 
     fn route(&self, _path: &u32) -> Route {
+        // Cables from 100 on have half the MTU, so that a frame may not fit the path that it moves to.
         let max_frame = self.world.network().conditions.max_body;
+        let max_frame = if self.host < 100 {
+            max_frame
+        } else {
+            (max_frame / 2).max(Frame::MIN_CAPACITY)
+        };
         Route {
             spec: &SPEC,
-            device: "simulated".into(),
+            device: format!("cable{}", self.host),
             mode: "",
             max_frame,
             max_stream_frame: STREAM_FRAME * max_frame,
@@ -79,12 +85,13 @@ impl<const RELIABLE: bool, const CHECKED: bool> Datagram for Wire<RELIABLE, CHEC
     }
 
     fn poll(&mut self, arrivals: &mut impl Arrivals<u32>) -> bool {
-        let network = &mut *self.world.network();
-        if !network.is_alive(self.host, self.life) {
+        if !self.world.network().is_alive(self.host, self.life) {
             return false;
         }
         let mut moved = false;
-        for packet in std::iter::from_fn(|| network.collect(self.host)).take(POLL_BATCH) {
+        for packet in
+            std::iter::from_fn(|| self.world.network().collect(self.host)).take(POLL_BATCH)
+        {
             moved = true;
             match packet.bytes.split_first_chunk() {
                 Some((header, _)) if packet.is_bounce => {

@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tautline::providers::udp::spec::SPEC;
-use tautline::{Address, Config, Endpoint, Reliable, Wait};
+use tautline::{Address, Config, Endpoint, Member, Multipath, Reliable, Wait};
 use tautline_transport::datagram::Datagram;
-use tautline_transport::{Device, Identity, Setup};
+use tautline_transport::{Device, Identity, Mark, Setup};
 
 pub use self::link::Wire;
 use self::network::Network;
@@ -60,26 +60,70 @@ impl World {
         silence: Duration,
     ) -> Node<Wire<RELIABLE, CHECKED>> {
         let address = self.address_on(host);
+        let (setup, config) = self.settings(address.identity(), silence);
+        let life = self.network().boot(host);
+        let link = Reliable::over(Wire::new(self.clone(), host, life), &setup);
+        Node {
+            endpoint: Endpoint::over_with_clock(link, address, &config, setup.clock)
+                .expect("a descriptor is free"),
+        }
+    }
+
+    /// Starts an endpoint with a NIC on each of several hosts' cables.
+    pub fn start_multipath(
+        &self,
+        cables: &[u32],
+        silence: Duration,
+    ) -> Endpoint<Multipath<Reliable<Lossy>>> {
+        let identity = self.address_on(cables[0]).identity();
+        let identity = Identity {
+            host: [cables[0] as u8; 6],
+            ..identity
+        };
+        let address = Address::new(identity).with_link(SPEC.wire_id, &cables[0].to_le_bytes());
+        let address = address
+            .expect("an address has room for four bytes")
+            .with_mark(Mark::Multipath)
+            .with_mark(Mark::Attentive);
+        let (setup, config) = self.settings(identity, silence);
+        let member = |&cable: &u32| {
+            let life = self.network().boot(cable);
+            let link = Reliable::over(Wire::new(self.clone(), cable, life), &setup);
+            Member {
+                link,
+                spec: &SPEC,
+                device: Device::default(),
+                iface_address: cable.to_le_bytes().into(),
+            }
+        };
+        let link = Multipath::new(
+            cables.iter().map(member).collect(),
+            address,
+            silence,
+            setup.clock.clone(),
+        );
+        Endpoint::over_with_clock(link, address, &config, setup.clock)
+            .expect("a descriptor is free")
+    }
+
+    fn settings(&self, identity: Identity, silence: Duration) -> (Setup, Config) {
         let world = self.clone();
         let setup = Setup {
             clock: tautline_transport::os::Clock::simulated(move || world.now()),
             spec: &SPEC,
             device: Device::default(),
-            identity: address.identity(),
+            identity,
             sleeps: false,
             ports: None,
             silence,
         };
-        let life = self.network().boot(host);
-        let link = Reliable::over(Wire::new(self.clone(), host, life), &setup);
-        let config = Config::new()
-            .wait(Wait::Spin)
-            .timeout(Duration::ZERO)
-            .unreachable_after(silence);
-        Node {
-            endpoint: Endpoint::over_with_clock(link, address, &config, setup.clock)
-                .expect("a descriptor is free"),
-        }
+        (
+            setup,
+            Config::new()
+                .wait(Wait::Spin)
+                .timeout(Duration::ZERO)
+                .unreachable_after(silence),
+        )
     }
 
     /// Cuts a host's endpoint off for good, so that dropping it tells nobody.

@@ -4,8 +4,8 @@ use std::fs::File;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
 use rustix::process::{Resource, Rlimit, setrlimit};
-use tautline::{Error, LossKind};
-use tautline_tests::endpoints::{carry, config, loss, manual, open};
+use tautline::{Access, Error, LossKind, Target};
+use tautline_tests::endpoints::{carry, config, eventually, loss, manual, open};
 use tautline_tests::process::{Child, Line};
 
 use crate::echo::{self, SIZES};
@@ -45,11 +45,7 @@ pub fn without_cma(line: &mut Line) {
     if line.hear::<String>() == "after" {
         echo::bounce(&mut endpoint, peer, &SIZES);
     }
-    let calls = [
-        libc::SYS_process_vm_readv,
-        libc::SYS_process_vm_writev,
-        libc::SYS_pidfd_open,
-    ];
+    let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
     let refuse = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
     filter_system_calls(&calls, refuse, libc::SECCOMP_RET_ALLOW);
     echo::bounce(&mut endpoint, peer, &SIZES.repeat(4));
@@ -131,4 +127,45 @@ fn a_low_descriptor_limit_is_named_and_loses_nothing() {
     for provider in ["shm", "tcp"] {
         Child::spawn(short_of_descriptors, &[&provider]).finish();
     }
+}
+
+pub fn crowded(_: &mut Line) {
+    const PEERS: usize = 12;
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let (mut hub, mut others) = (
+        manual("shm"),
+        Vec::from_iter((0..PEERS).map(|_| manual("shm"))),
+    );
+    let window = hub.alloc(1 << 20).unwrap();
+    let (key, before) = (hub.register(&window, Access::ReadWrite), descriptors());
+    for (number, other) in others.iter_mut().enumerate() {
+        // Every other pair's calls cross.
+        if number % 2 == 0 {
+            let peer = hub.peer(&other.address()).unwrap();
+            let back = other.peer(&hub.address()).unwrap();
+            hub.send(peer, 9, b"").unwrap();
+            other.send(back, 9, b"").unwrap();
+        }
+        let (peer, _) = carry(other, &mut hub, 100_000);
+        for _ in 0..2 {
+            let put = other.post_put(Target::new(peer, key), vec![1; 8]);
+            let done = eventually(|| {
+                hub.progress();
+                other.test(put)
+            });
+            done.result.unwrap();
+        }
+    }
+    eventually(|| {
+        others
+            .iter_mut()
+            .chain([&mut hub])
+            .for_each(|endpoint| _ = endpoint.progress());
+        (descriptors() == before + 2 * PEERS).then_some(())
+    });
+}
+
+#[test]
+fn an_shm_peer_costs_one_descriptor() {
+    Child::spawn(crowded, &[]).finish();
 }

@@ -42,6 +42,7 @@ tautline_tests::roles![
     promises::hasty_sender,
     whole_api::actor,
     containers::short_of_descriptors,
+    containers::crowded,
     containers::without_cma,
     containers::without_locked_memory,
     echo::echo,

@@ -1,6 +1,7 @@
 //! The reliability layer: under the real engine in simulation, and over real UDP sockets.
 
 mod chaos;
+mod paths;
 mod situations;
 mod sockets;
 mod whole_api;

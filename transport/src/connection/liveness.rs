@@ -2,6 +2,17 @@
 
 use std::time::Duration;
 
+use crate::{Address, Mark};
+
+/// How long an endpoint that has no connection with us is called, if a peer may be silent for `silence`.
+/// One that should answer at once is given up early, since its path is then the likely fault.
+pub fn calling_time(address: &Address, silence: Duration) -> Duration {
+    match address.has_mark(Mark::Attentive) {
+        true => silence.min(Duration::from_secs(15)).max(silence / 20),
+        false => silence,
+    }
+}
+
 /// What a check of a peer's liveness calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pulse {

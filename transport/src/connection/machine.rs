@@ -8,7 +8,7 @@ use subtle::ConstantTimeEq;
 use zerocopy::FromZeros;
 
 use super::hello::{Hello, Step};
-use super::liveness::{Liveness, Pulse};
+use super::liveness::{Liveness, Pulse, calling_time};
 use crate::{Address, Identity, Loss, LossKind, Setup};
 
 /// The pause before a request is repeated is a quarter of the wait so far, within these bounds.
@@ -72,6 +72,7 @@ impl Manager {
             owed: None,
             requested: None,
             liveness: Liveness::default(),
+            calling_time: calling_time(caller, self.silence),
             loss: None,
             is_reported: false,
         }
@@ -141,6 +142,8 @@ pub struct StateMachine {
     /// When the first request left, and when the next is due.
     requested: Option<(Duration, Duration)>,
     liveness: Liveness,
+    /// The limit on silence until the peer has been heard.
+    calling_time: Duration,
     loss: Option<Box<Loss>>,
     is_reported: bool,
 }
@@ -202,11 +205,7 @@ impl StateMachine {
         // A request that came as a packet may have been an old copy, until the connection opens.
         let is_unsure = self.peer_epoch == 0 || !(self.is_open || is_stream);
         // A refusal has closed our stream, so the peer's own call must begin a connection afresh.
-        let is_refused = is_stream
-            && self
-                .loss
-                .as_ref()
-                .is_some_and(|loss| loss.kind == LossKind::Refused);
+        let is_refused = is_stream && self.has_failed_as(LossKind::Refused);
         let can_pair =
             is_newer && is_unsure && !(self.is_reported || self.is_committed || is_refused);
         match step {
@@ -315,7 +314,12 @@ impl StateMachine {
     /// on silence. True if an open connection should be probed, by [`probe`](Self::probe) or by
     /// the link's own means.
     pub fn watch(&mut self, manager: &Manager, now: Duration, interval: Duration) -> bool {
-        match self.liveness.check(now, interval, manager.silence) {
+        let limit = if self.peer_epoch == 0 {
+            self.calling_time
+        } else {
+            manager.silence
+        };
+        match self.liveness.check(now, interval, limit) {
             Pulse::Probe if self.is_open => return true,
             Pulse::Probe if self.peer_epoch != 0 => self.probe(),
             Pulse::Fine | Pulse::Probe => {}
@@ -323,7 +327,7 @@ impl StateMachine {
                 let why = format!(
                     "no packet has come from it for {:?}; check that it runs and polls, and that the \
                      network and its firewalls let packets through both ways",
-                    manager.silence
+                    limit
                 );
                 self.fail(Loss::new(LossKind::Unreachable, why));
             }
@@ -351,6 +355,11 @@ impl StateMachine {
     #[inline(always)]
     pub fn is_over(&self) -> bool {
         self.loss.is_some()
+    }
+
+    /// Whether it has failed in this way.
+    pub fn has_failed_as(&self, kind: LossKind) -> bool {
+        self.loss.as_ref().is_some_and(|loss| loss.kind == kind)
     }
 
     /// Whether it has failed, and [`report`](Self::report) has yet to say so.

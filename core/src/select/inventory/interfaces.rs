@@ -17,7 +17,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 #[repr(C)]
 struct AddressMessage {
     family: u8,
-    prefix_flags_and_scope: [u8; 3],
+    prefix: u8,
+    flags: u8,
+    scope: u8,
     index: u32,
 }
 
@@ -74,6 +76,10 @@ fn link(link: LinkMessage, attributes: Attributes<'_>) -> Option<Interface> {
 }
 
 fn address(message: &AddressMessage, attributes: Attributes<'_>) -> Option<IpAddr> {
+    // Another host has the same address.
+    if u32::from(message.flags) & libc::IFA_F_DADFAILED != 0 {
+        return None;
+    }
     // On a point-to-point link, `IFA_ADDRESS` is the other end's.
     let octets = attributes
         .find(libc::IFA_LOCAL)

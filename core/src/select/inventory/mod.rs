@@ -6,6 +6,7 @@ mod interfaces;
 mod netdev;
 mod numa;
 mod port;
+mod ranks;
 mod rdma;
 mod sysfs;
 
@@ -28,6 +29,7 @@ pub struct Inventory {
     ports: Vec<Port>,
     memory: Port,
     numa: Numa,
+    sys: Dir,
     variables: BTreeMap<String, String>,
     live: bool,
     /// What to assume, in place of asking the driver.
@@ -70,6 +72,7 @@ impl Inventory {
             ports,
             memory: Port::new(&tautline_transport::Device::memory().name, Fabric::Memory),
             numa: Numa::read(sys),
+            sys: sys.clone(),
             variables: environment::variables(),
             has_gpu: None,
             live,
@@ -142,6 +145,11 @@ impl Inventory {
 
     pub(super) fn distance(&self, port: &Port) -> u32 {
         self.numa.distance(port.hardware.numa_node)
+    }
+
+    /// Puts the port that this rank should take first, among some of equal merit.
+    pub(super) fn spread(&self, equals: &mut [&Port]) {
+        ranks::spread(equals, &self.sys, &self.variables);
     }
 
     pub(super) fn variable(&self, name: &str) -> Option<&str> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
-use tautline_transport::Fabric;
+use tautline_transport::{Device, Fabric};
 
 use super::sysfs::{Dir, Hardware};
 
@@ -86,6 +86,16 @@ impl Port {
     pub(super) fn own_dir(&self) -> Option<&Dir> {
         let is_own = |dir: &&Dir| self.index.is_none() || dir.number("ifindex") == self.index;
         self.dir.as_ref().filter(is_own)
+    }
+
+    /// Whether it is what a provider was given as `device`.
+    pub(in crate::select) fn is(&self, device: &Device) -> bool {
+        self.name == device.name && self.number == device.port
+    }
+
+    /// A host that routes for itself has its address on `lo`.
+    pub(in crate::select) fn has_only_loopback_addresses(&self) -> bool {
+        self.fabric == Fabric::Loopback && self.addresses.iter().all(IpAddr::is_loopback)
     }
 
     /// Orders `eth2` before `eth10`.

@@ -1,6 +1,9 @@
 //! The devices under `/sys/class/infiniband`.
 
+use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
+
+use rustix::fs::{Access, access};
 
 use tautline_transport::Fabric;
 
@@ -20,7 +23,7 @@ const KNOWN_HARDWARE: [(Fabric, &[&str], &[&str]); 4] = [
 ];
 
 pub(super) fn read(sys: &Dir) -> Vec<Port> {
-    let mut ports = Vec::new();
+    let (mut ports, absent) = (Vec::new(), without_device_node(sys));
     for (name, device) in sys.join("class/infiniband").children() {
         let hardware = Hardware::read(&device);
         // Soft-RoCE and soft iWARP name the interface that they run on.
@@ -39,7 +42,7 @@ pub(super) fn read(sys: &Dir) -> Vec<Port> {
                     Backing::Hardware
                 },
                 hardware: hardware.clone(),
-                fault: fault(fabric, &state, &dir),
+                fault: fault(fabric, &state, &dir).or_else(|| absent.get(&name).cloned()),
                 state,
                 rate_mbps: dir.text("rate").and_then(|rate| parse_rate(&rate)),
                 netdevs: netdevs(&device, &dir, number, parent.clone()),
@@ -49,6 +52,40 @@ pub(super) fn read(sys: &Dir) -> Vec<Port> {
         }
     }
     ports
+}
+
+/// The devices that a container was not given, each with its fault. If it has none at all, opening one
+/// says why.
+fn without_device_node(sys: &Dir) -> BTreeMap<String, String> {
+    let (nodes, mut absent, mut has_any) = (
+        sys.0.with_file_name("dev").join("infiniband"),
+        BTreeMap::new(),
+        false,
+    );
+    for (name, dir) in sys.join("class/infiniband_verbs").children() {
+        match (
+            access(nodes.join(&name), Access::READ_OK | Access::WRITE_OK),
+            dir.text("ibdev"),
+        ) {
+            (Ok(()), _) => has_any = true,
+            (Err(_), device) => absent.extend(
+                device.map(|device| (device, format!("has no usable /dev/infiniband/{name}"))),
+            ),
+        }
+    }
+    absent.retain(|_, _| has_any);
+    absent
+}
+
+/// The entries of another namespace's interfaces are unreadable, or read as zeros.
+fn lacks_gids(port: &Dir) -> bool {
+    let gids = port.join("gids");
+    let is_assigned = |index: &String| {
+        gids.number(index)
+            .is_some_and(|gid: Ipv6Addr| !gid.is_unspecified())
+    };
+    let indexes = gids.names();
+    !indexes.is_empty() && !indexes.iter().any(is_assigned)
 }
 
 fn fabric(hardware: &Hardware, device: &Dir, port: &Dir) -> Fabric {
@@ -77,6 +114,9 @@ fn fault(fabric: Fabric, state: &str, port: &Dir) -> Option<String> {
     match state {
         "active" | "active_defer" if managed && port.hex("lid") == Some(0) => {
             Some(format!("has no LID ({ask_manager})"))
+        }
+        "active" | "active_defer" if fabric == Fabric::Roce && lacks_gids(port) => {
+            Some("has no GID in this network namespace".into())
         }
         "active" | "active_defer" => None,
         "init" | "armed" => Some(format!("is in state {state}, not active ({ask_manager})")),

@@ -1,46 +1,48 @@
-//! Which of an endpoint's links serves each peer.
+//! Whether shared memory or the network serves each peer.
 
 use tautline_transport::{Address, PeerId, Sink};
 
-pub(super) const NEAR: u8 = 0;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Side {
+    Near,
+    Far,
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     /// It outlasts the connection, for the clearing up that follows.
-    side: u8,
+    side: Side,
     connected: bool,
 }
 
 const EMPTY: Entry = Entry {
-    side: u8::MAX,
+    side: Side::Far,
     connected: false,
 };
 
 #[derive(Debug, Default)]
 pub(super) struct Sides {
     entries: Vec<Entry>,
-    /// How many peers each side has.
-    pub peers: [usize; 3],
-    /// Peers that a far link has just taken on.
-    pub new: Vec<PeerId>,
+    pub near_peers: usize,
 }
 
 impl Sides {
     #[inline(always)]
-    pub fn of(&self, peer: PeerId) -> u8 {
-        self.entries.get(peer.index()).unwrap_or(&EMPTY).side
+    pub fn is_near(&self, peer: PeerId) -> bool {
+        self.entries
+            .get(peer.index())
+            .is_some_and(|entry| entry.side == Side::Near)
     }
 
-    /// False if another side has the peer. One route for each peer keeps its messages in order.
-    pub fn assign(&mut self, peer: PeerId, side: u8) -> bool {
+    /// False if the other side has the peer. One side for each peer keeps its messages in order.
+    pub fn assign(&mut self, peer: PeerId, side: Side) -> bool {
         if self.entries.len() <= peer.index() {
             self.entries.resize(peer.index() + 1, EMPTY);
         }
         let entry = &mut self.entries[peer.index()];
         if !std::mem::replace(&mut entry.connected, true) {
             entry.side = side;
-            self.peers[usize::from(side)] += 1;
-            self.new.extend((side != NEAR).then_some(peer));
+            self.near_peers += usize::from(side == Side::Near);
         }
         entry.side == side
     }
@@ -55,8 +57,7 @@ impl Sides {
             return false;
         };
         entry.connected = false;
-        self.peers[usize::from(entry.side)] -= 1;
-        self.new.retain(|other| *other != peer);
+        self.near_peers -= usize::from(entry.side == Side::Near);
         true
     }
 }
@@ -65,7 +66,7 @@ impl Sides {
 pub(super) struct Routed<'a, S> {
     pub sink: &'a mut S,
     pub sides: &'a mut Sides,
-    pub side: u8,
+    pub side: Side,
 }
 
 impl<S: Sink> Sink for Routed<'_, S> {
