@@ -123,16 +123,18 @@ impl<T: Transport> Engine<T> {
         self.serve() | moved
     }
 
-    /// As [`Engine::turn`], for the peer that was heard last.
+    /// As [`Engine::turn`], for the peer that was heard last. True if the link waited for that.
     #[inline(always)]
-    pub fn turn_hot(&mut self, spins: u32) {
-        if !self.batching && self.state.attention.is_empty() {
-            self.link.poll_hot(spins, &mut self.state);
-            if !self.state.attention.is_empty() {
-                std::hint::cold_path();
-                self.serve();
-            }
+    pub fn turn_hot(&mut self, spins: u32) -> bool {
+        if self.batching || !self.state.attention.is_empty() {
+            return false;
         }
+        let has_looked = self.link.poll_hot(spins, &mut self.state);
+        if !self.state.attention.is_empty() {
+            std::hint::cold_path();
+            self.serve();
+        }
+        has_looked
     }
 
     /// Does what is waiting for each peer, as far as the link has room. True if anything moved.

@@ -39,6 +39,12 @@ impl<T: Copy + Default> Line<T> {
             .copied()
     }
 
+    /// The one that has `at` others ahead of it.
+    #[inline(always)]
+    pub fn get(&self, at: usize) -> &T {
+        &self.places[self.head + at]
+    }
+
     /// Whether `push` can do without moving anything.
     #[inline(always)]
     pub fn has_room(&self) -> bool {

@@ -302,14 +302,7 @@ impl Transport for Shm {
             return Ok(());
         }
         std::hint::cold_path();
-        self.send_slowly(
-            to,
-            Frame {
-                word: std::hint::black_box(frame.word),
-                ..frame
-            },
-            more,
-        )
+        self.send_slowly(to, frame.behind_barrier(), more)
     }
 
     #[inline]
@@ -344,19 +337,20 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn poll_hot(&mut self, mut spins: u32, sink: &mut impl Sink) {
+    fn poll_hot(&mut self, mut spins: u32, sink: &mut impl Sink) -> bool {
         let Some(&peer) = self.hot.first() else {
-            return;
+            return false;
         };
-        if self.hot.len() > 1 {
+        let is_alone = self.hot.len() == 1;
+        if !is_alone {
             // A full poll gives the others their turn.
             spins = 0;
             if self.have_hot_others_news() {
-                return;
+                return false;
             }
         }
         let (segment, Some(connection)) = (&self.segment, self.peers.get_mut(peer)) else {
-            return;
+            return false;
         };
         let may_wait = || {
             spins = spins.saturating_sub(1);
@@ -365,6 +359,7 @@ impl Transport for Shm {
         if segment.bell.load(Relaxed) == 0 {
             connection.read_next(peer, segment, may_wait, sink);
         }
+        is_alone
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {

@@ -6,6 +6,7 @@
 mod connection;
 mod connections;
 mod health;
+mod merging;
 mod queue_limit;
 mod reader;
 mod sockets;
@@ -46,6 +47,8 @@ pub struct Tcp {
     manager: Manager,
     /// Peers with frames that were sent with `more`.
     unflushed: Vec<PeerId>,
+    /// Peers with a burst to end or to acknowledge.
+    bursting: Vec<PeerId>,
     /// Peers that are gone, which is yet to be reported.
     ended: Vec<PeerId>,
     /// Peers that may have two sockets.
@@ -76,6 +79,7 @@ impl Driver for Tcp {
             polls: 0,
             manager: Manager::new(setup, Delivery::Stream),
             unflushed: Vec::new(),
+            bursting: Vec::new(),
             ended: Vec::new(),
             moving: Vec::new(),
             arrivals: Vec::new(),
@@ -113,9 +117,18 @@ impl Tcp {
         );
         if moved {
             (self.recent, self.expects_bulk) = (peer, connection.has_brought_bulk());
+            connection.note_burst(peer, &mut self.bursting);
         }
         connection.note_end(peer, &mut self.ended);
         moved
+    }
+
+    fn tend_bursts(&mut self, are_over: bool) {
+        self.bursting.retain(|peer| {
+            self.connections
+                .get_mut(*peer)
+                .is_some_and(|it| it.tend_burst(are_over))
+        });
     }
 
     fn read_ready(&mut self, sink: &mut impl Sink) -> bool {
@@ -172,6 +185,7 @@ impl Transport for Tcp {
         };
         let mut route = Route::new(Self::SPEC, device);
         if !local {
+            route.max_eager = limits::MAX_REMOTE_EAGER;
             route.max_stream_frame = limits::MAX_REMOTE_STREAM_FRAME;
         }
         route
@@ -184,6 +198,7 @@ impl Transport for Tcp {
         if connection.send(to, frame, more, &mut self.watch)? {
             self.unflushed.push(to);
         }
+        connection.note_burst(to, &mut self.bursting);
         connection.note_end(to, &mut self.ended);
         Ok(())
     }
@@ -193,6 +208,7 @@ impl Transport for Tcp {
         while let Some(peer) = self.unflushed.pop() {
             if let Some(connection) = self.connections.get_mut(peer) {
                 connection.flush(peer, &mut self.watch);
+                connection.note_burst(peer, &mut self.bursting);
                 connection.note_end(peer, &mut self.ended);
             }
         }
@@ -200,6 +216,9 @@ impl Transport for Tcp {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        if !self.bursting.is_empty() {
+            self.tend_bursts(false);
+        }
         self.polls = self.polls.wrapping_add(1);
         let sole = self.connections.len() == 1 && self.connections.get(self.recent).is_some();
         let is_likely = sole || !self.polls.is_multiple_of(ASK_EVERY);
@@ -275,6 +294,7 @@ impl Wait for Tcp {
     }
 
     fn arm(&mut self) -> Arm {
+        self.tend_bursts(true);
         if !self.arrivals.is_empty() || !self.ended.is_empty() {
             return Arm::Ready;
         }

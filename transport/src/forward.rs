@@ -17,7 +17,7 @@ macro_rules! forward {
         [&mut] fn try_send(to: $crate::PeerId, frame: $crate::Frame<'_>, more: bool)
             -> ::core::result::Result<(), $crate::Busy>;
         [&mut] fn poll(sink: &mut impl $crate::Sink) -> bool;
-        [&mut] fn poll_hot(spins: u32, sink: &mut impl $crate::Sink) -> ();
+        [&mut] fn poll_hot(spins: u32, sink: &mut impl $crate::Sink) -> bool;
         [&mut] fn is_flushed(peer: $crate::PeerId) -> bool;
         [&mut] fn flush() -> ();
         [&mut] fn tick(now: ::core::time::Duration, sink: &mut impl $crate::Sink) -> ();

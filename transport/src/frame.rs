@@ -30,6 +30,16 @@ impl Frame<'_> {
         self.head.len() + self.body.len()
     }
 
+    /// A copy for a call out of line. Passing the original would make the fast path store it too.
+    #[inline(always)]
+    #[must_use]
+    pub fn behind_barrier(self) -> Self {
+        Self {
+            word: std::hint::black_box(self.word),
+            ..self
+        }
+    }
+
     /// The word of a stream frame that has `left` bytes of its stream to go, its own included.
     pub fn stream_word(hint: u8, left: usize) -> u64 {
         (left as u64) << u8::BITS | u64::from(hint)

@@ -1,5 +1,6 @@
 //! Operations on a peer's memory that the peer's processor takes no part in.
 
+use std::hint::black_box;
 use tautline_hw::shared::{Atomic, DestBuf, SourceBuf, Width};
 
 use crate::PeerId;
@@ -80,6 +81,17 @@ pub enum OneSided<'a> {
 }
 
 impl OneSided<'_> {
+    /// A copy for a call out of line. Passing the original would make the fast path store it too.
+    #[inline(always)]
+    #[must_use]
+    pub fn behind_barrier(self) -> Self {
+        match self {
+            OneSided::Get(into) => OneSided::Get(black_box(into.skip(0))),
+            OneSided::Put(from) => OneSided::Put(black_box(from.skip(0))),
+            OneSided::Atomic(atomic, width) => OneSided::Atomic(atomic.map(black_box), width),
+        }
+    }
+
     /// How many bytes it touches, and the permission that it needs.
     #[inline(always)]
     pub fn needs(&self) -> (usize, Access) {

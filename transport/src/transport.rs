@@ -49,9 +49,11 @@ pub trait Transport: Wait + Memory + Rma + Bulk + Send + 'static {
 
     /// A shorter [`poll`](Self::poll), for a link whose frames lie in memory: it looks only at the
     /// peer that was heard last, `spins` more times if need be, while no other has anything
-    /// waiting.
+    /// waiting. False if it could not have waited.
     #[inline(always)]
-    fn poll_hot(&mut self, _spins: u32, _sink: &mut impl Sink) {}
+    fn poll_hot(&mut self, _spins: u32, _sink: &mut impl Sink) -> bool {
+        false
+    }
 
     /// Pushes out the frames that were sent with `more`.
     fn flush(&mut self) {}

@@ -17,6 +17,9 @@ const IDLE_GAP: Duration = Duration::from_secs(10);
 /// One peer's calls are answered one after the other, and so many at most in one go.
 const CALLS_AT_ONCE: usize = 8;
 
+/// Looks at one peer between two polls of all.
+const HOT_SPINS: u32 = 30;
+
 /// What a blocking call waits for, which decides what else may end it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Awaiting {
@@ -127,6 +130,14 @@ impl<T: Transport> Worker<T> {
             self.presence.polled();
             if self.engine.turn() {
                 moved = true;
+            } else if self.waiter.stride > HOT_SPINS
+                && let Some(has_moved) = self.spin_hot()
+            {
+                moved |= has_moved;
+                polls = polls.saturating_sub(HOT_SPINS).max(1);
+                if has_moved && self.waiter.clock_skips > 0 && done(&mut self.engine) {
+                    break;
+                }
             } else {
                 std::hint::spin_loop();
             }
@@ -146,6 +157,18 @@ impl<T: Transport> Worker<T> {
             self.engine.state.blocked = None;
         }
         outcome
+    }
+
+    /// Waits a moment for the peer that was heard last, so that its next frame takes the short way.
+    /// It says whether one came, unless no link waits like that.
+    #[inline(never)]
+    fn spin_hot(&mut self) -> Option<bool> {
+        let news = |state: &State| {
+            state.counters.messages_received + state.counters.unexpected + state.happenings
+        };
+        let before = news(&self.engine.state);
+        let has_spun = self.engine.turn_hot(HOT_SPINS);
+        has_spun.then(|| news(&self.engine.state) != before)
     }
 
     /// Polls the peer that was heard last, for a moment or only once. Now and then it does nothing,

@@ -15,6 +15,11 @@ impl Op {
         if self.report == Reporting::Event {
             finished.push(self.id(index));
         }
+        self.is_reported_plainly()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_reported_plainly(&self) -> bool {
         matches!(self.report, Reporting::Ticket | Reporting::Event)
     }
 }

@@ -46,7 +46,7 @@ impl From<&Route> for Sizes {
 
 impl Sizes {
     pub fn new(frame: usize, stream_frame: usize, eager: usize, copy: usize) -> Self {
-        let frame = frame.clamp(Frame::MIN_CAPACITY, MAX_EAGER);
+        let frame = frame.clamp(Frame::MIN_CAPACITY, wire::MAX_WHOLE);
         let whole = frame - size_of::<u64>();
         Self {
             whole,

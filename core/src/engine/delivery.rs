@@ -7,7 +7,9 @@ use super::connection::Connection;
 use super::state::State;
 use super::wire::{self, MESSAGE_COST};
 use crate::Counters;
-use crate::matching::Envelope;
+use crate::Label;
+use crate::matching::{Envelope, Waiting};
+use tautline_hw::shared::SourceBuf;
 
 /// Counts messages as received. True if their credit is due to go back.
 #[inline(always)]
@@ -21,6 +23,23 @@ pub(super) fn count_received(
     with.traffic.messages_received += count as u64;
     with.traffic.bytes_received = with.traffic.bytes_received.wrapping_add(len as u64);
     with.allowance.owe(len + count * MESSAGE_COST)
+}
+
+/// The frame as a whole message, if it is of this kind and the receive matches it.
+#[inline(always)]
+fn open_for<'a>(
+    waiting: &Waiting,
+    from: PeerId,
+    kind: u8,
+    frame: Received<'a>,
+) -> Option<(Label, SourceBuf<'a>)> {
+    if frame.kind != kind {
+        return None;
+    }
+    let (label, bytes) = wire::open_whole(Received { kind, ..frame })?;
+    waiting
+        .matches(Envelope::new(from.0, label))
+        .then_some((label, bytes))
 }
 
 /// Why a run of whole messages has ended.
@@ -52,16 +71,15 @@ impl State {
             .first()
             .map(|waiting| (waiting, &mut self.ops[waiting.id]));
         let frame = next()?;
-        let message = (frame.kind == kind).then(|| wire::open_whole(Received { kind, ..frame }));
-        let (Some((waiting, op)), Some(Some((label, bytes)))) = (first, message) else {
+        let Some((waiting, op)) = first else {
             return Some(Err(frame));
         };
-        if !waiting.matches(Envelope::new(from.0, label)) {
+        let Some((label, bytes)) = open_for(&waiting, from, kind, frame) else {
             return Some(Err(frame));
-        }
+        };
         op.fill((peer, label, self.store.next_arrival()), bytes);
         let is_reported = op.report_to(waiting.id, &mut self.finished);
-        queue.advance(waiting);
+        queue.advance(1);
         self.stops_polling = queue.is_empty();
         connection.liveness.heard();
         if count_received(connection, &mut self.counters, 1, bytes.len()) | !is_reported {
@@ -86,8 +104,43 @@ impl State {
         };
         connection.liveness.heard();
         let (mut count, mut len, mut unreported) = (0, 0, None);
-        let end = loop {
+        // Most frames are of the last kind, and for the receives in line.
+        let (kind, mut other) = (self.last_whole, None);
+        let (queue, first_arrival) = (
+            self.posted.of(wire::label(kind, 0).class()),
+            self.store.last_arrival,
+        );
+        for waiting in queue.in_line() {
+            let op = &mut self.ops[waiting.id];
             let Some(frame) = frames.next() else {
+                other = Some(None);
+                break;
+            };
+            match open_for(waiting, from, kind, frame) {
+                Some((label, bytes)) if op.is_reported_plainly() => {
+                    (count, len) = (count + 1, len + bytes.len());
+                    op.fill((peer, label, first_arrival + count as u64), bytes);
+                    op.report_to(waiting.id, &mut self.finished);
+                }
+                _ => {
+                    other = Some(Some(frame));
+                    break;
+                }
+            }
+        }
+        if count > 0 {
+            queue.advance(count);
+            self.store.last_arrival += count as u64;
+            self.stops_polling = other.is_none();
+        }
+        let end = loop {
+            if self.stops_polling {
+                break RunEnd::Over;
+            }
+            let Some(frame) = other.take().unwrap_or_else(
+                #[inline(always)]
+                || frames.next(),
+            ) else {
                 break RunEnd::Over;
             };
             let message = (frame.kind & wire::FORM == wire::WHOLE).then(|| wire::open_whole(frame));

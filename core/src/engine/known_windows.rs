@@ -49,6 +49,7 @@ impl KnownWindows {
         self.recent.1.as_ref()
     }
 
+    #[cold]
     #[inline(never)]
     fn look_up(&mut self, key: u64) {
         self.recent = (key, self.all.get(&key).copied());

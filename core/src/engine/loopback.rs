@@ -6,7 +6,7 @@ use tautline_transport::{Frame, Sink};
 
 use super::OWN;
 use super::connection::Sizes;
-use super::wire::MAX_EAGER;
+use super::wire::MAX_WHOLE;
 
 const FRAME: usize = 32 << 10;
 const MAX_BYTES: usize = 4 * FRAME;
@@ -21,7 +21,7 @@ pub(super) struct Loopback {
 
 impl Loopback {
     pub fn sizes() -> Sizes {
-        Sizes::new(FRAME, FRAME, MAX_EAGER, 0)
+        Sizes::new(FRAME, FRAME, MAX_WHOLE, 0)
     }
 
     pub fn push(&mut self, frame: Frame<'_>) -> bool {

@@ -75,6 +75,21 @@ pub(crate) enum Lent<'a> {
 }
 
 impl Lent<'_> {
+    /// All the bytes, if they are in one piece of host memory. Moving the buffer does not move them.
+    #[inline(always)]
+    pub(super) fn whole(&mut self) -> Option<View> {
+        match self {
+            Lent::One(view) => Some(*view),
+            // SAFETY: as in `Memory::set`, which the buffer goes on to.
+            Lent::Owned(Buffer::Vec(bytes)) => {
+                Some(unsafe { View::new(bytes.as_mut_ptr(), bytes.len()) })
+            }
+            // SAFETY: as above.
+            Lent::Owned(Buffer::Shared(it)) => Some(unsafe { View::new(it.as_ptr(), it.len()) }),
+            _ => None,
+        }
+    }
+
     /// A copy for a call out of line. Passing the original would make the fast path store it too.
     #[inline(always)]
     pub fn behind_barrier(self) -> Self {

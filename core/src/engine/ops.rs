@@ -54,6 +54,15 @@ pub(crate) enum Task {
 }
 
 impl Task {
+    /// How many bytes it touches, with so many in its memory.
+    #[inline(always)]
+    pub(super) fn len(self, memory: usize) -> usize {
+        match self {
+            Task::Atomic(_, width) => width as usize,
+            _ => memory,
+        }
+    }
+
     /// What a link does for it, with this piece of its memory.
     #[inline(always)]
     pub(super) fn on(self, piece: DestBuf<'_>) -> OneSided<'_> {
@@ -257,6 +266,28 @@ impl Ops {
     #[inline(always)]
     pub(super) fn has_room(&self) -> bool {
         (self.first_free as usize) < self.table.len()
+    }
+
+    /// The name that the next operation gets, unless the table must grow for that.
+    #[inline(always)]
+    pub(super) fn next_id(&self) -> Option<OpId> {
+        Some(
+            self.table
+                .get(self.first_free as usize)?
+                .0
+                .id(self.first_free),
+        )
+    }
+
+    /// Enters a one-sided operation that is over already. It follows [`Ops::next_id`].
+    #[inline(always)]
+    pub(super) fn begin_done(&mut self, task: Task, peer: Peer, len: usize, fetched: u64) -> OpId {
+        let index = self.first_free;
+        let op = &mut self.table[index as usize].0;
+        self.first_free = op.next_free;
+        (op.task, op.stage, op.peer, op.report) = (task, Stage::Done, peer, Reporting::Ticket);
+        (op.len, op.label.tag, op.label.data, op.label.marks) = (len, 0, fetched, 0);
+        op.id(index)
     }
 
     /// Takes a free entry. Only the fields that every operation needs are written.

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+use super::memory::View;
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::{Frame, PeerId, Transport};
 use zerocopy::IntoBytes;
@@ -30,75 +31,99 @@ impl<T: Transport> Engine<T> {
         lent: Lent<'_>,
         pieces: Option<&[Piece]>,
     ) -> OpId {
-        let (id, op) = self.state.ops.begin(task, Stage::Queued, at.peer, lent);
-        op.label = notify.unwrap_or(Label::UNTAGGED);
-        op.len = match task {
-            Task::Atomic(_, width) => width as usize,
-            _ => op.memory.len(),
+        let Lent::One(whole) = lent else {
+            return self.request_in_full(task, at, notify, lent, pieces, None);
         };
-        if notify.is_some() {
-            op.transfer.notifies = true;
+        if notify.is_some() || pieces.is_some() {
+            return self.request_in_full(task, at, notify, Lent::One(whole), pieces, None);
         }
-        let outcome = match pieces {
-            None => self.perform_at_once(id, task, at),
-            Some(_) => None,
+        // With the operation entered only afterwards, little stands between the stores of two puts.
+        let outcome = self.perform_at_once(task, at, whole);
+        if let Started::Done(value) = outcome {
+            return self.state.ops.begin_done(
+                task,
+                at.peer,
+                task.len(whole.dest_buf().len()),
+                value,
+            );
+        }
+        std::hint::cold_path();
+        let (at, lent) = (
+            at.at(std::hint::black_box(at.offset)),
+            Lent::One(whole).behind_barrier(),
+        );
+        self.request_in_full(task, at, None, lent, None, Some(outcome))
+    }
+
+    /// `tried` is what [`Engine::perform_at_once`] has made of it, if that has been called.
+    #[inline(never)]
+    fn request_in_full(
+        &mut self,
+        task: Task,
+        at: Target,
+        notify: Option<Label>,
+        mut lent: Lent<'_>,
+        pieces: Option<&[Piece]>,
+        tried: Option<Started>,
+    ) -> OpId {
+        let outcome = match (tried, pieces, lent.whole()) {
+            (None, None, Some(whole)) => self.perform_at_once(task, at, whole),
+            _ => tried.unwrap_or(Started::Unsupported),
         };
-        match outcome {
-            Some(Started::Done(value)) => {
-                let op = &mut self.state.ops[id.index];
-                match task {
-                    Task::Atomic(..) => (op.label.data, op.stage) = (value, Stage::Done),
-                    _ if notify.is_none() => op.stage = Stage::Done,
-                    _ => self.notify_now(id),
-                }
+        let (id, op) = self.state.ops.begin(task, Stage::Queued, at.peer, lent);
+        (op.label, op.transfer.notifies) = (notify.unwrap_or(Label::UNTAGGED), notify.is_some());
+        op.len = task.len(op.memory.len());
+        match (outcome, notify) {
+            (Started::Done(value), None) => (op.label.data, op.stage) = (value, Stage::Done),
+            (Started::Done(_), Some(_)) => {
+                self.state.request_done(id);
+                self.starting(id.index, |engine| engine.serve_now(at.peer.id()));
             }
-            outcome => self.request_in_turn(
+            _ => self.request_in_turn(
                 id,
                 at.key.into(),
                 at.offset,
                 pieces,
-                outcome == Some(Started::Pending),
+                outcome == Started::Pending,
             ),
         }
         id
     }
 
     /// Has the link start a short operation, if it reaches the window and nothing is in the way.
+    /// It must be the next to be entered.
     #[inline(always)]
-    fn perform_at_once(&mut self, id: OpId, task: Task, at: Target) -> Option<Started> {
-        let (op, with) = (
-            &self.state.ops[id.index],
-            self.state.peers.talking_to(at.peer)?,
-        );
-        let (len, whole) = (op.len, op.memory.whole()?);
+    fn perform_at_once(&mut self, task: Task, at: Target, whole: View) -> Started {
+        let (Some(id), Some(with)) = (
+            self.state.ops.next_id(),
+            self.state.peers.talking_to(at.peer),
+        ) else {
+            return Started::Unsupported;
+        };
+        let len = task.len(whole.dest_buf().len());
         let is_in_order = with.unanswered == 0
             && with.requests.is_empty()
             && !(matches!(task, Task::Atomic(..)) && with.direct_atomic.is_some());
         if !is_in_order || len > with.sizes.copy.min(BUDGET) || with.failure.is_some() {
-            return None;
+            return Started::Unsupported;
         }
         let end = at.offset.checked_add(len as u64);
-        let window = with.windows.get(at.key.into())?;
-        if !window.admits(task, len, end) || window.remote.is_by_device() {
-            return None;
-        }
-        let place = (at.peer.id(), window.remote, at.offset);
+        let remote = match with.windows.get(at.key.into()) {
+            Some(window) if window.admits(task, len, end) && !window.remote.is_by_device() => {
+                window.remote
+            }
+            _ => return Started::Unsupported,
+        };
+        let place = (at.peer.id(), remote, at.offset);
         let outcome = start_one_sided(&mut self.link, place, task.on(whole.dest_buf()), id.into());
         if let Started::Done(_) = outcome {
             with.count_request(task, len, &mut self.state.counters);
         }
-        Some(outcome)
-    }
-
-    #[inline(never)]
-    fn notify_now(&mut self, id: OpId) {
-        let to = self.state.ops[id.index].peer.id();
-        self.state.request_done(id);
-        self.starting(id.index, |engine| engine.serve_now(to));
+        outcome
     }
 
     /// Enters an operation that is not over yet. If `is_pending`, the link has all of it.
-    #[inline(never)]
+    #[inline(always)]
     fn request_in_turn(
         &mut self,
         id: OpId,

@@ -108,10 +108,7 @@ impl<T: Transport> Engine<T> {
         let went = match to {
             super::OWN => {
                 std::hint::cold_path();
-                self.loopback.push(Frame {
-                    word: std::hint::black_box(frame.word),
-                    ..frame
-                })
+                self.loopback.push(frame.behind_barrier())
             }
             _ => self.link.try_send(to, frame, more).is_ok(),
         };

@@ -82,7 +82,7 @@ pub(super) struct UnexpectedStore {
     /// After a flood, memory goes back when less than this is held, and again at each eighth of that.
     mark: usize,
     is_drained: bool,
-    last_arrival: u64,
+    pub last_arrival: u64,
     /// By their capacity's class.
     spares: [Vec<Vec<u8>>; SIZES],
     spare_bytes: usize,

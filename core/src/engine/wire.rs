@@ -17,8 +17,10 @@ pub(crate) const MESSAGE_COST: usize = 256;
 /// Only messages this small may use the last of the credit. Others go by rendezvous.
 pub(super) const SMALL: usize = 256;
 pub(super) const RESERVED_CREDIT: usize = 128 << 10;
-/// No route's eager limit may be higher, so that the first credit always covers one message.
-pub(super) const MAX_EAGER: usize = 256 << 10;
+/// No route's frames may be longer, so that the first credit always covers one.
+pub(super) const MAX_WHOLE: usize = 256 << 10;
+/// No route's eager limit may be higher.
+pub(super) const MAX_EAGER: usize = 2 << 20;
 /// A longer stream lets short ones go first. No batch of a list's pieces is longer.
 pub(super) const LONG: usize = 512 << 10;
 /// Requests that may await their replies from one peer.

@@ -54,7 +54,7 @@ impl Posted {
         let queue = self.of(envelope.class);
         let waiting = match queue.first() {
             Some(first) if first.matches(envelope) => {
-                queue.advance(first);
+                queue.advance(1);
                 return Some(first);
             }
             None if queue.hashed.is_empty() => return None,
@@ -142,11 +142,21 @@ impl Queue {
         self.newest_matched > receive.rank
     }
 
-    /// Removes the receive that [`Queue::first`] gave.
+    /// The receives that messages must try first, in order. Empty if that takes a search.
     #[inline(always)]
-    pub fn advance(&mut self, first: Waiting) {
-        self.note_matched(&first);
-        self.fresh.advance(1);
+    pub fn in_line(&self) -> &[Waiting] {
+        if self.hashed.is_empty() {
+            self.fresh.as_slice()
+        } else {
+            &[]
+        }
+    }
+
+    /// Removes the first `count` of [`Queue::in_line`], which have had messages.
+    #[inline(always)]
+    pub fn advance(&mut self, count: usize) {
+        self.newest_matched = self.newest_matched.max(self.fresh.get(count - 1).rank);
+        self.fresh.advance(count);
     }
 
     #[inline(never)]

@@ -91,7 +91,8 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
         }
         match len {
             4..8 => ends!(to, from, len, 4, reg, x86("mov", ":e"), arm("", ":w")),
-            49.. => halves(to, from, len),
+            65.. => halves(to, from, len),
+            49.. => quarters(to, from, len),
             17.. => thirds!(
                 to,
                 from,
@@ -170,6 +171,30 @@ unsafe fn halves(to: *mut u8, from: *const u8, len: usize) {
             out("v0") _, out("v1") _, out("v2") _, out("v3") _, out("v4") _, out("v5") _,
             options(nostack, preserves_flags),
         );
+    }
+}
+
+/// Moves the first and the last 32 bytes, which covers any length of 32 to 64.
+#[inline(always)]
+unsafe fn quarters(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: as in `halves`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "movups {a}, [{from}]",
+            "movups {b}, [{from} + 16]",
+            "movups {c}, [{from} + {len} - 32]",
+            "movups {d}, [{from} + {len} - 16]",
+            "movups [{to}], {a}",
+            "movups [{to} + 16], {b}",
+            "movups [{to} + {len} - 32], {c}",
+            "movups [{to} + {len} - 16], {d}",
+            to = in(reg) to, from = in(reg) from, len = in(reg) len,
+            a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        halves(to, from, len);
     }
 }
 

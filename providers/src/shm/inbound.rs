@@ -16,6 +16,8 @@ const BUDGET: u64 = 64;
 
 /// How many slots ahead of itself the reader of a FIFO prefetches.
 const LOOKAHEAD: usize = 6;
+/// It does so after this many in a row. Sooner, it would take lines that the writer is about to use.
+const STEADY: usize = 2;
 
 /// The writer gets its blocks back after a run, which so ends at about this many bytes of the pool.
 const RUN_BYTES: usize = 16 << 10;
@@ -103,7 +105,10 @@ impl Inbound {
     pub fn arrival(&self) -> Option<(Slot, bool)> {
         match self.reply_slot.peek(self.consumed) {
             Some(entry) => Some((entry, true)),
-            None => Some((self.theirs.peek(self.cursor)?, self.reply_slot.is_held())),
+            None => {
+                self.expect_second_line();
+                Some((self.theirs.peek(self.cursor)?, self.reply_slot.is_held()))
+            }
         }
     }
 
@@ -124,12 +129,23 @@ impl Inbound {
         spsc::report_consumed(progress, self.consumed);
     }
 
+    /// Fetches the next slot's second line beside its first, and not after it.
+    #[inline(always)]
+    fn expect_second_line(&self) {
+        DestBuf::of(self.theirs.slot(self.cursor))
+            .as_source()
+            .prefetch_at(LINE);
+    }
+
     /// The next entry, and whether it is in the reply slot.
     #[inline(always)]
     pub fn look(&self) -> Option<(Slot, bool)> {
         match self.reply_slot.peek(self.consumed) {
             Some(entry) => Some((entry, true)),
-            None => Some((self.peek_fifo()?, false)),
+            None => {
+                self.expect_second_line();
+                Some((self.peek_fifo()?, false))
+            }
         }
     }
 
@@ -214,6 +230,7 @@ impl Inbound {
     #[inline(never)]
     fn deliver_run(&self, from: PeerId, sink: &mut impl Sink) -> usize {
         let (cursor, theirs, mut pooled) = (self.cursor, &*self.theirs, 0);
+        let mut seen = 0;
         let slots = theirs.rest_of_lap(cursor, BUDGET as usize);
         let frames = slots.iter().map_while(
             #[inline(always)]
@@ -222,13 +239,17 @@ impl Inbound {
                     .peek(cursor)
                     .filter(|entry| entry.kind() != Frame::STREAM)?;
                 let (ahead, len) = (DestBuf::of(slot).as_source(), usize::from(entry.length()));
-                ahead.prefetch_at(LOOKAHEAD * Slot::SIZE);
+                seen += 1;
                 if len <= Slot::PAYLOAD.size {
-                    if takes_two_lines(len) {
-                        ahead.prefetch_at(LOOKAHEAD * Slot::SIZE + LINE);
+                    if seen > STEADY {
+                        ahead.prefetch_at(LOOKAHEAD * Slot::SIZE);
+                        if takes_two_lines(len) {
+                            ahead.prefetch_at(LOOKAHEAD * Slot::SIZE + LINE);
+                        }
                     }
                     return short_frame(entry, slot);
                 }
+                ahead.prefetch_at(LOOKAHEAD * Slot::SIZE);
                 let frame = pooled_frame(entry, theirs).filter(|_| pooled < RUN_BYTES)?;
                 pooled += len;
                 Some(frame)

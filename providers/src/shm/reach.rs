@@ -83,7 +83,13 @@ impl Reach {
     ) -> Started {
         let (index, key) = (remote.index, remote.key);
         if key != self.recent.key
-            && let Some(outcome) = self.look_up(theirs, chooser, (index, key), offset, operation)
+            && let Some(outcome) = self.look_up(
+                theirs,
+                chooser,
+                (index, key),
+                offset,
+                operation.behind_barrier(),
+            )
         {
             return outcome;
         }
@@ -124,6 +130,7 @@ impl Reach {
     }
 
     /// Makes a grant the recent one, or else gives the operation's outcome.
+    #[cold]
     #[inline(never)]
     fn look_up(
         &mut self,

@@ -77,6 +77,8 @@ pub(super) struct Connection {
     dialling: Option<Dialling>,
     /// The socket is in `Watch::writable`, and takes no frames.
     stalled: bool,
+    /// Whether the link's list of bursts has it.
+    is_bursting: bool,
     pub state: StateMachine,
     pub is_local: bool,
     /// Later connections from the same peer, which wait for this one to end.
@@ -93,6 +95,7 @@ impl Connection {
             queue_limit: QueueLimit::default(),
             dialling: None,
             stalled: false,
+            is_bursting: false,
             state,
             is_local,
             successors: Vec::new(),
@@ -100,10 +103,8 @@ impl Connection {
     }
 
     fn reading(&self) -> Option<&Socket> {
-        match &self.spare {
-            Some(Spare::Reading(spare)) => Some(spare),
-            _ => self.socket.as_ref().filter(|_| self.dialling.is_none()),
-        }
+        let is_spare = matches!(self.spare, Some(Spare::Reading(_)));
+        reading(&self.spare, &self.socket).filter(|_| is_spare || self.dialling.is_none())
     }
 
     fn writing(&self) -> Option<&Socket> {
@@ -275,8 +276,36 @@ impl Connection {
         if is_done {
             self.set_stalled(false, PeerId(0), watch);
             self.spare = None;
+            self.writer.merging = Default::default();
         }
         is_moving && !is_done
+    }
+
+    /// Follows a read or a write, after which a burst may need [`Connection::tend_burst`].
+    #[inline]
+    pub fn note_burst(&mut self, peer: PeerId, bursting: &mut Vec<PeerId>) {
+        if !self.is_bursting
+            && (self.writer.merging.is_holding() || self.reader.acknowledging.is_owed())
+        {
+            self.is_bursting = true;
+            bursting.push(peer);
+        }
+    }
+
+    /// Acknowledges the peer's burst, and ends ours if it `is_over` or has paused. True if it goes on.
+    pub fn tend_burst(&mut self, is_over: bool) -> bool {
+        if let Some(socket) = reading(&self.spare, &self.socket) {
+            self.reader.acknowledging.settle(socket, is_over);
+        }
+        let (merging, socket) = (&mut self.writer.merging, writing(&self.spare, &self.socket));
+        if let Some(socket) =
+            socket.filter(|_| merging.is_holding() && (is_over || merging.has_paused()))
+        {
+            merging.release(socket);
+        }
+        self.is_bursting =
+            (merging.is_holding() || self.reader.acknowledging.is_owed()) && socket.is_some();
+        self.is_bursting
     }
 
     /// Follows whatever may have failed, so that idle connections need never be looked at.
@@ -327,7 +356,11 @@ impl Connection {
         let Some(socket) = writing(&self.spare, &self.socket) else {
             return;
         };
-        match self.writer.write(socket, body) {
+        let written = self.writer.write(socket, body);
+        if self.spare.is_none() && self.writer.is_empty() && !self.writer.merging.is_holding() {
+            self.reader.acknowledging.forget();
+        }
+        match written {
             Ok(()) if self.stalled != self.writer.is_empty() => {}
             Ok(()) => self.set_stalled(!self.stalled, peer, watch),
             Err(errno) => self.fail(errno),
@@ -352,7 +385,10 @@ impl Connection {
             self.state.receive(manager, &answer);
         }
         match read {
-            Ok(moved) => moved,
+            Ok(moved) => {
+                self.writer.merging.has_read |= moved;
+                moved
+            }
             Err(fault) => self.stop_reading(fault, peer, watch),
         }
     }
@@ -386,6 +422,13 @@ impl Connection {
         (self.socket, self.spare) = (None, None);
         self.state.fail(loss);
         false
+    }
+}
+
+fn reading<'a>(spare: &'a Option<Spare>, socket: &'a Option<Socket>) -> Option<&'a Socket> {
+    match spare {
+        Some(Spare::Reading(spare)) => Some(spare),
+        _ => socket.as_ref(),
     }
 }
 

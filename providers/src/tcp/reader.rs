@@ -1,5 +1,6 @@
 //! Turning the kernel's bytes into frames.
 
+use super::merging::Acknowledging;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
@@ -28,6 +29,7 @@ pub(super) struct Reader {
     stream_left: usize,
     /// Whether the latest frame is a stream frame.
     is_streaming: bool,
+    pub acknowledging: Acknowledging,
     /// The answer to our request, until it is taken.
     pub answer: Option<Box<Hello>>,
 }
@@ -55,6 +57,9 @@ impl Reader {
             let room = dest_buf.len();
             let len = receive_both(socket, dest_buf, (&mut scratch[..after]).into());
             let len = Socket::received(len).map_err(Fault::Socket)?;
+            if len > 0 {
+                self.acknowledging.note_bytes();
+            }
             self.stream_left -= len.min(room);
             sink.wrote(from, len.min(room));
             self.parse(&scratch[..len.saturating_sub(room)], from, sink)?;
@@ -65,6 +70,7 @@ impl Reader {
             .receive(&mut scratch[kept..])
             .map_err(Fault::Socket)?;
         if len > 0 {
+            self.acknowledging.note_bytes();
             scratch[..kept].copy_from_slice(&self.partial);
             self.parse(&scratch[..kept + len], from, sink)?;
         }
@@ -85,6 +91,7 @@ impl Reader {
                 break;
             };
             let len = header.length() as usize;
+            self.acknowledging.note_header(header.asks_for_ack() != 0);
             self.is_streaming = header.marker() == Marker::FRAME && header.kind() == Frame::STREAM;
             match header.marker() {
                 Marker::FRAME if header.kind() == Frame::STREAM && len <= MAX_STREAM_FRAME => {

@@ -1,5 +1,6 @@
 //! Turning frames into bytes for the kernel.
 
+use super::merging::Merging;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -18,6 +19,9 @@ use super::spec::{Header, Marker};
 pub(super) struct Writer {
     bytes: Vec<u8>,
     sent: usize,
+    /// Where the newest header is, until a write has offered it.
+    last_header: Option<usize>,
+    pub merging: Merging,
 }
 
 impl Writer {
@@ -43,6 +47,7 @@ impl Writer {
             .with_kind(frame.kind)
             .with_length(frame.payload_len() as u32)
             .with_word(frame.word);
+        self.last_header = Some(self.bytes.len());
         self.bytes.extend_from_slice(header.as_bytes());
         self.bytes.extend_from_slice(frame.head);
         if frame.body.len() > MAX_COPIED_BODY {
@@ -56,12 +61,24 @@ impl Writer {
     /// happens only when the receiver is the slower side, so it costs no bandwidth.
     #[inline]
     pub fn write(&mut self, socket: &Socket, body: SourceBuf<'_>) -> Result<(), Errno> {
+        match self.last_header.take() {
+            Some(at)
+                if self
+                    .merging
+                    .before_write(socket, self.bytes.len() + body.len()) =>
+            {
+                self.bytes[at + Header::ASKS_FOR_ACK.offset] = 1;
+            }
+            Some(_) => {}
+            None => self.merging.release(socket),
+        }
         let queued = &self.bytes[self.sent..];
         let taken = if body.is_empty() {
             socket.send(queued)?
         } else {
             send_both(socket, queued.into(), body)?
         };
+        self.merging.after_write();
         let from_body = taken.saturating_sub(queued.len());
         self.sent += taken - from_body;
         if self.sent == self.bytes.len() {
