@@ -4,7 +4,9 @@
 #include <arpa/inet.h>
 #include <err.h>
 #include <rdma/fabric.h>
+#include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -21,6 +23,9 @@ static struct {
     /* Scratch space that a provider may demand, one for each operation since the last drain. */
     struct fi_context2 scratch[STREAM_DEPTH + 1];
     size_t started, finished;
+    bool has_virtual_addresses;
+    struct fid_mr *region;
+    struct fi_rma_iov window;
 } ofi;
 
 static void must(const char *action, ssize_t status) {
@@ -43,11 +48,12 @@ static bool stays_on_this_host(const struct fi_info *offer) {
     }
 }
 
-static struct fi_info *best_offer(const char *provider) {
+static struct fi_info *best_offer(const char *provider, enum needs needs) {
     struct fi_info *wish = fi_allocinfo(), *offer;
     wish->fabric_attr->prov_name = strdup(provider);
     wish->ep_attr->type = FI_EP_RDM;
-    wish->caps = FI_TAGGED;
+    wish->caps = FI_TAGGED | (needs >= ONE_SIDED ? FI_RMA : 0) | (needs >= ATOMICS ? FI_ATOMIC : 0);
+    wish->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED;
     wish->domain_attr->threading = FI_THREAD_DOMAIN; /* Lets the provider drop its locks. */
     wish->mode = FI_CONTEXT | FI_CONTEXT2;
     must("find the provider", fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, wish, &offer));
@@ -59,12 +65,13 @@ static struct fi_info *best_offer(const char *provider) {
     return offer;
 }
 
-void library_start(const char *transport, size_t longest, struct address *own) {
+void library_start(const char *transport, size_t longest, struct address *own, enum needs needs) {
     (void)longest;
-    struct fi_info *offer = best_offer(transport);
+    struct fi_info *offer = best_offer(transport, needs);
     struct fi_av_attr table = {.type = FI_AV_TABLE};
     struct fi_cq_attr queue = {.format = FI_CQ_FORMAT_TAGGED};
     size_t room = sizeof own->bytes;
+    ofi.has_virtual_addresses = offer->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
     ofi.inject_limit = offer->tx_attr->inject_size;
     must("open a fabric", fi_fabric(offer->fabric_attr, &ofi.fabric, NULL));
     must("open a domain", fi_domain(ofi.fabric, offer, &ofi.domain, NULL));
@@ -83,6 +90,8 @@ void library_connect(const struct address *other) {
 }
 
 void library_stop(void) {
+    if (ofi.region)
+        fi_close(&ofi.region->fid);
     struct fid *in_order[] = {
         &ofi.endpoint->fid, &ofi.queue->fid, &ofi.table->fid, &ofi.domain->fid, &ofi.fabric->fid,
     };
@@ -109,23 +118,23 @@ static bool accepted(ssize_t status) {
     return true;
 }
 
-void library_post_send(const void *message, size_t length) {
+void library_post_send(const void *message, size_t length, uint64_t tag) {
     /* Injecting is the fast path: it leaves nothing to complete. */
     void *scratch = length > ofi.inject_limit ? &ofi.scratch[ofi.started++] : NULL;
     ssize_t status;
     do {
         status = scratch
-                     ? fi_tsend(ofi.endpoint, message, length, NULL, ofi.other, MESSAGE_TAG, scratch)
-                     : fi_tinject(ofi.endpoint, message, length, ofi.other, MESSAGE_TAG);
+                     ? fi_tsend(ofi.endpoint, message, length, NULL, ofi.other, tag, scratch)
+                     : fi_tinject(ofi.endpoint, message, length, ofi.other, tag);
     } while (!accepted(status));
 }
 
-void library_post_receive(void *buffer, size_t length) {
+void library_post_receive(void *buffer, size_t length, uint64_t tag) {
     void *scratch = &ofi.scratch[ofi.started++];
     ssize_t status;
     do {
         status =
-            fi_trecv(ofi.endpoint, buffer, length, NULL, FI_ADDR_UNSPEC, MESSAGE_TAG, 0, scratch);
+            fi_trecv(ofi.endpoint, buffer, length, NULL, FI_ADDR_UNSPEC, tag, 0, scratch);
     } while (!accepted(status));
 }
 
@@ -133,4 +142,45 @@ void library_drain(void) {
     while (ofi.finished != ofi.started)
         library_poll();
     ofi.started = ofi.finished = 0;
+}
+
+/* libfabric has no memory of its own to give. */
+void *library_open_window(void *memory, size_t length, struct address *own) {
+    if (!memory && posix_memalign(&memory, 4096, length))
+        errx(1, "cannot allocate %zu bytes", length);
+    must("open a window", fi_mr_reg(ofi.domain, memory, length, FI_REMOTE_READ | FI_REMOTE_WRITE, 0,
+                                    1, 0, &ofi.region, NULL));
+    const struct fi_rma_iov window = {
+        .addr = ofi.has_virtual_addresses ? (uintptr_t)memory : 0,
+        .key = fi_mr_key(ofi.region),
+    };
+    memcpy(own->bytes, &window, sizeof window);
+    return memory;
+}
+
+void library_reach_window(const struct address *other) {
+    memcpy(&ofi.window, other->bytes, sizeof ofi.window);
+}
+
+void library_post_put(const void *bytes, size_t length, size_t offset) {
+    const struct iovec from = {(void *)bytes, length};
+    const struct fi_rma_iov to = {ofi.window.addr + offset, length, ofi.window.key};
+    const struct fi_msg_rma put = {&from, NULL, 1, ofi.other, &to, 1, &ofi.scratch[ofi.started++], 0};
+    while (!accepted(fi_writemsg(ofi.endpoint, &put, FI_COMPLETION | FI_DELIVERY_COMPLETE))) {
+    }
+}
+
+void library_post_get(void *buffer, size_t length) {
+    void *scratch = &ofi.scratch[ofi.started++];
+    while (!accepted(fi_read(ofi.endpoint, buffer, length, NULL, ofi.other, ofi.window.addr,
+                             ofi.window.key, scratch))) {
+    }
+}
+
+void library_post_increment(uint64_t *earlier) {
+    static const uint64_t one = 1;
+    void *scratch = &ofi.scratch[ofi.started++];
+    while (!accepted(fi_fetch_atomic(ofi.endpoint, &one, 1, NULL, earlier, NULL, ofi.other,
+                                     ofi.window.addr, ofi.window.key, FI_UINT64, FI_SUM, scratch))) {
+    }
 }

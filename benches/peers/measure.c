@@ -1,7 +1,7 @@
 /* Times a library between two pinned, polling processes, and prints a line of JSON with the keys
  * that `tautline bench` uses. docs/performance.md describes the method. */
-#include "library.h"
 #include "ranks.h"
+#include "rounds.h"
 
 #include <err.h>
 #include <stdatomic.h>
@@ -10,13 +10,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #define SAMPLES 15
 /* What a test that overruns its time still has to take. */
 #define MIN_SAMPLES 3
 #define MAX_SINGLE_ROUNDS (1L << 20)
-#define PAGE 4096
 
 /* The two ranks' meeting place, outside the library under test. */
 static struct {
@@ -28,12 +26,10 @@ static struct {
 static struct {
     size_t size;
     double seconds;
-    bool streaming;
+    const struct kind *kind;
 } test;
 
 static bool leading;
-static unsigned char *outgoing, *incoming;
-static uint64_t serial;
 
 /* Keeps polling if asked, since the other rank may still need an acknowledgement. */
 static void meet(bool polling) {
@@ -46,40 +42,6 @@ static void meet(bool polling) {
     }
 }
 
-static void number_outgoing(void) {
-    serial++;
-    memcpy(outgoing, &serial, sizeof serial);
-    memcpy(outgoing + test.size - sizeof serial, &serial, sizeof serial);
-}
-
-static void verify_incoming(void) {
-    uint64_t head, tail;
-    memcpy(&head, incoming, sizeof head);
-    memcpy(&tail, incoming + test.size - sizeof tail, sizeof tail);
-    if (head != serial || tail != serial)
-        errx(1, "a message of round %ju arrived damaged", (uintmax_t)serial);
-}
-
-/* The leader sends one message or a stream, and the follower answers once it has everything. */
-static void run_round(void) {
-    int count = test.streaming ? STREAM_DEPTH : 1;
-    size_t answer = test.streaming ? sizeof serial : test.size;
-    number_outgoing();
-    if (leading) {
-        library_post_receive(incoming, answer);
-        while (count--)
-            library_post_send(outgoing, test.size);
-    } else {
-        while (count--)
-            library_post_receive(incoming, test.size);
-        library_drain();
-        library_post_send(outgoing, answer);
-    }
-    library_drain();
-    if (!leading || !test.streaming)
-        verify_incoming();
-}
-
 /* Both ranks get the leader's number. */
 static long agree(long rounds) {
     if (leading)
@@ -90,26 +52,29 @@ static long agree(long rounds) {
     return rounds;
 }
 
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
+/* The time of a round: all of it, and the part that counts. */
+struct times {
+    double whole, counted;
+};
 
-static double ns_per_round(long rounds) {
-    int64_t begin = now_ns();
+static double counted(int64_t given, int64_t whole) { return given > 0 ? given : whole + given; }
+
+static struct times time_rounds(long rounds) {
+    rounds_restart();
+    int64_t begin = now_ns(), given = 0;
     for (long left = rounds; left > 0; left--)
-        run_round();
-    return (double)(now_ns() - begin) / rounds;
+        given += test.kind->round();
+    int64_t whole = now_ns() - begin;
+    return (struct times){(double)whole / rounds, counted(given, whole) / rounds};
 }
 
 /* Runs ever longer trials for about `ns`, and returns the fastest one's time for a round. */
 static double warm_up(double ns) {
-    ns_per_round(1); /* Connecting is slow, and says nothing about what follows. */
+    time_rounds(1); /* Connecting is slow, and says nothing about what follows. */
     int64_t begin = now_ns();
-    double fastest = ns_per_round(1);
-    for (long trial = 2; agree(now_ns() - begin < ns); trial *= 2) {
-        double each = ns_per_round(trial);
+    double fastest = time_rounds(2).whole;
+    for (long trial = 4; agree(now_ns() - begin < ns); trial *= 2) {
+        double each = time_rounds(trial).whole;
         fastest = each < fastest ? each : fastest;
     }
     return fastest;
@@ -127,29 +92,29 @@ static double median_round(double ns, double estimate) {
     int64_t begin = now_ns();
     int count = 0;
     do
-        samples[count++] = ns_per_round(rounds);
+        samples[count++] = time_rounds(rounds).counted;
     while (count < SAMPLES && agree(count < MIN_SAMPLES || now_ns() - begin < 1.25 * ns));
     qsort(samples, count, sizeof samples[0], by_value);
     return samples[count / 2];
 }
 
 /* Times single rounds for about `ns`, each with one reading of the clock, and prints the result. */
-static void report_latency(double ns, double round_ns) {
-    long count = agree(ns / round_ns + 1);
+static void report_latency(double ns, double estimate, double round_ns) {
+    long count = agree(ns / estimate + 1);
     count = count < MAX_SINGLE_ROUNDS ? count : MAX_SINGLE_ROUNDS;
     static double halves[MAX_SINGLE_ROUNDS];
     /* No page may fault in while the clock runs. */
     memset(halves, 0xff, count * sizeof halves[0]);
     meet(true);
     if (!leading) {
-        ns_per_round(count);
+        time_rounds(count);
         return;
     }
+    rounds_restart();
     int64_t last = now_ns();
     for (long index = 0; index < count; index++) {
-        run_round();
-        int64_t now = now_ns();
-        halves[index] = (now - last) / 2.0;
+        int64_t given = test.kind->round(), now = now_ns();
+        halves[index] = counted(given, now - last) / 2;
         last = now;
     }
     qsort(halves, count, sizeof halves[0], by_value);
@@ -160,42 +125,40 @@ static void report_latency(double ns, double round_ns) {
 /* Divides the time as `tautline bench` does. */
 static void measure(void) {
     double ns = test.seconds * 1e9, estimate = warm_up(ns / 20);
-    if (!test.streaming) {
-        report_latency(0.2 * ns, median_round(0.7 * ns, estimate));
+    if (test.kind->figure == LATENCY) {
+        double sampling = strcmp(test.kind->name, "feed") ? 0.2 : 0.7;
+        report_latency(sampling * ns, estimate, median_round((0.9 - sampling) * ns, estimate));
         return;
     }
-    double messages_per_ns = STREAM_DEPTH / median_round(0.9 * ns, estimate);
-    if (leading)
-        printf("{\"mmsg_per_s\": %g, \"gb_per_s\": %g}\n", messages_per_ns * 1e3,
-               messages_per_ns * test.size);
-}
-
-static unsigned char *touched_buffer(void) {
-    void *buffer;
-    if (posix_memalign(&buffer, PAGE, test.size))
-        errx(1, "cannot allocate %zu bytes", test.size);
-    return memset(buffer, 0xa5, test.size);
+    double message_ns = median_round(0.9 * ns, estimate) / rounds_messages();
+    if (leading && test.kind->figure == THROUGHPUT)
+        printf("{\"mmsg_per_s\": %g, \"gb_per_s\": %g}\n", 1e3 / message_ns, test.size / message_ns);
+    else if (leading)
+        printf("{\"message_ns\": %g}\n", message_ns);
 }
 
 int main(int argc, char **argv) {
     int cpus[2];
-    if (argc != 6 || sscanf(argv[3], "%zu", &test.size) != 1 || test.size < sizeof serial ||
+    if (argc < 6 || sscanf(argv[3], "%zu", &test.size) != 1 || test.size < sizeof(uint64_t) ||
         sscanf(argv[4], "%d,%d", &cpus[0], &cpus[1]) != 2 ||
         sscanf(argv[5], "%lf", &test.seconds) != 1)
-        errx(2, "usage: TRANSPORT lat|rate|bw BYTES CPU,CPU SECONDS, with 8 bytes or more");
-    test.streaming = strcmp(argv[2], "lat") != 0;
+        errx(2, "usage: TRANSPORT KIND BYTES CPU,CPU SECONDS [--alloc], with 8 bytes or more");
 
     void *shared;
     int rank = ranks_start(argv, cpus, sizeof *board, &shared);
     board = shared;
     leading = rank == 0;
-    outgoing = touched_buffer();
-    incoming = touched_buffer();
+    test.kind = rounds_prepare(argv[2], test.size, leading);
 
-    library_start(argv[1], test.size, &board->addresses[rank]);
+    library_start(argv[1], test.size, &board->addresses[rank], test.kind->needs);
     meet(false);
     library_connect(&board->addresses[1 - rank]);
     meet(false);
+    if (test.kind->needs != MESSAGES) {
+        rounds_open_window(argc > 6, &board->addresses[rank]);
+        meet(true);
+        library_reach_window(&board->addresses[1 - rank]);
+    }
     measure();
     meet(true);
     library_stop();

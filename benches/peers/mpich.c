@@ -13,16 +13,14 @@ static struct {
     int open_count;
 } mpi;
 
-void library_start(const char *transport, size_t longest, struct address *own) {
-    (void)longest, (void)own;
+void library_start(const char *transport, size_t longest, struct address *own, enum needs needs) {
+    (void)longest, (void)own, (void)needs;
     const char *provider = strchr(transport, ':');
     if (provider) {
         setenv("MPIR_CVAR_CH4_NETMOD", "ofi", 1);
         setenv("MPIR_CVAR_NOLOCAL", "1", 1);
         setenv("FI_PROVIDER", provider + 1, 1);
         setenv("FI_TCP_IFACE", "lo", 1);
-        /* Has MPICH print the provider that it opened. */
-        setenv("MPIR_CVAR_DEBUG_SUMMARY", "1", 1);
     } else {
         /* MPICH always opens and polls a network module. This one is idle and stays on the host. */
         setenv("MPIR_CVAR_CH4_NETMOD", "ucx", 1);
@@ -41,19 +39,19 @@ void library_connect(const struct address *other) {
 
 void library_stop(void) { MPI_Finalize(); }
 
-void library_post_send(const void *message, size_t length) {
-    MPI_Isend(message, length, MPI_BYTE, mpi.other, MESSAGE_TAG, MPI_COMM_WORLD,
+void library_post_send(const void *message, size_t length, uint64_t tag) {
+    MPI_Isend(message, length, MPI_BYTE, mpi.other, tag, MPI_COMM_WORLD,
               &mpi.open[mpi.open_count++]);
 }
 
-void library_post_receive(void *buffer, size_t length) {
-    MPI_Irecv(buffer, length, MPI_BYTE, mpi.other, MESSAGE_TAG, MPI_COMM_WORLD,
+void library_post_receive(void *buffer, size_t length, uint64_t tag) {
+    MPI_Irecv(buffer, length, MPI_BYTE, mpi.other, tag, MPI_COMM_WORLD,
               &mpi.open[mpi.open_count++]);
 }
 
 void library_poll(void) {
     int found;
-    MPI_Iprobe(mpi.other, MESSAGE_TAG, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    MPI_Iprobe(mpi.other, MPI_ANY_TAG, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
 }
 
 void library_drain(void) {

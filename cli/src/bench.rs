@@ -34,7 +34,7 @@ pub struct BenchArgs {
 /// The options that both sides follow.
 #[derive(Args, Clone, Serialize, Deserialize)]
 struct Plan {
-    /// What to measure [default: all three]
+    /// What to measure [default: lat, rate and bw]
     #[arg(ignore_case = true)]
     kind: Option<Kind>,
 
@@ -74,9 +74,29 @@ enum Kind {
     Lat,
     /// Messages a second, one way
     Rate,
-    /// Bytes a second, one way
+    /// Bytes a second, one way, with all of them written and read
     #[value(alias = "bandwidth")]
     Bw,
+    /// A request and its answer, with up to 1 µs of work on each side
+    Call,
+    /// Round trips at 40,000 a second
+    Feed,
+    /// Both sides send at once
+    Halo,
+    /// An answer whose sender then computes
+    Overlap,
+    /// A stream of many lengths, up to the size
+    Mixed,
+    /// Receives that are posted after their messages came
+    Late,
+    /// Receives that are posted in another order
+    Shuffled,
+    /// Scattered puts, which their target then reads
+    Put,
+    /// One get at a time
+    Get,
+    /// One atomic addition at a time
+    Add,
 }
 
 #[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
@@ -90,21 +110,35 @@ enum Waiting {
 }
 
 impl Plan {
-    fn tests(&self, size: usize) -> impl Iterator<Item = Test> {
-        let traffic: &[_] = match self.kind {
-            None => &[Traffic::PingPong, Traffic::Stream],
-            Some(Kind::Lat) => &[Traffic::PingPong],
-            Some(Kind::Rate | Kind::Bw) => &[Traffic::Stream],
+    fn kinds(&self) -> &[Kind] {
+        self.kind
+            .as_ref()
+            .map_or(&[Kind::Lat, Kind::Rate, Kind::Bw], std::slice::from_ref)
+    }
+
+    fn test(&self, kind: Kind, size: usize) -> Test {
+        let traffic = match kind {
+            Kind::Lat => Traffic::PingPong,
+            Kind::Rate | Kind::Bw => Traffic::Stream,
+            Kind::Call => Traffic::Call,
+            Kind::Feed => Traffic::Feed,
+            Kind::Halo => Traffic::Halo,
+            Kind::Overlap => Traffic::Overlap,
+            Kind::Mixed => Traffic::Mixed,
+            Kind::Late => Traffic::Late,
+            Kind::Shuffled => Traffic::Shuffled,
+            Kind::Put => Traffic::Put,
+            Kind::Get => Traffic::Get,
+            Kind::Add => Traffic::Add,
         };
-        let time = self.seconds / traffic.len() as u32;
-        traffic.iter().map(move |&traffic| Test {
+        Test {
             traffic,
             size,
-            time,
-            verify: self.verify,
+            time: self.seconds / self.kinds().len() as u32,
+            verify: self.verify || kind == Kind::Bw,
             batch: self.batch,
             alloc: self.alloc,
-        })
+        }
     }
 }
 
@@ -141,7 +175,7 @@ pub fn run<R: Registry>(args: &BenchArgs, out: Output) -> Result<()> {
         let (mut bench, carrier) = config.run_in::<R, _>(Connect(pair))??;
         for (index, &size) in plan.size.iter().enumerate() {
             let mut figures = Figures::default();
-            for test in plan.tests(size) {
+            for test in plan.kinds().iter().map(|kind| plan.test(*kind, size)) {
                 let doing = || format!("measuring {size} bytes over {carrier}");
                 match pair.leads {
                     true => figures.add(&test, bench.lead(&test).with_context(doing)?),

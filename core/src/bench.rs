@@ -3,8 +3,11 @@
 //! Two endpoints, each with a thread or a process, exchange tagged messages into posted receives.
 //! One [leads](Bench::lead) each test and the other [follows](Bench::follow).
 
+mod load;
 mod rounds;
 mod test;
+mod wire;
+mod workloads;
 
 use std::time::{Duration, Instant};
 
@@ -28,7 +31,7 @@ const TIMED: u64 = 1 << 63;
 pub struct Timing {
     /// The median of the batches.
     pub median: f64,
-    /// For a ping-pong, p50, p99 and p99.9 of single rounds. They come from a pass of their own,
+    /// For a ping-pong or a feed, p50, p99 and p99.9 of single rounds. They come from a pass of their own,
     /// and include half the cost of reading the clock.
     pub percentiles: Option<[f64; 3]>,
     /// How often either side's process registered memory with a device during the batches.
@@ -61,19 +64,20 @@ impl<'a> Bench<'a> {
         let rounds_in = |time: Duration| (time.div_duration_f64(round) as u64).max(1);
         let sampling = match test.traffic {
             Traffic::PingPong => test.time / 5,
-            Traffic::Stream => Duration::ZERO,
+            Traffic::Feed => test.time.mul_f64(0.7),
+            _ => Duration::ZERO,
         };
         let batching = test.time.mul_f64(0.9) - sampling;
         let (rounds, start) = (rounds_in(batching / BATCHES), Instant::now());
         let (mut batches, before) = (Vec::new(), Domain::get().registrations());
         for _ in 0..BATCHES {
-            batches.push(test.nanoseconds_a_message(self.time(rounds, TIMED)?, rounds));
+            batches.push(test.nanoseconds_a_message(self.time(rounds, TIMED)?.0, rounds));
             if batches.len() >= MIN_BATCHES && start.elapsed() > batching.mul_f64(1.25) {
                 break;
             }
         }
         let registrations = Domain::get().registrations() - before;
-        let percentiles = (test.traffic == Traffic::PingPong)
+        let percentiles = (test.traffic.has_percentiles())
             .then(|| self.sample(test, rounds_in(sampling).min(MAX_SAMPLES)))
             .transpose()?;
         self.0.order(0)?;
@@ -103,19 +107,20 @@ impl<'a> Bench<'a> {
         self.0.order(registrations)
     }
 
-    fn time(&mut self, rounds: u64, flags: u64) -> Result<Duration, Error> {
+    /// Gives the time that counts, and all of it.
+    fn time(&mut self, rounds: u64, flags: u64) -> Result<(Duration, Duration), Error> {
         self.0.order(rounds | flags)?;
         let start = Instant::now();
-        self.0.run(rounds)?;
-        Ok(start.elapsed())
+        let (counted, all) = (self.0.run(rounds)?, start.elapsed());
+        Ok((counted.unwrap_or(all), all))
     }
 
     /// Gives the time of a round. The first, which may connect, does not count.
     fn warm_up(&mut self, time: Duration) -> Result<Duration, Error> {
         self.time(1, 0)?;
-        let (mut rounds, mut fastest, start) = (1, Duration::MAX, Instant::now());
+        let (mut rounds, mut fastest, start) = (2, Duration::MAX, Instant::now());
         loop {
-            fastest = fastest.min(self.time(rounds, 0)?.div_f64(rounds as f64));
+            fastest = fastest.min(self.time(rounds, 0)?.1.div_f64(rounds as f64));
             if start.elapsed() >= time {
                 return Ok(fastest.max(Duration::from_nanos(1)));
             }
@@ -129,9 +134,9 @@ impl<'a> Bench<'a> {
         self.0.order(rounds)?;
         let mut last = Instant::now();
         for sample in &mut samples {
-            self.0.run(1)?;
+            let counted = self.0.run(1)?;
             let now = Instant::now();
-            *sample = test.nanoseconds_a_message(now - last, 1);
+            *sample = test.nanoseconds_a_message(counted.unwrap_or(now - last), 1);
             last = now;
         }
         Ok(quantiles(samples, [0.5, 0.99, 0.999]))

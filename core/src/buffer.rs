@@ -39,6 +39,7 @@ impl Buffer {
     ///
     /// If they are on a GPU that has failed.
     #[must_use]
+    #[inline]
     pub fn into_vec(self) -> Vec<u8> {
         match self {
             Buffer::Empty => Vec::new(),

@@ -119,7 +119,10 @@ impl<R: Registry> Transport for Auto<R> {
 
     #[inline(always)]
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
-        serving!(&mut (self), to, link => link.try_send(to, frame, more))
+        match &mut self.near {
+            Some(near) if self.sides.is_near(to) => near.try_send(to, frame, more),
+            _ => self.far.try_send(to, frame.behind_barrier(), more),
+        }
     }
 
     fn flush(&mut self) {
@@ -146,11 +149,10 @@ impl<R: Registry> Transport for Auto<R> {
 
     /// A frame from a peer that is connected admits nobody, so the sink needs no wrapper.
     #[inline(always)]
-    fn poll_hot(&mut self, spins: u32, sink: &mut impl Sink) {
-        if self.far.rest(ROUNDS_PER_WAIT)
-            && let Some(near) = &mut self.near
-        {
-            near.poll_hot(spins, sink);
+    fn poll_hot(&mut self, spins: u32, sink: &mut impl Sink) -> bool {
+        match &mut self.near {
+            Some(near) if self.far.rest(ROUNDS_PER_WAIT) => near.poll_hot(spins, sink),
+            _ => false,
         }
     }
 
@@ -259,7 +261,12 @@ unsafe impl<R: Registry> Rma for Auto<R> {
     ) -> Started {
         // SAFETY: passed on from the caller.
         unsafe {
-            serving!(&mut (self), *to, link => link.one_sided(to, remote, offset, operation, token))
+            match &mut self.near {
+                Some(near) if self.sides.is_near(*to) => {
+                    near.one_sided(to, remote, offset, operation, token)
+                }
+                _ => (self.far).one_sided(to, remote, offset, operation.behind_barrier(), token),
+            }
         }
     }
 }

@@ -28,6 +28,8 @@ use crate::udp::{self, Udp};
 
 /// The kernel's socket, if it has been quiet, is read on one poll in this many.
 const QUIET_POLLS: u32 = 4096;
+/// In copy mode, the rest of a batch with more long packets goes through the kernel's socket.
+const MAX_UNTRAINED: usize = 2;
 /// The kernel's tables are read again on one refresh in this many.
 const REFRESHES: u8 = 5;
 
@@ -96,6 +98,8 @@ pub struct Xdp {
     /// `None` if another endpoint has the interface.
     bypass: Option<Bypass>,
     kernel: Udp,
+    /// Those since the last flush.
+    long_packets: usize,
 }
 
 impl Xdp {
@@ -166,6 +170,13 @@ impl Datagram for Xdp {
             && let fits = to.kernel.fits.min(bypass.max_body)
             && body.len() <= fits
         {
+            // In copy mode the kernel builds a packet for each frame, and its socket one for a train.
+            let is_long = body.len() > fits / 2;
+            self.long_packets += usize::from(is_long);
+            if self.long_packets > MAX_UNTRAINED && !bypass.is_zero_copy() {
+                bypass.flush();
+                return self.kernel.send(&to.kernel, header, body);
+            }
             return bypass.send((mac, to.kernel.to), fits, header, body);
         }
         self.detour(to, header, body)
@@ -173,6 +184,7 @@ impl Datagram for Xdp {
 
     #[inline]
     fn flush(&mut self) {
+        self.long_packets = 0;
         if let Some(bypass) = &mut self.bypass {
             bypass.flush();
         }
@@ -212,7 +224,11 @@ impl Driver for Xdp {
         if bypass.is_none() {
             tracing::warn!("another endpoint has xdp on {name}, so this one uses udp");
         }
-        Ok(Self { bypass, kernel })
+        Ok(Self {
+            bypass,
+            kernel,
+            long_packets: 0,
+        })
     }
 
     fn iface_address(&self) -> Vec<u8> {

@@ -8,44 +8,14 @@ use anyhow::{Result, anyhow};
 use rustix::time::{ClockId, clock_gettime};
 use tautline::{Access, Endpoint, Peer, Progress, Region, Target, Wait};
 
-use crate::rally::rally;
+use crate::rally::{pair, rally, together};
 use crate::{config, median, pin};
 
 const TURNS: usize = 15;
 const IDLE: Duration = Duration::from_secs(3);
 
-type Pair = [(Endpoint, Peer); 2];
-
-/// Each end is opened on the CPU of its number.
-fn pair(provider: &str, progress: [Progress; 2]) -> Result<Pair> {
-    let open = |cpu: usize| -> Result<Endpoint> {
-        pin(cpu)?;
-        Ok(config(provider, Wait::Spin)
-            .progress(progress[cpu])
-            .open()?)
-    };
-    let (mut b, mut a) = (open(1)?, open(0)?);
-    let (to_b, to_a) = (a.peer(&b.address())?, b.peer(&a.address())?);
-    Ok([(a, to_b), (b, to_a)])
-}
-
-/// Runs `near` on CPU 0 and `far` on CPU 1.
-fn together<R>(
-    near: impl FnOnce() -> Result<R>,
-    far: impl FnOnce() -> Result<()> + Send,
-) -> Result<R> {
-    std::thread::scope(|scope| {
-        let other = scope.spawn(|| pin(1).and_then(|()| far()));
-        let result = near();
-        other
-            .join()
-            .map_err(|_| anyhow!("the partner panicked"))?
-            .and(result)
-    })
-}
-
 fn latency(provider: &str, progress: Progress, has_window: bool) -> Result<f64> {
-    let [(mut a, to_b), (mut b, to_a)] = pair(provider, [progress; 2])?;
+    let [(mut a, to_b), (mut b, to_a)] = pair(provider, [progress; 2], Wait::Spin)?;
     for end in [&mut a, &mut b].into_iter().filter(|_| has_window) {
         end.register(&Region::new(vec![0u8; 8]), Access::Read);
     }
@@ -66,7 +36,8 @@ fn latency(provider: &str, progress: Progress, has_window: bool) -> Result<f64> 
 
 /// The owner polls for a while and then computes on its only CPU. Each put comes just as it leaves.
 fn put_while_computing(provider: &str) -> Result<Vec<f64>> {
-    let [(mut client, peer), (mut owner, _)] = pair(provider, [Progress::Manual, Progress::Auto])?;
+    let [(mut client, peer), (mut owner, _)] =
+        pair(provider, [Progress::Manual, Progress::Auto], Wait::Spin)?;
     let window = Target::new(
         peer,
         owner.register(&Region::new(vec![0u8; 4096]), Access::Write),

@@ -3,6 +3,7 @@
 //! `cargo bench --bench scale` needs CPUs 0 and 1 to be idle. A part's name runs only that part.
 
 mod background;
+mod calling;
 mod crowd;
 mod matching;
 mod pending;
@@ -42,6 +43,7 @@ fn main() -> Result<()> {
     let parts = [
         ("crowd", crowd::lead as fn() -> Result<()>),
         ("matching", matching::measure),
+        ("calling", calling::measure),
         ("waiting", waiting::measure),
         ("pending", pending::measure),
         ("background", background::measure),

@@ -2,8 +2,10 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
-use tautline::{Endpoint, Peer, Transport};
+use anyhow::{Result, anyhow};
+use tautline::{Endpoint, Peer, Progress, Transport, Wait};
+
+use crate::{config, pin};
 
 const BALL: u64 = 0xba11;
 
@@ -26,4 +28,32 @@ pub fn rally<T: Transport>(
         }
     }
     Ok(start.elapsed().as_nanos() as f64 / f64::from(2 * rounds))
+}
+
+pub type Pair = [(Endpoint, Peer); 2];
+
+/// Each end is opened on the CPU of its number.
+pub fn pair(provider: &str, progress: [Progress; 2], wait: Wait) -> Result<Pair> {
+    let open = |cpu: usize| -> Result<Endpoint> {
+        pin(cpu)?;
+        Ok(config(provider, wait).progress(progress[cpu]).open()?)
+    };
+    let (mut b, mut a) = (open(1)?, open(0)?);
+    let (to_b, to_a) = (a.peer(&b.address())?, b.peer(&a.address())?);
+    Ok([(a, to_b), (b, to_a)])
+}
+
+/// Runs `near` on CPU 0 and `far` on CPU 1.
+pub fn together<R>(
+    near: impl FnOnce() -> Result<R>,
+    far: impl FnOnce() -> Result<()> + Send,
+) -> Result<R> {
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| pin(1).and_then(|()| far()));
+        let result = near();
+        other
+            .join()
+            .map_err(|_| anyhow!("the partner panicked"))?
+            .and(result)
+    })
 }

@@ -20,12 +20,10 @@ type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 fn colour(library: Library) -> RGBColor {
     match library {
-        Library::Tautline | Library::TautlineAlloc => RGBColor(0x2f, 0x81, 0xf7),
+        Library::Tautline => RGBColor(0x2f, 0x81, 0xf7),
         Library::Ucx => RGBColor(0xe0, 0x62, 0x1a),
         Library::Libfabric | Library::PlugIn => RGBColor(0x1a, 0xa2, 0x7a),
-        Library::Mpich | Library::MpichOverLibfabric | Library::MpichOverPlugIn => {
-            RGBColor(0xc8, 0x64, 0xb4)
-        }
+        Library::Mpich | Library::MpichOverPlugIn => RGBColor(0xc8, 0x64, 0xb4),
         Library::Iceoryx2 | Library::Iceoryx2InPlace => RGBColor(0xb0, 0x92, 0x1e),
     }
 }

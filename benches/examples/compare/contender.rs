@@ -32,6 +32,12 @@ impl Pace {
         seconds: 0.25,
         limit: Duration::from_secs(12),
     };
+    /// For one of many.
+    pub const BRIEF: Self = Self {
+        runs: 3,
+        seconds: 0.08,
+        limit: Duration::from_secs(4),
+    };
 }
 
 pub struct Contenders<'a> {
@@ -51,7 +57,12 @@ impl<'a> Contenders<'a> {
             None => Some(build_tautline(benches)?),
             Some(path) => Some(path.canonicalize().with_context(|| format!("{path:?}"))?),
         };
-        let wanted = |parts: &Vec<Part>| parts.is_empty() || parts.contains(&Part::PlugIn);
+        let wanted = |parts: &Vec<Part>| {
+            parts.is_empty()
+                || parts
+                    .iter()
+                    .any(|part| matches!(part, Part::Workloads | Part::Mpi))
+        };
         let plug_in = match &options.plug_in {
             None if options.page.as_ref().is_some_and(wanted) => Some(build_plug_in(benches)?),
             None => None,
@@ -110,14 +121,13 @@ impl<'a> Contenders<'a> {
             Some(provider) if library == Library::Libfabric => provider,
             _ => library.transport(test.provider)?,
         };
+        if !library.runs(test) {
+            return None;
+        }
         let [a, b] = self.options.cpus;
         let (kind, size) = (name(test.kind), test.size.to_string());
         let (cpus, duration) = (format!("{a},{b}"), seconds.to_string());
-        let flag = match library {
-            Library::TautlineAlloc => Some(Flag::Alloc),
-            _ => test.flag,
-        };
-        let flag = flag.map(|flag| format!("--{}", name(flag)));
+        let flag = test.flag.map(|flag| format!("--{}", name(flag)));
         let (program, arguments) = if library.is_ours() {
             let mut arguments = vec!["bench", &kind, "--size", &size, "-p", transport, "--json"];
             arguments.extend(["--cpus", &cpus, "--seconds", &duration]);
@@ -127,7 +137,8 @@ impl<'a> Contenders<'a> {
             arguments.extend(flag.as_deref());
             (self.tautline.clone()?, arguments)
         } else {
-            let arguments = vec![transport, &kind, &size, &cpus, &duration];
+            let mut arguments = vec![transport, &kind, &size, &cpus, &duration];
+            arguments.extend(flag.as_deref().filter(|_| test.kind.is_one_sided()));
             (self.clients.join(library.program()), arguments)
         };
         Some(Entrant {

@@ -59,12 +59,11 @@ fn result(library: Library, test: Test, text: &str) -> Result<Value> {
     let result: Value = serde_json::from_str(line.context("it gave no result")?)?;
     let provider = name(test.provider);
     let carried = match library {
-        Library::Tautline | Library::TautlineAlloc => result["provider"] == *provider,
+        Library::Tautline => result["provider"] == *provider,
         // The plug-in logs a peer's route when it first sends there.
         Library::PlugIn | Library::MpichOverPlugIn => {
             text.contains(&format!("is reached over {provider} on "))
         }
-        Library::MpichOverLibfabric => text.contains(&format!("libfabric provider: {provider} - ")),
         // Their clients name the one transport that the library may use.
         _ => true,
     };
@@ -95,9 +94,6 @@ mod tests {
             assert!(!counts(library, "address 1 is reached over shm on memory"));
             assert!(!counts(library, "libfabric provider: tcp - 127.0.0.1/32"));
         }
-        let own = Library::MpichOverLibfabric;
-        assert!(counts(own, "libfabric provider: tcp - 127.0.0.1/32"));
-        assert!(!counts(own, "libfabric provider: tautline - tautline"));
         assert!(!counts(Library::Tautline, ""));
     }
 }

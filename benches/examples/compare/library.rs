@@ -1,19 +1,16 @@
 //! Who is compared.
 
-use crate::test::Provider;
+use crate::test::{Kind, Provider, Test};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Library {
     Tautline,
-    /// With buffers from the library, whatever the test says.
-    TautlineAlloc,
     Ucx,
     Libfabric,
     /// libfabric's client, over our plug-in.
     PlugIn,
     /// Over its own shared memory.
     Mpich,
-    MpichOverLibfabric,
     MpichOverPlugIn,
     Iceoryx2,
     /// Without the copies into and out of its samples.
@@ -38,7 +35,20 @@ impl Library {
     }
 
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Tautline | Self::TautlineAlloc)
+        self == Self::Tautline
+    }
+
+    /// Whether its client has the calls that a test needs.
+    pub fn runs(self, test: Test) -> bool {
+        match self {
+            Self::Tautline | Self::Ucx => true,
+            // libfabric has no call that allocates, and its `tcp` no atomics.
+            Self::PlugIn => test.flag.is_none(),
+            Self::Libfabric => test.provider == Provider::Shm || test.kind != Kind::Add,
+            Self::Iceoryx2 => matches!(test.kind, Kind::Lat | Kind::Rate | Kind::Bw),
+            Self::Iceoryx2InPlace => matches!(test.kind, Kind::Lat | Kind::Rate),
+            _ => !test.kind.is_one_sided(),
+        }
     }
 
     pub fn is_over_plug_in(self) -> bool {
@@ -48,10 +58,9 @@ impl Library {
     pub fn title(self) -> &'static str {
         match self {
             Self::Tautline => "Tautline",
-            Self::TautlineAlloc => "Tautline, --alloc",
             Self::Ucx => "UCX",
             Self::Libfabric | Self::PlugIn => "libfabric",
-            Self::Mpich | Self::MpichOverLibfabric | Self::MpichOverPlugIn => "MPICH",
+            Self::Mpich | Self::MpichOverPlugIn => "MPICH",
             Self::Iceoryx2 => "iceoryx2",
             Self::Iceoryx2InPlace => "iceoryx2, in place",
         }
@@ -59,10 +68,10 @@ impl Library {
 
     pub fn program(self) -> &'static str {
         match self {
-            Self::Tautline | Self::TautlineAlloc => "tautline",
+            Self::Tautline => "tautline",
             Self::Ucx => "ucx",
             Self::Libfabric | Self::PlugIn => "libfabric",
-            Self::Mpich | Self::MpichOverLibfabric | Self::MpichOverPlugIn => "mpich",
+            Self::Mpich | Self::MpichOverPlugIn => "mpich",
             Self::Iceoryx2 | Self::Iceoryx2InPlace => "iceoryx2",
         }
     }
@@ -72,8 +81,6 @@ impl Library {
         match (self, provider) {
             (Self::PlugIn, _) => Some("tautline"),
             (Self::MpichOverPlugIn, _) => Some("ofi:tautline"),
-            (Self::MpichOverLibfabric, Provider::Shm) => Some("ofi:shm"),
-            (Self::MpichOverLibfabric, Provider::Tcp) => Some("ofi:tcp"),
             (Self::Ucx, Provider::Shm) => Some("sm"),
             (Self::Iceoryx2, Provider::Shm) => Some("copy"),
             (Self::Iceoryx2InPlace, Provider::Shm) => Some("in-place"),

@@ -4,11 +4,12 @@ mod chart;
 mod contender;
 mod entrant;
 mod library;
+mod mpi;
 mod page;
 mod placement;
-mod plug_in;
 mod report;
 mod test;
+mod workloads;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -23,9 +24,9 @@ use test::Tests;
 /// Measure Tautline, UCX, libfabric, MPICH and iceoryx2 in turns, and print each one's median.
 #[derive(Parser)]
 struct Options {
-    /// What to measure, as PROVIDER[:lat|rate|bw[:SIZE][:batch|:alloc]]
+    /// What to measure, as PROVIDER[:KIND[:SIZE][:batch|:alloc]]
     ///
-    /// A provider alone stands for its tests that have a goal. A test without a size is swept over
+    /// A kind is one of `tautline bench`. A provider alone stands for its tests that have a goal. A test without a size is swept over
     /// the powers of two from 8 B to 4 MiB. Examples: shm, tcp:lat, shm:bw:64K:alloc, udp:rate:8
     #[arg(default_values = ["shm", "tcp"], value_name = "TEST")]
     tests: Vec<Tests>,

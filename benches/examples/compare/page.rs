@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use crate::contender::{Contenders, Pace};
 use crate::library::Library;
 use crate::report::{self, Row};
-use crate::test::{Kind, Test, Tests, name, short_size};
-use crate::{chart, placement, plug_in};
+use crate::test::{Test, Tests, name, short_size};
+use crate::{chart, mpi, placement, workloads};
 
 /// How far behind a rival a size may be without being named.
 const MARGIN: f64 = 0.05;
@@ -26,13 +26,14 @@ const SWEEP: Pace = Pace {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Part {
+    Workloads,
     Goals,
     ShmLatency,
     ShmBandwidth,
     TcpLatency,
     TcpBandwidth,
     Tail,
-    PlugIn,
+    Mpi,
 }
 
 /// Measures the parts, or all if none is given. Each is saved as soon as it is done.
@@ -70,20 +71,21 @@ fn measure(part: Part, contenders: &Contenders) -> Result<String> {
     let tests = |text: &str| text.parse::<Tests>().map(|tests| tests.0);
     let (text, title, extra) = match part {
         Part::Goals => return goals(&[tests("shm")?, tests("tcp")?].concat(), contenders),
-        Part::PlugIn => return plug_in::table(contenders),
+        Part::Workloads => return workloads::tables(contenders),
+        Part::Mpi => return mpi::table(contenders),
         Part::ShmLatency => (
             "shm:lat",
             "Shared memory: latency",
             Some(Library::Iceoryx2InPlace),
         ),
-        Part::ShmBandwidth => (
-            "shm:bw",
-            "Shared memory: bandwidth",
-            Some(Library::TautlineAlloc),
-        ),
+        Part::ShmBandwidth => ("shm:bw", "Shared memory: bandwidth", None),
         Part::TcpLatency => ("tcp:lat", "TCP on loopback: latency", None),
         Part::TcpBandwidth => ("tcp:bw", "TCP on loopback: bandwidth", None),
-        Part::Tail => ("shm:lat:8", "Shared memory: tail latency at 8 B", None),
+        Part::Tail => (
+            "shm:feed:64",
+            "Shared memory: latency of 64 B at 40,000 a second",
+            None,
+        ),
     };
     let libraries = Vec::from_iter(Library::COLUMNS.into_iter().chain(extra));
     let pace = if part == Part::Tail {
@@ -128,9 +130,10 @@ fn goals(tests: &[Test], contenders: &Contenders) -> Result<String> {
 fn behind(rows: &[Row]) -> String {
     let lag = |row: &Row| {
         let (rival, ratio) = row.rival()?;
-        let lag = match row.test.kind {
-            Kind::Lat => ratio - 1.0,
-            Kind::Rate | Kind::Bw => 1.0 - ratio,
+        let lag = if row.test.kind.is_time() {
+            ratio - 1.0
+        } else {
+            1.0 - ratio
         };
         let (size, rival) = (short_size(row.test.size), rival.title());
         (lag > MARGIN).then(|| format!("{size} ({:.0}%, {rival})", 100.0 * lag))

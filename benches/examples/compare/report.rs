@@ -91,7 +91,7 @@ impl Row {
 
 /// A goal for a ratio, and whether it is met.
 pub fn verdict(kind: Kind, ratio: Option<f64>, goal: f64) -> String {
-    let bound = if kind == Kind::Lat { '≤' } else { '≥' };
+    let bound = if kind.is_time() { '≤' } else { '≥' };
     let verdict = match ratio.map(|ratio| kind.no_worse(ratio, goal)) {
         Some(true) => ", met",
         Some(false) => ", **missed**",

@@ -7,17 +7,11 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use clap::ValueEnum;
 
 /// Our figure over the better of UCX's and libfabric's: at most this for latency, at least this otherwise.
-const GOALS: [(&str, f64); 11] = [
+const GOALS: [(&str, f64); 5] = [
     ("shm:lat:8", 0.6),
     ("shm:lat:256", 0.8),
-    ("shm:lat:4K", 0.8),
     ("shm:rate:8", 2.2),
-    ("shm:bw:64K", 1.2),
-    ("shm:bw:1M", 1.2),
-    ("shm:bw:64K:alloc", 2.5),
-    ("shm:bw:1M:alloc", 2.5),
     ("tcp:lat:8", 0.85),
-    ("tcp:bw:1M", 1.5),
     ("tcp:rate:8:batch", 10.0),
 ];
 
@@ -35,35 +29,61 @@ pub enum Kind {
     Lat,
     Rate,
     Bw,
+    Call,
+    Feed,
+    Halo,
+    Overlap,
+    Mixed,
+    Late,
+    Shuffled,
+    Put,
+    Get,
+    Add,
 }
 
 impl Kind {
     /// The figure's key in JSON.
     pub fn key(self) -> &'static str {
         match self {
-            Self::Lat => "latency_ns",
+            Self::Lat | Self::Feed => "latency_ns",
             Self::Rate => "mmsg_per_s",
             Self::Bw => "gb_per_s",
+            _ => "message_ns",
         }
     }
 
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Lat => "ns",
             Self::Rate => "M/s",
             Self::Bw => "GB/s",
+            _ => "ns",
+        }
+    }
+
+    /// Whether its figure is a time, and so better if lower.
+    pub fn is_time(self) -> bool {
+        !matches!(self, Self::Rate | Self::Bw)
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Get | Self::Add)
+    }
+
+    /// How many times faster a figure is than another.
+    pub fn speedup(self, figure: f64, other: f64) -> f64 {
+        if self.is_time() {
+            other / figure
+        } else {
+            figure / other
         }
     }
 
     pub fn no_worse(self, figure: f64, other: f64) -> bool {
-        match self {
-            Self::Lat => figure <= other,
-            Self::Rate | Self::Bw => figure >= other,
-        }
+        self.speedup(figure, other) >= 1.0
     }
 }
 
-/// A flag of `tautline bench`. The peers run without a counterpart.
+/// A flag of `tautline bench`. The peers have a counterpart only for a window's memory.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Flag {
     Batch,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use tautline::bench::{Test, Timing};
+use tautline::bench::{Test, Timing, Traffic};
 
 use super::size;
 use crate::pair::Carrier;
@@ -32,6 +32,8 @@ pub struct Figures {
     latency: Option<Latency>,
     #[serde(flatten)]
     throughput: Option<Throughput>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message_ns: Option<f64>,
     registrations: u64,
 }
 
@@ -47,9 +49,13 @@ impl Figures {
                     p999_ns,
                 });
             }
+            None if test.traffic != Traffic::Stream => self.message_ns = Some(timing.median),
             None => {
+                // Of two streams, the first gives the rate and the second the bandwidth.
                 self.throughput = Some(Throughput {
-                    mmsg_per_s: 1e3 / timing.median,
+                    mmsg_per_s: self
+                        .throughput
+                        .map_or(1e3 / timing.median, |first| first.mmsg_per_s),
                     gb_per_s: test.size as f64 / timing.median,
                     window: test.window(),
                 });
@@ -75,6 +81,10 @@ impl<'a> Row<'a> {
         let throughputs = pairs.iter().filter_map(|pair| pair.throughput);
         let figures = Figures {
             registrations: pairs.iter().map(|pair| pair.registrations).sum(),
+            message_ns: pairs
+                .iter()
+                .filter_map(|pair| pair.message_ns)
+                .reduce(f64::max),
             latency: latencies.max_by(|a, b| a.latency_ns.total_cmp(&b.latency_ns)),
             throughput: throughputs.reduce(|a, b| Throughput {
                 mmsg_per_s: a.mmsg_per_s + b.mmsg_per_s,
@@ -110,6 +120,11 @@ impl<'a> Row<'a> {
             ];
             cells.extend(times.map(|(title, time)| (title, format!("{time:.0}"))));
         }
+        cells.extend(
+            self.figures
+                .message_ns
+                .map(|time| ("message ns", format!("{time:.0}"))),
+        );
         if let Some(throughput) = self.figures.throughput {
             cells.push(("Mmsg/s", format!("{:.3}", throughput.mmsg_per_s)));
             cells.push(("GB/s", format!("{:.3}", throughput.gb_per_s)));

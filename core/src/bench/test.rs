@@ -23,13 +23,41 @@ pub enum Error {
     Corrupt(String),
 }
 
-/// How messages flow.
+/// How messages flow. In all but the first two, every byte is written and read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Traffic {
     /// One each way in turn. The time of a message is half a round trip.
     PingPong,
     /// A window of them one way, then a short reply.
     Stream,
+    /// A ping-pong in which each side first works for up to 1 µs. That is left out of the time.
+    Call,
+    /// A ping-pong that starts every 25 µs, timed from when it was due.
+    Feed,
+    /// Both sides send at once.
+    Halo,
+    /// A short question, whose answer's sender then computes for 2 ms. Only the asker is timed.
+    Overlap,
+    /// A stream of lengths up to the size, most of them far shorter.
+    Mixed,
+    /// A stream whose receives are posted after its messages have come.
+    Late,
+    /// A stream whose receives are posted in another order.
+    Shuffled,
+    /// A window of puts, and then a message on which their target reads them.
+    Put,
+    /// One get at a time.
+    Get,
+    /// One atomic addition at a time.
+    Add,
+}
+
+impl Traffic {
+    /// Whether single rounds are timed too, for their percentiles.
+    pub(super) fn has_percentiles(self) -> bool {
+        matches!(self, Self::PingPong | Self::Feed)
+    }
 }
 
 /// One measurement. Both sides must be given the same.
@@ -52,18 +80,23 @@ pub struct Test {
 impl Test {
     /// How many messages the leader sends in a round.
     pub fn window(&self) -> usize {
-        let bytes = match (self.traffic, self.verify) {
-            (Traffic::PingPong, _) => return 1,
-            (Traffic::Stream, true) => VERIFIED_WINDOW_BYTES,
-            (Traffic::Stream, false) => WINDOW_BYTES,
+        use Traffic::*;
+        let bytes = match self.traffic {
+            PingPong | Call | Feed | Halo | Overlap | Get | Add => return 1,
+            Stream if !self.verify => WINDOW_BYTES,
+            Stream | Mixed | Late | Shuffled | Put => VERIFIED_WINDOW_BYTES,
         };
         (bytes / self.size.max(1)).clamp(1, WINDOW)
     }
 
+    pub(super) fn touches_all(&self) -> bool {
+        self.verify || !matches!(self.traffic, Traffic::PingPong | Traffic::Stream)
+    }
+
     pub(super) fn nanoseconds_a_message(&self, took: Duration, rounds: u64) -> f64 {
         let messages = match self.traffic {
-            Traffic::PingPong => 2,
-            Traffic::Stream => self.window(),
+            Traffic::PingPong | Traffic::Call | Traffic::Feed => 2,
+            _ => self.window(),
         };
         took.as_nanos() as f64 / (rounds as f64 * messages as f64)
     }

@@ -24,7 +24,7 @@ impl Ticket {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn pop_event(state: &mut State) -> Option<Event> {
     if let Some(arrived) = state
         .peer_events
@@ -185,7 +185,7 @@ impl<T: Transport> Endpoint<T> {
             if let Some(event) = pop_event(&mut worker.engine.state) {
                 return Ok(event);
             }
-            worker.block(|engine| engine.state.has_events(), |_| Awaiting::Newcomers)?;
+            worker.await_event()?;
         }
     }
 }
@@ -199,6 +199,15 @@ impl<T: Transport> Worker<T> {
         let message = state.ops.release(id, Op::is_plain_success)?.message();
         state.finished.advance(1);
         Some((context, message))
+    }
+
+    #[inline(never)]
+    fn await_event(&mut self) -> Result<()> {
+        self.poll_hot(true);
+        match self.engine.state.has_events() {
+            true => Ok(()),
+            false => self.block(|engine| engine.state.has_events(), |_| Awaiting::Newcomers),
+        }
     }
 
     #[inline(never)]

@@ -22,7 +22,7 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Starts to send all of a buffer. Sends to one peer keep their order, however they were made.
-    #[inline]
+    #[inline(always)]
     pub fn post_send(
         &mut self,
         to: Peer,
@@ -30,7 +30,10 @@ impl<T: Transport> Endpoint<T> {
         buffer: impl Into<Buffer>,
     ) -> Ticket {
         let (label, lent) = (label.into(), Lent::Owned(buffer.into()));
-        self.post(|worker| worker.engine.post_send(to, label, lent))
+        self.post(
+            #[inline(always)]
+            |worker| worker.engine.post_send(to, label, lent),
+        )
     }
 
     /// Posts a receive. A message takes the oldest posted receive that matches it.
@@ -47,10 +50,13 @@ impl<T: Transport> Endpoint<T> {
     /// assert_eq!(&done.buffer.into_vec()[..len], b"hello");
     /// # Ok::<(), tautline::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&mut self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> Ticket {
         let (filter, lent) = (filter.into(), Lent::Owned(buffer.into()));
-        self.post(|worker| worker.engine.post_receive(filter, lent))
+        self.post(
+            #[inline(always)]
+            |worker| worker.engine.post_receive(filter, lent),
+        )
     }
 
     /// Starts to receive a claimed message.

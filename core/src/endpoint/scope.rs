@@ -73,6 +73,9 @@ impl<T: Transport> Endpoint<T> {
     /// No operation is collected before all have succeeded.
     #[inline(always)]
     fn end_scoped(&mut self) -> Result<()> {
+        if self.scoped.is_empty() {
+            return Ok(());
+        }
         let (mut worker, scoped) = self.enter_with_scoped()?;
         for &id in &*scoped {
             worker.see_to_success(id)?;
@@ -103,22 +106,40 @@ impl<T: Transport> Endpoint<T> {
 
 /// Names an operation of a [`Scope`]. There is no need to keep it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Scoped(Ticket);
+pub struct Scoped(Started);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Started {
+    Posted(Ticket),
+    /// A send that went at once.
+    Sent(Message),
+}
 
 impl<'memory, T: Transport> Scope<'_, 'memory, T> {
     #[inline(always)]
     fn start(&mut self, start: impl FnOnce(&mut Worker<T>) -> OpId) -> Scoped {
         let ticket = self.endpoint.post(start);
         self.endpoint.scoped.push(ticket.0);
-        Scoped(ticket)
+        Scoped(Started::Posted(ticket))
     }
 
     /// Starts a send.
     #[inline(always)]
     pub fn send(&mut self, to: Peer, label: impl Into<Label>, bytes: &'memory [u8]) -> Scoped {
+        let label = label.into();
+        if let Some(mut worker) = self.endpoint.try_enter()
+            && worker.engine.send_at_once(to, label, bytes.into())
+        {
+            return Scoped(Started::Sent(label.describe(to, bytes.len())));
+        }
+        self.send_in_turn(to, label.behind_barrier(), bytes)
+    }
+
+    #[inline(never)]
+    fn send_in_turn(&mut self, to: Peer, label: Label, bytes: &'memory [u8]) -> Scoped {
         // SAFETY: the scope ends it, and the borrow outlasts the scope.
         let lent = Lent::One(unsafe { lend(bytes) });
-        self.start(|worker| worker.engine.post_send(to, label.into(), lent))
+        self.start(|worker| worker.engine.post_send(to, label, lent))
     }
 
     /// Posts a receive.
@@ -126,7 +147,10 @@ impl<'memory, T: Transport> Scope<'_, 'memory, T> {
     pub fn recv(&mut self, filter: impl Into<Filter>, into: &'memory mut [u8]) -> Scoped {
         // SAFETY: as in `send`.
         let lent = Lent::One(unsafe { lend_mut(into) });
-        self.start(|worker| worker.engine.post_receive(filter.into(), lent))
+        self.start(
+            #[inline(always)]
+            |worker| worker.engine.post_receive(filter.into(), lent),
+        )
     }
 
     /// Starts a put.
@@ -147,6 +171,9 @@ impl<'memory, T: Transport> Scope<'_, 'memory, T> {
     ///
     /// The operation's, or those of [`Endpoint::wait`].
     pub fn wait(&mut self, operation: Scoped) -> Result<Message> {
-        self.endpoint.wait(operation.0)?.result
+        match operation.0 {
+            Started::Posted(ticket) => self.endpoint.wait(ticket)?.result,
+            Started::Sent(message) => Ok(message),
+        }
     }
 }

@@ -80,8 +80,8 @@ impl Lent<'_> {
     pub(super) fn whole(&mut self) -> Option<View> {
         match self {
             Lent::One(view) => Some(*view),
-            // SAFETY: as in `Memory::set`, which the buffer goes on to.
             Lent::Owned(Buffer::Vec(bytes)) => {
+                // SAFETY: as in `Memory::set`, which the buffer goes on to.
                 Some(unsafe { View::new(bytes.as_mut_ptr(), bytes.len()) })
             }
             // SAFETY: as above.

@@ -159,7 +159,7 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&mut self, to: Peer, label: Label, lent: Lent<'_>) -> OpId {
         let (id, op) = self.state.ops.begin(Task::Send, Stage::Done, to, lent);
         (op.label, op.len) = (label, op.memory.len());

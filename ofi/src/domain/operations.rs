@@ -148,12 +148,21 @@ impl Session<'_> {
     /// False if it had to take the long way, which later ones must then take too.
     #[inline(always)]
     fn hand_over(&mut self, (index, message): (u64, Message), reader: &mut impl Reader) -> bool {
-        let Some(report) = self.books.pending.remove_if(index, Kind::Simple) else {
+        let is_for_reader = |report: &CqInfo| {
+            let outlet = &self.books.outlets[report.way as usize];
+            report.wants_entry && outlet.counter.is_none() && outlet.queue == Some(reader.queue())
+        };
+        let is_direct = |one: &Pending| {
+            one.kind == Kind::Simple
+                || (one.kind == Kind::Plain && !one.holds_copy && is_for_reader(&one.report))
+        };
+        let Some(report) = self.books.pending.remove_if(index, is_direct) else {
             std::hint::cold_path();
             self.conclude(index, Ok(message), 0);
-            return false;
+            return self.outputs.queues[reader.queue()].is_empty();
         };
-        reader.push(self.entry(report, Some(&message)).tagged);
+        let received = Some(&message).filter(|_| report.way == OpClass::Receive);
+        reader.push(self.entry(report, received).tagged);
         true
     }
 
@@ -177,7 +186,11 @@ impl Session<'_> {
                 completion,
             } = event
             {
-                match self.books.pending.remove_if(context, Kind::AtomicRequest) {
+                match self
+                    .books
+                    .pending
+                    .remove_if(context, |one| one.kind == Kind::AtomicRequest)
+                {
                     Some(_) => self.serve_atomic(completion),
                     None => self.conclude(context, completion.result, completion.fetched),
                 }

@@ -83,11 +83,15 @@ impl Pendings {
         self.0.get_mut(index as usize)?.take()
     }
 
-    /// Removes an operation only if it is of this kind.
+    /// Removes an operation only if it is `wanted`.
     #[inline(always)]
-    pub fn remove_if(&mut self, index: u64, kind: Kind) -> Option<CqInfo> {
+    pub fn remove_if(
+        &mut self,
+        index: u64,
+        wanted: impl FnOnce(&Pending) -> bool,
+    ) -> Option<CqInfo> {
         let place = self.0.get_mut(index as usize)?;
-        let report = place.as_ref().filter(|one| one.kind == kind)?.report;
+        let report = place.as_ref().filter(|one| wanted(one))?.report;
         *place = None;
         Some(report)
     }

@@ -149,16 +149,16 @@ mod tests {
         let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         stream.set_nodelay(true).unwrap();
         let socket = Socket::from(OwnedFd::from(stream));
-        let (mut merging, mut rng) = (Merging::default(), fastrand::Rng::with_seed(1));
+        let mut merging = Merging::default();
         let (mut has_asked, mut held) = (false, 0);
-        for _ in 0..2000 {
-            let is_first = rng.u8(..8) == 0;
+        for turn in 0..2000 {
+            let is_first = turn % 11 == 0 || turn % 29 == 0;
             merging.wrote_at = if is_first {
                 Duration::ZERO
             } else {
                 Duration::MAX / 2
             };
-            let len = if rng.u8(..16) == 0 { MAX_MERGED + 1 } else { 8 };
+            let len = if turn % 17 == 0 { MAX_MERGED + 1 } else { 8 };
             let asks = merging.before_write(&socket, len);
             let is_held = !sockopt::tcp_nodelay(&socket).unwrap();
             assert!(!is_held || (has_asked && asks && !is_first));

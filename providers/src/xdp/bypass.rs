@@ -186,8 +186,13 @@ impl Bypass {
         Ok(queues)
     }
 
+    #[inline]
+    pub fn is_zero_copy(&self) -> bool {
+        self.queues[0].is_zero_copy
+    }
+
     pub fn mode(&self) -> &'static str {
-        if self.queues[0].is_zero_copy {
+        if self.is_zero_copy() {
             "zero-copy, need-wakeup"
         } else {
             "copy"

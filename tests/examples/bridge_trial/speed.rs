@@ -36,7 +36,7 @@ impl Trial {
             let (size, median) = (test.size, bench.lead(&test)?.median);
             match test.traffic {
                 Traffic::PingPong => print!("{size:>8} bytes {median:>10.0} ns"),
-                Traffic::Stream => println!("{:>10.3} GB/s", size as f64 / median),
+                _ => println!("{:>10.3} GB/s", size as f64 / median),
             }
         }
         Ok(())

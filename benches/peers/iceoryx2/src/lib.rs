@@ -75,7 +75,12 @@ unsafe fn transfer(from: *const u8, to: *mut u8, length: usize, in_place: bool) 
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn library_start(transport: *const c_char, longest: usize, own: *mut u32) {
+unsafe extern "C" fn library_start(
+    transport: *const c_char,
+    longest: usize,
+    own: *mut u32,
+    _needs: u32,
+) {
     // SAFETY: it is one of the program's arguments.
     let in_place = unsafe { CStr::from_ptr(transport) } == c"in-place";
     set_log_level(LogLevel::Error);
@@ -121,7 +126,7 @@ unsafe extern "C" fn library_stop() {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn library_post_send(message: *const u8, length: usize) {
+unsafe extern "C" fn library_post_send(message: *const u8, length: usize, _tag: u64) {
     // SAFETY: measure.c has one thread, and has started the library.
     let rank = unsafe { rank() };
     must("send", || {
@@ -137,7 +142,7 @@ unsafe extern "C" fn library_post_send(message: *const u8, length: usize) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn library_post_receive(buffer: *mut u8, length: usize) {
+unsafe extern "C" fn library_post_receive(buffer: *mut u8, length: usize, _tag: u64) {
     // SAFETY: as in `library_post_send`.
     unsafe { rank() }.receives.push((buffer, length));
 }
