@@ -76,7 +76,7 @@ fn put_while_computing(provider: &str) -> Result<Vec<f64>> {
 
 /// Round trips of 10,000 bytes, while 1 GiB goes the same way.
 fn behind_a_long_one(provider: &str) -> Result<Vec<f64>> {
-    let [(mut a, to_b), (mut b, to_a)] = pair(provider, [Progress::Auto; 2])?;
+    let [(mut a, to_b), (mut b, to_a)] = pair(provider, [Progress::Auto; 2], Wait::Spin)?;
     let _long = b.post_recv(2, vec![1u8; 1 << 30]);
     let long = a.post_send(to_b, 2, vec![2u8; 1 << 30]);
     let trips = || {
@@ -99,7 +99,7 @@ fn behind_a_long_one(provider: &str) -> Result<Vec<f64>> {
 }
 
 fn idle_share(provider: &str) -> Result<f64> {
-    let [(mut a, to_b), (mut b, _)] = pair(provider, [Progress::Auto; 2])?;
+    let [(mut a, to_b), (mut b, _)] = pair(provider, [Progress::Auto; 2], Wait::Spin)?;
     a.send(to_b, 1, &[])?;
     b.recv(1, &mut [])?;
     std::thread::sleep(IDLE / 3);
