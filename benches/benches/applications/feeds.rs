@@ -50,7 +50,7 @@ fn open(subscribers: usize) -> Result<(Publisher, Vec<Child>)> {
 
 /// Publishes ticks of 64 to 200 bytes, and gives the mean time of one, with one reading of the clock.
 fn feed(publisher: &mut Publisher, ticks: usize, gap: u64) -> Result<f64> {
-    let (mut due, mut spent) = (now(), 0);
+    let (mut due, mut spent) = (now() + gap, 0);
     for number in 0..ticks {
         let began = std::iter::repeat_with(now)
             .find(|now| *now >= due)
@@ -78,7 +78,8 @@ pub fn measure_fan_out() -> Result<()> {
             |is_crowded| {
                 let (mut publisher, _children) = open(if is_crowded { 32 } else { 1 })?;
                 feed(&mut publisher, WARM_UP, GAP_NS)?;
-                feed(&mut publisher, ticks, gap)
+                let means = (0..20).map(|_| feed(&mut publisher, ticks / 20, gap));
+                Ok(quantile(&mut means.collect::<Result<Vec<_>>>()?, 0.5))
             },
         )?;
     }

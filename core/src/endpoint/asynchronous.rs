@@ -100,14 +100,15 @@ impl<T: Transport> Clone for AsyncEndpoint<T> {
 async fn drive<T: Transport>(shared: Weak<Shared<T>>, signals: Arc<Signals>, mut pacer: Pacer) {
     let turn = |tasks: &mut Tasks<T>| {
         let progressed = tasks.endpoint.progress();
-        if progressed {
+        let worked = std::mem::take(&mut tasks.was_called);
+        if progressed || worked {
             tasks.strays.drain(..).for_each(Waker::wake);
         }
-        let worked = std::mem::take(&mut tasks.was_called);
         Turn {
             progressed,
             worked,
             woke: progressed,
+            sent: 0,
         }
     };
     let arm = |tasks: &mut Tasks<T>| {

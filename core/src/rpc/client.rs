@@ -234,6 +234,7 @@ impl Driver {
             worked: self.send()?,
             ..Turn::default()
         };
+        turn.sent = std::mem::take(&mut self.outbox.pushed);
         turn.progressed = self.endpoint.progress();
         while let Some(event) = self.endpoint.take_event() {
             turn.worked = true;

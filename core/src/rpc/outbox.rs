@@ -54,6 +54,8 @@ pub(super) struct Outbox {
     bodies: Vec<(u32, Bytes)>,
     /// Sends that have not ended.
     pub unsent: usize,
+    /// The bytes of the long bodies since this was last reset.
+    pub pushed: usize,
 }
 
 impl Outbox {
@@ -66,6 +68,7 @@ impl Outbox {
             spare,
             bodies,
             unsent: 0,
+            pushed: 0,
         }
     }
 
@@ -81,6 +84,7 @@ impl Outbox {
         self.parcel.extend_from_slice(head.as_bytes());
         self.parcel.extend_from_slice(inline);
         if is_apart(body.len()) {
+            self.pushed += body.len();
             self.bodies.push((head.id.get(), body));
         }
     }

@@ -111,11 +111,14 @@ impl Server {
         loop {
             let progressed = endpoint.progress();
             let has_work = endpoint.has_events() || serving.has_answers();
-            if has_work {
-                endpoint.batch(|endpoint| serving.work(endpoint));
-            }
+            let sent = if has_work {
+                endpoint.batch(|endpoint| serving.work(endpoint))
+            } else {
+                0
+            };
             let turn = Turn {
                 progressed,
+                sent,
                 worked: has_work,
                 woke: std::mem::take(&mut serving.has_spawned),
             };
@@ -202,18 +205,22 @@ impl Lines {
         }
     }
 
-    fn flush(&mut self, endpoint: &mut Endpoint) {
+    /// Gives the bytes of the long replies.
+    fn flush(&mut self, endpoint: &mut Endpoint) -> usize {
+        let mut sent = 0;
         // A call has a parcel and a body at most, and as many again may have ended unseen.
         let most = 4 * self.limits.calls.get() as usize + EVENTS_AT_ONCE;
         while let Some(number) = self.unflushed.pop() {
             if let Some(line) = self.all.get_mut(&number) {
                 line.outbox.flush(endpoint);
+                sent += std::mem::take(&mut line.outbox.pushed);
                 if line.outbox.unsent > most {
                     tracing::warn!("dropped a client that calls without taking its replies");
                     self.close(endpoint, number);
                 }
             }
         }
+        sent
     }
 }
 
@@ -238,7 +245,8 @@ where
         !self.answers.is_empty()
     }
 
-    fn work(&mut self, endpoint: &mut Endpoint) {
+    /// Gives the bytes of the long replies.
+    fn work(&mut self, endpoint: &mut Endpoint) -> usize {
         for ((number, id), answer) in self.answers.drain(..) {
             if let Some(line) = self.lines.all.get_mut(&number)
                 && let Some((_, len)) = line.calls.remove(&id)
@@ -264,7 +272,7 @@ where
                 None => break,
             }
         }
-        self.lines.flush(endpoint);
+        self.lines.flush(endpoint)
     }
 
     fn finish(&mut self, endpoint: &mut Endpoint, errand: Errand, completion: Completion) {

@@ -172,7 +172,7 @@ impl Publisher {
             next.skip(len.saturating_sub(1)).prefetch();
         }
         if let Some(relay) = &self.relay {
-            relay.serve();
+            relay.forward();
         }
     }
 

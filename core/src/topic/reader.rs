@@ -18,6 +18,9 @@ use super::ring::{Found, Ring};
 use super::terms::{MAX_SEQUENCE, Slow};
 use crate::End;
 
+/// A subscriber that has been lapped tries so many of the next messages first.
+const NEAR_MISS: u32 = 8;
+
 /// A page that one subscriber writes and its publisher reads.
 pub(super) type Cursor = Mapped<AtomicU64>;
 
@@ -100,8 +103,14 @@ impl Reader {
     #[cold]
     fn catch_up(&mut self) -> Result<Option<Taken>, End> {
         let depth = self.queue.ring.shape.depth as u64;
-        for lead in (0..u32::BITS).map(|tries| (1 << (tries / 2)) - 1) {
-            let head = self.queue.ring.head();
+        for tries in 0..u32::BITS {
+            // Reading the head takes a cache line from the publisher, and a near miss needs none.
+            let head = if tries < NEAR_MISS {
+                self.next + depth
+            } else {
+                self.queue.ring.head()
+            };
+            let lead = (1 << (tries.saturating_sub(NEAR_MISS) / 2)) - 1;
             if !(self.next + depth..MAX_SEQUENCE).contains(&head) {
                 return Err(End::Misbehaved);
             } else if self.queue.ring.shape.slow == Slow::Evict {

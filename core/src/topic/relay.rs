@@ -200,6 +200,8 @@ struct Shared {
     state: Mutex<Option<(Endpoint, Feeds)>>,
     /// Asks whoever has the lock for one more turn, so that a publisher never waits for it.
     is_due: AtomicBool,
+    /// Without any, a message needs no turn.
+    has_feeds: AtomicBool,
 }
 
 impl Shared {
@@ -219,6 +221,11 @@ impl Shared {
             self.is_due.swap(false, SeqCst);
             if let Some((endpoint, feeds)) = &mut *state {
                 feeds.serve(endpoint);
+                let has_feeds = !feeds.feeds.is_empty();
+                // The publisher may have committed a message since, and not seen this.
+                if !self.has_feeds.swap(has_feeds, SeqCst) && has_feeds {
+                    self.is_due.store(true, SeqCst);
+                }
             }
         }
     }
@@ -259,6 +266,7 @@ impl Relay {
         let shared = Arc::new(Shared {
             state: Mutex::new(None),
             is_due: AtomicBool::new(false),
+            has_feeds: AtomicBool::new(false),
         });
         let (weak, mut state) = (Arc::downgrade(&shared), shared.lock());
         endpoint.on_background_progress(move || {
@@ -286,6 +294,14 @@ impl Relay {
 
     pub fn offer(&self, name: &str, offer: Offer) {
         self.with(|_, feeds| feeds.offers.insert(name.into(), offer));
+    }
+
+    /// Follows each message, and its fence.
+    #[inline]
+    pub fn forward(&self) {
+        if self.shared.has_feeds.load(SeqCst) {
+            self.serve();
+        }
     }
 
     /// Sends what is new, and hears what subscribers have said.

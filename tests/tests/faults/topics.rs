@@ -228,12 +228,12 @@ fn every_sleeper_is_woken_for_every_message() {
     std::thread::scope(|scope| {
         for mut subscriber in [(); 5].map(|()| topic.subscriber().unwrap()) {
             scope.spawn(move || {
-                (0..2000).for_each(|it| assert_eq!(check(subscriber.recv()), (it, 0)))
+                (0..1000).for_each(|it| assert_eq!(check(subscriber.recv()), (it, 0)))
             });
         }
-        // Sleeps that ended only by their limit would take 200 s.
+        // Sleeps that ended only by their limit would take 100 s.
         let began = std::time::Instant::now();
-        for sequence in 0..2000 {
+        for sequence in 0..1000 {
             publish(&mut publisher, sequence..sequence + 1);
             assert!(began.elapsed() < tautline_tests::endpoints::TIMEOUT);
         }

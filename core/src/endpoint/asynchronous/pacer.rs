@@ -15,6 +15,11 @@ use crate::{Error, Result, Wait};
 /// How long it keeps the thread when it knows of no task that wants it. Giving way costs a system call.
 const SLICE: Duration = Duration::from_micros(4);
 
+/// A peer answers a long message about when it has copied it, at some 4 bytes a nanosecond. That is
+/// worth waiting for awake, up to a point.
+const BYTES_PER_NS: usize = 4;
+const MAX_PATIENCE: Duration = Duration::from_millis(2);
+
 /// What one turn of the driver did.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Turn {
@@ -24,6 +29,8 @@ pub(crate) struct Turn {
     pub worked: bool,
     /// It has woken or started tasks.
     pub woke: bool,
+    /// The bytes of the long messages that it has begun to send.
+    pub sent: usize,
 }
 
 #[derive(Debug)]
@@ -34,6 +41,8 @@ pub(crate) struct Pacer {
     gave_way: Instant,
     idle_since: Option<Instant>,
     has_slept: bool,
+    /// It does not sleep before then.
+    awake_until: Instant,
     /// Sleeps since a spin last paid. Each halves the next spin.
     sleeps: u64,
 }
@@ -56,6 +65,7 @@ impl Pacer {
             gave_way: Instant::now(),
             idle_since: None,
             has_slept: false,
+            awake_until: Instant::now(),
             sleeps: 0,
         })
     }
@@ -71,6 +81,12 @@ impl Pacer {
         if turn.progressed && self.idle_since.is_some() && !self.has_slept {
             self.sleeps = 0;
         }
+        if turn.sent > 0 && self.policy == Wait::Adaptive {
+            let copying = Duration::from_nanos((turn.sent / BYTES_PER_NS) as u64);
+            self.awake_until = self
+                .awake_until
+                .max(now + MAX_PATIENCE.min(MAX_SPIN + copying));
+        }
         let is_busy = turn.progressed || turn.worked || turn.woke;
         if is_busy {
             (self.idle_since, self.has_slept) = (None, false);
@@ -84,7 +100,7 @@ impl Pacer {
             if !turn.woke && now - self.gave_way < SLICE {
                 return;
             }
-        } else if let Some(fd) = &self.fd {
+        } else if let Some(fd) = self.fd.as_ref().filter(|_| now >= self.awake_until) {
             // Readiness is reported on edges, and a descriptor that is still readable has no new one.
             if arm() && !tautline_transport::os::is_readable(fd.get_ref()) {
                 self.sleeps += u64::from(!std::mem::replace(&mut self.has_slept, true));
@@ -102,6 +118,9 @@ impl Pacer {
             // If the peer shares this core, nothing else would let it run for milliseconds.
             std::thread::yield_now();
             self.idle_since = None;
+            if now - self.gave_way < SLICE {
+                return;
+            }
         }
         tokio::task::yield_now().await;
         self.gave_way = Instant::now();
