@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustix::process::Signal;
 use tautline::cuda::{Device, DeviceBuffer};
 use tautline::{Access, Atomic, Denial, Error, Piece};
+use tautline_cuda::ipc;
 use tautline_tests::endpoints::{eventually, loss, pattern};
 
 use crate::memory::{Kind, Memory, SEGMENT, Segments, assert_same, holding, library};
@@ -135,6 +136,11 @@ pub fn reuse(side: &mut Side) {
 pub fn killed(side: &mut Side) {
     let buffer = holding(&pattern(1, LEN));
     let (_, theirs) = swap_windows(side, &Memory::Device(buffer.clone()), Access::ReadWrite);
+    // The link usually tells of the death first, so a mapping's own guard is tried by itself.
+    let grant = ipc::grant(&buffer).unwrap();
+    let mut key = grant.key();
+    (key.index, key.key) = (side.swap(key.index), side.swap(key.key));
+    key.extra[0] = side.swap(key.extra[0]);
     if !side.is_first {
         let _ = side.endpoint.post_send(side.peer, 1, buffer);
         // Nothing more is said on the line.
@@ -142,7 +148,10 @@ pub fn killed(side: &mut Side) {
     }
     side.run(|it, _| it.post_get(theirs, buffer.clone()));
     let claim = side.endpoint.claim(1).unwrap();
+    let reach = (side.path == "ipc").then(|| ipc::reach(key, &buffer).unwrap().unwrap());
+    assert!(reach.as_ref().is_none_or(ipc::Reach::is_alive));
     side.signal(Signal::KILL);
+    assert!(!reach.is_some_and(|reach| reach.is_alive()));
     let tickets = [
         side.endpoint.post_get(theirs, buffer.clone()),
         side.endpoint.post_put(theirs, buffer.clone()),
