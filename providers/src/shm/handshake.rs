@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
@@ -79,26 +79,8 @@ pub(super) fn bind(id: u64, folder: Option<&Path>) -> io::Result<Socket> {
 pub(super) fn dial(id: u64, folder: Option<&Path>) -> Result<Socket, Errno> {
     let socket = Socket::new(AddressFamily::UNIX, SocketType::SEQPACKET)?.withheld();
     net::connect(&socket, &place(id, folder)?)?;
-    process_of_same_user(&socket)?;
+    socket.process_of_same_user()?;
     Ok(socket)
-}
-
-/// rustix cannot express the process id 0 that stands for a peer in another PID namespace.
-fn process_of_same_user(socket: &Socket) -> Result<Option<Pid>, Errno> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: !0,
-        gid: !0,
-    };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: the kernel writes at most `len` bytes to `peer`.
-    let failed =
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
-    if failed != 0 || peer.uid != geteuid().as_raw() {
-        return Err(Errno::ACCESS);
-    }
-    Ok(Pid::from_raw(peer.pid))
 }
 
 pub(super) fn say(socket: &Socket, hello: &Hello, files: [BorrowedFd<'_>; 2]) -> Result<(), Errno> {
@@ -116,7 +98,7 @@ pub(super) fn refuse(socket: &Socket, denial: Option<Hello>) {
 }
 
 pub(super) fn hear(socket: &Socket) -> Heard {
-    let Ok(pid) = process_of_same_user(socket) else {
+    let Ok(pid) = socket.process_of_same_user() else {
         return Heard::Garbage;
     };
     let mut hello = Hello::new_zeroed();
