@@ -39,7 +39,7 @@ def is_held(buffer: bytearray) -> bool:
 def child(program: str, *arguments: object, **variables: str) -> Iterator[subprocess.Popen[str]]:
     """Runs a program that has `sys` and `tautline` imported, and kills it afterwards."""
     source = "import sys, tautline\n" + textwrap.dedent(program)
-    command = [sys.executable, "-c", source, *map(str, arguments)]
+    command = [sys.executable, "-P", "-c", source, *map(str, arguments)]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | variables
     ) as process:
