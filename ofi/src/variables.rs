@@ -9,7 +9,7 @@ use tautline_abi::libfabric::{FI_PARAM_STRING, fi_provider};
 use crate::name::NAME;
 
 /// Each is `TAUTLINE_` and its name. libfabric lists it with `FI_` before that, which works too.
-const VARIABLES: [(&CStr, &CStr); 8] = [
+const VARIABLES: [(&CStr, &CStr); 9] = [
     (
         c"PROVIDER",
         c"What runs beneath: providers in order of preference, or ^ and those to exclude",
@@ -18,6 +18,7 @@ const VARIABLES: [(&CStr, &CStr); 8] = [
         c"DEVICE",
         c"The device to use: an RDMA name, an interface, a PCI or IP address, or a subnet",
     ),
+    (c"PORTS", c"LOW-HIGH, the ports to listen on"),
     (
         c"ALLOW_BETA",
         c"1 lets beta providers compete without being named",

@@ -99,6 +99,23 @@ def test_ctrl_c_ends_a_wait(call: str) -> None:
         assert output(process) == "5"
 
 
+def test_a_silent_peer_is_logged_before_it_is_given_up(capfd: pytest.CaptureFixture[str]) -> None:
+    program = """
+        import signal
+        endpoint = tautline.Endpoint()
+        endpoint.send(endpoint.peer(sys.argv[1]), 7, until="matched")
+        signal.raise_signal(signal.SIGSTOP)
+    """
+    with (
+        tautline.Endpoint(unreachable_after=2, timeout=PATIENCE) as endpoint,
+        child(program, endpoint.address) as process,
+    ):
+        with pytest.raises(tautline.PeerGone):
+            endpoint.recv(8, source=endpoint.recv(7).peer)
+        warnings = [line for line in capfd.readouterr().err.splitlines() if "is waited for" in line]
+        assert len(warnings) == 1 and f"pid {process.pid}" in warnings[0]
+
+
 def test_a_message_that_came_with_the_signal_is_kept(pair: Pair) -> None:
     here, peer, there = pair
 

@@ -10,6 +10,9 @@ use tautline_transport::{Loss, LossKind, PeerId};
 use super::state::State;
 use super::wire;
 
+/// A peer that leaves the first ping unanswered for as long again is logged.
+const PING_AFTER: Duration = Duration::from_secs(10);
+
 impl State {
     /// Pings the peers that something waits for, and gives up on those that stay silent. True if any
     /// is waited for.
@@ -19,6 +22,8 @@ impl State {
                 connection.awaited = true;
             }
         }
+        // A program that waits for ever expects its peers to fall silent, as under a debugger.
+        let is_limited = limit != Duration::MAX;
         let mut is_any_awaited = false;
         for at in 1..self.peers.connected().len() {
             let id = self.peers.connected()[at];
@@ -35,9 +40,18 @@ impl State {
             } else if !is_awaited {
                 continue;
             }
-            match with.liveness.check(now, limit / 4, limit) {
+            match with.liveness.check(now, PING_AFTER, limit) {
                 Pulse::Fine => {}
-                Pulse::Probe => self.say(id, wire::PING, 0),
+                Pulse::Probe => {
+                    if let Some(quiet) = with.liveness.first_lapse().filter(|_| is_limited) {
+                        tracing::warn!(
+                            "{} is waited for and has not answered for {quiet:.0?}, and is given up after \
+                             {limit:?}; check that it is not stopped and that the network reaches it",
+                            self.who(id)
+                        );
+                    }
+                    self.say(id, wire::PING, 0);
+                }
                 Pulse::Silent => {
                     let why = format!(
                         "it has not answered for {limit:?}; check that it is not stopped and that the \

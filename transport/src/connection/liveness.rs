@@ -32,6 +32,7 @@ pub struct Liveness {
     quiet: Duration,
     /// What `quiet` was at the last probe.
     probed: Duration,
+    probes: u32,
 }
 
 impl Liveness {
@@ -46,12 +47,17 @@ impl Liveness {
         self.was_heard
     }
 
+    /// How long it has been quiet, if the last probe was the first to follow an unanswered one.
+    pub fn first_lapse(&self) -> Option<Duration> {
+        (self.probes == 2).then_some(self.quiet)
+    }
+
     /// Probes come after `interval` of silence, and then ever more rarely, so that few pile up at a
     /// peer that is stopped. The peer is silent after `limit`.
     pub fn check(&mut self, now: Duration, interval: Duration, limit: Duration) -> Pulse {
         let elapsed = now.saturating_sub(self.checked_at.replace(now).unwrap_or(now));
         if std::mem::take(&mut self.was_heard) {
-            (self.quiet, self.probed) = Default::default();
+            (self.quiet, self.probed, self.probes) = Default::default();
             return Pulse::Fine;
         }
         // After a long gap it is this process that was away, and the peer gets time to answer.
@@ -61,6 +67,7 @@ impl Liveness {
         } else if self.quiet - self.probed >= interval.min(limit / 4).max(self.quiet / 8) {
             self.probed = self.quiet.max(Duration::from_nanos(1));
             self.quiet = self.probed;
+            self.probes = self.probes.saturating_add(1);
             Pulse::Probe
         } else {
             Pulse::Fine
