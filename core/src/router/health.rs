@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::cmp::Reverse;
 use std::time::Duration;
 use tautline_transport::connection::calling_time;
 
@@ -164,6 +165,8 @@ impl Session {
                 lane.has_joined,
                 lane.merit(),
                 self.home == Some(lane.ends()),
+                // Each end numbers its NICs by merit.
+                Reverse(lane.ends().map(u16::from).iter().sum::<u16>()),
                 is_main,
             )
         };

@@ -308,6 +308,8 @@ static int access_memory(struct object *qp, struct request *request, struct obje
     move_payload(qp, request, peer->client, target);
   } else if (request->length) {
     uint64_t into = local(qp, &request->data, request->length, IBV_ACCESS_LOCAL_WRITE);
+    costs.readers += !qp->client->has_read;
+    qp->client->has_read = true;
     if (fetched) dma_read(peer->client, target, fetched, request->length);
     else dma_copy(qp->client, into, peer->client, target, request->length);
   }

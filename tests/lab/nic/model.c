@@ -213,5 +213,6 @@ int main(int count, char **words) {
   }
   printf("model: registrations %lu\nmodel: queue_pairs %lu\nmodel: probes %lu\n",
          costs.registrations, costs.queue_pairs, costs.probes);
+  printf("model: readers %lu\n", costs.readers);
   return 0;
 }

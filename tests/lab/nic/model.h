@@ -17,7 +17,7 @@
 struct client {
   int socket;
   pid_t pid;
-  bool is_dead;
+  bool is_dead, has_read;
   char *memory;     /* What the client maps from the device. */
   size_t allocated; /* How much of that is given out. */
 };
@@ -92,6 +92,7 @@ extern struct options {
 /* What costs on a real device. The model prints each as `model: NAME TOTAL` at its end. */
 extern struct costs {
   unsigned long registrations, queue_pairs, requests, probes;
+  unsigned long readers; /* The open devices that have made an RDMA read. */
 } costs;
 
 #define EACH(object_, kind_)                                                          \
