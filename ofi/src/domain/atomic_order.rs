@@ -7,6 +7,9 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use tautline::{Peer, Ticket};
 
+/// A lane that falls idle is kept while there are no more than this.
+const KEPT_LANES: usize = 64;
+
 /// A request's serial number and bytes.
 pub type Request = (u64, Vec<u8>);
 
@@ -24,7 +27,7 @@ pub struct Lane {
 pub struct Lanes {
     lanes: HashMap<Peer, Lane>,
     /// By [`Ticket::index`]: the peer, and whether it is the engine's.
-    owners: HashMap<usize, (Peer, bool)>,
+    owners: Vec<Option<(Peer, bool)>>,
     pub last_serial: u64,
 }
 
@@ -34,7 +37,10 @@ impl Lanes {
     }
 
     pub fn begin(&mut self, ticket: Ticket, peer: Peer, is_native: bool) -> &mut Lane {
-        self.owners.insert(ticket.index(), (peer, is_native));
+        if ticket.index() >= self.owners.len() {
+            self.owners.resize(ticket.index() + 1, None);
+        }
+        self.owners[ticket.index()] = Some((peer, is_native));
         let lane = self.lanes.entry(peer).or_default();
         lane.native += usize::from(is_native);
         lane.requests += usize::from(!is_native);
@@ -43,12 +49,13 @@ impl Lanes {
 
     /// Gives the requests that may now leave, and their peer.
     pub fn end(&mut self, ticket: Ticket) -> Option<(Peer, VecDeque<Request>)> {
-        let (peer, is_native) = self.owners.remove(&ticket.index())?;
+        let (peer, is_native) = self.owners.get_mut(ticket.index())?.take()?;
+        let is_crowded = self.lanes.len() > KEPT_LANES;
         let lane = self.lanes.get_mut(&peer)?;
         lane.native -= usize::from(is_native);
         lane.requests -= usize::from(!is_native);
-        let free = (lane.native == 0).then(|| (peer, std::mem::take(&mut lane.held)));
-        if lane.native + lane.requests == 0 {
+        let free = (lane.native == 0 && !lane.held.is_empty()).then(|| (peer, std::mem::take(&mut lane.held)));
+        if lane.native + lane.requests == 0 && is_crowded {
             self.lanes.remove(&peer);
         }
         free
