@@ -28,6 +28,7 @@ impl Pair {
         let request = Request::new().providers(provider).loopback_only(true);
         let config = Config::new()
             .request(request)
+            .progress(Progress::Manual)
             .timeout(Duration::from_secs(60));
         let (mut sender, mut receiver) = (config.open().unwrap(), config.open().unwrap());
         let peer = sender.peer(&receiver.address()).unwrap();

@@ -12,7 +12,7 @@ const FLOOD: usize = 4 << 20;
 pub fn levels<T: Transport>(side: &mut Side<T>) -> Check {
     for (tag, len) in numbered(&side.sizes.few) {
         // A longer one might have to wait for credit, and so for its receive.
-        let short = len.min(side.sizes.long / 4);
+        let short = len.min(side.sizes.long / 4).min(FLOOD / 64);
         if side.active {
             let (label, bytes) = (Label::tag(tag), payload(tag, len));
             (side.endpoint).send(side.peer, label.until(Level::Delivered), &bytes[..short])?;

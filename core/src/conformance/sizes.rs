@@ -47,6 +47,11 @@ impl Sizes {
             false => (MAX_BOUNDARY, DENSE),
         };
         let protocols = sides.iter().flat_map(|limits| limits.iter().take(2));
+        let long = protocols
+            .clone()
+            .max()
+            .map_or(0, |&limit| limit.min(MAX_BOUNDARY))
+            + 1;
         let edges = protocols.flat_map(|&limit| [limit.min(max), limit.min(max) + 1]);
         let few = Vec::from_iter(BTreeSet::from_iter(edges.chain([0, 1, 200])));
         let powers = (8..=16).map(|log| 1 << log);
@@ -56,7 +61,7 @@ impl Sizes {
             .flat_map(|limit| limit - 1..=limit + 1);
         Self {
             all: Vec::from_iter(BTreeSet::from_iter(near.chain(0..=dense))),
-            long: few[few.len() - 1],
+            long,
             few,
         }
     }

@@ -79,12 +79,13 @@ impl<T: Transport> Engine<T> {
                 self.state.request_done(id);
                 self.starting(id.index, |engine| engine.serve_now(at.peer.id()));
             }
-            _ => self.request_in_turn(
-                id,
-                at.key.into(),
-                at.offset,
-                pieces,
-                outcome == Started::Pending,
+            _ => self.starting(
+                id.index,
+                #[inline(always)]
+                |engine| {
+                    let is_pending = outcome == Started::Pending;
+                    engine.request_in_turn(id, at.key.into(), at.offset, pieces, is_pending);
+                },
             ),
         }
         id
@@ -135,11 +136,12 @@ impl<T: Transport> Engine<T> {
         let op = &mut self.state.ops[id.index];
         (op.transfer.theirs, op.transfer.offset) = (key, offset);
         let (task, peer, to) = (op.task, op.peer, op.peer.id());
-        let is_ready = self
-            .state
-            .peers
-            .talking_to(peer)
-            .is_some_and(|with| with.is_ready());
+        let is_ready = is_pending
+            || self
+                .state
+                .peers
+                .talking_to(peer)
+                .is_some_and(|with| with.is_ready());
         let selected = pieces.map_or(Ok(()), |pieces| select(op, pieces));
         op.transfer.copy = 0..op.len;
         if let Err(error) =
@@ -173,7 +175,7 @@ impl<T: Transport> Engine<T> {
         if let Some(with) = self.state.peers.connection(to) {
             with.requests.push_back(id);
         }
-        self.starting(id.index, |engine| engine.serve_now(to));
+        self.serve_now(to);
     }
 
     /// Sends a request in one frame. False if it does not fit one, or the link has no room.

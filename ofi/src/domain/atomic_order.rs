@@ -54,7 +54,8 @@ impl Lanes {
         let lane = self.lanes.get_mut(&peer)?;
         lane.native -= usize::from(is_native);
         lane.requests -= usize::from(!is_native);
-        let free = (lane.native == 0 && !lane.held.is_empty()).then(|| (peer, std::mem::take(&mut lane.held)));
+        let free = (lane.native == 0 && !lane.held.is_empty())
+            .then(|| (peer, std::mem::take(&mut lane.held)));
         if lane.native + lane.requests == 0 && is_crowded {
             self.lanes.remove(&peer);
         }

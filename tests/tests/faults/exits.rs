@@ -103,7 +103,7 @@ fn a_message_that_a_dead_peer_never_got_is_reported_by_its_own_flush() {
         let (dead, _) = carry(&mut endpoint, &mut dying, 8);
         let (alive, _) = carry(&mut endpoint, &mut bystander, 8);
         drop(dying);
-        let ticket = endpoint.post_send(dead, 1, vec![0; 1 << 20]);
+        let ticket = endpoint.post_send(dead, 1, vec![0; 4 << 20]);
         endpoint.detach(ticket);
         loss(endpoint.recv(Filter::tag(1).from_peer(dead), &mut []));
         endpoint.flush(alive).unwrap();

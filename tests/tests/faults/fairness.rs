@@ -330,7 +330,7 @@ fn a_peer_can_be_dropped_at_once_and_added_again_with_messages_unreceived() {
         let (to_b, to_a) = carry(&mut a, &mut b, 8);
         b.send(to_a, Label::tag(7).until(Level::Delivered), b"left")
             .unwrap();
-        let unwanted = a.post_send(to_b, 1, vec![0; 1 << 20]);
+        let unwanted = a.post_send(to_b, Label::tag(1).until(Level::Matched), vec![0; 1 << 20]);
         a.abort(to_b);
         assert!(matches!(
             a.test(unwanted).unwrap().result,

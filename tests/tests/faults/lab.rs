@@ -183,7 +183,7 @@ fn near_and_far_peers_and_a_cable_that_is_pulled() {
         // Taking a device down drops its IPv6 addresses, so this comes last.
         if ours.contains('.') {
             set_cable("down");
-            let end = endpoint.send(remote, 1, &vec![0; 1 << 20]);
+            let end = endpoint.send(remote, 1, &vec![0; 4 << 20]);
             set_cable("up");
             assert_eq!(loss(end), LossKind::Unreachable);
             echo::bounce(&mut endpoint, local, &SIZES);

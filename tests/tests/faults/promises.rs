@@ -37,7 +37,7 @@ fn flushing_fails_for_a_posted_send_that_nobody_has_looked_at() {
     for provider in providers() {
         let (mut endpoint, mut other) = (open(&provider), open(&provider));
         let (peer, _) = carry(&mut endpoint, &mut other, 8);
-        let _ticket = endpoint.post_send(peer, 1, vec![0; 1 << 20]);
+        let _ticket = endpoint.post_send(peer, 1, vec![0; 4 << 20]);
         other.probe(1).unwrap();
         drop(other);
         loss(endpoint.flush(peer));

@@ -40,7 +40,7 @@ fn silence_past_the_deadline_is_unreachable() {
     const LIMIT: Duration = Duration::from_millis(200);
     type Call = fn(&mut Endpoint, tautline::Peer) -> tautline::Result<()>;
     let calls: [Call; 4] = [
-        |endpoint, peer| endpoint.send(peer, 1, &vec![0; 1 << 20]),
+        |endpoint, peer| endpoint.send(peer, 1, &vec![0; 4 << 20]),
         |endpoint, peer| endpoint.probe(Filter::tag(1).from_peer(peer)).map(drop),
         |endpoint, peer| endpoint.get(tautline::Target::new(peer, 1), &mut [0]),
         |endpoint, peer| loop {
