@@ -59,7 +59,7 @@ impl Pair {
         }
     }
 
-    fn round(&mut self) {
+    fn round(&mut self, number: usize) {
         let Self {
             sender,
             receiver,
@@ -88,6 +88,10 @@ impl Pair {
                 }
             }
         });
+        // A probe moves them all to the store, as a tick may do with some at any time.
+        while number.is_multiple_of(2) && receiver.try_probe(39).unwrap().is_none() {
+            sender.progress();
+        }
         for tag in (0..40).rev() {
             receiver.recv(Filter::tag(tag), &mut [0; 8]).unwrap();
         }
@@ -103,10 +107,10 @@ impl Pair {
 
 fn allocations_in_steady_state(provider: &str) -> u64 {
     let mut pair = Pair::open(provider);
-    (0..200).for_each(|_| pair.round());
+    (0..200).for_each(|number| pair.round(number));
     let before = allocations();
     assert!(before > 0, "the allocator is not counting");
-    (0..300).for_each(|_| pair.round());
+    (0..300).for_each(|number| pair.round(number));
     allocations() - before
 }
 
