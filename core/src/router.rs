@@ -265,7 +265,11 @@ unsafe impl<R: Registry> Rma for Auto<R> {
                 Some(near) if self.sides.is_near(*to) => {
                     near.one_sided(to, remote, offset, operation, token)
                 }
-                _ => (self.far).one_sided(to, remote, offset, operation.behind_barrier(), token),
+                _ => {
+                    std::hint::cold_path();
+                    let (to, remote) = (std::hint::black_box(*to), remote.behind_barrier());
+                    (self.far).one_sided(&to, remote, offset, operation.behind_barrier(), token)
+                }
             }
         }
     }

@@ -51,6 +51,14 @@ impl RemoteKey {
     /// As the last of `extra`, it marks a key that a GPU's driver honours. No link makes or sees one.
     pub const BY_DEVICE: u64 = u64::from_be_bytes(*b"\xffGPU-IPC");
 
+    /// A copy for a call out of line. Passing the original would make the fast path store it too.
+    #[inline(always)]
+    #[must_use]
+    pub fn behind_barrier(self) -> Self {
+        let key = black_box(self.key);
+        Self { key, ..self }
+    }
+
     /// Whether it has that mark.
     #[inline]
     pub fn is_by_device(&self) -> bool {

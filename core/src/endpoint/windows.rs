@@ -268,12 +268,23 @@ impl<T: Transport> Worker<T> {
         lent: Lent<'_>,
         pieces: Option<&[Piece]>,
     ) -> OpId {
-        // Direct operations end at once. A loop of them must still serve peers and notice exits.
+        if let (&Lent::One(whole), None, None) = (&lent, notify, pieces) {
+            // It owns nothing, and a call to drop it would keep it in memory.
+            std::mem::forget(lent);
+            self.pace_requests();
+            return self.engine.post_whole_request(task, at, whole);
+        }
+        self.pace_requests();
+        self.engine.post_request(task, at, notify, lent, pieces)
+    }
+
+    /// Direct operations end at once. A loop of them must still serve peers and notice exits.
+    #[inline(always)]
+    fn pace_requests(&mut self) {
         if self.engine.state.counters.one_sided % REQUESTS_PER_POLL == REQUESTS_PER_POLL - 1 {
             std::hint::cold_path();
             self.progress_apart();
         }
-        self.engine.post_request(task, at, notify, lent, pieces)
     }
 
     #[inline(never)]

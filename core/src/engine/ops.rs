@@ -54,6 +54,17 @@ pub(crate) enum Task {
 }
 
 impl Task {
+    /// A copy for a call out of line. Passing the original would make the fast path store it too.
+    #[inline(always)]
+    pub(super) fn behind_barrier(self) -> Self {
+        match self {
+            Task::Atomic(atomic, width) => Task::Atomic(atomic.map(std::hint::black_box), width),
+            Task::Put => std::hint::black_box(Task::Put),
+            Task::Get => std::hint::black_box(Task::Get),
+            other => other,
+        }
+    }
+
     /// How many bytes it touches, with so many in its memory.
     #[inline(always)]
     pub(super) fn len(self, memory: usize) -> usize {

@@ -21,55 +21,53 @@ use crate::{Error, Label, Piece, Target};
 use tautline_transport::Started;
 
 impl<T: Transport> Engine<T> {
-    /// Starts a put, a get or an atomic. With `pieces`, it moves only those.
+    /// Starts a put, a get or an atomic on one buffer.
     #[inline(always)]
-    pub fn post_request(
-        &mut self,
-        task: Task,
-        at: Target,
-        notify: Option<Label>,
-        lent: Lent<'_>,
-        pieces: Option<&[Piece]>,
-    ) -> OpId {
-        let Lent::One(whole) = lent else {
-            return self.request_in_full(task, at, notify, lent, pieces, None);
-        };
-        if notify.is_some() || pieces.is_some() {
-            return self.request_in_full(task, at, notify, Lent::One(whole), pieces, None);
-        }
+    pub fn post_whole_request(&mut self, task: Task, at: Target, whole: View) -> OpId {
         // With the operation entered only afterwards, little stands between the stores of two puts.
         let outcome = self.perform_at_once(task, at, whole);
         if let Started::Done(value) = outcome {
-            return self.state.ops.begin_done(
-                task,
-                at.peer,
-                task.len(whole.dest_buf().len()),
-                value,
-            );
+            let len = task.len(whole.dest_buf().len());
+            return self.state.ops.begin_done(task, at.peer, len, value);
         }
         std::hint::cold_path();
-        let (at, lent) = (
-            at.at(std::hint::black_box(at.offset)),
-            Lent::One(whole).behind_barrier(),
-        );
-        self.request_in_full(task, at, None, lent, None, Some(outcome))
+        let at = at.at(std::hint::black_box(at.offset));
+        self.enter_whole_request(task.behind_barrier(), at, whole, outcome)
     }
 
-    /// `tried` is what [`Engine::perform_at_once`] has made of it, if that has been called.
     #[inline(never)]
-    fn request_in_full(
+    fn enter_whole_request(&mut self, task: Task, at: Target, whole: View, tried: Started) -> OpId {
+        self.enter_request(task, at, None, Lent::One(whole), None, tried)
+    }
+
+    /// Starts any of them. With `pieces`, it moves only those.
+    #[inline(never)]
+    pub fn post_request(
         &mut self,
         task: Task,
         at: Target,
         notify: Option<Label>,
         mut lent: Lent<'_>,
         pieces: Option<&[Piece]>,
-        tried: Option<Started>,
     ) -> OpId {
-        let outcome = match (tried, pieces, lent.whole()) {
-            (None, None, Some(whole)) => self.perform_at_once(task, at, whole),
-            _ => tried.unwrap_or(Started::Unsupported),
+        let tried = match (pieces, lent.whole()) {
+            (None, Some(whole)) => self.perform_at_once(task, at, whole),
+            _ => Started::Unsupported,
         };
+        self.enter_request(task, at, notify, lent, pieces, tried)
+    }
+
+    /// `outcome` is what [`Engine::perform_at_once`] has made of it.
+    #[inline(always)]
+    fn enter_request(
+        &mut self,
+        task: Task,
+        at: Target,
+        notify: Option<Label>,
+        lent: Lent<'_>,
+        pieces: Option<&[Piece]>,
+        outcome: Started,
+    ) -> OpId {
         let (id, op) = self.state.ops.begin(task, Stage::Queued, at.peer, lent);
         (op.label, op.transfer.notifies) = (notify.unwrap_or(Label::UNTAGGED), notify.is_some());
         op.len = task.len(op.memory.len());
