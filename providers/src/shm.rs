@@ -214,7 +214,6 @@ impl Shm {
     #[inline(never)]
     fn send_slowly(&mut self, to: PeerId, mut frame: Frame<'_>, more: bool) -> Result<(), Busy> {
         let (len, mut trial) = (frame.payload_len(), None);
-        let mut is_in_run = false;
         if let (Frame::STREAM, (0, left)) = (frame.kind, Frame::hint(frame.word)) {
             let outbound = &mut self.peers.get_mut(to).ok_or(Busy)?.outbound;
             // An eager message is a stream of one frame, and is timed by itself.
@@ -227,9 +226,6 @@ impl Shm {
                     Frame::stream_word(method.hint(), 0),
                     Some((method, Instant::now())),
                 );
-            } else if len >= limits::MIN_COLD_FRAME {
-                (frame.word, is_in_run) =
-                    (Frame::stream_word(outbound.runs.method.hint(), 0), true);
             }
         }
         while !self.push(to, frame, more) {
@@ -240,8 +236,6 @@ impl Shm {
                 .outbound
                 .chooser
                 .record(method, len, began.elapsed());
-        } else if let Some(connection) = self.peers.get_mut(to).filter(|_| is_in_run) {
-            connection.outbound.runs.wrote(len, Instant::now());
         }
         Ok(())
     }

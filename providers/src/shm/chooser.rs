@@ -15,8 +15,12 @@ const EXPLORE_EVERY: u32 = 64;
 const TRIALS: u32 = 6;
 const SMALLEST_LOG: u32 = 14;
 const RUN: usize = 2 << 20;
-/// A longer pause between two frames is the program's, and starts the run afresh.
+/// The clock is read once in so many bytes of a run.
+const LAP: usize = 16 << 10;
+/// A longer lap has a pause of the program's in it, and starts the run afresh.
 const MAX_GAP: Duration = Duration::from_micros(200);
+/// In a slower run the copies hardly count. It says nothing of them, and they stay in the caches.
+const MAX_RUN_TIME: Duration = Duration::from_nanos(RUN as u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
@@ -73,13 +77,15 @@ impl Timing {
     }
 }
 
-/// Chooses for the streams that no receiver times, as those of puts and gets. A run is so much longer
-/// than the pool that writing it takes as long as reading it.
+/// Chooses for the frames that nobody times one by one. A run of them is so much longer than the pool
+/// that writing it takes as long as reading it.
 #[derive(Debug)]
 pub(super) struct Runs {
     chooser: Chooser,
     pub method: Method,
-    /// When the run's first and last frames were written, and its bytes after the first.
+    /// The bytes since the last lap.
+    unclocked: usize,
+    /// When the run's first and last laps ended, and its bytes after the first.
     run: Option<(Instant, Instant, usize)>,
 }
 
@@ -90,20 +96,49 @@ impl Default for Runs {
         Self {
             chooser,
             method,
+            unclocked: 0,
             run,
         }
     }
 }
 
 impl Runs {
-    pub fn wrote(&mut self, len: usize, now: Instant) {
-        let going = self.run.filter(|(_, last, _)| now - *last < MAX_GAP);
-        let (began, bytes) = going.map_or((now, 0), |(began, _, bytes)| (began, bytes + len));
-        self.run = Some((began, now, bytes));
-        if bytes >= RUN {
-            self.chooser.record(self.method, RUN, now - began);
-            (self.method, self.run) = (self.chooser.choose(RUN), None);
+    #[inline]
+    pub fn wrote(&mut self, len: usize, now: impl FnOnce() -> Instant) {
+        self.unclocked += len;
+        if self.unclocked >= LAP {
+            self.end_lap(now());
         }
+    }
+
+    fn end_lap(&mut self, now: Instant) {
+        let len = std::mem::take(&mut self.unclocked);
+        let (began, bytes) = match self.run {
+            Some((began, last, bytes)) if now - last < MAX_GAP => (began, bytes + len),
+            Some((.., 0)) => {
+                self.method = Method::Frames;
+                (now, 0)
+            }
+            _ => (now, 0),
+        };
+        self.run = Some((began, now, bytes));
+        if bytes < RUN {
+            return;
+        }
+        self.run = None;
+        self.method = if now - began > MAX_RUN_TIME {
+            Method::Frames
+        } else {
+            // Latency is better in the caches, so the other way has to win clearly.
+            let handicap = if self.method == Method::Frames {
+                1.0
+            } else {
+                1.1
+            };
+            self.chooser
+                .record(self.method, RUN, (now - began).mul_f32(handicap));
+            self.chooser.choose(RUN)
+        };
     }
 }
 
@@ -204,9 +239,23 @@ mod tests {
                 let pause = if frame % 300 == 0 { 5_000_000 } else { 0 };
                 now += Duration::from_nanos(nanos[runs.method as usize] + pause);
                 right += usize::from(runs.method == faster);
-                runs.wrote(16 << 10, now);
+                runs.wrote(16 << 10, || now);
             }
             assert!(right > 85_000, "{right} frames went as {faster:?}");
+        }
+    }
+
+    #[test]
+    fn sparse_traffic_stays_in_the_caches() {
+        for gap in [20, 1000].map(Duration::from_micros) {
+            let (mut runs, mut now) = (Runs::default(), Instant::now());
+            runs.method = Method::ColdFrames;
+            let cold = (0..10_000).filter(|_| {
+                now += gap;
+                runs.wrote(4096, || now);
+                runs.method == Method::ColdFrames
+            });
+            assert!(cold.count() < 600, "with {gap:?} between frames");
         }
     }
 

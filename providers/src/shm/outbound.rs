@@ -4,6 +4,7 @@ mod prefetching;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Instant;
 
 use tautline_hw::shared::DestBuf;
 use tautline_transport::Frame;
@@ -12,7 +13,7 @@ use super::chooser::{Chooser, Method, Runs};
 use super::free_list::FreeList;
 use super::reply_slot::ReplySlot;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
-use super::spec::limits::{BLOCK_SIZE, BLOCKS_PER_PEER};
+use super::spec::limits::{BLOCK_SIZE, BLOCKS_PER_PEER, MIN_COLD_PAYLOAD};
 use super::spec::{Marker, Slot};
 
 /// Slots kept back from frames, for one marker of each kind.
@@ -44,7 +45,7 @@ pub(super) struct Outbound {
     pub blocked: bool,
     /// For the streams that go unasked, by how long they take to write.
     pub chooser: Box<Chooser>,
-    pub runs: Box<Runs>,
+    runs: Box<Runs>,
     pub is_in_stream: bool,
     peer_index: usize,
     fifo: usize,
@@ -142,16 +143,22 @@ impl Outbound {
             return None;
         }
         let place = DestBuf::of(&segment.pool).skip(start);
-        if frame.kind == Frame::STREAM
-            && Frame::hint(frame.word).0 == Method::ColdFrames.hint()
-            && frame.head.is_empty()
-        {
-            place.copy_past_caches(frame.body);
+        let is_cold = if frame.kind == Frame::STREAM && frame.word != 0 {
+            Frame::hint(frame.word).0 == Method::ColdFrames.hint()
+        } else {
+            len >= MIN_COLD_PAYLOAD && {
+                self.runs.wrote(len, Instant::now);
+                self.runs.method == Method::ColdFrames
+            }
+        };
+        self.free += len.next_multiple_of(PAYLOAD_ALIGN);
+        if is_cold {
+            let head = place.copy_from(frame.head.into());
+            place.skip(head).copy_past_caches(frame.body);
         } else {
             frame.copy_to(place);
+            self.expect_more_payloads(segment, len);
         }
-        self.free += len.next_multiple_of(PAYLOAD_ALIGN);
-        self.expect_more_payloads(segment, len);
         Some(entry.with_place((start / PAYLOAD_ALIGN) as u32))
     }
 
