@@ -14,7 +14,7 @@ use crate::library::Library;
 use crate::page::Part;
 use crate::placement::{self, Effort};
 use crate::report::Row;
-use crate::test::{Flag, Provider, Test, name};
+use crate::test::{Provider, Test, name};
 
 /// How much to measure, where the options do not say.
 #[derive(Clone, Copy)]

@@ -37,7 +37,8 @@ pub(super) fn limits(route: &Route, link: &tautline_transport::Route) -> Vec<usi
 impl Sizes {
     /// Leaves out the boundaries that a quick run does.
     pub fn shorten(&mut self) {
-        self.all.retain(|&size| size <= MAX_QUICK_BOUNDARY + 1);
+        self.all
+            .retain(|&size| size <= MAX_QUICK_BOUNDARY + 1 || size.abs_diff(self.long - 1) <= 1);
     }
 
     /// Takes the [`limits`] of both sides, each of which begins with those of its protocols.
@@ -57,7 +58,7 @@ impl Sizes {
         let powers = (8..=16).map(|log| 1 << log);
         let boundaries = sides.concat().into_iter().chain(powers).chain([1 << 20]);
         let near = boundaries
-            .filter(|limit| (1..=max).contains(limit))
+            .filter(|limit| (1..=max).contains(limit) || limit + 1 == long)
             .flat_map(|limit| limit - 1..=limit + 1);
         Self {
             all: Vec::from_iter(BTreeSet::from_iter(near.chain(0..=dense))),

@@ -124,7 +124,7 @@ pub fn immediate_data<T: Transport>(side: &mut Side<T>) -> Check {
 
 /// From library memory to the heap, from the heap to library memory, and between library buffers.
 pub fn library_buffers<T: Transport>(side: &mut Side<T>) -> Check {
-    let largest = side.sizes.all[side.sizes.all.len() - 1].max(side.sizes.long);
+    let largest = side.sizes.all[side.sizes.all.len() - 1];
     let memory = side.endpoint.alloc(largest + 64)?;
     ensure!(
         memory.to_vec().iter().all(|&byte| byte == 0),

@@ -114,11 +114,12 @@ impl State {
 impl<T: Transport> Engine<T> {
     /// Ends a long stream early if a short one waits, and queues its rest.
     fn pause_for_short(&mut self, to: PeerId, pass: &mut Pass) {
+        let ops = &mut self.state.ops;
+        // An eager message has no name by which it could be resumed.
+        let mut is_eager = |source| matches!(source, Source::Op(id) if ops.get(id).is_none_or(|op| op.stage == Stage::Streaming));
         let is_in_the_way = |with: &mut Connection| {
-            let has_had_turn = with
-                .outflow
-                .as_ref()
-                .is_some_and(|flow| flow.is_long() && flow.run >= TURN);
+            let has_had_turn = (with.outflow.as_ref())
+                .is_some_and(|flow| flow.is_long() && flow.run >= TURN && !is_eager(flow.source));
             has_had_turn && (with.is_stream_wanted || !with.asked.is_empty())
         };
         if !self.state.peers.connection(to).is_some_and(is_in_the_way)

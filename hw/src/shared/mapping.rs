@@ -3,7 +3,7 @@
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 
@@ -104,6 +104,8 @@ impl Drop for Mapping {
 pub struct Anchor {
     /// One page at each of some offsets, from 0 up. None can be touched.
     pages: Vec<(u64, Mapping)>,
+    /// Kept only under emulators and sandboxes that cannot duplicate a mapping.
+    file: Option<OwnedFd>,
 }
 
 impl Anchor {
@@ -124,15 +126,27 @@ impl Anchor {
             return Err(io::ErrorKind::InvalidData.into());
         }
         // SAFETY: the kernel picks an address that nothing uses.
-        let start = unsafe { mmap(null_mut(), 1, ProtFlags::empty(), MapFlags::SHARED, file, 0) }?;
-        Ok(Self {
-            pages: vec![(
+        let start = unsafe {
+            mmap(
+                null_mut(),
+                1,
+                ProtFlags::empty(),
+                MapFlags::SHARED,
+                &file,
                 0,
-                Mapping {
-                    start: start.cast(),
-                    len: 1,
-                },
-            )],
+            )
+        }?;
+        let first = Mapping {
+            start: start.cast(),
+            len: 1,
+        };
+        let kept = first
+            .duplicate(0, 1)
+            .is_err()
+            .then(|| file.as_fd().try_clone_to_owned());
+        Ok(Self {
+            pages: vec![(0, first)],
+            file: kept.transpose()?,
         })
     }
 
@@ -147,6 +161,9 @@ impl Anchor {
             || !offset.is_multiple_of(rustix::param::page_size() as u64)
         {
             return Err(io::ErrorKind::InvalidData.into());
+        }
+        if let Some(file) = &self.file {
+            return Mapping::sealed(file, offset, len);
         }
         let at = self.pages.partition_point(|(start, _)| *start <= offset) - 1;
         let (mut reached, mut hop) = (self.pages[at].0, None);

@@ -304,6 +304,26 @@ fn peers_that_poll_their_sends_before_they_receive_finish() {
 }
 
 #[test]
+fn the_longest_eager_message_is_not_cut_short_by_the_next() {
+    let (mut a, mut b) = (manual("tcp"), manual("tcp"));
+    // The second brings the answer that carries the credit.
+    let (peer, _) = carry(&mut a, &mut b, 8);
+    carry(&mut b, &mut a, 8);
+    let lens = [a.route(peer).unwrap().max_eager, 100_000];
+    let _sends = lens.map(|len| a.post_send(peer, 1, pattern(1, len)));
+    for len in lens {
+        let receive = b.post_recv(1, vec![0; len]);
+        let done = eventually(|| {
+            a.progress();
+            b.test(receive)
+        });
+        done.result.unwrap();
+        assert!(done.buffer.into_vec() == pattern(1, len));
+    }
+    assert_eq!(a.counters().rendezvous, 0);
+}
+
+#[test]
 fn beyond_the_limit_both_are_told_of_the_deadlock() {
     for (provider, len) in providers()
         .iter()
