@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
 
-use crate::errors::bad_buffer;
+use crate::exceptions::bad_buffer;
 
 pub const NOT_CONTIGUOUS: &str = "the buffer is not contiguous in C order; pass the whole array \
     with pages=, or a copy from numpy.ascontiguousarray() or .contiguous()";

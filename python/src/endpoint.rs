@@ -14,7 +14,8 @@ use pyo3::types::PyDict;
 use tautline::{Access, Atomic, Error, Inquiry, Label, Level, Piece, Stall, Target};
 
 use crate::action::{Action, Transfer, Wanted};
-use crate::errors::{exception, invalid, plain};
+use crate::errors::plain;
+use crate::exceptions::{exception, invalid};
 use crate::helper::on_helper;
 use crate::memory::{Location, Memory};
 use crate::options::{self, word};

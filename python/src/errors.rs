@@ -1,30 +1,11 @@
-//! Turning errors into the exceptions of `tautline/_errors.py`.
-
-use std::fmt::Display;
+//! Turning Tautline's errors into exceptions.
 
 use pyo3::prelude::*;
 use tautline::{End, Error, launch};
 
+use crate::exceptions::exception;
 use crate::report::Report;
 use crate::values::{Message, Owner};
-
-/// An exception of the package, by the name of its class.
-#[cold]
-pub fn exception(class: &str, text: impl Display) -> PyErr {
-    Python::attach(|py| {
-        let module = py.import("tautline._errors");
-        let made = module.and_then(|module| module.call_method1(class, (text.to_string(),)));
-        made.map_or_else(|error| error, PyErr::from_value)
-    })
-}
-
-pub fn invalid(text: impl Display) -> PyErr {
-    exception("Invalid", text)
-}
-
-pub fn bad_buffer(text: impl Display) -> PyErr {
-    exception("BadBuffer", text)
-}
 
 /// The exception for an error of the endpoint that `owner` names.
 #[cold]

@@ -6,7 +6,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::arrays::{self, Layout, NOT_CONTIGUOUS, Place};
-use crate::errors::bad_buffer;
+use crate::exceptions::bad_buffer;
 
 /// While it lives, the object cannot free or move its bytes. Dropping it takes the GIL and may run
 /// any Python code, so no lock may be held then.

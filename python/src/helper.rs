@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 
-use crate::errors::exception;
+use crate::exceptions::exception;
 
 /// How long a wait may go without running signal handlers.
 pub const SLICE: Duration = Duration::from_millis(20);

@@ -6,7 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use tautline::launch;
 
-use crate::errors::{invalid, of_job};
+use crate::errors::of_job;
+use crate::exceptions::invalid;
 use crate::helper::on_helper;
 use crate::options::duration;
 

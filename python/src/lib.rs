@@ -4,6 +4,7 @@ mod action;
 mod arrays;
 mod endpoint;
 mod errors;
+mod exceptions;
 mod export;
 mod guarded;
 mod helper;
@@ -32,8 +33,9 @@ mod module {
     use crate::{
         endpoint::Endpoint,
         job::Job,
+        options::select,
         region::Region,
-        report::{Candidate, Choice, Report, Route, select},
+        report::{Candidate, Choice, Report, Route},
         request::Request,
         topic::{Publisher, Sample, Subscriber},
         values::{Address, Event, Message, Peer},

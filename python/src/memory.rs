@@ -7,7 +7,7 @@ use tautline::RawBytes;
 use tautline::cuda::DeviceBuffer;
 
 use crate::arrays::Place;
-use crate::errors::bad_buffer;
+use crate::exceptions::bad_buffer;
 use crate::export::Export;
 use crate::region::{Bytes, Region};
 

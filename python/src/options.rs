@@ -1,14 +1,17 @@
 //! Reading keyword arguments: an endpoint's settings, words from a fixed set, and times.
 
+use crate::report::Report;
 use std::time::Duration;
+use tautline::select::{self as policy, Inventory, PROVIDERS};
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use tautline::select::{Request, parse_profile};
+use tautline::select::{self as policy, Inventory, PROVIDERS, Request, parse_profile};
 use tautline::{Caps, Config, Progress, Wait};
 
-use crate::errors::{invalid, plain};
+use crate::errors::plain;
+use crate::exceptions::invalid;
 
 /// What `text` stands for among `choices`.
 pub fn word<T: Copy>(name: &str, text: &str, choices: &[(&str, T)]) -> PyResult<T> {
@@ -107,4 +110,17 @@ pub fn config(
         config = config.timeout(timeout);
     }
     Ok((config.request(request), timeout))
+}
+
+#[pyfunction]
+#[pyo3(signature = (**options))]
+pub fn select(options: Option<&Bound<'_, PyDict>>) -> PyResult<Report> {
+    let request = request(options)?.with_env().map_err(plain)?;
+    let report = policy::select(
+        PROVIDERS,
+        &policy::is_compiled,
+        &request,
+        &Inventory::host(),
+    );
+    Ok(Report(report))
 }

@@ -4,7 +4,7 @@ use pyo3::buffer::{ElementType, PyUntypedBuffer};
 use pyo3::prelude::*;
 use tautline::Piece;
 
-use crate::errors::invalid;
+use crate::exceptions::invalid;
 
 const FORMS: &str = "pages must be whole numbers in rows of (local offset, remote offset, length) \
     in bytes, or with page_size in rows of (local page, remote page)";

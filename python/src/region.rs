@@ -10,7 +10,8 @@ use tautline::cuda::{DeviceBuffer, Stream};
 use tautline::{Buffer, SharedBuffer};
 
 use crate::arrays::{self, Layout, Place};
-use crate::errors::{bad_buffer, invalid, plain};
+use crate::errors::plain;
+use crate::exceptions::{bad_buffer, invalid};
 use crate::export::Export;
 
 /// Stands in for an export, which must not be dropped wherever the endpoint lets go of it.

@@ -1,12 +1,8 @@
 //! What selection chose and why, and what carries a peer's traffic.
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 use tautline::Caps;
-use tautline::select::{self as policy, Inventory, PROVIDERS};
-
-use crate::errors::plain;
-use crate::options;
+use tautline::select as policy;
 
 fn names(caps: Caps) -> Vec<String> {
     caps.iter().map(|cap| cap.to_string()).collect()
@@ -94,19 +90,6 @@ impl Report {
     fn __str__(&self) -> String {
         self.0.to_string()
     }
-}
-
-#[pyfunction]
-#[pyo3(signature = (**options))]
-pub fn select(options: Option<&Bound<'_, PyDict>>) -> PyResult<Report> {
-    let request = options::request(options)?.with_env().map_err(plain)?;
-    let report = policy::select(
-        PROVIDERS,
-        &policy::is_compiled,
-        &request,
-        &Inventory::host(),
-    );
-    Ok(Report(report))
 }
 
 #[pyclass(module = "tautline", frozen, get_all)]

@@ -7,7 +7,8 @@ use pyo3::types::{PyBytes, PyDict};
 use tautline::topic::{self, Slow, Topic};
 use tautline::{Error, Result, Stall};
 
-use crate::errors::{exception, plain};
+use crate::errors::plain;
+use crate::exceptions::exception;
 use crate::guarded::Guarded;
 use crate::helper::on_helper;
 use crate::memory::{Location, Memory};

@@ -6,7 +6,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyType};
 
-use crate::errors::invalid;
+use crate::exceptions::invalid;
 
 /// Names an endpoint, so that its peers are not taken for another's.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

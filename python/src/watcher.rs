@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
-use crate::errors::invalid;
+use crate::exceptions::invalid;
 use crate::request::Request;
 use crate::sharing::Shared;
 use crate::sleepers::{Bell, Role};

@@ -4,12 +4,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
-use tautline::{Access, Endpoint, Peer, Progress, Region, Target, Wait};
+use tautline::{Access, Endpoint, Progress, Region, Target, Wait};
 
+use crate::median;
 use crate::rally::{pair, rally, together};
-use crate::{config, median, pin};
 
 const TURNS: usize = 15;
 const IDLE: Duration = Duration::from_secs(3);
