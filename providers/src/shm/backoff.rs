@@ -10,6 +10,8 @@
 const MAX_STEPS: u8 = 32;
 /// An answer that took no more empty looks than this would have repaid a longer wait.
 const CLOSE_LOOKS: u8 = 12;
+/// An answer that needs no work takes no more than this.
+const QUICK_LOOKS: u8 = 3;
 /// The wait grows once more than about one answer in five is close.
 const REGRET_PER_CLOSE: u8 = 4;
 const MAX_REGRET: u8 = 3 * REGRET_PER_CLOSE;
@@ -38,6 +40,11 @@ impl Backoff {
     #[inline(always)]
     pub fn found_nothing(&mut self) {
         self.empty_looks = self.empty_looks.saturating_add(1);
+    }
+
+    #[inline(always)]
+    pub fn is_answer_slow(&self) -> bool {
+        self.empty_looks > QUICK_LOOKS
     }
 
     /// Begins a wait, and gives the steps of `delay` that should precede its first look.

@@ -121,6 +121,10 @@ impl ReplySlot {
         if self.is_held() {
             return None;
         }
+        // Both lines then cross at once. A quick answer would be held up by it.
+        if self.backoff.is_answer_slow() {
+            DestBuf::of(&*self.line).skip(LINE).prefetch();
+        }
         let number = Slot::new().with_number(consumed as u16).number();
         spsc::peek::<Fifo, _, _>(claim(&self.line.head), self.lap, 1)
             .filter(|entry| entry.number() == number)
