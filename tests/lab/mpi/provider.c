@@ -297,8 +297,9 @@ static void a_cancel_outlives_the_peer(void) {
     struct side side = open_side(info, FI_CQ_FORMAT_TAGGED, 0);
     OK(fi_getname(&side.ep->fid, name, &(size_t){sizeof name}));
     CHECK(fi_av_insert(own_av, name, 1, &address, 0, NULL) == 1);
-    OK(fi_tsend(a.ep, out, sizeof out, NULL, address, 1, &first));
-    OK(fi_tsend(a.ep, out, sizeof out, NULL, address, 1, &second));
+    static char beyond_eager[3 << 20];
+    OK(fi_tsend(a.ep, beyond_eager, sizeof beyond_eager, NULL, address, 1, &first));
+    OK(fi_tsend(a.ep, beyond_eager, sizeof beyond_eager, NULL, address, 1, &second));
     CHECK(is_empty(a) && is_empty(side) && is_empty(a));
     OK(fi_cancel(&a.ep->fid, &first));
     close_side(side);
