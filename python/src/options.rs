@@ -1,8 +1,6 @@
 //! Reading keyword arguments: an endpoint's settings, words from a fixed set, and times.
 
-use crate::report::Report;
 use std::time::Duration;
-use tautline::select::{self as policy, Inventory, PROVIDERS};
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -12,6 +10,7 @@ use tautline::{Caps, Config, Progress, Wait};
 
 use crate::errors::plain;
 use crate::exceptions::invalid;
+use crate::report::Report;
 
 /// What `text` stands for among `choices`.
 pub fn word<T: Copy>(name: &str, text: &str, choices: &[(&str, T)]) -> PyResult<T> {
