@@ -42,6 +42,14 @@ impl Buffer {
     #[inline]
     pub fn into_vec(self) -> Vec<u8> {
         match self {
+            Buffer::Vec(bytes) => bytes,
+            other => other.convert(),
+        }
+    }
+
+    #[inline(never)]
+    fn convert(self) -> Vec<u8> {
+        match self {
             Buffer::Empty => Vec::new(),
             Buffer::Vec(bytes) => bytes,
             Buffer::Pieces(pieces) => pieces.concat(),

@@ -21,8 +21,12 @@ impl<F: Fn(&mut Endpoint, Peer, &mut Vec<u8>, bool) -> tautline::Result<()> + Sy
 /// Half a round trip in nanoseconds.
 fn time([(a, to_b), (b, to_a)]: &mut Pair, half: impl Half) -> Result<f64> {
     let play = |endpoint: &mut Endpoint, peer, serves: bool| {
-        let (mut ball, start) = (vec![0; 8], Instant::now());
-        for turn in 0..2 * ROUNDS {
+        let (mut ball, mut start) = (vec![0; 8], Instant::now());
+        for turn in 0..2 * (ROUNDS + 1) {
+            // The first round waits for the partner's thread to reach its CPU.
+            if turn == 2 {
+                start = Instant::now();
+            }
             half(endpoint, peer, &mut ball, (turn % 2 == 1) == serves)?;
         }
         Ok(start.elapsed().as_nanos() as f64 / f64::from(2 * ROUNDS))

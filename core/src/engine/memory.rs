@@ -139,6 +139,12 @@ impl Memory {
         let whole = match lent {
             Lent::One(view) => view,
             Lent::Pieces(pieces) => return self.set_pieces(pieces),
+            // The usual case, which then needs no call to drop what `keep` had.
+            Lent::Owned(Buffer::Vec(mut bytes)) if matches!(keep, Buffer::Empty) => {
+                let view = own(&mut bytes);
+                std::mem::forget(std::mem::replace(keep, Buffer::Vec(bytes)));
+                view
+            }
             Lent::Owned(buffer) => {
                 *keep = match buffer {
                     Buffer::Bytes(_) | Buffer::Arc(_) if !only_reads => buffer.into_vec().into(),

@@ -160,11 +160,13 @@ impl<T: Transport> Engine<T> {
     }
 
     #[inline(always)]
-    pub fn post_send(&mut self, to: Peer, label: Label, lent: Lent<'_>) -> OpId {
+    pub fn post_send(&mut self, to: Peer, label: Label, mut lent: Lent<'_>) -> OpId {
+        // The operation is entered while the message is on its way.
+        let whole = lent.whole();
+        let went = whole.is_some_and(|it| self.send_at_once(to, label, it.dest_buf().as_source()));
         let (id, op) = self.state.ops.begin(Task::Send, Stage::Done, to, lent);
         (op.label, op.len) = (label, op.memory.len());
-        let whole = op.memory.whole();
-        if !whole.is_some_and(|whole| self.send_at_once(to, label, whole.dest_buf().as_source())) {
+        if !went {
             self.send_in_turn(id, to);
         }
         id
