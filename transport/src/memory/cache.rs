@@ -16,6 +16,8 @@ use crate::os::coarse_now;
 
 /// One more takes the place of the one that was used longest ago.
 const MAX_ENTRIES: usize = 4096;
+/// The same for their bytes in all, as a share of the host's memory. Pinned pages cannot be swapped out.
+const MEMORY_SHARE: usize = 16;
 /// One that has not been used for between one and two of these ends.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(15);
 /// How many entries that start at or before some memory are tried for it.
@@ -32,6 +34,11 @@ struct Entry<T> {
     used: u64,
 }
 
+fn host_memory() -> usize {
+    let host = rustix::system::sysinfo();
+    (host.totalram as usize).saturating_mul(host.mem_unit as usize)
+}
+
 /// Values that hold for some bytes as long as those stay on the same pages.
 #[derive(Debug)]
 pub(super) struct Cache<T> {
@@ -46,6 +53,7 @@ pub(super) struct Cache<T> {
     /// The version of the list of regions at the last `tidy`.
     tidied: u64,
     uses: u64,
+    pub max_bytes: usize,
     /// The time of the last sweep, and what `uses` was then.
     swept: (Duration, u64),
 }
@@ -61,6 +69,7 @@ impl<T> Cache<T> {
             regions: Finder::new(&domain.regions),
             tidied: 0,
             uses: 0,
+            max_bytes: host_memory() / MEMORY_SHARE,
             swept: (coarse_now(), 0),
         }
     }
@@ -93,10 +102,7 @@ impl<T> Cache<T> {
             entry.used = self.uses;
             return Some(value);
         }
-        if self.entries.len() == MAX_ENTRIES {
-            let oldest = self.entries.values().map(|entry| entry.used).min();
-            self.entries.retain(|_, entry| Some(entry.used) != oldest);
-        }
+        self.make_room(if region.is_some() { 0 } else { memory.len() });
         let value = make().or_else(|| self.drop_idle().then(make)?);
         let (value, used) = (value.map(Arc::new), self.uses);
         let entry = Entry {
@@ -106,6 +112,34 @@ impl<T> Cache<T> {
         };
         self.entries.insert((start, end), entry);
         value
+    }
+
+    /// Drops the entries that were used longest ago, until one more fits that has `len` bytes outside
+    /// regions. The latest stays, so that two vast buffers can take turns.
+    fn make_room(&mut self, len: usize) {
+        if self.entries.len() == MAX_ENTRIES {
+            let oldest = self.entries.values().map(|entry| entry.used).min();
+            self.entries.retain(|_, entry| Some(entry.used) != oldest);
+        }
+        let is_counted = |entry: &Entry<T>| entry.value.is_some() && entry.region.is_none();
+        let counted = self.entries.iter().filter(|(_, entry)| is_counted(entry));
+        let mut counted = Vec::from_iter(counted.map(|(range, entry)| (entry.used, *range)));
+        let mut bytes = len
+            + counted
+                .iter()
+                .map(|(_, (start, end))| end - start)
+                .sum::<usize>();
+        if bytes <= self.max_bytes {
+            return;
+        }
+        counted.sort_unstable();
+        counted.pop();
+        for (_, (start, end)) in counted {
+            if bytes > self.max_bytes {
+                bytes -= end - start;
+                self.entries.remove(&(start, end));
+            }
+        }
     }
 
     fn is_watched(&mut self, memory: Range<usize>) -> bool {

@@ -77,6 +77,19 @@ fn a_value_lasts_until_its_pages_go() {
 }
 
 #[test]
+fn past_the_cap_on_bytes_the_longest_unused_value_goes() {
+    let _alone = ALONE.lock();
+    let (mut cache, [first, second, third]) =
+        (Counting::new(), [(); 3].map(|()| map(MapFlags::PRIVATE)));
+    cache.0.max_bytes = 2 * LEN;
+    let values = [first, second, first, third, first, second].map(|memory| cache.get(memory));
+    assert_eq!(values, [0, 1, 0, 2, 0, 3].map(Some));
+    cache.0.max_bytes = 0;
+    let values = [third, first, third, first, second].map(|memory| cache.get(memory));
+    assert_eq!(values, [4, 5, 4, 5, 6].map(Some));
+}
+
+#[test]
 fn a_reader_that_fell_behind_trusts_nothing() {
     let _alone = ALONE.lock();
     let [first, second] = [(); 2].map(|()| map(MapFlags::PRIVATE));
