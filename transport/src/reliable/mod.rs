@@ -47,6 +47,11 @@ impl<D: Datagram> Reliable<D> {
         }
     }
 
+    /// The link, for a provider that has other uses for it too.
+    pub fn link_mut(&mut self) -> &mut D {
+        &mut self.link
+    }
+
     #[inline(always)]
     fn now(&mut self) -> Nanos {
         self.clock.now(|| self.source.fine().as_nanos() as Nanos)
@@ -98,7 +103,7 @@ impl<D: Datagram> Transport for Reliable<D> {
 
     #[inline]
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
-        let now = self.now();
+        let now = || self.clock.now(|| self.source.fine().as_nanos() as Nanos);
         let outcome = self.table.send(&mut self.link, to, frame, now);
         if !more {
             self.link.flush();

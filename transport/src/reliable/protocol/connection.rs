@@ -21,6 +21,8 @@ const RETRY: Nanos = 10 * MICROSECOND;
 const CLOSE_COPIES: usize = 5;
 /// Past this weight of unacknowledged packets in all, each peer gets only its [`RESERVE`].
 const OUTGOING_BUDGET: usize = 8 << 20;
+/// While a link that loses nothing is full, longer frames wait with the engine.
+const MAX_QUEUED: usize = 2 << 10;
 /// What a peer may always have queued, so that stalled peers hold up nobody else.
 pub const RESERVE: usize = 16 << 10;
 
@@ -227,7 +229,13 @@ impl<D: Datagram> Connection<D> {
             (1, len)
         };
         let is_over_budget = pool.outgoing > OUTGOING_BUDGET && self.sender.weight() > RESERVE;
+        // Such a link holds the copy that counts, so one more would only cost time.
+        let is_in_line = D::LINK.reliable
+            && len > MAX_QUEUED
+            && self.state.is_open()
+            && self.sender.has_unsent();
         if self.state.is_over()
+            || is_in_line
             || is_over_budget
             || !self.sender.has_room(count, count * weight(longest))
         {

@@ -221,12 +221,13 @@ impl<D: Datagram> ConnectionTable<D> {
         link: &mut D,
         to: PeerId,
         frame: Frame<'_>,
-        now: Nanos,
+        mut clock: impl FnMut() -> Nanos,
     ) -> Result<bool, Busy> {
-        let slot = self.slot_of(to);
+        // Nothing is timed on a link that loses nothing.
+        let (slot, now) = (self.slot_of(to), if D::LINK.reliable { 0 } else { clock() });
         let connection = self.connections.get_mut(slot).ok_or(Busy)?;
         if !connection.send_at_once(link, frame, now, &mut self.common.pool) {
-            return self.send_in_turn(link, slot, frame, now);
+            return self.send_in_turn(link, slot, frame, clock());
         }
         if !D::LINK.reliable {
             let deadline = connection.sender.deadline();

@@ -15,6 +15,9 @@ const MAX_TOLERANCE: u8 = 96;
 /// An acknowledgement is asked for at least this often, in packets.
 const MAX_UNASKED: u32 = 64;
 
+/// The window of a link that loses nothing, in packets. Long ones fill [`WINDOW_BYTES`] sooner.
+const LOSSLESS_WINDOW: u32 = WINDOW as u32 / 2;
+
 /// What one acknowledgement said that was new.
 #[derive(Default)]
 struct News {
@@ -38,6 +41,9 @@ pub struct Sender {
     lost: u32,
     /// Packets in flight since the last that asked for an acknowledgement.
     unasked: u32,
+    /// On a link that loses nothing, the weight of those.
+    unasked_weight: u32,
+    is_lossless: bool,
     /// The stamp of the last transmission.
     stamp: u64,
     /// The highest stamp that is known to have arrived.
@@ -68,6 +74,8 @@ impl Sender {
             in_flight: 0,
             lost: 0,
             unasked: 0,
+            unasked_weight: 0,
+            is_lossless: link.reliable,
             stamp: 0,
             confirmed: 0,
             repeated_to: 0,
@@ -78,7 +86,7 @@ impl Sender {
             tolerance: FIRST_TOLERANCE,
             trip: RoundTrip::UNKNOWN,
             window: if link.reliable {
-                Window::fixed(max)
+                Window::fixed(LOSSLESS_WINDOW)
             } else {
                 Window::new(max)
             },
@@ -142,7 +150,7 @@ impl Sender {
         now: Nanos,
         pool: &mut Pool,
     ) -> &mut Packet {
-        self.count_sent(purpose);
+        self.count_sent(purpose, packet.weight);
         self.stamp += 1;
         self.waiting_since = now;
         (packet.fate, packet.stamp, packet.sent_at) = (Fate::InFlight, self.stamp, now);
@@ -159,8 +167,15 @@ impl Sender {
     /// The purpose of the next new packet. Four acknowledgements a window keep it moving.
     #[inline(always)]
     pub fn next_purpose(&self) -> Purpose {
-        let every = (self.window.size() / 4).min(MAX_UNASKED);
-        if self.unasked + 1 >= every {
+        let quarter = self.window.size() / 4;
+        let is_due = match self.is_lossless {
+            true => {
+                self.unasked + 1 >= quarter
+                    || self.weight.min(self.unasked_weight as usize) >= WINDOW_BYTES / 4
+            }
+            false => self.unasked + 1 >= quarter.min(MAX_UNASKED),
+        };
+        if is_due {
             Purpose::Urgent
         } else {
             Purpose::Data
@@ -169,10 +184,12 @@ impl Sender {
 
     /// Notes that the first unsent packet has been transmitted.
     #[inline(always)]
-    fn count_sent(&mut self, purpose: Purpose) {
-        self.unasked = match purpose {
-            Purpose::Data => self.unasked + 1,
-            _ => 0,
+    fn count_sent(&mut self, purpose: Purpose, weight: u32) {
+        // What has been acknowledged unasked does not count.
+        let before = self.unasked_weight.min(self.weight as u32);
+        (self.unasked, self.unasked_weight) = match purpose {
+            Purpose::Data => (self.unasked + 1, before + weight),
+            _ => (0, 0),
         };
         self.in_flight += 1;
         self.sent += 1;
@@ -211,7 +228,7 @@ impl Sender {
             let purpose = self.next_purpose();
             emit(purpose, self.next_seq(), &self.queue[self.sent])?;
             self.launch(self.sent, Cause::New, now);
-            self.count_sent(purpose);
+            self.count_sent(purpose, self.queue[self.sent].weight);
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use crate::datagram::{Datagram, MIN_BODY};
 const ROUND: Nanos = 200 * MILLISECOND;
 /// Among many peers rounds are longer, by this much for each, so that idle ones cause little traffic.
 const ROUND_PER_PEER: Nanos = 30 * MILLISECOND;
-/// A round visits [`VISITS`] connections this often, so that many idle peers cost little.
+/// A round visits [`VISITS`] connections this often at most, so that many idle peers cost little.
 const STEP: Nanos = 25 * MILLISECOND;
 const VISITS: usize = 32;
 
@@ -21,13 +21,13 @@ impl<D: Datagram> ConnectionTable<D> {
         if now < upkeep.next_at {
             return;
         }
-        upkeep.next_at = now + STEP;
         if upkeep.cursor == 0 {
             upkeep.round_began = now;
         }
-        let (mut slot, mut visits) = (upkeep.cursor, 0);
+        let (mut slot, mut visits, mut open) = (upkeep.cursor, 0, 0);
         while visits < VISITS && slot < self.connections.capacity() {
-            if self.connections.contains(slot) {
+            if let Some(connection) = self.connections.get(slot) {
+                open += Nanos::from(connection.state.is_open());
                 self.visit(link, slot, now);
                 visits += 1;
             }
@@ -35,13 +35,10 @@ impl<D: Datagram> ConnectionTable<D> {
         }
         link.flush();
         let upkeep = &mut self.upkeep;
-        upkeep.cursor = slot;
+        (upkeep.cursor, upkeep.next_at) = (slot, now + STEP.max(open * ROUND_PER_PEER));
         if slot >= self.connections.capacity() {
             upkeep.callers = std::mem::take(&mut upkeep.callers_found);
-            let peers = self.connections.len().saturating_sub(upkeep.callers) as Nanos;
-            upkeep.next_at = upkeep
-                .next_at
-                .max(upkeep.round_began + ROUND.max(peers * ROUND_PER_PEER));
+            upkeep.next_at = upkeep.next_at.max(upkeep.round_began + ROUND);
             (upkeep.cursor, upkeep.denials) = (0, 0);
         }
     }
