@@ -106,6 +106,8 @@ static void send_by_dma(struct object *queue, const uint8_t *command) {
 }
 
 static void execute(struct object *queue, uint8_t *command, size_t len) {
+    if (execute_more && execute_more(queue, command, len))
+        return;
     unsigned kind = get(command, transfer_kind), opcode = get(command, transfer_opcode);
     bool is_inline = queue->commands.transmits && kind == command_type_inline;
     bool is_dma = queue->commands.transmits && kind == command_type_dma && len == SLOT;
@@ -142,10 +144,14 @@ static void read_doorbell(struct object *queue) {
     queue->commands.announced = slot * SLOT;
 }
 
-// Takes a window's copy of the next `len` bytes of the queue. A copy that differs is never taken, so
-// the queue stops.
+static uint64_t after(const struct object *queue, uint64_t at, size_t len) {
+    return at + len == queue->commands.len ? FIRST_COMMAND_SLOT * SLOT : at + len;
+}
+
+// Takes a window's copy of the next `len` bytes of the queue, or of those after a slot of padding. A
+// copy that differs is never taken, so the queue stops.
 static bool take_window(struct object *queue, size_t window, size_t len) {
-    uint64_t read = queue->commands.read;
+    uint64_t read = after(queue, queue->commands.read, window == WINDOW_PADDED ? SLOT : 0);
     volatile uint64_t *copy = (uint64_t *)(queue->mapping + window + read % (WINDOW_SLOTS * SLOT));
     volatile uint64_t *original = (uint64_t *)(queue->mapping + PAGE + read);
     if (read % len)
@@ -155,9 +161,9 @@ static bool take_window(struct object *queue, size_t window, size_t len) {
             return false;
     for (size_t word = 0; word < len / 8; word++)
         copy[word] = unwritten;
-    count(len == SLOT ? "window_64" : "window_128");
-    if (read == queue->commands.announced)
-        queue->commands.announced = read + len == queue->commands.len ? FIRST_COMMAND_SLOT * SLOT : read + len;
+    count(len == SLOT ? "window_64" : window == WINDOW_PADDED ? "window_padded" : "window_128");
+    if (queue->commands.read == queue->commands.announced)
+        queue->commands.announced = after(queue, read, len);
     return true;
 }
 
@@ -167,11 +173,11 @@ static bool run(struct object *queue) {
     bool moved = false;
     read_doorbell(queue);
     for (;; moved = true) {
-        if (!take_window(queue, WINDOW_64, SLOT))
-            take_window(queue, WINDOW_128, 2 * SLOT);
+        if (!take_window(queue, WINDOW_64, SLOT) && !take_window(queue, WINDOW_128, 2 * SLOT))
+            take_window(queue, WINDOW_PADDED, 2 * SLOT);
         if (*read == queue->commands.announced)
             return moved;
-        uint8_t command[LONGEST];
+        _Alignas(8) uint8_t command[LONGEST];
         size_t len = SHORTEST << get(slots + *read, transfer_size_code);
         if (*read % len || queue->commands.announced - *read < len) {
             violation("a command is not aligned to its length, or was announced in part");

@@ -115,7 +115,7 @@ static int set_up_events(struct object *object, const uint8_t *options) {
     const struct object *memory = object->needs[1];
     if (address != memory->registration.address || len > memory->registration.len || len % PAGE ||
         !(memory->registration.flags & map_flag_write) || reserved + SPARE_EVENT_SLOTS >= len / SLOT ||
-        !get(options, event_queue_options_long_target_events))
+        !(get(options, event_queue_options_long_target_events) || execute_more))
         return -EINVAL;
     object->events.address = address;
     object->events.len = len;
@@ -206,7 +206,7 @@ static int set_up(struct object *object, unsigned number, const struct call *cal
         EACH(other, PORTAL) portals++;
         if (portals >= settings.portals)
             return -ENOSPC;
-        return get(call->data, portal_options_matching) ? 0 : -EINVAL;
+        return get(call->data, portal_options_matching) || execute_more ? 0 : -EINVAL;
     default:
         object->index = call->arg[2];
         return 0;
@@ -217,7 +217,9 @@ static int make(struct file *file, struct call *call, int *passed) {
     struct object object = {.file = file, .kind = call->code};
     for (int index = 0; index < 2; index++) {
         int kind = needed[object.kind][index];
-        if (kind >= 0 && !(object.needs[index] = object_of(file, call->arg[index], kind)))
+        // A command queue may do without an event queue for its errors.
+        bool is_needed = kind >= 0 && !(object.kind == COMMAND_QUEUE && index == 1 && !call->arg[1]);
+        if (is_needed && !(object.needs[index] = object_of(file, call->arg[index], kind)))
             return -EINVAL;
     }
     unsigned number = 1;

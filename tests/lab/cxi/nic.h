@@ -123,3 +123,7 @@ struct request {
 unsigned portal_serve(const struct request *request);
 void portal_command(const struct object *queue, const uint8_t *command);
 void portal_clear(struct object *portal);
+
+
+// Only in a model that is built for HPE's tools. It may change a command, and says whether it ran it.
+__attribute__((weak)) bool execute_more(struct object *queue, uint8_t *command, size_t len);

@@ -61,6 +61,8 @@ void portal_command(const struct object *queue, const uint8_t *command) {
         return violation("a command names a portal that is not its own");
     if (opcode == target_opcode_set_state) {
         portal->portal.enabled = get(command, state_change_state) == portal_state_enabled;
+        // The new state stands where other events have their initiator.
+        set(event, target_event_initiator, get(command, state_change_state));
         type = event_type_state_change;
     } else if (get(command, list_change_list) != list_priority) {
         return violation("a command names a list that is not modelled");

@@ -77,6 +77,9 @@ ssize_t pread(int fd, void *bytes, size_t len, off_t offset) {
 
 // An offset is an object's number, and then a page of the memory that came with it.
 void *mmap(void *start, size_t len, int protection, int flags, int fd, off_t offset) {
+    // A counter's doorbell, which the model does not watch.
+    if (is_device(fd) && !offset)
+        fd = -1, flags |= MAP_ANONYMOUS;
     if (is_device(fd))
         fd = passed[offset >> 32], offset &= UINT32_MAX;
     return (void *)syscall(SYS_mmap, start, len, protection, flags, fd, offset);
@@ -103,6 +106,14 @@ static int run(int fd, const void *command) {
                 .vnis = {FIRST_VNI}, .members[1] = {{.uid = geteuid() + !index}, CXI_SVC_MEMBER_UID},
                 .svc_id = index * SERVICE(descriptions[fd].nid - NID(0))};
         return 0;
+    case CXI_OP_SVC_GET:
+        OUT(svc_get, svc_get)->svc_desc = (struct cxi_svc_desc){
+            .enable = 1, .restricted_vnis = 1, .num_vld_vnis = 1, .vnis = {FIRST_VNI}, .svc_id = IN(svc_get)->svc_id};
+        return 0;
+    case CXI_OP_CT_ALLOC:
+        *OUT(ct_alloc, ct_alloc) = (struct cxi_ct_alloc_resp){.ctn = IN(ct_alloc)->lni, .doorbell.size = PAGE};
+        return 0;
+    case CXI_OP_CT_FREE: return 0;
     case CXI_OP_LNI_ALLOC:
         MAKE(INTERFACE, "", 0, devices[fd], 0, IN(lni_alloc)->svc_id);
         OUT(lni_alloc, lni_alloc)->lni = call.arg[0];
@@ -132,8 +143,14 @@ static int run(int fd, const void *command) {
         *OUT(eq_alloc, eq_alloc) = (struct cxi_eq_alloc_resp){call.arg[0], {call.arg[0] << 32, PAGE}};
         return 0;
     case CXI_OP_CQ_ALLOC_BUF: {
-        const struct cxi_cq_alloc_opts *options = &IN(cq_alloc_buf)->opts.opts;
-        MAKE(COMMAND_QUEUE, options, sizeof *options, IN(cq_alloc_buf)->lni, IN(cq_alloc_buf)->eq);
+        struct cxi_cq_alloc_opts options[] = {IN(cq_alloc_buf)->opts.opts};
+        unsigned events = IN(cq_alloc_buf)->eq == C_EQ_NONE ? 0 : IN(cq_alloc_buf)->eq;
+        // HPE's tools leave this 0, the number of a real NIC's first profile.
+        if (options->flags & CXI_CQ_TX_WITH_TRIG_CMDS)
+            options->lcid = PROFILE_ID;
+        // The driver gives whole pages.
+        options->count += -options->count % (PAGE / SLOT);
+        MAKE(COMMAND_QUEUE, options, sizeof *options, IN(cq_alloc_buf)->lni, events);
         *OUT(cq_alloc_buf, cq_alloc) = (struct cxi_cq_alloc_resp){
             call.arg[0], options->count, {call.arg[0] << 32 | PAGE, options->count * SLOT}, {call.arg[0] << 32, PAGE}};
         return 0;
