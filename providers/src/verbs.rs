@@ -3,6 +3,7 @@
 //! A UD queue pair carries the hellos that make a connection. Frames then travel on one queue pair
 //! a peer, into buffers that all peers share. A NIC breaks a queue pair that makes a forbidden
 //! access, so one-sided operations get one of their own, an RMA queue pair, which can be replaced.
+//! Past a cap on connections, peers share the UD queue pair instead.
 //!
 //! [`Connected`] does all this over either kind of queues: libibverbs's here, and the NIC's own
 //! rings in `mlx5-direct`.
@@ -11,16 +12,12 @@ mod completions;
 mod connection;
 mod handshake;
 mod library_queues;
+mod overflow;
 mod own_receives;
 mod pairs;
 mod queues;
 mod rma_qps;
-mod ud_qp;
-
-/// What `specs/verbs.toml` generates.
-pub mod spec {
-    tautline_hw::provider!(builtin = "verbs");
-}
+pub mod spec;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -38,17 +35,16 @@ pub use queues::{Completion, Failure, Queues, Request, Shared};
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::connection::{Delivery, Manager};
 use tautline_transport::{
-    Access, Address, Arm, Bulk, Busy, Described, Driver, Frame, LinkCounters, Loss, Memory, Mr,
-    OneSided, OpenError, PeerId, PeerMap, Plan, RemoteKey, Rma, Route, Setup, Sink, Spec, Started,
-    Transport, Wait,
+    Access, Address, Arm, Bulk, Busy, Caps, Described, Driver, Frame, LinkCounters, Loss, Memory,
+    Mr, OneSided, OpenError, PeerId, PeerMap, Plan, RemoteKey, Rma, Route, Setup, Sink, Spec,
+    Started, Transport, Wait,
 };
-use zerocopy::IntoBytes;
 
 use self::connection::Connection;
+use self::overflow::Overflow;
 use self::pairs::Pairs;
 pub use self::queues::{Purpose, WORD};
 use self::spec::limits;
-use self::ud_qp::UdQp;
 use crate::rdma::abi::*;
 use crate::rdma::{Channel, MrTable, Nic};
 
@@ -77,7 +73,10 @@ pub struct Connected<Q: Queues> {
     manager: Manager,
     next_check: Duration,
     rejected: u64,
-    ud_qp: UdQp,
+    max_connections: usize,
+    /// This endpoint's address, once it has called a peer.
+    own: Option<Address>,
+    overflow: Overflow,
     registry: MrTable,
     channel: Arc<Channel>,
     nic: Arc<Nic>,
@@ -98,7 +97,10 @@ impl<Q: Queues> Driver for Connected<Q> {
         let shared = Shared::new(&nic, &channel).map_err(failed)?;
         Ok(Self {
             connections: PeerMap::default(),
-            ud_qp: UdQp::new(&nic, &channel, setup.identity).map_err(failed)?,
+            max_connections: (nic.settings.connections)
+                .map_or(limits::MAX_CONNECTIONS, usize::from),
+            own: None,
+            overflow: Overflow::new(&nic, &channel, setup).map_err(failed)?,
             pairs: Pairs::new(Q::open(shared)?).map_err(failed)?,
             unrung: Vec::new(),
             pending: Vec::new(),
@@ -116,7 +118,14 @@ impl<Q: Queues> Driver for Connected<Q> {
     }
 
     fn iface_address(&self) -> Vec<u8> {
-        self.ud_qp.iface_address().as_bytes().to_vec()
+        self.overflow.link.iface_address()
+    }
+
+    fn missing_caps(&self) -> Caps {
+        match self.max_connections {
+            0 => Caps::RMA,
+            _ => Caps::NONE,
+        }
     }
 }
 
@@ -182,8 +191,8 @@ impl<Q: Queues> Connected<Q> {
     }
 
     #[cold]
-    fn attend_to_pending(&mut self, sink: &mut impl Sink) -> bool {
-        let mut moved = self.read_hellos(sink);
+    fn attend_to_pending(&mut self, now: Option<Duration>, sink: &mut impl Sink) -> bool {
+        let mut moved = self.read_datagrams(now, sink);
         for peer in std::mem::take(&mut self.pending) {
             self.send_controls(peer);
             let Some(connection) = self.connections.get_mut(peer) else {
@@ -252,25 +261,35 @@ impl<Q: Queues> Drop for Connected<Q> {
 
 impl<Q: Queues> Transport for Connected<Q> {
     fn reaches(&self, address: &Address) -> bool {
-        ud_qp::iface_address_in(address)
-            .is_some_and(|theirs| theirs.port().shares_network_with(self.nic.port))
+        self.overflow.link.reaches(address)
     }
 
     fn connect(&mut self, peer: PeerId, address: &Address, own: &Address) -> Result<(), Loss> {
-        let state = self.manager.connect(address, own);
-        self.add(peer, address, state)?;
-        self.greet(peer, self.setup.clock.coarse());
-        Ok(())
+        self.own = Some(*own);
+        if self.has_connection_left() {
+            let state = self.manager.connect(address, own);
+            if self.add(peer, address, state).is_ok() {
+                self.greet(peer, self.setup.clock.coarse());
+                return Ok(());
+            }
+        }
+        self.overflow.connect(peer, address, own)
     }
 
     fn disconnect(&mut self, peer: PeerId) {
         self.flush();
         self.hang_up(peer);
+        self.overflow.disconnect(peer);
     }
 
-    fn route(&self, _peer: PeerId) -> Route {
+    fn route(&self, peer: PeerId) -> Route {
         Route {
             spec: Q::SPEC,
+            mode: if self.overflow.has(peer) {
+                "datagrams"
+            } else {
+                ""
+            },
             max_frame: limits::BUFFER_SIZE - WORD,
             max_stream_frame: limits::BUFFER_SIZE - WORD,
             max_copy: (self.nic.link.max_msg_sz as usize).min(limits::MAX_COPY),
@@ -281,7 +300,9 @@ impl<Q: Queues> Transport for Connected<Q> {
 
     #[inline(always)]
     fn try_send(&mut self, to: PeerId, frame: Frame<'_>, more: bool) -> Result<(), Busy> {
-        let connection = self.connections.get_mut(to).ok_or(Busy)?;
+        let Some(connection) = self.connections.get_mut(to) else {
+            return self.overflow.send(to, frame.behind_barrier());
+        };
         let messages = &mut connection.messages;
         if messages.unsignalled == 0 || frame.payload_len() > messages.max_inline_payload {
             return self.send_signalled(to, frame.kind, frame.word, frame.head, frame.body, more);
@@ -316,16 +337,16 @@ impl<Q: Queues> Transport for Connected<Q> {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let moved = self.pairs.queues.is_ready() && self.take_completions(sink) > 0;
-        if self.pending.is_empty() && self.greeting.is_empty() {
+        if !self.overflow.is_due() && self.pending.is_empty() && self.greeting.is_empty() {
             moved
         } else {
-            self.attend_to_pending(sink) | moved
+            self.attend_to_pending(None, sink) | moved
         }
     }
 
     fn tick(&mut self, now: Duration, sink: &mut impl Sink) {
         self.press_handshakes(now);
-        self.attend_to_pending(sink);
+        self.attend_to_pending(Some(now), sink);
         if now >= self.next_check {
             self.next_check = now + CHECK_INTERVAL;
             self.probe_in_turn();
@@ -337,7 +358,15 @@ impl<Q: Queues> Transport for Connected<Q> {
         }
     }
 
+    #[inline(always)]
+    fn has_backlog(&self, peer: PeerId) -> bool {
+        self.overflow.has(peer) && self.overflow.link.has_backlog(peer)
+    }
+
     fn is_flushed(&mut self, peer: PeerId) -> bool {
+        if self.overflow.has(peer) {
+            return self.overflow.link.is_flushed(peer);
+        }
         self.flush();
         let is_flushed = self
             .connections
@@ -350,10 +379,11 @@ impl<Q: Queues> Transport for Connected<Q> {
     }
 
     fn counters(&self) -> LinkCounters {
-        LinkCounters {
+        let own = LinkCounters {
             rejected: self.rejected,
             ..LinkCounters::default()
-        }
+        };
+        own + self.overflow.link.counters()
     }
 }
 
@@ -369,13 +399,17 @@ impl<Q: Queues> Wait for Connected<Q> {
             }
         }
         // A queue announces only what arrives after it is armed, so each is looked at afterwards.
-        let is_quiet = self.pairs.queues.arm() && !self.pairs.queues.is_ready() && self.ud_qp.arm();
+        let is_quiet = self.pairs.queues.arm() && !self.pairs.queues.is_ready();
+        let datagrams = self.overflow.link.arm();
+        if datagrams == Arm::Ready {
+            self.overflow.rouse();
+        }
         let has_ended = |peer: &PeerId| {
             self.connections
                 .get(*peer)
                 .is_some_and(|it| it.state.has_report())
         };
-        if !is_quiet || self.pending.iter().any(has_ended) {
+        datagrams.and(if !is_quiet || self.pending.iter().any(has_ended) {
             Arm::Ready
         } else if !self.pending.is_empty() || !self.greeting.is_empty() || self.pairs.has_retired()
         {
@@ -386,7 +420,7 @@ impl<Q: Queues> Wait for Connected<Q> {
                 .saturating_sub(self.setup.clock.coarse())
                 .max(CHORE_INTERVAL);
             Arm::Sleep((!self.connections.is_empty()).then_some(until_check))
-        }
+        })
     }
 }
 
@@ -398,7 +432,7 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
         memory: DestBuf<'_>,
         access: Access,
     ) -> Option<Mr> {
-        self.invite(to);
+        self.invite(to)?;
         // Most NICs' atomics are atomic only with each other, and the engine uses the processor's.
         let atomics = if self.nic.limits.atomic_cap == IBV_ATOMIC_GLOB {
             IBV_ACCESS_REMOTE_ATOMIC
@@ -416,13 +450,12 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
     }
 
     unsafe fn register_source(&mut self, to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
-        self.invite(to);
+        self.invite(to)?;
         self.registry.register_source(memory.as_source())
     }
 
     fn share(&mut self, to: PeerId, _mr: &Mr) -> bool {
-        self.invite(to);
-        true
+        self.invite(to).is_some()
     }
 
     fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {

@@ -1,4 +1,6 @@
 //! InfiniBand and RoCE over one datagram queue pair, for more peers than a NIC has connections.
+//!
+//! `verbs` has one of these too, for its hellos and for the peers that get no connection.
 
 tautline_transport::driver!(VerbsUd, builtin = "verbs-ud");
 
@@ -6,10 +8,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
+use std::io;
 use tautline_hw::shared::SourceBuf;
+use tautline_transport::Identity;
+use tautline_transport::connection::Hello;
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
 use tautline_transport::{Address, Arm, Busy, Driver, Link, Loss, OpenError, Route, Setup, Wait};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use self::spec::{SPEC, limits};
 use crate::rdma::abi::{IBV_MTU_256, IBV_MTU_4096};
@@ -18,6 +23,8 @@ use crate::verbs::spec::IfaceAddress;
 
 /// The most packets that one poll takes.
 const BUDGET: usize = 32;
+/// Starts a hello for a reliable connection, where a packet has its header. No header is these bytes.
+const MARK: Header = *b"\x5c\xe1\xf7\x28verbs hello\x93\x0b\xd6\x4a\x71";
 
 /// The way to one endpoint.
 #[derive(Debug)]
@@ -39,45 +46,73 @@ pub struct VerbsUd {
     datagrams: Datagrams,
     /// All endpoints on one port share a handle.
     ways: HashMap<Port, Weak<AddressHandle>>,
-    channel: Arc<Channel>,
+    /// Whose entry of an address names it.
+    wire_id: u8,
+    mtu: u8,
+    /// The hellos for reliable connections that the last poll found.
+    pub(crate) hellos: Vec<Hello>,
+    /// `None` if it is another link's, which then takes the events.
+    channel: Option<Arc<Channel>>,
     nic: Arc<Nic>,
 }
 
-/// An address is that of `verbs`, and then the MTU as verbs numbers it.
-fn parse(address: &Address) -> Option<(Port, u32, u8)> {
-    let (&mtu, rest) = address.iface_address(SPEC.wire_id)?.split_last()?;
-    let at = IfaceAddress::read_from_bytes(rest).ok()?;
-    Some((at.port(), at.ud_qp(), mtu))
+fn bytes_of(mtu: u8) -> usize {
+    128 << u32::from(mtu).clamp(IBV_MTU_256, IBV_MTU_4096)
 }
 
-fn bytes_of(mtu: u32) -> usize {
-    128 << mtu.clamp(IBV_MTU_256, IBV_MTU_4096)
+impl VerbsUd {
+    /// A queue pair on which `depth` packets of up to `mtu` can wait in each direction.
+    pub(crate) fn within(
+        (nic, channel): (&Arc<Nic>, &Arc<Channel>),
+        (identity, wire_id): (Identity, u8),
+        depth: usize,
+        mtu: u32,
+    ) -> io::Result<Self> {
+        let mtu = mtu.min(nic.link.active_mtu) as u8;
+        Ok(Self {
+            datagrams: Datagrams::new((nic, channel), identity, depth as u16, bytes_of(mtu))?,
+            ways: HashMap::default(),
+            wire_id,
+            mtu,
+            hellos: Vec::new(),
+            channel: None,
+            nic: nic.clone(),
+        })
+    }
+
+    /// Sends a hello for a reliable connection, which may get lost.
+    pub(crate) fn send_hello(&mut self, to: &Address, hello: Hello) -> Result<(), Loss> {
+        let path = self.resolve(to)?;
+        self.datagrams.wait_for_room();
+        let sent = self.post(&path, &MARK, hello.as_bytes().into());
+        sent.map_err(|error| Loss::os("posting to the NIC", error))
+    }
+
+    #[inline]
+    fn post(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> io::Result<()> {
+        self.datagrams.send(&path.to, |buffer| {
+            buffer.copy_from(header[..].into()) + buffer.skip(HEADER).copy_from(body)
+        })
+    }
 }
 
 impl Driver for VerbsUd {
     fn open(setup: &Setup) -> Result<Self, OpenError> {
         let nic = Nic::open(&setup.device)?;
-        let max_packet = bytes_of(nic.link.active_mtu);
-        let failed =
-            |error| OpenError(nic.explain("making queues", &error, 2 * limits::DEPTH * max_packet));
+        let need = 2 * limits::DEPTH * bytes_of(nic.link.active_mtu as u8);
+        let failed = |error| OpenError(nic.explain("making queues", &error, need));
         let channel = Channel::new(&nic).map_err(failed)?;
-        let datagrams = Datagrams::new(
-            (&nic, &channel),
-            setup.identity,
-            limits::DEPTH as u16,
-            max_packet,
-        );
+        let name = (setup.identity, SPEC.wire_id);
+        let link = Self::within((&nic, &channel), name, limits::DEPTH, IBV_MTU_4096);
         Ok(Self {
-            datagrams: datagrams.map_err(failed)?,
-            ways: HashMap::default(),
-            channel,
-            nic,
+            channel: Some(channel),
+            ..link.map_err(failed)?
         })
     }
 
     fn iface_address(&self) -> Vec<u8> {
-        let at = IfaceAddress::of(self.nic.port, self.datagrams.number());
-        [at.as_bytes(), &[self.nic.link.active_mtu as u8]].concat()
+        let at = IfaceAddress::of(self.nic.port).with_ud_qp(self.datagrams.number());
+        at.with_mtu(self.mtu).as_bytes().to_vec()
     }
 }
 
@@ -86,12 +121,14 @@ impl Datagram for VerbsUd {
     type Path = Path;
 
     fn reaches(&self, address: &Address) -> bool {
-        parse(address).is_some_and(|(port, ..)| port.shares_network_with(self.nic.port))
+        IfaceAddress::find(address, self.wire_id)
+            .is_some_and(|at| at.port().shares_network_with(self.nic.port))
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
-        let (port, pair, mtu) =
-            parse(address).ok_or_else(|| Loss::misbehaved("a malformed address"))?;
+        let at = IfaceAddress::find(address, self.wire_id)
+            .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
+        let (port, pair) = (at.port(), at.ud_qp());
         let way = match self.ways.get(&port).and_then(Weak::upgrade) {
             Some(way) => way,
             None => Arc::new(AddressHandle::new(&self.nic, port).map_err(|error| {
@@ -108,7 +145,7 @@ impl Datagram for VerbsUd {
         let key = queue_key(address.identity());
         Ok(Path {
             to: Recipient { way, pair, key },
-            max_packet: bytes_of(self.nic.link.active_mtu.min(mtu.into())),
+            max_packet: bytes_of(self.mtu.min(at.mtu())),
         })
     }
 
@@ -125,15 +162,17 @@ impl Datagram for VerbsUd {
             return Err(Busy);
         }
         // A device that has failed shows as silence.
-        let _ = self.datagrams.send(&path.to, |buffer| {
-            buffer.copy_from(header[..].into()) + buffer.skip(HEADER).copy_from(body)
-        });
+        let _ = self.post(path, header, body);
         Ok(())
     }
 
     #[inline]
     fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
         let mut deliver = |packet: SourceBuf<'_>| match packet.read::<Header>() {
+            Some((MARK, body)) => match body.read() {
+                Some((hello, _)) if self.channel.is_none() => self.hellos.push(hello),
+                _ => arrivals.rejected(),
+            },
             Some((header, body)) => arrivals.packet(&header, body, || None),
             None => arrivals.rejected(),
         };
@@ -146,11 +185,15 @@ impl Datagram for VerbsUd {
 
 impl Wait for VerbsUd {
     fn wait_fds(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.channel.as_fd()]
+        Vec::from_iter(self.channel.as_deref().map(Channel::as_fd))
     }
 
     fn arm(&mut self) -> Arm {
-        while self.channel.take_event().is_some() {}
+        while self
+            .channel
+            .as_ref()
+            .is_some_and(|it| it.take_event().is_some())
+        {}
         let had_room = self.datagrams.has_room();
         match self.datagrams.arm() && had_room == self.datagrams.has_room() {
             true => Arm::Sleep(None),

@@ -2,12 +2,14 @@
 //!
 //! Usage: `nic_trial PROVIDER TRIAL [NUMBER...]`. Each trial panics if it fails.
 
+use std::io::Write;
+use std::process::{Command, Stdio};
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
-use tautline::{Access, Atomic, Completion, Endpoint, Target, Ticket};
-use tautline_tests::endpoints::{carry, eventually, manual, open, pattern};
+use tautline::{Access, Atomic, Completion, Endpoint, Event, Progress, Target, Ticket};
+use tautline_tests::endpoints::{TIMEOUT, carry, config, eventually, manual, open, pattern};
 use tautline_transport::memory::Domain;
 
 const LONG: usize = 160 << 10;
@@ -142,18 +144,94 @@ fn stale(provider: &str) {
     assert_eq!(receiver.counters().fallbacks, 0);
 }
 
+fn idle(hub: &mut Endpoint, millis: usize) {
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_millis(millis as u64) {
+        (0..16).for_each(|_| _ = hub.progress());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Peers connect to one endpoint, which alone is then polled for some milliseconds.
 fn crowd(provider: &str, peers: usize, millis: usize) {
     let open = || manual(provider);
     let (mut hub, mut all) = (open(), Vec::from_iter((0..peers).map(|_| open())));
     all.iter_mut().for_each(|peer| _ = carry(peer, &mut hub, 8));
-    let began = Instant::now();
-    while began.elapsed() < Duration::from_millis(millis as u64) {
-        hub.progress();
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    idle(&mut hub, millis);
     // Closing would be traffic too.
     std::mem::forget((hub, all));
+}
+
+/// More than a packet, and less than a frame.
+const CALL: usize = 8000;
+
+/// Peers in other processes call one endpoint, which then polls with nothing to do. It prints how many
+/// of them share its datagram queue pair.
+fn throng(provider: &str, peers: usize, polls: usize, millis: usize) {
+    let config = config(provider).progress(Progress::Manual);
+    let mut hub = config.unreachable_after(24 * 60 * TIMEOUT).open().unwrap();
+    let (mut parties, mut bytes, mut sharing) = (Vec::new(), [0; CALL], 0);
+    for first in (0..peers).step_by(100) {
+        let count = (peers - first).min(100);
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command
+            .args([provider, "party", &count.to_string()])
+            .stdin(Stdio::piped());
+        let party = parties.push_mut(command.spawn().unwrap());
+        writeln!(party.stdin.as_ref().unwrap(), "{}", hub.address()).unwrap();
+        for _ in 0..count {
+            let peer = hub.recv(1, &mut bytes).unwrap().peer;
+            hub.send(peer, 1, &bytes).unwrap();
+            hub.recv(2, &mut []).unwrap();
+            sharing += usize::from(hub.route(peer).unwrap().mode == "datagrams");
+        }
+    }
+    idle(&mut hub, millis);
+    measured_polls(&mut hub, polls);
+    while let Some(event) = hub.try_next_event() {
+        assert!(!matches!(event, Event::Gone(_)), "{event:?}");
+    }
+    println!("{sharing}");
+    for mut party in parties {
+        party.stdin = None;
+        let ended = eventually(|| {
+            hub.progress();
+            party.try_wait().unwrap()
+        });
+        assert!(ended.success());
+    }
+    // Closing would wait for peers that no longer answer.
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(0) }
+}
+
+#[inline(never)]
+fn measured_polls(hub: &mut Endpoint, polls: usize) {
+    (0..polls).for_each(|_| _ = hub.progress());
+}
+
+/// Peers of `throng`, which fall silent after one call, as if they had been stopped. Only those with a
+/// connection need their process, and keep it until its input ends.
+fn party(provider: &str, count: usize) {
+    let mut lines = std::io::stdin().lines();
+    let hub = lines.next().unwrap().unwrap().parse().unwrap();
+    let mut is_needed = false;
+    for seed in 0..count as u64 {
+        let (mut here, mut bytes) = (manual(provider), [0; CALL]);
+        let peer = here.peer(&hub).unwrap();
+        here.send(peer, 1, &pattern(seed, CALL)).unwrap();
+        here.recv(1, &mut bytes).unwrap();
+        assert!(bytes[..] == pattern(seed, CALL));
+        here.send(peer, 2, &[]).unwrap();
+        here.flush(peer).unwrap();
+        is_needed |= here.route(peer).unwrap().mode.is_empty();
+        std::mem::forget(here);
+    }
+    if is_needed {
+        lines.next();
+    }
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(0) }
 }
 
 /// Prints its address, and answers messages.
@@ -185,6 +263,8 @@ fn main() {
         (provider, "messages", &[count]) => messages(provider, count),
         (provider, "windows", &[peers, count]) => windows(provider, peers, count),
         (provider, "crowd", &[peers, millis]) => crowd(provider, peers, millis),
+        (provider, "throng", &[peers, polls, millis]) => throng(provider, peers, polls, millis),
+        (provider, "party", &[count]) => party(provider, count),
         (provider, "order", []) => order(provider),
         (provider, "stale", []) => stale(provider),
         (provider, "echo", &[count]) => echo(provider, count),

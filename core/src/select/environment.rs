@@ -27,6 +27,7 @@ const OURS: &[&str] = &[
     "TAUTLINE_IB_SL",
     "TAUTLINE_IB_TRAFFIC_CLASS",
     "TAUTLINE_IB_TIMEOUT",
+    "TAUTLINE_IB_CONNECTIONS",
 ];
 
 /// The process's variables, without the empty ones.

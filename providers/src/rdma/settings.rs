@@ -1,4 +1,5 @@
-//! What a site may set for its fabric: the partition, the classes of service and the timeout.
+//! What a site may set for its fabric: the partition, the classes of service, the timeout and the
+//! number of connections.
 
 use std::ops::RangeInclusive;
 
@@ -18,6 +19,8 @@ pub struct Settings {
     pub traffic_class: Option<u8>,
     /// The exponent of the time after which a NIC sends a packet again.
     pub timeout: Option<u8>,
+    /// How many peers get a reliable connection.
+    pub connections: Option<u16>,
 }
 
 impl Settings {
@@ -46,6 +49,7 @@ impl Settings {
             service_level: byte("TAUTLINE_IB_SL", 0..=15)?,
             traffic_class: byte("TAUTLINE_IB_TRAFFIC_CLASS", 0..=255)?,
             timeout: byte("TAUTLINE_IB_TIMEOUT", 1..=31)?,
+            connections: number("TAUTLINE_IB_CONNECTIONS", 0..=u16::MAX)?,
         })
     }
 

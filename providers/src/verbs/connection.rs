@@ -5,7 +5,7 @@ use tautline_transport::{Address, Busy, Frame, Loss};
 
 use super::pairs::{Pair, Pairs, refused_post};
 use super::queues::WORD;
-use super::spec::{End, IfaceAddress, Immediate, limits};
+use super::spec::{End, Immediate, limits};
 use super::{PathInfo, Queues, Request};
 use crate::rdma::{Operation, QueuePair, Sge};
 
@@ -47,7 +47,6 @@ pub(super) struct Connection<Q: Queues> {
     pub owed: [Option<End>; 3],
     pub way: PathInfo,
     pub address: Address,
-    pub iface_address: IfaceAddress,
 }
 
 impl<Q: Queues> Connection<Q> {
@@ -55,7 +54,7 @@ impl<Q: Queues> Connection<Q> {
         messages: Pair<Q, Signalled>,
         way: PathInfo,
         state: StateMachine,
-        (address, iface_address): (Address, IfaceAddress),
+        address: Address,
     ) -> Self {
         Self {
             messages,
@@ -74,7 +73,6 @@ impl<Q: Queues> Connection<Q> {
             owed: [None; _],
             way,
             address,
-            iface_address,
         }
     }
 

@@ -7,13 +7,18 @@ use tautline_transport::{Address, Loss, LossKind, PeerId, Sink};
 
 use super::completions::CONTROL;
 use super::connection::Connection;
-use super::spec::{Immediate, PrivateData};
-use super::ud_qp::iface_address_in;
+use super::spec::{IfaceAddress, Immediate, PrivateData, SPEC};
 use super::{Connected, PathInfo, Purpose, Queues};
 use crate::rdma::Nic;
 
-/// The most hellos that one call reads.
-const BUDGET: usize = 256;
+/// The most polls for hellos in one call.
+const BUDGET: usize = 8;
+/// As a rejection's private data, it asks the caller to call again over datagrams.
+const USE_DATAGRAMS: u8 = 2;
+
+fn sends_to_datagrams(hello: &Hello) -> bool {
+    hello.step() == Some(Step::Reject) && hello.private::<u8>() == USE_DATAGRAMS
+}
 
 fn private_data<Q: Queues>(nic: &Nic, peer: PeerId, connection: &Connection<Q>) -> PrivateData {
     let PathInfo { mtu, reads, .. } = PathInfo::offered_by(nic);
@@ -28,14 +33,19 @@ fn private_data<Q: Queues>(nic: &Nic, peer: PeerId, connection: &Connection<Q>) 
 }
 
 impl<Q: Queues> Connected<Q> {
+    /// Whether a new peer may have a reliable connection.
+    pub(super) fn has_connection_left(&self) -> bool {
+        self.connections.len() < self.max_connections && self.pairs.has_room_for_peer()
+    }
+
     pub(super) fn add(
         &mut self,
         peer: PeerId,
         address: &Address,
         state: StateMachine,
     ) -> Result<(), Loss> {
-        let iface_address =
-            iface_address_in(address).ok_or_else(|| Loss::misbehaved("a malformed address"))?;
+        let iface_address = IfaceAddress::find(address, SPEC.wire_id)
+            .ok_or_else(|| Loss::misbehaved("a malformed address"))?;
         if peer.0 >= CONTROL {
             return Err(Loss::new(
                 LossKind::Limit,
@@ -45,7 +55,11 @@ impl<Q: Queues> Connected<Q> {
         let messages = match self.pairs.create(peer, Purpose::Messages) {
             Err(_) if self.registry.unpin_idle() => self.pairs.create(peer, Purpose::Messages),
             made => made,
-        }?;
+        };
+        let messages = messages.inspect_err(|loss| {
+            self.max_connections = self.connections.len();
+            tracing::warn!("further peers share one queue pair: {}", loss.detail);
+        })?;
         let port = iface_address.port();
         let way = PathInfo {
             port,
@@ -54,27 +68,28 @@ impl<Q: Queues> Connected<Q> {
             ..PathInfo::offered_by(&self.nic)
         };
         self.by_identity.insert(state.peer_id(), peer);
-        self.connections.insert(
-            peer,
-            Connection::new(messages, way, state, (*address, iface_address)),
-        );
+        self.connections
+            .insert(peer, Connection::new(messages, way, state, *address));
         self.greeting.insert(peer);
         Ok(())
     }
 
     pub(super) fn hang_up(&mut self, peer: PeerId) {
+        if let Some(connection) = self.connections.get(peer) {
+            let private = private_data(&self.nic, peer, connection);
+            let close = self.manager.close(&connection.state).with_private(private);
+            let _ = (self.overflow.link.link_mut()).send_hello(&connection.address, close);
+        }
+        self.remove(peer);
+    }
+
+    /// Ends a peer's connection, if it has one, without a word.
+    fn remove(&mut self, peer: PeerId) {
         self.pending.retain(|other| *other != peer);
         self.greeting.remove(&peer);
         let Some(connection) = self.connections.remove(peer) else {
             return;
         };
-        let close = self
-            .manager
-            .close(&connection.state)
-            .with_private(private_data(&self.nic, peer, &connection));
-        let _ = self
-            .ud_qp
-            .send(&connection.address, &connection.iface_address, close);
         self.by_identity.remove(&connection.state.peer_id());
         if let Some(rma_qp) = connection.rma_qp.into_pair() {
             self.pairs.retire(rma_qp);
@@ -89,45 +104,69 @@ impl<Q: Queues> Connected<Q> {
         };
         let private = private_data(&self.nic, peer, connection);
         let send = |hello: Hello| {
-            self.ud_qp.send(
-                &connection.address,
-                &connection.iface_address,
-                hello.with_private(private),
-            )
+            (self.overflow.link.link_mut())
+                .send_hello(&connection.address, hello.with_private(private))
         };
-        if let Err(error) = connection.state.transmit(&self.manager, now, send) {
-            self.lose(
-                peer,
-                Loss::os(
-                    &format!("finding a route to it from {}", self.nic.name),
-                    error,
-                ),
-            );
+        if let Err(loss) = connection.state.transmit(&self.manager, now, send) {
+            self.lose(peer, loss);
         }
     }
 
-    /// Handles the hellos that have come, and says whether there were any.
-    pub(super) fn read_hellos(&mut self, sink: &mut impl Sink) -> bool {
-        for read in 0..BUDGET {
-            let Some(hello) = self.ud_qp.receive() else {
-                return read > 0;
-            };
-            let is_taken = hello
-                .and_then(|hello| self.read_hello(&hello, sink))
-                .is_some();
-            self.rejected += u64::from(!is_taken);
+    /// Handles the datagrams that have come, and says whether there were any. With `now`, it ticks.
+    pub(super) fn read_datagrams(
+        &mut self,
+        mut now: Option<Duration>,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let mut moved = false;
+        for _ in 0..BUDGET {
+            let is_connected = |peer| self.connections.get(peer).is_some_and(Connection::is_open);
+            moved |= self.overflow.poll(now.take(), sink, is_connected);
+            // Our own call to such a peer will never be accepted.
+            while let Some(peer) = self.overflow.newcomers.pop() {
+                self.remove(peer);
+            }
+            let hellos = std::mem::take(&mut self.overflow.link.link_mut().hellos);
+            if hellos.is_empty() {
+                break;
+            }
+            for hello in &hellos {
+                self.rejected += u64::from(self.read_hello(hello, sink).is_none());
+            }
         }
-        true
+        moved
     }
 
     /// `None` rejects it.
     fn read_hello(&mut self, hello: &Hello, sink: &mut impl Sink) -> Option<()> {
         let known = self.by_identity.get(&hello.sender()).copied();
+        let uses_datagrams = !self.has_connection_left() || self.overflow.knows(hello.sender());
+        if known.is_none() && uses_datagrams {
+            // Each copy of our request gets the answer.
+            if sends_to_datagrams(hello) && self.overflow.knows(hello.sender()) {
+                return Some(());
+            }
+            let (caller, rejection) = (self.manager.caller(hello)?, hello.denial()?);
+            let link = self.overflow.link.link_mut();
+            return link
+                .send_hello(&caller, rejection.with_private(USE_DATAGRAMS))
+                .ok();
+        }
         let peer = known.or_else(|| self.admit(hello, sink))?;
         let connection = self.connections.get_mut(peer)?;
         let private: PrivateData = hello.private();
+        let is_turned_away =
+            sends_to_datagrams(hello) && !connection.state.is_open() && !connection.state.is_over();
         match connection.state.receive(&self.manager, hello) {
             Outcome::Foreign => return None,
+            Outcome::Taken if is_turned_away => {
+                let (address, own) = (connection.address, self.own?);
+                self.remove(peer);
+                if let Err(loss) = self.overflow.connect(peer, &address, &own) {
+                    sink.lost(peer, loss);
+                }
+                return Some(());
+            }
             Outcome::Paired => {
                 // A queue pair is joined once.
                 connection.state.commit();
@@ -161,7 +200,7 @@ impl<Q: Queues> Connected<Q> {
 
     fn admit(&mut self, request: &Hello, sink: &mut impl Sink) -> Option<PeerId> {
         let address = self.manager.caller(request)?;
-        let iface_address = iface_address_in(&address)?;
+        IfaceAddress::find(&address, SPEC.wire_id)?;
         if let Some(peer) = sink.admit(&address) {
             let state = self.manager.accept(&address);
             match self.add(peer, &address, state) {
@@ -170,7 +209,7 @@ impl<Q: Queues> Connected<Q> {
             }
         }
         // With no route back, the caller's own deadline ends its wait.
-        let _ = self.ud_qp.send(&address, &iface_address, request.denial()?);
+        let _ = (self.overflow.link.link_mut()).send_hello(&address, request.denial()?);
         None
     }
 }

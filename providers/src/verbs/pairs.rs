@@ -167,16 +167,14 @@ impl<Q: Queues> Pairs<Q> {
         })
     }
 
-    pub fn create<T>(&mut self, peer: PeerId, purpose: Purpose) -> Result<Pair<Q, T>, Loss> {
+    /// Whether another peer's own receives would fit, on a device that needs those.
+    pub fn has_room_for_peer(&self) -> bool {
         let shared = self.queues.shared();
-        let receives = shared.own_receives(purpose);
-        if receives > 0 && self.room < shared.capacity / 8 {
-            let why = format!(
-                "{} has no shared receive queue, and so no room for more peers; use verbs-ud",
-                shared.nic.name
-            );
-            return Err(Loss::new(LossKind::Limit, why));
-        }
+        shared.own_receives(Purpose::Messages) == 0 || self.room >= shared.capacity / 8
+    }
+
+    pub fn create<T>(&mut self, peer: PeerId, purpose: Purpose) -> Result<Pair<Q, T>, Loss> {
+        let receives = self.queues.shared().own_receives(purpose);
         let is_for_rma = purpose != Purpose::Messages;
         if is_for_rma && Arc::strong_count(&self.rma_count) > limits::MAX_RMA_QPS {
             let why = format!(
@@ -194,10 +192,7 @@ impl<Q: Queues> Pairs<Q> {
                     .shared()
                     .nic
                     .explain("making a queue pair", &error, need);
-                Loss::new(
-                    LossKind::Limit,
-                    why + "; the provider verbs-ud needs only one",
-                )
+                Loss::new(LossKind::Limit, why)
             })?;
         if is_for_rma {
             queue_pair.keep(self.rma_count.clone());

@@ -35,6 +35,7 @@ impl Shared {
     /// About how much memory an endpoint locks before it has peers.
     pub(super) fn locked_bytes() -> usize {
         (limits::RECEIVE_BUFFERS + limits::SEND_BUFFERS) / thrift() * limits::BUFFER_SIZE
+            + 2 * limits::DATAGRAM_DEPTH * 4096 / thrift()
             + (limits::COMPLETIONS + 2048) * 64
     }
 
@@ -123,7 +124,7 @@ impl Shared {
 }
 
 /// What the numbers of buffers are divided by, so that they fit the usual 8 MiB of locked memory.
-fn thrift() -> usize {
+pub(super) fn thrift() -> usize {
     let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
     if limit < limits::AMPLE_LOCKED_MEMORY as u64 {
         8

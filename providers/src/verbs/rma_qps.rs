@@ -62,7 +62,8 @@ impl<Q: Queues> Connected<Q> {
         let is_atomic = matches!(operation, OneSided::Atomic(..));
         let is_on_gpu = self.registry.is_on_gpu(operation);
         let is_scattered = len <= Q::MAX_SCATTERED && matches!(operation, OneSided::Get(_));
-        if len > self.nic.link.max_msg_sz as usize
+        if self.overflow.has(peer)
+            || len > self.nic.link.max_msg_sz as usize
             || is_on_gpu && is_scattered
             || is_atomic && self.nic.limits.atomic_cap == IBV_ATOMIC_NONE
         {
@@ -156,13 +157,12 @@ impl<Q: Queues> Connected<Q> {
     }
 
     /// Has a peer open its RMA queue pair now, so that its operations will not have to wait for us
-    /// to poll.
-    pub(super) fn invite(&mut self, peer: PeerId) {
-        if let Some(connection) = self.connections.get_mut(peer)
-            && !std::mem::replace(&mut connection.is_invited, true)
-        {
+    /// to poll. `None` if it has no connection.
+    pub(super) fn invite(&mut self, peer: PeerId) -> Option<()> {
+        if !std::mem::replace(&mut self.connections.get_mut(peer)?.is_invited, true) {
             self.owe(peer, Control::INVITATION, End::new());
         }
+        Some(())
     }
 
     #[cold]

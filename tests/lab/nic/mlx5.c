@@ -59,6 +59,7 @@ void nic_describe(struct ib_uverbs_query_device_resp *device, struct vendor vend
 void nic_describe_port(struct ib_uverbs_query_port_resp *port) {
   port->lid = LID;
   port->pkey_tbl_len = 2;
+  port->flags = options.traffic_class ? IBV_QPF_GRH_REQUIRED : 0;
   port->link_layer = IBV_LINK_LAYER_INFINIBAND;
   port->max_msg_sz = MAX_TRANSFER;
 }
@@ -263,10 +264,17 @@ static bool is_cut_off(const struct object *qp) {
          (outage_began && now() < outage_began + options.outage / 1e3);
 }
 
+static bool is_in_class(unsigned service_level, bool has_routing_header, unsigned traffic_class) {
+  return service_level == options.service_level &&
+         (has_routing_header ? traffic_class : 0) == options.traffic_class;
+}
+
 static void send_datagram(struct object *qp, struct request *request) {
   const struct mlx5_wqe_av *to = &request->destination;
   struct object *peer = find(PAIR, be32toh(to->dqp_dct) & 0xffffff);
-  if (be16toh(to->rlid) == LID && is_listening(peer, IBV_QPT_UD) && !is_cut_off(qp) &&
+  bool has_routing_header = be32toh(to->grh_gid_fl) >> 30 & 1;
+  if (is_in_class(to->stat_rate_sl & 0xf, has_routing_header, to->tclass) &&
+      be16toh(to->rlid) == LID && is_listening(peer, IBV_QPT_UD) && !is_cut_off(qp) &&
       be32toh(to->key.qkey.qkey) == peer->qp.set.qkey && !happens(options.faults))
     deliver(qp, request, peer);
 }
@@ -329,6 +337,7 @@ static int run_connected(struct object *qp, struct request *request, char *fetch
   const struct ib_uverbs_modify_qp *set = &qp->qp.set;
   struct object *peer = find(PAIR, set->dest_qp_num);
   if (set->dest.dlid != LID || !is_listening(peer, IBV_QPT_RC) || is_cut_off(qp) ||
+      !is_in_class(set->dest.sl, set->dest.is_global, set->dest.traffic_class) ||
       peer->qp.set.dest_qp_num != NUMBER(qp) || peer->qp.set.rq_psn != set->sq_psn) {
     if (!qp->qp.unanswered_since) qp->qp.unanswered_since = now();
     double patience = 4.096e-6 * (1ul << set->timeout) * (set->retry_cnt + 1);
@@ -404,8 +413,11 @@ static void check_doorbell(struct object *qp, uint64_t doorbell, uint32_t block,
   trace(is_blue_flame ? "blue flame" : "doorbell", &doorbell, 8);
 }
 
+/* Reading the records of all its queue pairs takes too long to do often. */
+static bool is_vast(const struct client *client) { return client->queue_pairs > 256; }
+
 /* A running client can overwrite a doorbell before the model sees it, so one then counts for every
- * queue pair on its register. */
+ * queue pair on its register. A vast client's other connections wait for the next check. */
 static void hear_doorbell(struct object *first, uint64_t half) {
   uint64_t doorbell = take_word(first->client, half);
   if (!doorbell) return;
@@ -414,6 +426,7 @@ static void hear_doorbell(struct object *first, uint64_t half) {
     if (qp->client != first->client || qp->qp.doorbell != first->qp.doorbell ||
         qp->qp.state == IBV_QPS_RESET || (options.is_stepped && NUMBER(qp) != named))
       continue;
+    if (is_vast(qp->client) && NUMBER(qp) != named && qp->qp.type == IBV_QPT_RC) continue;
     uint32_t before = qp->qp.sq.announced;
     refresh(qp->client, &qp->qp.sq);
     if (options.is_stepped) check_doorbell(qp, doorbell, before, qp->client->memory + half);
@@ -436,12 +449,17 @@ static void hear_arming(struct client *client) {
 }
 
 bool nic_work(void) {
+  static unsigned long round;
   bool moved = false;
+  /* Among very many clients, most rounds leave out those that have been quiet. */
+  bool is_brief = ++round % 64 && object_limit > 2048;
   EACH(qp, PAIR) {
+    unsigned long since = qp->client->quiet_since;
+    if (is_brief && since && round - since > 256) continue;
     hear_arming(qp->client);
     hear_doorbell(qp, qp->qp.doorbell);
     hear_doorbell(qp, qp->qp.doorbell + REGISTER_SIZE / 2);
-    for (int turn = 0; turn < 64 && run_next(qp); turn++) moved = true;
+    for (int turn = 0; turn < 64 && run_next(qp); turn++) moved = true, qp->client->quiet_since = round;
   }
   return moved;
 }
@@ -449,6 +467,7 @@ bool nic_work(void) {
 void nic_check_doorbells(bool is_settled) {
   EACH(qp, PAIR) {
     if (qp->qp.state != IBV_QPS_RTS) continue;
+    if (is_vast(qp->client)) refresh(qp->client, &qp->qp.sq);
     uint16_t record = read_record(qp->client, qp->qp.sq.record);
     check_rung(qp, record != (uint16_t)qp->qp.sq.announced, is_settled);
   }

@@ -1,7 +1,8 @@
 /* The model's main loop and its DMA.
  *
  * usage: model SOCKET [stepped] [reorder] [faults=PERCENT] [rdma_faults=PERCENT] [generation=N]
- *              [no_srq] [outage=MILLISECONDS] [partitioned] [trace=FILE]
+ *              [no_srq] [outage=MILLISECONDS] [partitioned] [same_keys] [sl=N] [class=N]
+ *              [trace=FILE]
  */
 #include "model.h"
 
@@ -12,6 +13,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -22,7 +24,7 @@
 
 #include "wire.h"
 
-#define CLIENTS 256
+#define CLIENTS 2048
 /* A client may be descheduled between writing a request and ringing, but hardly for this many
  * checks, which are a tenth of a second apart. */
 #define UNRUNG_CHECKS 100
@@ -30,7 +32,11 @@
 struct options options = {.generation = 3};
 struct costs costs;
 static struct client clients[CLIENTS];
+static int poller;
 static volatile sig_atomic_t is_stopping;
+/* The longest time without a command, and the requests in it. */
+static double longest_calm;
+static unsigned long calm_requests;
 
 void violation(const char *format, ...) {
   va_list rest;
@@ -107,6 +113,11 @@ static void dismiss(struct client *client) {
   *client = (struct client){0};
 }
 
+static void listen_to(int socket, struct client *client) {
+  struct epoll_event event = {EPOLLIN, {client}};
+  REQUIRE(!epoll_ctl(poller, EPOLL_CTL_ADD, socket, &event), "watching a socket: %m");
+}
+
 static void admit(int listener) {
   struct client *client = clients;
   while (client->socket) REQUIRE(++client < clients + CLIENTS, "too many clients");
@@ -114,6 +125,7 @@ static void admit(int listener) {
   client->socket = accept(listener, NULL, NULL);
   getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &who, &(socklen_t){sizeof who});
   client->pid = who.pid;
+  listen_to(client->socket, client);
 }
 
 static int map_memory(struct client *client, int theirs) {
@@ -126,7 +138,16 @@ static int map_memory(struct client *client, int theirs) {
   return client->memory ? 0 : EIO;
 }
 
+static void end_calm(void) {
+  static double began;
+  static unsigned long requests;
+  if (began && now() - began > longest_calm)
+    longest_calm = now() - began, calm_requests = costs.requests - requests;
+  began = now(), requests = costs.requests;
+}
+
 static void serve(struct client *client) {
+  end_calm();
   uint64_t command[128] = {0};
   struct wire_message message;
   if (recv(client->socket, command, sizeof command, 0) <= 0) return dismiss(client);
@@ -157,10 +178,13 @@ static void read_options(char **words) {
     else if (!strcmp(*words, "reorder")) options.reorders = true;
     else if (!strcmp(*words, "no_srq")) options.lacks_srq = true;
     else if (!strcmp(*words, "partitioned")) options.is_partitioned = true;
+    else if (!strcmp(*words, "same_keys")) options.reuses_keys = true;
     else if (!strncmp(*words, "trace=", 6)) options.trace = fopen(*words + 6, "w");
     else if (!sscanf(*words, "faults=%u", &options.faults) &&
              !sscanf(*words, "rdma_faults=%u", &options.rdma_faults) &&
              !sscanf(*words, "outage=%u", &options.outage) &&
+             !sscanf(*words, "sl=%u", &options.service_level) &&
+             !sscanf(*words, "class=%u", &options.traffic_class) &&
              !sscanf(*words, "generation=%u", &options.generation))
       violation("unknown option %s", *words);
   }
@@ -177,6 +201,7 @@ int main(int count, char **words) {
   signal(SIGUSR1, replug);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   prctl(PR_SET_TIMERSLACK, 1000);
+  poller = epoll_create1(0);
 
   /* The socket gets its name only once it listens, since its name is what others wait for. */
   struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -186,23 +211,19 @@ int main(int count, char **words) {
               !listen(listener, CLIENTS) && !rename(address.sun_path, words[1]),
           "listening at %s: %m", words[1]);
 
+  listen_to(listener, NULL);
+
   /* Doorbells are plain stores, so the model polls, and naps longer the longer nothing happens. */
   long nap = 0;
-  for (double next_check = 0; !is_stopping;) {
-    struct pollfd watched[CLIENTS + 1] = {{listener, POLLIN, 0}};
-    struct client *watched_clients[CLIENTS + 1];
-    nfds_t used = 1;
-    for (struct client *client = clients; client < clients + CLIENTS; client++)
-      if (client->socket) {
-        watched_clients[used] = client;
-        watched[used++] = (struct pollfd){client->socket, POLLIN, 0};
-      }
+  for (double next_check = 0, next_work = 0; !is_stopping;) {
+    struct epoll_event events[64];
     struct timespec timeout = {.tv_nsec = options.is_stepped ? 100000000 : nap};
-    bool moved = ppoll(watched, used, &timeout, NULL) > 0;
-    for (nfds_t index = 1; index < used; index++)
-      if (watched[index].revents) serve(watched_clients[index]);
-    if (watched[0].revents) admit(listener);
-    if (options.is_stepped) continue;
+    bool moved = ppoll(&(struct pollfd){poller, POLLIN, 0}, 1, &timeout, NULL) > 0;
+    for (int left = moved ? epoll_wait(poller, events, 64, 0) : 0; left-- > 0;)
+      events[left].data.ptr ? serve(events[left].data.ptr) : admit(listener);
+    /* Among thousands of queue pairs, a round after each command would take most of the time. */
+    if (options.is_stepped || (moved && now() < next_work)) continue;
+    next_work = now() + object_limit * 1e-7;
 
     moved |= nic_work();
     nap = moved ? 0 : nap < 20000 ? 20000 : nap < 500000 ? nap + nap / 32 : nap;
@@ -213,6 +234,8 @@ int main(int count, char **words) {
   }
   printf("model: registrations %lu\nmodel: queue_pairs %lu\nmodel: probes %lu\n",
          costs.registrations, costs.queue_pairs, costs.probes);
+  printf("model: most_queue_pairs %lu\nmodel: calm_milliseconds %.0f\nmodel: calm_requests %lu\n",
+         costs.most_queue_pairs, longest_calm * 1e3, calm_requests);
   printf("model: readers %lu\n", costs.readers);
   return 0;
 }

@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-#define OBJECTS 8192
+#define OBJECTS 32768
 #define MAX_TRANSFER (1u << 30)
 
 struct client {
@@ -20,6 +20,8 @@ struct client {
   bool is_dead, has_read;
   char *memory;     /* What the client maps from the device. */
   size_t allocated; /* How much of that is given out. */
+  unsigned queue_pairs;
+  unsigned long quiet_since; /* The round of its last request, or 0 before that. */
 };
 
 enum kind { FREE, DOMAIN, REGION, HANDLE, COMPLETIONS, RECEIVES, PAIR };
@@ -85,6 +87,9 @@ extern struct options {
   bool lacks_srq;       /* mlx5 says that it has no shared receive queue. */
   unsigned outage;      /* mlx5 loses all packets for this many milliseconds, after 200 requests. */
   bool is_partitioned;  /* mlx5 is a full member only of the partition with index 1. */
+  bool reuses_keys;     /* A region gets the very key of the last that had its number. */
+  unsigned service_level, traffic_class; /* mlx5 loses packets that have others. With a traffic
+                                          * class, its port demands a routing header. */
   volatile bool is_unplugged; /* mlx5 loses all packets. SIGUSR1 pulls the cable, or puts it back. */
   FILE *trace;
 } options;
@@ -92,6 +97,7 @@ extern struct options {
 /* What costs on a real device. The model prints each as `model: NAME TOTAL` at its end. */
 extern struct costs {
   unsigned long registrations, queue_pairs, requests, probes;
+  unsigned long most_queue_pairs; /* That one client had at once. */
   unsigned long readers; /* The open devices that have made an RDMA read. */
 } costs;
 

@@ -1,11 +1,13 @@
 /* Preloaded to make libibverbs treat inline data as other vendors' drivers do.
  *
  * NIC_QUIRK=none grants none, as rdmavt does. NIC_QUIRK=96 refuses more than that and leaves errno
- * alone, as bnxt_re did. */
+ * alone, as bnxt_re did. With NIC_QUIRK=ordering, each registration says whether it is relaxed,
+ * which libibverbs tells only a kernel that takes ioctls. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,10 +36,21 @@ static struct ibv_context *open_device(struct ibv_device *device) {
   return context;
 }
 
+static struct ibv_mr *(*real_register)(struct ibv_pd *, void *, size_t, uint64_t, unsigned);
+
+static struct ibv_mr *register_memory(struct ibv_pd *pd, void *start, size_t length, uint64_t known_as,
+                                      unsigned access) {
+  fprintf(stderr, "%s %s\n", access & IBV_ACCESS_RELAXED_ORDERING ? "relaxed" : "ordered",
+          access & IBV_ACCESS_REMOTE_WRITE ? "window" : access & IBV_ACCESS_REMOTE_READ ? "source" : "buffer");
+  return real_register(pd, start, length, known_as, access);
+}
+
 /* Tautline looks its functions up in the library itself, past anything that is preloaded. */
 void *dlsym(void *library, const char *name) {
   void *(*real)(void *, const char *) = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34");
   void *found = real(library, name);
+  if (found && !strcmp(getenv("NIC_QUIRK"), "ordering"))
+    return strcmp(name, "ibv_reg_mr_iova2") ? found : (real_register = found, register_memory);
   if (found && !strcmp(name, "ibv_create_qp")) return real_create = found, create;
   if (found && !strcmp(name, "ibv_open_device")) return real_open = found, open_device;
   return found;

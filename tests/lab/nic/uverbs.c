@@ -36,7 +36,7 @@ static struct object *own(struct client *client, enum kind kind, uint32_t number
 
 void destroy(struct object *object) {
   if (object->kind == COMPLETIONS && object->cq.channel >= 0) close(object->cq.channel);
-  if (object->kind == PAIR) free(object->qp.requests);
+  if (object->kind == PAIR) free(object->qp.requests), object->client->queue_pairs--;
   object->kind = FREE;
 }
 
@@ -77,7 +77,7 @@ static int register_memory(struct client *client, const struct ib_uverbs_reg_mr 
   costs.registrations++;
   struct object *made = create(client, REGION);
   made->region = (typeof(made->region)){in->start, in->length, in->hca_va,
-                                        NUMBER(made) << 8 | variant++, in->access_flags};
+                                        NUMBER(made) << 8 | (options.reuses_keys ? 0 : variant++), in->access_flags};
   out->mr_handle = NUMBER(made);
   out->lkey = out->rkey = made->region.key;
   return 0;
@@ -110,6 +110,7 @@ static void create_qp(struct client *client, const struct ib_uverbs_create_qp *i
                       struct ib_uverbs_create_qp_resp *out, struct vendor vendor) {
   struct object *qp = create(client, PAIR);
   costs.queue_pairs++;
+  if (++client->queue_pairs > costs.most_queue_pairs) costs.most_queue_pairs = client->queue_pairs;
   qp->qp.type = in->qp_type;
   qp->qp.send_cq = own(client, COMPLETIONS, in->send_cq_handle);
   qp->qp.receive_cq = own(client, COMPLETIONS, in->recv_cq_handle);
