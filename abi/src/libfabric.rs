@@ -17,6 +17,7 @@ mod version_2 {
         const std::ffi::c_int {
             FI_OPT_CUDA_API_PERMITTED = 10,
             FI_OPT_EFA_EMULATED_READ = 1 - (0xefa << 16),
+            FI_OPT_EFA_EMULATED_WRITE = 2 - (0xefa << 16),
         }
     }
 }

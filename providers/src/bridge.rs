@@ -7,6 +7,7 @@
 
 mod bodies;
 mod bounce;
+mod decoy;
 mod domain;
 mod door;
 mod library;
@@ -17,9 +18,9 @@ mod offer;
 mod opening;
 mod path;
 mod port;
-mod reader;
 mod side_port;
 mod signals;
+mod transfers;
 mod way;
 
 use tautline_transport::Reliable;
@@ -29,5 +30,5 @@ pub use self::library::c_conditions;
 pub use self::link::Libfabric;
 pub use self::opening::{KnownProviders, SafeReads};
 
-/// A bridged provider. `R` says which providers may read by RMA.
+/// A bridged provider. `R` says which providers may use RMA.
 pub type Bridge<R = KnownProviders> = Reliable<Libfabric<R>>;

@@ -1,8 +1,9 @@
 //! The bodies of long messages as tagged messages between the programs' own buffers.
 //!
 //! This stands in for RMA where a provider would answer reads in software, which nothing could stop.
-//! The receiver posts its buffer and asks. The sender then sends, and says afterwards whether the
-//! source was open all along. Both use their side ports, which they can close.
+//! The receiver posts its buffer and asks. The sender then sends. Where the provider may have
+//! copied from a source that had been withdrawn, the receiver also waits to hear that it had not.
+//! Both use their side ports, which they can close.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use tautline_abi::libfabric::{FI_EAGAIN, fi_addr_t};
 use tautline_hw::shared::SourceBuf;
 use tautline_transport::datagram::Arrivals;
 use tautline_transport::os::coarse_now;
-use tautline_transport::{Mr, OpenError, RemoteKey, Started};
+use tautline_transport::{Mr, OneSided, OpenError, RemoteKey, Started};
 use zerocopy::IntoBytes;
 
 use super::domain::Domain;
@@ -22,8 +23,8 @@ use super::note::{ASK, Note, SENT, VOID};
 use super::offer::Offer;
 use super::path::Path;
 use super::port::{Completion, Post};
-use super::reader::Request;
 use super::side_port::{Pin, SidePort};
+use super::transfers::Request;
 
 /// Receives at once, in all and from one peer. They have the first slots, and sends the rest.
 const MAX_RECEIVES: usize = 256;
@@ -48,6 +49,7 @@ struct Receive {
     /// Whether all of it came, once the provider is done with it.
     is_whole: Option<bool>,
     verdict: Option<u8>,
+    needs_verdict: bool,
     /// When it is cancelled, if there is still no verdict; and when the port is closed, if there is.
     cancel_at: Duration,
     deadline: Option<Duration>,
@@ -57,6 +59,14 @@ struct Source {
     memory: SourceBuf<'static>,
     key: u64,
     sends: usize,
+}
+
+struct Peer {
+    path: Path,
+    /// How many paths lead there.
+    paths: usize,
+    /// Whether a body that has arrived whole may still be void.
+    needs_verdicts: bool,
 }
 
 struct Send {
@@ -73,8 +83,10 @@ pub(super) struct Bodies {
     sources: Slab<Source>,
     /// The sends that the provider has yet to take.
     waiting: VecDeque<usize>,
-    /// By id, with how many paths lead there.
-    peers: HashMap<u64, (Path, usize)>,
+    /// By id.
+    peers: HashMap<u64, Peer>,
+    /// The requests whose bodies have been sent since the last tick to peers that need no verdict.
+    sent: Vec<Note>,
     /// Notes to send, each with its peer's id.
     notes: Vec<(u64, Note)>,
     completions: Vec<Completion>,
@@ -92,10 +104,11 @@ impl Bodies {
             receives: Slab::new(),
             sends: Slab::new(),
             // SAFETY: the caller's promise.
-            side: unsafe { SidePort::new(offer, MAX_RECEIVES + MAX_SENDS) }?,
+            side: unsafe { SidePort::new(offer, MAX_RECEIVES + MAX_SENDS, 0) }?,
             sources: Slab::new(),
             waiting: VecDeque::new(),
             peers: HashMap::default(),
+            sent: Vec::new(),
             notes: Vec::new(),
             completions: Vec::new(),
             ended: Vec::new(),
@@ -108,9 +121,17 @@ impl Bodies {
         self.receives.len() + self.sends.len() + self.notes.len() + self.ended.len() > 0
     }
 
-    pub fn meet(&mut self, path: &Path) {
-        let known = self.peers.entry(path.identity.id);
-        known.or_insert((path.clone(), 0)).1 += 1;
+    pub fn meet(&mut self, path: &Path, needs_verdicts: bool) {
+        let new = || Peer {
+            path: path.clone(),
+            paths: 0,
+            needs_verdicts,
+        };
+        self.peers.entry(path.identity.id).or_insert_with(new).paths += 1;
+    }
+
+    fn needs_verdicts(&self, peer: u64) -> bool {
+        self.peers.get(&peer).is_none_or(|peer| peer.needs_verdicts)
     }
 
     /// Ends a path's receives without reporting them.
@@ -123,7 +144,7 @@ impl Bodies {
             self.close();
         }
         self.ended.retain(|(number, ..)| *number != path.number);
-        if let Some((_, paths)) = self.peers.get_mut(&path.identity.id) {
+        if let Some(Peer { paths, .. }) = self.peers.get_mut(&path.identity.id) {
             *paths -= 1;
             if *paths == 0 {
                 self.peers.remove(&path.identity.id);
@@ -155,14 +176,19 @@ impl Bodies {
         })
     }
 
-    pub fn withdraw(&mut self, mr: &Mr) {
-        if self
-            .sources
-            .try_remove(mr.handle)
-            .is_some_and(|source| source.sends > 0)
-        {
+    pub fn withdraw(&mut self, mr: &Mr, is_idle: bool) {
+        let is_in_use = |this: &Self| this.sources.get(mr.handle).is_some_and(|it| it.sends > 0);
+        // The receiver has it all, so the provider is about to say so too.
+        if is_idle && is_in_use(self) {
+            let deadline = coarse_now() + CANCEL_TIMEOUT;
+            while is_in_use(self) && coarse_now() < deadline {
+                self.take_completions();
+            }
+        }
+        if is_in_use(self) {
             self.close();
         }
+        self.sources.try_remove(mr.handle);
     }
 
     /// # Safety
@@ -173,9 +199,12 @@ impl Bodies {
         let Request {
             remote,
             offset,
-            into,
+            operation: OneSided::Get(into),
             token,
-        } = request;
+        } = request
+        else {
+            return Started::Unsupported;
+        };
         let same_path = self
             .receives
             .iter()
@@ -225,6 +254,7 @@ impl Bodies {
             _pin: pin,
             is_whole: None,
             verdict: None,
+            needs_verdict: self.needs_verdicts(path.identity.id),
             cancel_at: coarse_now() + START_TIMEOUT,
             deadline: None,
         });
@@ -278,7 +308,9 @@ impl Bodies {
 
     /// Ends a receive, if both the provider and the sender have had their say.
     fn settle(&mut self, slot: usize) {
-        let outcome = match (self.receives[slot].is_whole, self.receives[slot].verdict) {
+        let receive = &self.receives[slot];
+        let outcome = match (receive.is_whole, receive.verdict) {
+            (Some(true), _) if !receive.needs_verdict => Started::Done(0),
             (Some(true), Some(SENT)) => Started::Done(0),
             (Some(_), Some(_)) | (Some(false), None) => Started::Refused,
             _ => return,
@@ -299,7 +331,7 @@ impl Bodies {
             let bytes = source
                 .memory
                 .range(ask.offset.get() as usize, ask.len.get() as usize)?;
-            let (opened, (path, _)) =
+            let (opened, Peer { path, .. }) =
                 (self.side.opened.as_mut()?, self.peers.get(&ask.from.get())?);
             let (name, serial) = (ask.name.as_bytes(), ask.serial.get());
             let to = match opened.known(name, serial) {
@@ -352,8 +384,16 @@ impl Bodies {
                 self.waiting.push_back(index);
             }
         }
+        let moved = self.take_completions() || !self.ended.is_empty();
+        for (_, token, outcome) in self.ended.drain(..) {
+            sink.finished(token, outcome);
+        }
+        moved
+    }
+
+    fn take_completions(&mut self) -> bool {
         self.side.poll(&mut self.completions);
-        let moved = !self.completions.is_empty() || !self.ended.is_empty();
+        let moved = !self.completions.is_empty();
         while let Some(Completion {
             context: slot,
             outcome,
@@ -370,11 +410,12 @@ impl Bodies {
             {
                 let Send { ask, .. } = self.sends.remove(index);
                 self.sources[ask.source.get() as usize].sends -= 1;
-                self.answer(&ask, if outcome.is_ok() { SENT } else { VOID });
+                match outcome {
+                    Err(_) => self.answer(&ask, VOID),
+                    Ok(_) if self.needs_verdicts(ask.from.get()) => self.answer(&ask, SENT),
+                    Ok(_) => self.sent.push(ask),
+                }
             }
-        }
-        for (_, token, outcome) in self.ended.drain(..) {
-            sink.finished(token, outcome);
         }
         moved
     }
@@ -383,10 +424,17 @@ impl Bodies {
     pub fn send_notes(&mut self, mut send: impl FnMut(&Path, Note) -> bool) {
         let peers = &self.peers;
         self.notes
-            .retain(|(to, note)| peers.get(to).is_some_and(|(path, _)| !send(path, *note)));
+            .retain(|(to, note)| peers.get(to).is_some_and(|peer| !send(&peer.path, *note)));
     }
 
     pub fn tick(&mut self, domain: &Domain, now: Duration) {
+        // A receiver that has not ended its message may never get the rest, and needs a deadline.
+        while let Some(ask) = self.sent.pop() {
+            let source = self.sources.get(ask.source.get() as usize);
+            if source.is_some_and(|source| source.key == ask.key.get()) {
+                self.answer(&ask, SENT);
+            }
+        }
         let is_due = |it: &Receive| it.verdict.is_none() && now >= it.cancel_at;
         while let Some((slot, receive)) = self.receives.iter_mut().find(|(_, it)| is_due(it)) {
             // Cancelling leaves one that has matched alone, so it is looked at again.
@@ -424,6 +472,9 @@ impl Bodies {
         self.ended
             .extend(stopped.map(|it| (it.path, it.token, Started::Unsupported)));
         self.notes.retain(|(_, note)| note.kind != ASK);
+        while let Some(ask) = self.sent.pop() {
+            self.answer(&ask, SENT);
+        }
         for (_, send) in std::mem::take(&mut self.sends) {
             self.answer(&send.ask, VOID);
         }

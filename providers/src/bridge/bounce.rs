@@ -33,7 +33,8 @@ const MAX_INJECTED: usize = 4096;
 const PACKET_COST: usize = 128;
 /// Removing an address cuts the provider's connection to it, which a goodbye may still be on.
 const KEEP_ADDRESS: Duration = Duration::from_secs(2);
-/// Unused addresses that are kept, where the provider numbers each peer's messages for good.
+/// Unused addresses that are kept, where removing one does harm: `efa` numbers each peer's messages
+/// for good, and `psm3` aborts as it closes if a peer that was removed had died.
 const MAX_KEPT_ADDRESSES: usize = 1 << 16;
 
 struct Entry {
@@ -84,8 +85,10 @@ pub(super) struct BounceBuffers {
     unposted: Vec<usize>,
     free: Vec<usize>,
     buffer_size: usize,
-    /// As long as the longest message that is injected.
-    staging: Vec<u8>,
+    /// Where a message is joined to be injected. It is aligned, since on AMD's processors the provider's
+    /// copy would crawl from an address just short of its destination's.
+    staging: Mapping,
+    max_injected: usize,
     /// Unless it is 0, a peer is sent about this many bytes and then nothing until it has read them.
     max_burst: usize,
     sends: usize,
@@ -132,13 +135,14 @@ impl BounceBuffers {
             unposted: Vec::new(),
             free: Vec::new(),
             buffer_size: (HEADER + max_frame).next_multiple_of(64),
-            staging: vec![0; injected],
+            staging: map(MAX_INJECTED)?,
+            max_injected: injected,
             max_burst,
             sends: 0,
             entries: Slab::new(),
             by_name: HashMap::default(),
             unused: VecDeque::new(),
-            kept: if spec.name == "efa" {
+            kept: if matches!(spec.name, "efa" | "psm3") {
                 MAX_KEPT_ADDRESSES
             } else {
                 0
@@ -204,12 +208,15 @@ impl BounceBuffers {
     ) -> Option<Result<(), c_int>> {
         let is_known = !self.is_stranger(path);
         let entry = &mut self.entries[path.to.0];
-        let message = self.staging.get_mut(..HEADER + body.len());
-        let message = message.filter(|_| is_known && entry.injectable > 0)?;
-        message[..HEADER].copy_from_slice(header);
-        DestBuf::from(&mut message[HEADER..]).copy_from(body);
+        let len = HEADER + body.len();
+        if len > self.max_injected || !is_known || entry.injectable == 0 {
+            return None;
+        }
+        let message = self.staging.view().take(len);
+        message.copy_from(header[..].into());
+        message.skip(HEADER).copy_from(body);
         // SAFETY: the address is in the vector.
-        let result = unsafe { self.port.inject(message, entry.address) };
+        let result = unsafe { self.port.inject(message.as_source(), entry.address) };
         entry.injectable -= usize::from(result.is_ok());
         Some(result)
     }
@@ -249,7 +256,7 @@ impl BounceBuffers {
             descriptor,
             context,
         };
-        let ends_run = injectable == 0 && under_way == 0 && len <= self.staging.len();
+        let ends_run = injectable == 0 && under_way == 0 && len <= self.max_injected;
         let level = if is_tested || ends_run || self.max_burst > 0 {
             FI_TRANSMIT_COMPLETE
         } else {
@@ -282,7 +289,7 @@ impl BounceBuffers {
     /// Whether the last packet on a path may have been injected.
     pub fn has_injected(&self, to: Destination) -> bool {
         let entry = &self.entries[to.0];
-        entry.contacted.is_some() && !self.staging.is_empty() && entry.injectable < INJECTED_RUN
+        entry.contacted.is_some() && self.max_injected > 0 && entry.injectable < INJECTED_RUN
     }
 
     /// Posts the buffers that have been read. Leaving that for now keeps it out of a reply's way.

@@ -1,6 +1,7 @@
 //! libfabric's fabric, domain and memory regions.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 
 use tautline_abi::libfabric::*;
@@ -68,11 +69,28 @@ pub(super) struct Domain {
 
 /// Registered memory.
 pub(super) struct FiMr {
-    _object: Object<fid_mr>,
+    object: ManuallyDrop<Object<fid_mr>>,
+    is_writable: bool,
     pub descriptor: Void,
     pub key: u64,
     /// What peers call the first byte.
     pub base: u64,
+}
+
+impl Drop for FiMr {
+    fn drop(&mut self) {
+        // SAFETY: it is open, and is not used again.
+        let status = unsafe { call!(self.object, fid.close()) };
+        if status != 0 && self.is_writable {
+            tracing::error!(
+                status,
+                "aborting: peers can write to memory that is about to be freed"
+            );
+            std::process::abort();
+        } else if status != 0 {
+            tracing::warn!(status, "libfabric did not close a memory region");
+        }
+    }
 }
 
 impl Domain {
@@ -140,7 +158,8 @@ impl Domain {
                 descriptor: (*region.0).mem_desc,
                 key: (*region.0).key,
                 base: if virtual_addresses { start as u64 } else { 0 },
-                _object: region,
+                object: ManuallyDrop::new(region),
+                is_writable: access & FI_REMOTE_WRITE != 0,
             })
         }
     }

@@ -13,15 +13,13 @@ use tautline_transport::{
     PeerId, Plan, RemoteKey, Rma, Route, Setup, Spec, Started, Wait,
 };
 
-use zerocopy::IntoBytes;
-
 use super::bounce::{BounceBuffers, Outcome, Sent};
 use super::domain::Domain;
 use super::door::{Answer, Callee, Door, Place};
 use super::note::{MARK, Note};
 use super::path::Path;
 use super::port::Completion;
-use super::reader::Request;
+use super::transfers::Request;
 use super::way::Way;
 
 /// A sleep always ends by itself, since several providers make progress only when polled, whatever
@@ -140,7 +138,7 @@ impl<R> Libfabric<R> {
     fn poll_way(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
         let moved = match &mut self.way {
             Way::Packets => false,
-            Way::Reads(reader, _) => reader.poll(arrivals),
+            Way::Rma(transfers, _) => transfers.poll(arrivals),
             Way::Tagged(bodies) => bodies.poll(&self.domain, &mut self.door, arrivals),
         };
         self.send_notes();
@@ -153,7 +151,7 @@ impl<R> Libfabric<R> {
         };
         bodies.send_notes(|path, mut note| {
             note.from = self.setup.identity.id.into();
-            let (to, identity, body) = (path.to, path.identity, note.as_bytes().into());
+            let (to, identity, body) = (path.to, path.identity, note.trimmed().into());
             let sent = Sent {
                 to,
                 identity,
@@ -232,7 +230,8 @@ where
             ..Path::naming(to, address.identity())
         };
         if let Way::Tagged(bodies) = &mut self.way {
-            bodies.meet(&path);
+            // Only a peer on this host can copy out of a sender that has closed its port.
+            bodies.meet(&path, is_there.is_some() && !is_over_ip(self.setup.spec));
         }
         Ok(path)
     }
@@ -274,9 +273,9 @@ where
             match self.bounce.settle(completion) {
                 Outcome::Received(message) => match message.read::<Header>() {
                     Some((MARK, body)) => {
-                        if let (Way::Tagged(bodies), Some((note, _))) =
-                            (&mut self.way, body.read::<Note>())
-                            && !bodies.hear(note)
+                        if let Way::Tagged(bodies) = &mut self.way
+                            && !body.is_empty()
+                            && !bodies.hear(Note::read(body))
                         {
                             arrivals.rejected();
                         }
@@ -349,22 +348,28 @@ impl<R> Wait for Libfabric<R> {
     }
 }
 
-// SAFETY: memory is never opened for writing. It is opened for reading only where a NIC answers, and
-// a reader checks the MR table afterwards. A body's source is withdrawn by closing its endpoint.
+// SAFETY: memory is opened only where a NIC answers, and for writing only where closing its MR ends
+// every access. A body's source is withdrawn by closing its endpoint.
 unsafe impl<R> Memory for Libfabric<R> {
     unsafe fn register_mr(&mut self, _: PeerId, memory: DestBuf<'_>, access: Access) -> Option<Mr> {
-        let (Way::Reads(_, mr_table), Access::Read) = (&mut self.way, access) else {
+        let Way::Rma(_, mr_table) = &mut self.way else {
             return None;
         };
         // SAFETY: the caller keeps the memory until `deregister_mr` or the drop.
-        unsafe { mr_table.open((&self.domain, &self.bounce.port), memory.as_source()) }
+        unsafe {
+            mr_table.open(
+                (&self.domain, &self.bounce.port),
+                memory.as_source(),
+                access,
+            )
+        }
     }
 
     unsafe fn register_source(&mut self, _: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
         let memory = memory.as_source();
         match &mut self.way {
             Way::Packets => None,
-            Way::Reads(_, mr_table) => {
+            Way::Rma(_, mr_table) => {
                 mr_table.open_source((&self.domain, &self.bounce.port), memory)
             }
             // SAFETY: as above.
@@ -375,13 +380,13 @@ unsafe impl<R> Memory for Libfabric<R> {
     fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
         match &mut self.way {
             Way::Packets => {}
-            Way::Reads(_, mr_table) => mr_table.close(&mr, is_idle),
-            Way::Tagged(bodies) => bodies.withdraw(&mr),
+            Way::Rma(_, mr_table) => mr_table.close(&mr, is_idle),
+            Way::Tagged(bodies) => bodies.withdraw(&mr, is_idle),
         }
     }
 }
 
-// SAFETY: a read's memory is given up only after its completion or after closing its endpoint.
+// SAFETY: an operation's memory is given up only after its completion or after closing its endpoint.
 unsafe impl<R> Rma<Path> for Libfabric<R> {
     unsafe fn one_sided(
         &mut self,
@@ -392,21 +397,13 @@ unsafe impl<R> Rma<Path> for Libfabric<R> {
         token: u64,
     ) -> Started {
         // The two ends may have devices of different generations, and only an MR table has a place.
-        let (OneSided::Get(into), is_for_reads) = (operation, remote.extra != [0; 2]) else {
-            return Started::Unsupported;
-        };
+        let is_for_rma = remote.extra != [0; 2];
         // SAFETY: the caller keeps the memory for as long as either of them needs it.
         let started = unsafe {
-            let into = DestBuf::from_raw(into.as_ptr(), into.len());
-            let request = Request {
-                remote,
-                offset,
-                into,
-                token,
-            };
-            match (&mut self.way, is_for_reads) {
-                (Way::Reads(reader, _), true) => {
-                    reader.start(&self.domain, path, self.bounce.name(path.to), request)
+            let request = Request::new(remote, offset, operation, token);
+            match (&mut self.way, is_for_rma) {
+                (Way::Rma(transfers, _), true) => {
+                    transfers.start(&self.domain, path, self.bounce.name(path.to), request)
                 }
                 (Way::Tagged(bodies), false) => bodies.start(&self.domain, path, request),
                 _ => Started::Unsupported,

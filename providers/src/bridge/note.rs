@@ -1,5 +1,6 @@
 //! What two bridges tell each other about the body of a long message.
 
+use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::Header;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -30,4 +31,22 @@ pub(super) struct Note {
     /// The side port's serial, and its name with zeros after it.
     pub serial: U64,
     pub name: [[u8; 16]; 4],
+}
+
+impl Note {
+    /// Its bytes without the zeros at their end, so that it is more often injected.
+    pub fn trimmed(&self) -> &[u8] {
+        let bytes = self.as_bytes();
+        &bytes[..bytes
+            .iter()
+            .rposition(|byte| *byte != 0)
+            .map_or(0, |last| last + 1)]
+    }
+
+    /// The inverse of [`trimmed`](Self::trimmed).
+    pub fn read(bytes: SourceBuf<'_>) -> Self {
+        let mut note = Self::default();
+        DestBuf::from(note.as_mut_bytes()).copy_from(bytes);
+        note
+    }
 }

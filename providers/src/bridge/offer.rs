@@ -84,8 +84,11 @@ impl Offer {
             (*domain).threading = FI_THREAD_DOMAIN;
             (*domain).data_progress = FI_PROGRESS_MANUAL;
             (*domain).resource_mgmt = FI_RM_ENABLED;
-            (*domain).mr_mode =
-                FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            (*domain).mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_ENDPOINT;
+            // The keys that `cxi` makes open all of its cached memory, and outlast their MRs.
+            if &*provider != c"cxi" {
+                (*domain).mr_mode |= FI_MR_PROV_KEY;
+            }
         }
         Ok(hints)
     }
@@ -99,15 +102,25 @@ impl Offer {
 
     /// Whether the provider goes through the kernel's sockets, as `psm3` can.
     pub fn uses_sockets(&self) -> bool {
+        self.fabric().starts_with(b"TCP-") || self.fabric().starts_with(b"UDP-")
+    }
+
+    /// Whether it is `psm3` over TCP, where a send to a dead peer fails at once.
+    pub fn needs_decoy(&self) -> bool {
+        self.fabric().starts_with(b"TCP-")
+    }
+
+    fn fabric(&self) -> &[u8] {
         // SAFETY: every offer has its fabric attributes, whose name is null or a string.
         let name = unsafe {
             let name = (*(*self.info).fabric_attr).name;
             (!name.is_null()).then(|| CStr::from_ptr(name).to_bytes())
         };
-        name.is_some_and(|name| name.starts_with(b"TCP-") || name.starts_with(b"UDP-"))
+        name.unwrap_or_default()
     }
 
-    /// The first entry of this list that is on `device`.
+    /// The first entry of this list that is on `device`. One that is layered, and so has a second
+    /// protocol's headers and copies, comes only after those that are not.
     fn pick(&self, device: Option<&String>) -> Result<Self, OpenError> {
         let mut domains = Vec::new();
         let mut entry = self.info;
@@ -116,10 +129,18 @@ impl Offer {
             let (name, next) = unsafe { ((*(*entry).domain_attr).name, (*entry).next) };
             // SAFETY: a name is null or a string.
             let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
-            domains.push((name.unwrap_or_default().to_string_lossy(), entry));
+            // SAFETY: every entry of a result names its provider.
+            let provider = unsafe { CStr::from_ptr((*(*entry).fabric_attr).prov_name) };
+            let is_layered = provider.to_bytes().contains(&b';');
+            domains.push((
+                name.unwrap_or_default().to_string_lossy(),
+                entry,
+                is_layered,
+            ));
             entry = next;
         }
-        let names: Vec<&str> = domains.iter().map(|(name, _)| &**name).collect();
+        domains.sort_by_key(|(.., is_layered)| *is_layered);
+        let names: Vec<&str> = domains.iter().map(|(name, ..)| &**name).collect();
         let index = device.map_or(Ok(0), |device| domain_of(device, &names))?;
         Self::copy(self.library, domains[index].1)
     }

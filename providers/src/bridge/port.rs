@@ -6,8 +6,9 @@ use std::ptr::null_mut;
 
 use tautline_abi::libfabric::*;
 use tautline_hw::shared::{DestBuf, SourceBuf};
-use tautline_transport::OpenError;
+use tautline_transport::{OneSided, OpenError};
 
+use super::decoy::lay_decoy;
 use super::domain::{Domain, Object, call};
 use super::library::fi_eq_err_entry;
 
@@ -40,12 +41,20 @@ pub(super) struct Port {
     /// Takes the errors that belong to no operation. Without it, `efa` aborts on one.
     events: Option<Object<fid_eq>>,
     wait_fd: Option<RawFd>,
+    needs_decoy: bool,
 }
 
 fn posted(status: isize) -> Result<(), c_int> {
     match status {
         0 => Ok(()),
         _ => Err(-status as c_int),
+    }
+}
+
+fn piece_of(bytes: SourceBuf<'_>) -> iovec {
+    iovec {
+        iov_base: bytes.as_ptr().cast_mut().cast(),
+        iov_len: bytes.len(),
     }
 }
 
@@ -118,6 +127,7 @@ impl Port {
                 queue,
                 events,
                 wait_fd,
+                needs_decoy: domain.offer.needs_decoy(),
             })
         }
     }
@@ -200,10 +210,7 @@ impl Port {
         to: fi_addr_t,
         level: u64,
     ) -> Result<(), c_int> {
-        let piece = iovec {
-            iov_base: post.bytes.as_ptr().cast_mut().cast(),
-            iov_len: post.bytes.len(),
-        };
+        let piece = piece_of(post.bytes);
         let mut descriptor = post.descriptor;
         let message = fi_msg {
             msg_iov: &piece,
@@ -213,35 +220,66 @@ impl Port {
             context: post.context,
             data: 0,
         };
+        let flags = FI_COMPLETION | level;
+        if self.needs_decoy {
+            lay_decoy();
+        }
         // SAFETY: the caller's promise; without FI_ASYNC_IOV the message is read during the call.
-        posted(unsafe { call!(self.endpoint, msg.sendmsg(&message, FI_COMPLETION | level)) })
+        posted(unsafe { call!(self.endpoint, msg.sendmsg(&message, flags)) })
     }
 
+    /// Reads or writes a peer's memory. A write completes once the peer can see it.
+    ///
     /// # Safety
     ///
     /// As for [`send`](Self::send).
-    pub unsafe fn read(
-        &mut self,
-        post: Post<DestBuf<'_>>,
-        from: fi_addr_t,
+    pub unsafe fn transfer(
+        &self,
+        mut post: Post<OneSided<'_>>,
+        peer: fi_addr_t,
         (address, key): (u64, u64),
     ) -> Result<(), c_int> {
-        let (at, len) = (post.bytes.as_ptr().cast(), post.bytes.len());
-        let descriptor = post.descriptor;
-        // SAFETY: the caller's promise.
-        posted(unsafe {
-            call!(
-                self.endpoint,
-                rma.read(at, len, descriptor, from, address, key, post.context)
-            )
-        })
+        let (len, _) = post.bytes.needs();
+        let from = match post.bytes {
+            OneSided::Put(from) => from,
+            OneSided::Get(into) => {
+                let (at, descriptor) = (into.as_ptr().cast(), post.descriptor);
+                // SAFETY: the caller's promise.
+                return posted(unsafe {
+                    call!(
+                        self.endpoint,
+                        rma.read(at, len, descriptor, peer, address, key, post.context)
+                    )
+                });
+            }
+            OneSided::Atomic(..) => return Err(FI_EOPNOTSUPP),
+        };
+        let piece = piece_of(from);
+        let place = fi_rma_iov {
+            addr: address,
+            len,
+            key,
+        };
+        let message = fi_msg_rma {
+            msg_iov: &piece,
+            desc: &mut post.descriptor,
+            iov_count: 1,
+            addr: peer,
+            rma_iov: &place,
+            rma_iov_count: 1,
+            context: post.context,
+            data: 0,
+        };
+        let flags = FI_COMPLETION | FI_DELIVERY_COMPLETE;
+        // SAFETY: the caller's promise; without FI_ASYNC_IOV the message is read during the call.
+        posted(unsafe { call!(self.endpoint, rma.writemsg(&message, flags)) })
     }
 
     /// # Safety
     ///
     /// `to` must be in the address vector.
     #[inline]
-    pub unsafe fn inject(&self, message: &[u8], to: fi_addr_t) -> Result<(), c_int> {
+    pub unsafe fn inject(&self, message: SourceBuf<'_>, to: fi_addr_t) -> Result<(), c_int> {
         let (at, len) = (message.as_ptr().cast(), message.len());
         // SAFETY: the caller's promise; the message is read during the call.
         posted(unsafe { call!(self.endpoint, msg.inject(at, len, to)) })
@@ -275,12 +313,11 @@ impl Port {
         to: fi_addr_t,
         tag: u64,
     ) -> Result<(), c_int> {
-        let Post {
-            bytes,
-            descriptor,
-            context,
-        } = post;
-        let (at, len) = (bytes.as_ptr().cast(), bytes.len());
+        let (at, len) = (post.bytes.as_ptr().cast(), post.bytes.len());
+        let (descriptor, context) = (post.descriptor, post.context);
+        if self.needs_decoy {
+            lay_decoy();
+        }
         // SAFETY: the caller's promise.
         posted(unsafe {
             call!(

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tautline_abi::libfabric::{FI_READ, FI_RECV, FI_SEND, Void, fi_addr_t, fi_context2};
+use tautline_abi::libfabric::{FI_READ, FI_RECV, FI_SEND, FI_WRITE, Void, fi_addr_t, fi_context2};
 use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::OpenError;
 use tautline_transport::memory::Table;
@@ -22,12 +22,10 @@ use super::signals::keeping_signal_handlers;
 /// How long it stays closed, or waits after failing to open. Closing stalls peers' transfers, so
 /// they close theirs, and that must die out before new ones begin.
 const REST: Duration = Duration::from_secs(5);
-/// Each operation has a context, and as much again to read into.
-const STRIDE: usize = 2 * size_of::<fi_context2>();
 /// Addresses are not removed, since `efa` would lose its place with a peer that returns. With this
 /// many, an idle port is closed.
 const MAX_ADDRESSES: usize = 1 << 16;
-const LOCAL_ACCESS: u64 = FI_READ | FI_SEND | FI_RECV;
+const LOCAL_ACCESS: u64 = FI_READ | FI_WRITE | FI_SEND | FI_RECV;
 
 /// Fields drop in the order that libfabric needs.
 pub(super) struct Opened {
@@ -45,22 +43,26 @@ pub(super) struct Opened {
 pub(super) struct SidePort {
     pub opened: Option<Opened>,
     offer: Offer,
+    /// Each operation's context, and then its scratch.
     slots: Mapping,
+    stride: usize,
     closed_until: Duration,
     has_warned: bool,
 }
 
 impl SidePort {
-    /// For up to `slots` operations at once.
+    /// For up to `slots` operations at once, each with `scratch` bytes to itself.
     ///
     /// # Safety
     ///
     /// Every later call must pass the domain that `offer` is for, which must outlive the result.
-    pub unsafe fn new(offer: Offer, slots: usize) -> Result<Self, OpenError> {
+    pub unsafe fn new(offer: Offer, slots: usize, scratch: usize) -> Result<Self, OpenError> {
+        let stride = (size_of::<fi_context2>() + scratch).next_multiple_of(64);
         Ok(Self {
             opened: None,
             offer,
-            slots: map(slots * STRIDE)?,
+            slots: map(slots * stride)?,
+            stride,
             closed_until: Duration::ZERO,
             has_warned: false,
         })
@@ -96,7 +98,11 @@ impl SidePort {
             pins: Table::new(0),
             // SAFETY: as above.
             slots: unsafe {
-                domain.register_local(&port.endpoint, self.slots.view().as_source(), FI_READ)
+                domain.register_local(
+                    &port.endpoint,
+                    self.slots.view().as_source(),
+                    FI_READ | FI_WRITE,
+                )
             }?,
             name: port.name(domain)?,
             port,
@@ -114,12 +120,12 @@ impl SidePort {
 
     /// An operation's context.
     pub fn context(&self, slot: usize) -> Void {
-        self.slots.view().skip(slot * STRIDE).as_ptr().cast()
+        self.slots.view().skip(slot * self.stride).as_ptr().cast()
     }
 
     /// The bytes that an operation has to itself.
     pub fn scratch(&self, slot: usize) -> DestBuf<'_> {
-        let all = self.slots.view().skip(slot * STRIDE).take(STRIDE);
+        let all = self.slots.view().skip(slot * self.stride).take(self.stride);
         all.skip(size_of::<fi_context2>())
     }
 
@@ -130,7 +136,7 @@ impl SidePort {
             opened.port.poll(found);
         }
         for completion in &mut found[before..] {
-            completion.context = completion.context.wrapping_sub(first) / STRIDE;
+            completion.context = completion.context.wrapping_sub(first) / self.stride;
         }
     }
 

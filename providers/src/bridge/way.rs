@@ -6,13 +6,13 @@ use super::bodies::Bodies;
 use super::domain::Domain;
 use super::mr_table::MrTable;
 use super::path::Path;
-use super::reader::Reader;
 use super::side_port::SidePort;
+use super::transfers::Transfers;
 
 #[expect(clippy::large_enum_variant, reason = "a link has one")]
 pub(super) enum Way {
     Packets,
-    Reads(Reader, MrTable),
+    Rma(Transfers, MrTable),
     Tagged(Bodies),
 }
 
@@ -21,7 +21,7 @@ impl Way {
     pub fn describe(&self) -> &'static str {
         match self {
             Self::Packets => "messages",
-            Self::Reads(..) => "messages and RMA",
+            Self::Rma(..) => "messages and RMA",
             Self::Tagged(_) => "messages and tagged bodies",
         }
     }
@@ -29,7 +29,7 @@ impl Way {
     pub fn side_port(&mut self) -> Option<&mut SidePort> {
         match self {
             Self::Packets => None,
-            Self::Reads(reader, _) => Some(&mut reader.side),
+            Self::Rma(transfers, _) => Some(&mut transfers.side),
             Self::Tagged(bodies) => Some(&mut bodies.side),
         }
     }
@@ -38,7 +38,7 @@ impl Way {
     pub fn is_busy(&self) -> bool {
         match self {
             Self::Packets => false,
-            Self::Reads(reader, _) => reader.is_busy(),
+            Self::Rma(transfers, _) => transfers.is_busy(),
             Self::Tagged(bodies) => bodies.is_busy(),
         }
     }
@@ -46,7 +46,7 @@ impl Way {
     pub fn forget(&mut self, path: &Path) {
         match self {
             Self::Packets => {}
-            Self::Reads(reader, _) => reader.forget(path),
+            Self::Rma(transfers, _) => transfers.forget(path),
             Self::Tagged(bodies) => bodies.forget(path),
         }
     }
@@ -54,8 +54,8 @@ impl Way {
     pub fn tick(&mut self, domain: &Domain, now: Duration) {
         match self {
             Self::Packets => {}
-            Self::Reads(reader, mr_table) => {
-                reader.tick(domain, now);
+            Self::Rma(transfers, mr_table) => {
+                transfers.tick(domain, now);
                 mr_table.tidy(now);
             }
             Self::Tagged(bodies) => bodies.tick(domain, now),

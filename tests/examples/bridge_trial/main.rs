@@ -1,13 +1,15 @@
 //! Tries the bridge over one of libfabric's providers, for the `bridge` lab suite.
 //!
 //! Usage: `bridge_trial PROVIDER TRIAL [COMMAND...]`. Peers are copies of this program, started
-//! through COMMAND, which may put them on another host. With `READS` set, `tcp` and `shm` use RMA.
+//! through COMMAND, which may put them on another host. With `READS` set, `tcp` and `shm` read by
+//! RMA, and with `WRITES` too they also write.
 
 mod conformance;
 mod floods;
 mod peer;
 mod speed;
 mod trials;
+mod writes;
 
 mod tcp {
     tautline_hw::provider!(path = "lab/bridge/tcp.toml");
@@ -28,11 +30,15 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 /// Lets the test specs read by RMA.
 struct AnySpec;
 
-// SAFETY: `revokes`, the one trial that frees memory under a read, does not run with `READS`.
+// SAFETY: the trials that free memory under an operation run with neither variable.
 unsafe impl SafeReads for AnySpec {
     fn allows(provider: &str) -> bool {
         let is_ours = matches!(provider, "tcp" | "shm") && std::env::var_os("READS").is_some();
         is_ours || KnownProviders::allows(provider)
+    }
+
+    fn closes_at_once(provider: &str) -> bool {
+        std::env::var_os("WRITES").is_some() || KnownProviders::closes_at_once(provider)
     }
 }
 
@@ -67,11 +73,14 @@ fn main() -> Result {
         "exit" => trial.exit(),
         "silence" => trial.silence(),
         "reads" => trial.reads(),
+        "writes" => trial.writes(),
+        "reopens" => trial.reopens(),
         "bodies" => trial.bodies(),
         "strangers" => trial.strangers(),
         "stranger" => trial.stranger(),
         "speed" => trial.speed(),
         "follow" => trial.follow(rest.first().ok_or("no address")?.parse()?),
+        "host" => trial.host(rest.first().ok_or("no address")?.parse()?),
         "returns" => trial.returns(),
         "unvouched" => trial.unvouched(),
         "revokes" => trial.revokes(),

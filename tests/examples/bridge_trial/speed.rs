@@ -1,4 +1,6 @@
-//! The measurements of `tautline bench`, for the providers that only a test spec names.
+//! One measurement of `tautline bench`, also for the providers that only a test spec names.
+//!
+//! `SPEED` holds `lat`, `rate` or `bw`, the bytes and the seconds. It prints nanoseconds a message.
 
 use std::time::Duration;
 
@@ -8,19 +10,23 @@ use tautline::{Address, Wait};
 use crate::peer::GREETING;
 use crate::{Endpoint, Result, Trial};
 
-fn tests() -> impl Iterator<Item = Test> {
-    [8, 4 << 10, 64 << 10, 1 << 20]
-        .into_iter()
-        .flat_map(|size| {
-            [Traffic::PingPong, Traffic::Stream].map(|traffic| Test {
-                traffic,
-                size,
-                time: Duration::from_millis(500),
-                verify: false,
-                batch: false,
-                alloc: false,
-            })
-        })
+fn test() -> Result<Test> {
+    let words = std::env::var("SPEED").unwrap_or_default();
+    let [kind, size, seconds] = Vec::from_iter(words.split_whitespace())[..] else {
+        return Err("set SPEED, as in SPEED='lat 8 0.5'".into());
+    };
+    Ok(Test {
+        traffic: if kind == "lat" {
+            Traffic::PingPong
+        } else {
+            Traffic::Stream
+        },
+        size: size.parse()?,
+        time: Duration::try_from_secs_f64(seconds.parse()?)?,
+        verify: kind == "bw",
+        batch: false,
+        alloc: false,
+    })
 }
 
 impl Trial {
@@ -29,16 +35,9 @@ impl Trial {
     }
 
     pub fn speed(&self) -> Result {
-        let mut here = self.open_spinning()?;
+        let (test, mut here) = (test()?, self.open_spinning()?);
         let (_process, peer, _) = self.start(&mut here, "follow")?;
-        let mut bench = Bench::new(here, peer);
-        for test in tests() {
-            let (size, median) = (test.size, bench.lead(&test)?.median);
-            match test.traffic {
-                Traffic::PingPong => print!("{size:>8} bytes {median:>10.0} ns"),
-                _ => println!("{:>10.3} GB/s", size as f64 / median),
-            }
-        }
+        println!("{}", Bench::new(here, peer).lead(&test)?.median);
         Ok(())
     }
 
@@ -46,7 +45,6 @@ impl Trial {
         let mut here = self.open_spinning()?;
         let peer = here.peer(&parent)?;
         here.send(peer, GREETING, &[0; 8])?;
-        let mut bench = Bench::new(here, peer);
-        Ok(tests().try_for_each(|test| bench.follow(&test))?)
+        Ok(Bench::new(here, peer).follow(&test()?)?)
     }
 }
