@@ -96,7 +96,7 @@ nic_more_faults=(connections::simultaneous exits::everything
 # nic_faults TEST_BINARY PROVIDER TEST...: runs fault tests. `nic_on` is a command to run them under.
 nic_on=()
 nic_faults() {
-    local kills=90
+    local kills=${NIC_KILLS:-90}
     if lab_quick; then kills=9; fi
     # Until it has connected, a peer's death is only silence.
     "${nic_on[@]}" env TAUTLINE_TEST_PROVIDERS="$2" TAUTLINE_TEST_KILLS=$kills TAUTLINE_TEST_SILENCE_MS=5000 \

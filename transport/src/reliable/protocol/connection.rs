@@ -363,6 +363,8 @@ impl<D: Datagram> Connection<D> {
         }
         pool.outgoing -= self.sender.weight();
         pool.incoming -= self.receiver.weight();
+        // They may have been kept for this peer's traffic alone.
+        pool.shrink();
         link.forget(self.path);
     }
 }

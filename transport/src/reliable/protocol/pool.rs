@@ -56,6 +56,11 @@ impl Pool {
         buffer
     }
 
+    /// Frees the spare buffers.
+    pub fn shrink(&mut self) {
+        (self.shelves, self.spare) = Default::default();
+    }
+
     #[inline(never)]
     pub fn give(&mut self, mut buffer: Vec<u8>) {
         if buffer.capacity() >= SMALL && self.spare < MAX_SPARE {
