@@ -244,8 +244,8 @@ pub fn survivor(line: &mut Line) {
             now.descriptors <= baseline.descriptors && now.mappings <= baseline.mappings
         })
     });
-    // Up to 4 MiB of emptied buffers are kept for reuse.
-    assert!(after.heap < baseline.heap + (6 << 20), "{after:?}");
+    // For reuse, the store keeps up to 4 MiB of emptied buffers, the overflow 2, and a link its own.
+    assert!(after.heap < baseline.heap + (9 << 20), "{after:?}");
     eprintln!("{provider}: {rounds} kills, the slowest noticed in {slowest:?}");
 }
 
