@@ -14,7 +14,9 @@ const EXPLORE_EVERY: u32 = 64;
 /// The ways are tried in turn for so many messages at first.
 const TRIALS: u32 = 6;
 const SMALLEST_LOG: u32 = 14;
-const RUN: usize = 2 << 20;
+const RUN: usize = 1 << 20;
+/// One run in so many stays in the caches, since leaving them costs much once the cores share one.
+const CACHED_EVERY: u8 = 16;
 /// The clock is read once in so many bytes of a run.
 const LAP: usize = 16 << 10;
 /// A longer lap has a pause of the program's in it, and starts the run afresh.
@@ -83,6 +85,7 @@ impl Timing {
 pub(super) struct Runs {
     chooser: Chooser,
     pub method: Method,
+    runs: u8,
     /// The bytes since the last lap.
     unclocked: usize,
     /// When the run's first and last laps ended, and its bytes after the first.
@@ -96,6 +99,7 @@ impl Default for Runs {
         Self {
             chooser,
             method,
+            runs: 0,
             unclocked: 0,
             run,
         }
@@ -137,7 +141,11 @@ impl Runs {
             };
             self.chooser
                 .record(self.method, RUN, (now - began).mul_f32(handicap));
-            self.chooser.choose(RUN)
+            self.runs = self.runs.wrapping_add(1);
+            match self.chooser.choose(RUN) {
+                _ if self.runs.is_multiple_of(CACHED_EVERY) => Method::Frames,
+                chosen => chosen,
+            }
         };
     }
 }
