@@ -99,7 +99,7 @@ nic_faults() {
     local kills=${NIC_KILLS:-90}
     if lab_quick; then kills=9; fi
     # Until it has connected, a peer's death is only silence.
-    "${nic_on[@]}" env TAUTLINE_TEST_PROVIDERS="$2" TAUTLINE_TEST_KILLS=$kills TAUTLINE_TEST_SILENCE_MS=5000 \
+    "${nic_on[@]}" env TAUTLINE_TEST_PROVIDERS="$2" TAUTLINE_TEST_KILLS="$kills" TAUTLINE_TEST_SILENCE_MS=5000 \
         "$1" --test-threads=1 "${@:3}" | tee "$LAB_TMP/faults.log"
     grep -q "^test result: ok. $(($# - 2)) passed" "$LAB_TMP/faults.log"
 }
