@@ -54,6 +54,23 @@ fn run(command: &mut Command) -> Run {
 }
 
 #[test]
+fn the_manuals_report_is_what_info_prints() {
+    let manual = include_str!("../../docs/selection.md");
+    let (_, shown) = manual
+        .split_once("$ tautline info --sysroot omni-path-host\n")
+        .unwrap();
+    let printed = run(&mut on(&Host::with("hfi1_0", OMNI_PATH), "info")).stdout;
+    let squeeze = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
+    for line in shown.lines().take_while(|&line| line != "```") {
+        let start = squeeze(line.trim_end_matches("..."));
+        assert!(
+            printed.lines().any(|one| squeeze(one).starts_with(&start)),
+            "`{line}` is not in:\n{printed}"
+        );
+    }
+}
+
+#[test]
 fn info_gives_every_candidate_a_verdict_and_a_reason() {
     let host = Host::with("hfi1_0", OMNI_PATH);
     let info = run(&mut on(&host, "info --json --prefer FI_HMEM|msg"));
