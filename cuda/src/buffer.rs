@@ -4,9 +4,11 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use tautline_transport::memory::Entry;
+
 use crate::abi::Api;
 use crate::allocation::Allocation;
-use crate::dma_buf::{self, Listing};
+use crate::dma_buf;
 use crate::driver::{Context, Driver, Result, handle};
 use crate::stream::{Event, Stream};
 
@@ -17,7 +19,7 @@ struct Lease {
     /// `None` if there are no bytes.
     allocation: Option<Allocation>,
     /// It goes before the owner, so that no link takes the addresses for this memory once it is freed.
-    listing: OnceLock<std::result::Result<Arc<Listing>, &'static str>>,
+    listing: OnceLock<std::result::Result<Arc<Entry>, &'static str>>,
     /// The lock is never taken. It lets threads share an owner that is only `Send`.
     _owner: Mutex<Box<dyn Any + Send>>,
 }
@@ -215,6 +217,12 @@ impl DeviceBuffer {
         let all = self.allocation().ok_or("it has no bytes")?;
         let listing = self.hold.lease.listing.get_or_init(|| dma_buf::list(all));
         listing.as_ref().map(drop).map_err(|why| *why)
+    }
+
+    /// Why the last NIC that tried could not register it.
+    #[doc(hidden)]
+    pub fn nic_refusal(&self) -> Option<String> {
+        self.hold.lease.listing.get()?.as_ref().ok()?.refusal()
     }
 
     pub(crate) fn allocation(&self) -> Option<&Allocation> {

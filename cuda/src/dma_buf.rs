@@ -13,15 +13,10 @@ use crate::abi::*;
 use crate::allocation::Allocation;
 use crate::driver::{Context, Result, lock};
 
-/// An allocation's place among the process's regions. Buffers in one allocation share it.
-#[derive(Debug)]
-pub(crate) struct Listing {
-    _entry: Entry,
-}
-
-/// Lists an allocation, or says why no NIC can use it.
-pub(crate) fn list(all: &Allocation) -> std::result::Result<Arc<Listing>, &'static str> {
-    static LISTED: Mutex<BTreeMap<u64, Weak<Listing>>> = Mutex::new(BTreeMap::new());
+/// Lists an allocation among the process's regions, or says why no NIC can use it. Buffers in one
+/// allocation share the entry.
+pub(crate) fn list(all: &Allocation) -> std::result::Result<Arc<Entry>, &'static str> {
+    static LISTED: Mutex<BTreeMap<u64, Weak<Entry>>> = Mutex::new(BTreeMap::new());
     if all.is_managed() {
         return Err("a NIC cannot use managed memory; allocate it with cudaMalloc");
     } else if attribute(all.context, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
@@ -54,7 +49,7 @@ pub(crate) fn list(all: &Allocation) -> std::result::Result<Arc<Listing>, &'stat
             start,
         )
     });
-    let listing = Arc::new(Listing { _entry: entry });
+    let listing = Arc::new(entry);
     if listed.len().is_power_of_two() {
         listed.retain(|_, listing| listing.strong_count() > 0);
     }

@@ -15,6 +15,7 @@ mod wire;
 use std::sync::OnceLock;
 
 use tautline_transport::RemoteKey;
+use tautline_transport::os::parse_switch;
 
 pub use self::exports::Grant;
 pub use self::imports::Reach;
@@ -29,10 +30,12 @@ pub fn why_off() -> Option<&'static str> {
     static WHY: OnceLock<Option<String>> = OnceLock::new();
     let read = || {
         let value = std::env::var(VARIABLE).ok()?;
-        match value.trim().to_lowercase().as_str() {
-            "" | "1" | "on" | "yes" | "true" => None,
-            "0" | "off" | "no" | "false" => Some(format!("{VARIABLE} turns IPC off")),
-            _ => Some(format!("{VARIABLE} is `{value}`; set it to 1 or 0")),
+        match parse_switch(&value) {
+            Some(false) => Some(format!("{VARIABLE} turns IPC off")),
+            None if !value.trim().is_empty() => {
+                Some(format!("{VARIABLE} is `{value}`; set it to 1 or 0"))
+            }
+            _ => None,
         }
     };
     WHY.get_or_init(read).as_deref()

@@ -73,6 +73,8 @@ impl Queue {
     /// Their memory must stay valid until the mark has been reached, or a call has failed.
     pub unsafe fn start(&mut self, copies: impl IntoIterator<Item = Copy>) -> Result<Mark> {
         self.started.0 += 1;
+        // If the last call's iterator panicked, its copies are still here, and their memory is gone.
+        self.clear_batch();
         let outcome = copies.into_iter().try_for_each(|copy| {
             // SAFETY: passed on from the caller.
             unsafe { self.add(copy) }
@@ -125,10 +127,15 @@ impl Queue {
                 .find(|code| *code != CUDA_SUCCESS)
                 .unwrap_or(CUDA_SUCCESS)
         });
+        self.clear_batch();
+        outcome
+    }
+
+    fn clear_batch(&mut self) {
+        let (to, from, lens) = &mut self.batch;
         to.clear();
         from.clear();
         lens.clear();
-        outcome
     }
 
     /// Makes sure that the copies so far can be seen to end, whatever is started after them.

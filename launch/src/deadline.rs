@@ -1,8 +1,10 @@
 //! Time limits for blocking steps.
 
+use std::fmt;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+
+use tautline_transport::os::spawn_with_signals_blocked;
 
 use crate::error::{Error, Result};
 
@@ -37,6 +39,7 @@ impl Deadline {
     }
 
     /// Bounds a call that has no timeout of its own, by leaving its thread behind if it is late.
+    /// Threads that it starts, such as libpmix's, inherit its blocked signals and raise no `SIGPIPE`.
     pub fn run<T: Send + 'static>(
         self,
         awaited: &str,
@@ -44,10 +47,9 @@ impl Deadline {
     ) -> Result<T> {
         let (sender, receiver) = mpsc::channel();
         let failed = |cause| Error::Failed(format!("cannot wait for {awaited}: {cause}"));
-        let worker = thread::Builder::new()
-            .name("tautline-launch".into())
-            .spawn(move || drop(sender.send(call())))
-            .map_err(|error| failed(error.to_string()))?;
+        let worker =
+            spawn_with_signals_blocked("tautline-launch", move || drop(sender.send(call())))
+                .map_err(|error| failed(error.to_string()))?;
         match receiver.recv_timeout(self.left()) {
             Err(RecvTimeoutError::Timeout) => Err(self.missed(awaited)),
             outcome => {

@@ -4,7 +4,6 @@ pub mod abi;
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_int};
-use std::mem::MaybeUninit;
 use std::path::PathBuf;
 use std::{fs, ptr, slice};
 
@@ -60,7 +59,6 @@ pub(super) struct Pmix {
 impl Pmix {
     pub fn join(libraries: Vec<PathBuf>, deadline: Deadline) -> Result<(Self, Place)> {
         let pmix = deadline.run("the launcher's PMIx", move || {
-            block_sigpipe();
             let api = Api::load(&libraries)?;
             closing_on_exec(|| Self::init(api))
         })??;
@@ -216,17 +214,6 @@ impl Backend for Pmix {
         // SAFETY: the reason is a static string, and no processes means the whole job.
         let abort = move || unsafe { (api.Abort)(1, reason.as_ptr(), ptr::null_mut(), 0) };
         api.check("PMIx_Abort", deadline.run("PMIx_Abort", abort)?)
-    }
-}
-
-/// libpmix writes to its socket from a thread that inherits the mask of the one that starts it.
-fn block_sigpipe() {
-    let mut signals = MaybeUninit::uninit();
-    // SAFETY: the set is initialized before it is read, and only this thread's mask changes.
-    unsafe {
-        libc::sigemptyset(signals.as_mut_ptr());
-        libc::sigaddset(signals.as_mut_ptr(), libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), ptr::null_mut());
     }
 }
 

@@ -5,6 +5,7 @@
 //! Packets travel as plain RDM messages, which every provider has. They complete in any order, so
 //! the bridge is a datagram link that loses nothing.
 
+mod addresses;
 mod bodies;
 mod bounce;
 mod decoy;

@@ -26,6 +26,7 @@ pub use paths::Path;
 pub use rings::Rings;
 use tautline_hw::shared::{DestBuf, SourceBuf};
 use tautline_transport::datagram::{Arrivals, Datagram, HEADER, Header};
+use tautline_transport::os::fine_now;
 use tautline_transport::{
     Access, Address, Arm, Bulk, Busy, Caps, Described, Driver, Link, Loss, Memory, Mr, OneSided,
     OpenError, PeerId, Plan, RemoteKey, Rma, Route, Setup, Started, Wait,
@@ -37,7 +38,7 @@ use self::paths::{MIN_PACKET, Paths};
 use self::rma_qp::RmaQp;
 use self::spec::{IfaceAddress, Queue, Request, limits};
 use crate::rdma::abi::{IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE};
-use crate::rdma::{Buffers, Channel, MrTable, queue_key, target_of};
+use crate::rdma::{Buffers, Channel, MrTable, queue_key, target_of, warn_of_frames};
 
 /// A path may have one packet in flight for each this many requests that are free, so that
 /// stalled peers leave some for the others.
@@ -73,7 +74,7 @@ pub struct EfaDirect {
     /// Set while the RMA queue pair may be busy, or `stopped` hold anything.
     has_operations: bool,
     max_packet: usize,
-    registry: MrTable,
+    mr_table: MrTable,
     channel: Arc<Channel>,
     efa: Efa,
 }
@@ -113,7 +114,7 @@ impl EfaDirect {
             incoming: Buffers::new(&efa.nic, limits::RECEIVE_DEPTH, limits::BUFFER_SIZE)?,
             has_operations: false,
             max_packet,
-            registry: MrTable::new(&efa.nic),
+            mr_table: MrTable::new(&efa.nic),
             channel,
             efa,
         };
@@ -131,12 +132,9 @@ impl EfaDirect {
         if self.remote_rights() != 0 {
             let need = limits::RMA_QP_DEPTH * limits::MAX_STAGED;
             let rma_qp = RmaQp::new(&self.efa, &self.channel);
-            self.rma_qp = rma_qp
-                .inspect_err(|error| {
-                    self.registry
-                        .warn_of_frames("making a queue pair", error, need)
-                })
-                .ok();
+            let nic = &self.efa.nic;
+            let warn = |error: &_| warn_of_frames(&nic.explain("making a queue pair", error, need));
+            self.rma_qp = rma_qp.inspect_err(warn).ok();
         }
     }
 
@@ -172,10 +170,10 @@ impl Drop for EfaDirect {
         // Destroying the queue pair would discard the goodbyes that are still in it.
         self.rings.ring();
         let (began, mut in_flight) = (
-            tautline_transport::os::fine_now(),
+            fine_now(),
             limits::SEND_DEPTH - self.free.len() - self.refused.len(),
         );
-        while in_flight > 0 && tautline_transport::os::fine_now() < began + TIMEOUT {
+        while in_flight > 0 && fine_now() < began + TIMEOUT {
             match self.rings.take() {
                 Some(completion) => in_flight -= usize::from(completion.queue() == Queue::SEND),
                 None => std::thread::yield_now(),
@@ -266,7 +264,7 @@ impl Datagram for EfaDirect {
 
     fn tick(&mut self, now: Duration, _arrivals: &mut impl Arrivals<Path>) {
         self.repeat_refused();
-        self.registry.tidy(now);
+        self.mr_table.tidy(now);
     }
 }
 
@@ -325,12 +323,10 @@ impl Wait for EfaDirect {
         }
         if is_ready {
             Arm::Ready
+        } else if must_nap {
+            Arm::nap(Self::SPEC)
         } else {
-            if must_nap {
-                Arm::nap(Self::SPEC)
-            } else {
-                Arm::Sleep(None)
-            }
+            Arm::Sleep(None)
         }
     }
 }
@@ -345,18 +341,18 @@ unsafe impl Memory for EfaDirect {
     ) -> Option<Mr> {
         // SAFETY: the caller makes the same promise.
         unsafe {
-            self.registry
+            self.mr_table
                 .register_mr(memory, access, self.remote_rights())
         }
     }
 
     unsafe fn register_source(&mut self, _to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
         let can_read = self.efa.has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ);
-        can_read.then(|| self.registry.register_source(memory.as_source()))?
+        can_read.then(|| self.mr_table.register_source(memory.as_source()))?
     }
 
     fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
-        self.registry.deregister_mr(&mr, is_idle);
+        self.mr_table.deregister_mr(&mr, is_idle);
     }
 }
 
@@ -391,7 +387,7 @@ unsafe impl Rma<Path> for EfaDirect {
         };
         self.has_operations = true;
         // SAFETY: the caller makes the same promise.
-        unsafe { rma_qp.start(path, target, operation, token, &mut self.registry) }
+        unsafe { rma_qp.start(path, target, operation, token, &mut self.mr_table) }
     }
 }
 
@@ -403,6 +399,6 @@ impl Bulk for EfaDirect {
         into: Option<DestBuf<'_>>,
         len: usize,
     ) -> Plan {
-        self.registry.plan(source, into, len)
+        self.mr_table.plan(source, into, len)
     }
 }

@@ -20,9 +20,9 @@ mod settings;
 pub(crate) use datagrams::{Datagrams, Recipient};
 #[cfg(any(feature = "mlx5-direct", feature = "efa-direct"))]
 pub(crate) use library::{load, needs};
+pub(crate) use memory::warn_of_frames;
 pub use memory::{Buffers, IbvMr, MrTable, Sge};
 pub use nic::{Nic, Port, queue_key};
+pub use object::{Object, check};
 pub use objects::{AddressHandle, Channel, CompletionQueue, QueuePair};
 pub use operation::{Operation, target_of};
-
-pub use self::object::{Object, check};

@@ -77,7 +77,7 @@ pub struct Connected<Q: Queues> {
     /// This endpoint's address, once it has called a peer.
     own: Option<Address>,
     overflow: Overflow,
-    registry: MrTable,
+    mr_table: MrTable,
     channel: Arc<Channel>,
     nic: Arc<Nic>,
     setup: Setup,
@@ -110,7 +110,7 @@ impl<Q: Queues> Driver for Connected<Q> {
             manager: Manager::new(setup, Delivery::Packets),
             next_check: Duration::ZERO,
             rejected: 0,
-            registry: MrTable::new(&nic),
+            mr_table: MrTable::new(&nic),
             channel,
             nic,
             setup: setup.clone(),
@@ -293,7 +293,7 @@ impl<Q: Queues> Transport for Connected<Q> {
             max_frame: limits::BUFFER_SIZE - WORD,
             max_stream_frame: limits::BUFFER_SIZE - WORD,
             max_copy: (self.nic.link.max_msg_sz as usize).min(limits::MAX_COPY),
-            reaches_gpu: self.nic.takes_dma_bufs(),
+            reaches_gpu: self.nic.takes_dma_bufs() && !self.overflow.has(peer),
             ..Route::new(&spec::SPEC, &self.nic.name)
         }
     }
@@ -350,7 +350,7 @@ impl<Q: Queues> Transport for Connected<Q> {
         if now >= self.next_check {
             self.next_check = now + CHECK_INTERVAL;
             self.probe_in_turn();
-            self.registry.tidy(now);
+            self.mr_table.tidy(now);
         }
         if self.pairs.has_retired_since(now) {
             self.drain(sink);
@@ -441,7 +441,7 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
         };
         // SAFETY: the caller makes the same promise.
         unsafe {
-            self.registry.register_mr(
+            self.mr_table.register_mr(
                 memory,
                 access,
                 IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
@@ -451,7 +451,7 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
 
     unsafe fn register_source(&mut self, to: PeerId, memory: DestBuf<'_>) -> Option<Mr> {
         self.invite(to)?;
-        self.registry.register_source(memory.as_source())
+        self.mr_table.register_source(memory.as_source())
     }
 
     fn share(&mut self, to: PeerId, _mr: &Mr) -> bool {
@@ -459,7 +459,7 @@ unsafe impl<Q: Queues> Memory for Connected<Q> {
     }
 
     fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
-        self.registry.deregister_mr(&mr, is_idle);
+        self.mr_table.deregister_mr(&mr, is_idle);
     }
 }
 
@@ -486,6 +486,6 @@ impl<Q: Queues> Bulk for Connected<Q> {
         into: Option<DestBuf<'_>>,
         len: usize,
     ) -> Plan {
-        self.registry.plan(source, into, len)
+        self.mr_table.plan(source, into, len)
     }
 }

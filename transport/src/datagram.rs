@@ -43,8 +43,8 @@ pub trait Arrivals<P> {
 
 /// A link that carries single packets to many peers, in any order and perhaps not at all.
 ///
-/// Calls never overlap, but may come from the progress thread.  [`driver!`](crate::driver!) supplies each supertrait but [`Driver`] whose
-/// capability the spec does not claim.
+/// Calls never overlap, but may come from the progress thread. [`driver!`](crate::driver!) supplies
+/// each supertrait but [`Driver`] whose capability the spec does not claim.
 pub trait Datagram:
     Driver + Wait + Memory + Rma<<Self as Datagram>::Path> + Bulk + Send + 'static
 {

@@ -36,7 +36,7 @@ macro_rules! forward {
     (Memory, $to:tt) => { $crate::forward! { @methods $to #[inline]
         [&mut] unsafe fn register_mr(to: $crate::PeerId, memory: $crate::DestBuf<'_>, access: $crate::Access)
             -> ::core::option::Option<$crate::Mr>;
-                [&mut] unsafe fn register_source(to: $crate::PeerId, memory: $crate::DestBuf<'_>)
+        [&mut] unsafe fn register_source(to: $crate::PeerId, memory: $crate::DestBuf<'_>)
             -> ::core::option::Option<$crate::Mr>;
         [&mut] fn share(to: $crate::PeerId, mr: &$crate::Mr) -> bool;
         [&mut] fn deregister_mr(mr: $crate::Mr, is_idle: bool) -> ();

@@ -88,7 +88,7 @@ pub fn offered(address: &Address, wire_id: u8) -> Vec<SocketAddr> {
 }
 
 /// The address that the kernel would send from, if it has a route. Nothing is sent.
-pub fn source_for(to: SocketAddr) -> Option<IpAddr> {
+fn source_for(to: SocketAddr) -> Option<IpAddr> {
     let socket = UdpSocket::bind((any_for(to.ip()), 0)).ok()?;
     socket.connect(to).ok()?;
     Some(socket.local_addr().ok()?.ip())
@@ -120,7 +120,7 @@ impl Reach {
 }
 
 /// The address that stands for all of a host's, in the family of `ip`.
-pub fn any_for(ip: IpAddr) -> IpAddr {
+fn any_for(ip: IpAddr) -> IpAddr {
     match ip {
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),

@@ -7,13 +7,15 @@ mod memory_file;
 pub mod netlink;
 mod poller;
 mod socket;
+mod switch;
 mod thread;
 mod timer;
 
 use std::io;
 use std::os::fd::AsFd;
 
-pub use clock::{Clock, FineClock, coarse_now, fine_now};
+pub(crate) use clock::FineClock;
+pub use clock::{Clock, coarse_now, fine_now};
 pub use listener::{Listener, Verdict};
 pub use memory_file::{grow_memory_file, memory_file};
 pub use poller::{Interest, Poller};
@@ -21,6 +23,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 pub use socket::Socket;
+pub use switch::{is_turned_off, parse_switch};
 pub use thread::spawn_with_signals_blocked;
 pub use timer::Timer;
 

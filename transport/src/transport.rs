@@ -1,9 +1,9 @@
 //! The narrow interface between the engine and a provider.
 
-use crate::connection::Hello;
-use crate::os::Socket;
 use std::time::Duration;
 
+use crate::connection::Hello;
+use crate::os::Socket;
 use crate::{
     Address, Bulk, Busy, Frame, LinkCounters, Loss, Memory, PeerId, Rma, Route, Sink, Wait,
 };

@@ -60,15 +60,6 @@ pub fn variable(name: &str) -> Option<String> {
     variables().remove(name)
 }
 
-/// A yes or a no, in any of the usual spellings.
-pub(super) fn parse_switch(value: &str) -> Option<bool> {
-    match value.to_lowercase().as_str() {
-        "1" | "true" | "yes" | "y" | "on" => Some(true),
-        "0" | "false" | "no" | "n" | "off" => Some(false),
-        _ => None,
-    }
-}
-
 /// A warning, if `name` is almost one of ours.
 pub(super) fn near_miss(name: &str) -> Option<String> {
     if OURS.contains(&name) {

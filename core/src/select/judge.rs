@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use tautline_transport::{Caps, Device, Spec, Status, Variable};
 
-use super::environment::parse_switch;
 use super::inventory::{Backing, Inventory, Port};
 use super::list::Admission;
 use super::report::{Candidate, Verdict};
 use super::request::Request;
 use super::scope::Scope;
+use tautline_transport::os::parse_switch;
 
 /// An endpoint meets these with its providers together, so neither is asked of each.
 pub(super) const REACH: Caps = Caps::LOCAL_COMM.union(Caps::REMOTE_COMM);

@@ -74,7 +74,8 @@ impl Request {
         self.device = (self.device).or_else(|| DeviceList::parse(variables.get(DEVICE)?, DEVICE));
         if let (None, Some(value)) = (self.allow_beta, variables.get(ALLOW_BETA)) {
             let unclear = || InputError::new(format!("{ALLOW_BETA} is {value:?}; use 1 or 0"));
-            self.allow_beta = Some(environment::parse_switch(value).ok_or_else(unclear)?);
+            self.allow_beta =
+                Some(tautline_transport::os::parse_switch(value).ok_or_else(unclear)?);
         }
         let near_misses = variables.keys().filter_map(|n| environment::near_miss(n));
         self.warnings = near_misses.collect();

@@ -17,7 +17,7 @@ use crate::buffer::DeviceBuffer;
 use crate::driver::{Error, Result, lock};
 
 #[derive(Debug, Default)]
-struct Books {
+struct State {
     /// Each grant's memory, which is kept for as long as an importer may be copying.
     slots: Slab<(u64, DeviceBuffer)>,
     /// The slots that wait only for that.
@@ -25,7 +25,7 @@ struct Books {
     importers: Slab<Uses>,
 }
 
-impl Books {
+impl State {
     fn is_in_use(&self, slot: u32) -> bool {
         self.importers.iter().any(|(_, uses)| uses.has_any(slot))
     }
@@ -37,7 +37,7 @@ pub(super) struct Exports {
     name: u64,
     grants: Grants,
     file: OwnedFd,
-    books: Mutex<Books>,
+    state: Mutex<State>,
 }
 
 impl Exports {
@@ -47,7 +47,7 @@ impl Exports {
             name,
             grants: Grants(table),
             file,
-            books: Mutex::default(),
+            state: Mutex::default(),
         })
     }
 
@@ -57,13 +57,13 @@ impl Exports {
 
     pub fn grant(&'static self, buffer: &DeviceBuffer) -> Result<Grant> {
         let identity = buffer.allocation().map_or(0, |it| it.identity);
-        let (token, mut books) = (tautline_transport::random() | 1, lock(&self.books));
-        if books.slots.len() == SLOTS {
+        let (token, mut state) = (tautline_transport::random() | 1, lock(&self.state));
+        if state.slots.len() == SLOTS {
             return Err(Error::new(format!(
                 "{SLOTS} GPU windows and messages are open already; register fewer, larger ones"
             )));
         }
-        let slot = books.slots.insert((token, buffer.clone())) as u32;
+        let slot = state.slots.insert((token, buffer.clone())) as u32;
         self.grants.open(slot, token, identity);
         Ok(Grant {
             exports: self,
@@ -81,17 +81,17 @@ impl Exports {
     pub fn admit(&self, socket: &Socket) -> Option<usize> {
         socket.process_of_same_user().ok()?;
         let (table, file) = Table::new().ok()?;
-        let number = lock(&self.books).importers.insert(Uses(table));
+        let number = lock(&self.state).importers.insert(Uses(table));
         let _ = wire::say(socket, &wire::GREETING, &[self.file.as_fd(), file.as_fd()]);
         Some(number)
     }
 
     pub fn dismiss(&self, importer: usize) {
-        lock(&self.books).importers.remove(importer);
+        lock(&self.state).importers.remove(importer);
     }
 
     pub fn answer(&self, question: Question) -> (Answer, Option<OwnedFd>) {
-        let found = lock(&self.books).slots.get(question.slot as usize).cloned();
+        let found = lock(&self.state).slots.get(question.slot as usize).cloned();
         let found = found.filter(|(token, _)| *token == question.token);
         match found.as_ref().and_then(|(_, buffer)| buffer.allocation()) {
             Some(all) => mapping::export(all, question.offset)
@@ -102,22 +102,22 @@ impl Exports {
 
     /// Lets go of the memory that importers have finished with.
     pub fn drain(&self) {
-        let mut books = lock(&self.books);
-        let (busy, idle): (Vec<_>, _) = books
+        let mut state = lock(&self.state);
+        let (busy, idle): (Vec<_>, _) = state
             .draining
             .iter()
-            .partition(|slot| books.is_in_use(**slot));
-        books.draining = busy;
+            .partition(|slot| state.is_in_use(**slot));
+        state.draining = busy;
         let freed = Vec::from_iter(
             idle.into_iter()
-                .map(|slot| books.slots.remove(slot as usize)),
+                .map(|slot| state.slots.remove(slot as usize)),
         );
-        drop(books);
+        drop(state);
         drop(freed);
     }
 }
 
-/// Leave for other processes to copy to and from a buffer. Once it is dropped, none begins to.
+/// Permission for other processes to copy to and from a buffer. Once it is dropped, none begins to.
 #[derive(Debug)]
 pub struct Grant {
     exports: &'static Exports,
@@ -135,12 +135,12 @@ impl Drop for Grant {
     fn drop(&mut self) {
         let slot = self.key.index;
         self.exports.grants.close(slot);
-        let mut books = lock(&self.exports.books);
-        if books.is_in_use(slot) {
-            return books.draining.push(slot);
+        let mut state = lock(&self.exports.state);
+        if state.is_in_use(slot) {
+            return state.draining.push(slot);
         }
-        let freed = books.slots.remove(slot as usize);
-        drop(books);
+        let freed = state.slots.remove(slot as usize);
+        drop(state);
         drop(freed);
     }
 }

@@ -1,17 +1,14 @@
-//! Messages through libfabric: the buffers, and the addresses that sends keep alive.
+//! Messages through libfabric: their buffers, and how many a peer may have under way.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::time::Duration;
 
-use foldhash::HashMap;
-use slab::Slab;
 use tautline_abi::libfabric::*;
 use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
 use tautline_transport::datagram::{HEADER, Header};
-use tautline_transport::os::coarse_now;
 use tautline_transport::{Identity, OpenError, Spec};
 
+use super::addresses::{Addresses, Entry};
 use super::domain::{Domain, Local, map};
 use super::path::{Destination, Path};
 use super::port::{Completion, Port, Post};
@@ -31,27 +28,9 @@ const MAX_INJECTED: usize = 4096;
 
 /// What a packet takes in a socket beside its body: our header, the provider's, and its receipt.
 const PACKET_COST: usize = 128;
-/// Removing an address cuts the provider's connection to it, which a goodbye may still be on.
-const KEEP_ADDRESS: Duration = Duration::from_secs(2);
-/// Unused addresses that are kept, where removing one does harm: `efa` numbers each peer's messages
-/// for good, and `psm3` aborts as it closes if a peer that was removed had died.
-const MAX_KEPT_ADDRESSES: usize = 1 << 16;
-
-struct Entry {
-    name: Vec<u8>,
-    address: fi_addr_t,
-    /// The id of the last endpoint of this name that was sent anything.
-    contacted: Option<u64>,
-    users: usize,
-    sends: usize,
-    /// How many more packets may be injected.
-    injectable: usize,
-    /// What has been sent since none was under way, as `max_burst` counts it.
-    burst: usize,
-    /// When it joined `unused`, and when it was last released.
-    listed: Option<Duration>,
-    released: Duration,
-}
+/// Completions are collected once this many bytes have been sent, so that the buffers which the next
+/// sends take are still in the cache.
+const WARM_BYTES: usize = 64 << 10;
 
 /// A packet, without its body.
 #[derive(Clone, Copy)]
@@ -91,12 +70,10 @@ pub(super) struct BounceBuffers {
     max_injected: usize,
     /// Unless it is 0, a peer is sent about this many bytes and then nothing until it has read them.
     max_burst: usize,
-    sends: usize,
-    entries: Slab<Entry>,
-    by_name: HashMap<Vec<u8>, Destination>,
-    /// Addresses that have been released, oldest first, and how many of them stay.
-    unused: VecDeque<Destination>,
-    kept: usize,
+    sends_at_once: bool,
+    /// Whether the last sends call for a poll of the port.
+    pub is_unflushed: bool,
+    pub addresses: Addresses,
 }
 
 impl Drop for BounceBuffers {
@@ -138,15 +115,9 @@ impl BounceBuffers {
             staging: map(MAX_INJECTED)?,
             max_injected: injected,
             max_burst,
-            sends: 0,
-            entries: Slab::new(),
-            by_name: HashMap::default(),
-            unused: VecDeque::new(),
-            kept: if matches!(spec.name, "efa" | "psm3") {
-                MAX_KEPT_ADDRESSES
-            } else {
-                0
-            },
+            sends_at_once: spec.limit("sends_at_once") > Some(0),
+            is_unflushed: false,
+            addresses: Addresses::new(spec),
         };
         // A send that finds no memory can then always wait for an earlier one.
         while bounce.free.len() < WINDOW {
@@ -195,7 +166,7 @@ impl BounceBuffers {
     /// Whether a send on this path would be the provider's first to that endpoint.
     #[inline]
     pub fn is_stranger(&self, path: &Path) -> bool {
-        self.entries[path.to.0].contacted != Some(path.identity.id)
+        self.addresses[path.to].contacted != Some(path.identity.id)
     }
 
     /// Hands the provider a short message, which costs no completion. `None` if it must be sent.
@@ -207,7 +178,7 @@ impl BounceBuffers {
         body: SourceBuf<'_>,
     ) -> Option<Result<(), c_int>> {
         let is_known = !self.is_stranger(path);
-        let entry = &mut self.entries[path.to.0];
+        let entry = &mut self.addresses[path.to];
         let len = HEADER + body.len();
         if len > self.max_injected || !is_known || entry.injectable == 0 {
             return None;
@@ -235,9 +206,9 @@ impl BounceBuffers {
             injectable,
             address,
             ..
-        } = self.entries[sent.to.0];
+        } = self.addresses[sent.to];
         let burst = body.len() + PACKET_COST + if under_way > 0 { burst } else { 0 };
-        let is_full = self.sends >= SHARED_SENDS || (1..burst).contains(&self.max_burst);
+        let is_full = self.addresses.sends >= SHARED_SENDS || (1..burst).contains(&self.max_burst);
         if under_way >= WINDOW || (under_way > 0 && is_full) {
             return Err(FI_EAGAIN);
         }
@@ -265,16 +236,17 @@ impl BounceBuffers {
         // SAFETY: the buffer stays off the free list, and the address in the vector, until the
         // completion; the buffer outlives the port.
         let result = unsafe { self.port.send(post, address, level) };
-        let entry = &mut self.entries[sent.to.0];
         if result.is_ok() {
             self.sending[index] = Some(sent);
+            // The next run of injected packets waits for the completion of a short one.
+            self.is_unflushed |=
+                !self.sends_at_once || len <= self.max_injected || burst > WARM_BYTES;
+            let entry = self.addresses.begin_send(sent.to);
             entry.burst = burst;
-            entry.sends += 1;
             // The first packets all have completions, which is how a failure to connect shows.
             if entry.contacted.replace(sent.identity.id).is_some() && ends_run {
                 entry.injectable = INJECTED_RUN;
             }
-            self.sends += usize::from(entry.users > 0);
         } else {
             self.free.push(index);
         }
@@ -288,7 +260,7 @@ impl BounceBuffers {
 
     /// Whether the last packet on a path may have been injected.
     pub fn has_injected(&self, to: Destination) -> bool {
-        let entry = &self.entries[to.0];
+        let entry = &self.addresses[to];
         entry.contacted.is_some() && self.max_injected > 0 && entry.injectable < INJECTED_RUN
     }
 
@@ -318,9 +290,7 @@ impl BounceBuffers {
             return Outcome::Nothing;
         };
         self.free.push(buffer);
-        let entry = &mut self.entries[sent.to.0];
-        entry.sends -= 1;
-        self.sends -= usize::from(entry.users > 0);
+        let entry = self.addresses.end_send(sent.to);
         match completion.outcome {
             Ok(_) => Outcome::Nothing,
             Err(error) => {
@@ -330,72 +300,14 @@ impl BounceBuffers {
         }
     }
 
-    /// Makes a name ready for sends, until [`release`](Self::release).
+    /// As [`Addresses::resolve`].
     pub fn resolve(&mut self, name: &[u8]) -> Option<Destination> {
-        let known = self.by_name.get(name).copied();
-        let destination = known.or_else(|| {
-            let destination = Destination(self.entries.insert(Entry {
-                name: name.to_vec(),
-                address: self.port.insert(name)?,
-                contacted: None,
-                users: 0,
-                sends: 0,
-                injectable: 0,
-                burst: 0,
-                listed: None,
-                released: Duration::ZERO,
-            }));
-            self.by_name.insert(name.to_vec(), destination);
-            Some(destination)
-        })?;
-        let entry = &mut self.entries[destination.0];
-        if entry.users == 0 {
-            self.sends += entry.sends;
-            // It may have gone since, so it is a stranger again.
-            (entry.contacted, entry.injectable) = (None, 0);
-        }
-        entry.users += 1;
-        Some(destination)
+        self.addresses.resolve(&mut self.port, name)
     }
 
-    pub fn name(&self, of: Destination) -> &[u8] {
-        &self.entries[of.0].name
-    }
-
-    pub fn release(&mut self, destination: Destination) {
-        let entry = &mut self.entries[destination.0];
-        entry.users -= 1;
-        if entry.users == 0 {
-            self.sends -= entry.sends;
-            entry.released = coarse_now();
-            if entry.listed.is_none() {
-                entry.listed = Some(entry.released);
-                self.unused.push_back(destination);
-            }
-        }
-    }
-
-    /// Removes the addresses that nothing has used for a while.
+    /// As [`Addresses::tidy`].
     pub fn tidy(&mut self, now: Duration) {
-        while self.unused.len() > self.kept
-            && let Some(oldest) = (self.unused).pop_front_if(|it| {
-                self.entries[it.0]
-                    .listed
-                    .is_none_or(|at| now >= at + KEEP_ADDRESS)
-            })
-        {
-            let entry = &mut self.entries[oldest.0];
-            if entry.users > 0 {
-                entry.listed = None;
-            } else if entry.sends > 0 || now < entry.released + KEEP_ADDRESS {
-                entry.listed = Some(now);
-                self.unused.push_back(oldest);
-            } else {
-                let entry = self.entries.remove(oldest.0);
-                self.by_name.remove(&entry.name);
-                // SAFETY: it came from `insert`, and no send is using it.
-                unsafe { self.port.remove(entry.address) };
-            }
-        }
+        // SAFETY: they were all resolved on this port.
+        unsafe { self.addresses.tidy(&mut self.port, now) };
     }
 }

@@ -10,10 +10,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
-use tautline_transport::os::coarse_now;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
+use tautline_transport::os::{Socket, coarse_now, is_turned_off};
 use tautline_transport::{Identity, OpenError, Setup};
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
@@ -48,27 +46,27 @@ pub(super) enum Answer {
 
 pub(super) struct Door {
     /// An abstract socket, and one for other hosts if the provider needs knocks.
-    sockets: Vec<OwnedFd>,
-    prober: OwnedFd,
+    sockets: Vec<Socket>,
+    prober: Socket,
     identity: Identity,
     /// Set if the provider needs knocks.
     pub place: Option<Place>,
-    knocks: HashMap<[u64; 2], (OwnedFd, Duration)>,
+    knocks: HashMap<[u64; 2], (Socket, Duration)>,
 }
 
 fn name(of: Identity) -> Result<SocketAddrUnix, Errno> {
     SocketAddrUnix::new_abstract_name(format!("tautline-bridge-{:016x}", of.id).as_bytes())
 }
 
-fn socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    net::socket_with(family, SocketType::DGRAM, flags, None)
+fn socket(family: AddressFamily) -> Result<Socket, Errno> {
+    Socket::new(family, SocketType::DGRAM)
 }
 
 impl Door {
     pub fn open(setup: &Setup) -> Result<Self, OpenError> {
         let near = || -> io::Result<_> {
-            let near = socket(AddressFamily::UNIX)?;
+            // A forked child that kept it would hide this process's death.
+            let near = socket(AddressFamily::UNIX)?.withheld();
             net::bind(&near, &name(setup.identity)?)?;
             Ok((near, socket(AddressFamily::UNIX)?))
         };
@@ -81,7 +79,7 @@ impl Door {
             place: (setup.spec.limit("blocking_connect") > Some(0)).then_some([0; _]),
             knocks: HashMap::default(),
         };
-        let is_off = std::env::var("TAUTLINE_PSM_KNOCK").is_ok_and(|value| value.trim() == "0");
+        let is_off = is_turned_off("TAUTLINE_PSM_KNOCK");
         let mut setup = setup.clone();
         setup
             .device
@@ -97,7 +95,10 @@ impl Door {
                 place[..4].copy_from_slice(&at.ip().octets());
                 place[4..].copy_from_slice(&at.port().to_be_bytes());
             }
-            door.sockets.push(far.into());
+            far.set_nonblocking(true)
+                .map_err(|error| OpenError::os("binding a UDP socket", error))?;
+            door.sockets
+                .push(Socket::from(OwnedFd::from(far)).withheld());
         }
         Ok(door)
     }
@@ -187,14 +188,14 @@ impl Door {
         for socket in &self.sockets {
             for _ in 0..BUDGET {
                 let mut question = [U64::ZERO; 2];
-                let received = net::recvfrom(socket, question.as_mut_bytes(), RecvFlags::DONTWAIT);
+                let received = net::recvfrom(socket, question.as_mut_bytes(), RecvFlags::empty());
                 let Ok((_, len, from)) = received else {
                     break;
                 };
                 let [id, serial] = question.map(U64::get);
                 let is_here = id == self.identity.id && (serial == 0 || Some(serial) == side_port);
                 if let Some(from) = from.filter(|_| len == size_of_val(&question)) {
-                    let _ = net::sendto(socket, &[is_here.into()], SendFlags::DONTWAIT, &from);
+                    let _ = net::sendto(socket, &[is_here.into()], SendFlags::NOSIGNAL, &from);
                 }
             }
         }

@@ -39,7 +39,7 @@ impl Library {
                 .map_err(|cause| {
                     OpenError(format!(
                         "cannot load {file} ({cause}); install libfabric, or add its folder to \
-                     LD_LIBRARY_PATH"
+                         LD_LIBRARY_PATH"
                     ))
                 })?;
             if library.version() < OLDEST {

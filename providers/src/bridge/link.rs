@@ -19,6 +19,7 @@ use super::door::{Answer, Callee, Door, Place};
 use super::note::{MARK, Note};
 use super::path::Path;
 use super::port::Completion;
+use super::signals::{BlockedSigpipe, Sigpipe};
 use super::transfers::Request;
 use super::way::Way;
 
@@ -42,6 +43,9 @@ pub struct Libfabric<R> {
     pub(super) name: Vec<u8>,
     pub(super) setup: Setup,
     pub(super) chores: Chores,
+    pub(super) sigpipe: Sigpipe,
+    /// Set as the link drops, since closing an endpoint writes to its peers.
+    pub(super) closing: Option<BlockedSigpipe>,
     pub(super) reads: PhantomData<fn() -> R>,
 }
 
@@ -51,7 +55,6 @@ pub(super) struct Chores {
     completions: Vec<Completion>,
     /// Paths that have failed, each with the packet that showed it.
     failures: Vec<(Path, Option<Header>, Loss)>,
-    is_unflushed: bool,
     nap: Duration,
     paths: u64,
 }
@@ -80,18 +83,7 @@ impl<R> Libfabric<R> {
             .push((path, header, Loss::new(kind, why)));
     }
 
-    /// Sends a packet or a note.
-    #[inline]
-    fn transmit(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
-        self.chores.nap = Duration::ZERO;
-        let injected = (!path.is_tested.get()).then(|| self.bounce.inject(path, header, body));
-        match injected.flatten() {
-            Some(Ok(())) => Ok(()),
-            Some(Err(FI_EAGAIN)) => Err(Busy),
-            _ => self.transmit_tracked(path, header, body),
-        }
-    }
-
+    /// Sends a packet or a note that will have a completion.
     #[inline(never)]
     fn transmit_tracked(
         &mut self,
@@ -129,7 +121,6 @@ impl<R> Libfabric<R> {
             Err(FI_EAGAIN) => return Err(Busy),
             Err(error) => self.failed(sent, error),
         }
-        self.chores.is_unflushed = true;
         Ok(())
     }
 
@@ -167,6 +158,7 @@ impl<R> Libfabric<R> {
 
 impl<R> Drop for Libfabric<R> {
     fn drop(&mut self) {
+        self.closing = self.sigpipe.block();
         let deadline = Instant::now() + LINGER;
         while self.bounce.is_sending() && Instant::now() < deadline {
             self.bounce.recycle();
@@ -199,6 +191,7 @@ where
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Path, Loss> {
+        let _blocked = self.sigpipe.block();
         // Some providers block, or end the process, on the address of an endpoint that is gone.
         let is_there = self.door.sees(address.identity());
         if is_there == Some(false) {
@@ -237,13 +230,14 @@ where
     }
 
     fn forget(&mut self, path: Path) {
+        let _blocked = self.sigpipe.block();
         self.way.forget(&path);
         // Behind a goodbye that was injected goes an empty note, whose completion a drop waits for.
         if self.bounce.has_injected(path.to) && self.door.sees(path.identity) != Some(false) {
             let _ = self.transmit_tracked(&path, &MARK, SourceBuf::EMPTY);
         }
         self.chores.failures.retain(|(other, ..)| *other != path);
-        self.bounce.release(path.to);
+        self.bounce.addresses.release(path.to);
     }
 
     fn route(&self, _path: &Path) -> Route {
@@ -252,19 +246,28 @@ where
 
     #[inline]
     fn send(&mut self, path: &Path, header: &Header, body: SourceBuf<'_>) -> Result<(), Busy> {
-        self.transmit(path, header, body)
+        let _blocked = self.sigpipe.block();
+        self.chores.nap = Duration::ZERO;
+        let injected = (!path.is_tested.get()).then(|| self.bounce.inject(path, header, body));
+        match injected.flatten() {
+            Some(Ok(())) => Ok(()),
+            Some(Err(FI_EAGAIN)) => Err(Busy),
+            _ => self.transmit_tracked(path, header, body),
+        }
     }
 
     /// Some providers only queue a send until they are next polled.
     #[inline]
     fn flush(&mut self) {
-        if std::mem::take(&mut self.chores.is_unflushed) {
+        if std::mem::take(&mut self.bounce.is_unflushed) {
+            let _blocked = self.sigpipe.block();
             self.bounce.port.poll(&mut self.chores.completions);
         }
     }
 
     #[inline]
     fn poll(&mut self, arrivals: &mut impl Arrivals<Path>) -> bool {
+        let _blocked = self.sigpipe.block();
         let mut completions = std::mem::take(&mut self.chores.completions);
         self.bounce.recycle();
         self.bounce.port.poll(&mut completions);
@@ -302,6 +305,8 @@ where
     }
 
     fn tick(&mut self, now: Duration, arrivals: &mut impl Arrivals<Path>) {
+        self.sigpipe.refresh();
+        let _blocked = self.sigpipe.block();
         self.bounce.tidy(now);
         self.bounce.port.log_errors(&self.domain);
         self.way.tick(&self.domain, now);
@@ -330,6 +335,7 @@ impl<R> Wait for Libfabric<R> {
     }
 
     fn arm(&mut self) -> Arm {
+        let _blocked = self.sigpipe.block();
         self.bounce.recycle();
         let chores = &mut self.chores;
         if !chores.completions.is_empty()
@@ -378,6 +384,7 @@ unsafe impl<R> Memory for Libfabric<R> {
     }
 
     fn deregister_mr(&mut self, mr: Mr, is_idle: bool) {
+        let _blocked = self.sigpipe.block();
         match &mut self.way {
             Way::Packets => {}
             Way::Rma(_, mr_table) => mr_table.close(&mr, is_idle),
@@ -396,15 +403,19 @@ unsafe impl<R> Rma<Path> for Libfabric<R> {
         operation: OneSided<'_>,
         token: u64,
     ) -> Started {
+        let _blocked = self.sigpipe.block();
         // The two ends may have devices of different generations, and only an MR table has a place.
         let is_for_rma = remote.extra != [0; 2];
         // SAFETY: the caller keeps the memory for as long as either of them needs it.
         let started = unsafe {
             let request = Request::new(remote, offset, operation, token);
             match (&mut self.way, is_for_rma) {
-                (Way::Rma(transfers, _), true) => {
-                    transfers.start(&self.domain, path, self.bounce.name(path.to), request)
-                }
+                (Way::Rma(transfers, _), true) => transfers.start(
+                    &self.domain,
+                    path,
+                    &self.bounce.addresses[path.to].name,
+                    request,
+                ),
                 (Way::Tagged(bodies), false) => bodies.start(&self.domain, path, request),
                 _ => Started::Unsupported,
             }

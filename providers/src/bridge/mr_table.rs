@@ -62,7 +62,7 @@ struct Lines {
 
 impl Lines {
     /// Whether an operation that was meant for a closed MR could reach this one.
-    fn is_haunted(&self, (key, at): &Reach) -> bool {
+    fn is_quarantined(&self, (key, at): &Reach) -> bool {
         let is_alike =
             |(old, there): &Reach| old == key && there.start < at.end && at.start < there.end;
         self.closed.as_ref().is_some_and(|closed| {
@@ -104,7 +104,7 @@ impl Permit {
             .inspect_err(|why| tracing::debug!(%why, "using frames"))
             .ok()?;
         let reach = (region.key, region.base..region.base + memory.len() as u64);
-        if lines.is_haunted(&reach) {
+        if lines.is_quarantined(&reach) {
             return None;
         }
         lines

@@ -67,13 +67,11 @@ impl Offer {
         // SAFETY: a fresh `fi_info` has every attribute structure, and frees the name with `free`.
         unsafe {
             let info = hints.info;
+            (*info).caps = caps;
             // `efa` would otherwise reach this host through `shm`, whose reads no NIC answers.
-            (*info).caps = caps
-                | if &*provider == c"efa" {
-                    FI_REMOTE_COMM
-                } else {
-                    0
-                };
+            if &*provider == c"efa" {
+                (*info).caps |= FI_REMOTE_COMM;
+            }
             (*info).mode = FI_CONTEXT | FI_CONTEXT2;
             (*(*info).ep_attr).r#type = FI_EP_RDM;
             (*(*info).tx_attr).msg_order = FI_ORDER_SAS;
@@ -105,8 +103,8 @@ impl Offer {
         self.fabric().starts_with(b"TCP-") || self.fabric().starts_with(b"UDP-")
     }
 
-    /// Whether it is `psm3` over TCP, where a send to a dead peer fails at once.
-    pub fn needs_decoy(&self) -> bool {
+    /// Whether it is `psm3` over TCP, where a send to a dead peer fails at once and raises `SIGPIPE`.
+    pub fn is_psm3_over_tcp(&self) -> bool {
         self.fabric().starts_with(b"TCP-")
     }
 

@@ -14,7 +14,7 @@ use super::mr_table::{MrTable, Powers};
 use super::note::Note;
 use super::offer::Offer;
 use super::port::Port;
-use super::signals::keeping_signal_handlers;
+use super::signals::{Sigpipe, keeping_signal_handlers};
 use super::transfers::Transfers;
 use super::way::Way;
 
@@ -189,6 +189,8 @@ impl<R: SafeReads> Libfabric<R> {
             max_copy: max_copy.min(domain.max_message),
         };
         Ok(Self {
+            sigpipe: Sigpipe::new(domain.offer.is_psm3_over_tcp()),
+            closing: None,
             way,
             bounce,
             domain,

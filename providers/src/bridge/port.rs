@@ -127,7 +127,7 @@ impl Port {
                 queue,
                 events,
                 wait_fd,
-                needs_decoy: domain.offer.needs_decoy(),
+                needs_decoy: domain.offer.is_psm3_over_tcp(),
             })
         }
     }

@@ -48,7 +48,7 @@ impl RmaQp {
         (address, key): (u64, u32),
         operation: OneSided<'_>,
         token: u64,
-        registry: &mut MrTable,
+        mr_table: &mut MrTable,
     ) -> Started {
         if self.operations.len() == limits::RMA_QP_DEPTH {
             return Started::Busy;
@@ -62,13 +62,13 @@ impl RmaQp {
         // SAFETY: the caller keeps the memory valid until the operation is reported or stopped,
         // and fewer than the RMA queue pair's depth are in flight.
         unsafe {
-            let local = if len <= limits::MAX_STAGED && !registry.is_on_gpu(operation) {
+            let local = if len <= limits::MAX_STAGED && !mr_table.is_on_gpu(operation) {
                 Some((
                     self.staging.piece(id, len),
                     Operation::staged(token, operation, self.staging.get(id)),
                 ))
             } else {
-                Operation::in_place(token, operation, registry)
+                Operation::in_place(token, operation, mr_table)
             };
             let Some((piece, operation)) = local else {
                 return Started::Unsupported;

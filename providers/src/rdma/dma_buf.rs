@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
 use std::sync::LazyLock;
 
 use super::Nic;
@@ -25,21 +26,16 @@ impl Nic {
     /// The memory must stay allocated while the device can use the region.
     pub(super) unsafe fn register_dma_buf(
         &self,
-        file: &OwnedFd,
+        file: BorrowedFd<'_>,
         offset: u64,
         len: usize,
         known_as: u64,
         access: c_int,
-    ) -> io::Result<*mut ibv_mr> {
+    ) -> io::Result<NonNull<ibv_mr>> {
         let (api, fd) = (LOADED.ok_or(io::ErrorKind::Unsupported)?, file.as_raw_fd());
         // SAFETY: the caller vouches for the memory.
         let raw =
             unsafe { (api.ibv_reg_dmabuf_mr)(self.domain(), offset, len, known_as, fd, access) };
-        // Closing the file could change `errno`.
-        if raw.is_null() {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(raw)
-        }
+        NonNull::new(raw).ok_or_else(io::Error::last_os_error)
     }
 }

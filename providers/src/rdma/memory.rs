@@ -1,10 +1,9 @@
 //! Memory that the device may reach.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use tautline_hw::shared::{DestBuf, Mapping, SourceBuf};
@@ -77,25 +76,20 @@ impl IbvMr {
         known_as: u64,
         access: c_int,
     ) -> io::Result<Self> {
-        let start = memory.as_ptr().cast_mut();
+        let (start, len) = (memory.as_ptr().cast_mut(), memory.len());
         nic.memory.count_registration();
         // SAFETY: the caller vouches for the memory, and the domain lives on through `nic`.
         let raw = unsafe {
-            match nic.memory.dma_buf(memory).transpose()? {
-                // The registration keeps the dma-buf once its descriptor is closed.
-                Some((file, offset)) => {
-                    nic.register_dma_buf(&file, offset, memory.len(), known_as, access)?
-                }
-                None => (nic.verbs.ibv_reg_mr_iova2)(
-                    nic.domain(),
-                    start,
-                    memory.len(),
-                    known_as,
-                    access as _,
-                ),
-            }
-        };
-        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
+            // The registration keeps the dma-buf once its descriptor is closed.
+            let on_gpu = nic.memory.register_dma_buf(memory, |file, offset| {
+                nic.register_dma_buf(file, offset, len, known_as, access)
+            });
+            on_gpu.unwrap_or_else(|| {
+                let raw =
+                    (nic.verbs.ibv_reg_mr_iova2)(nic.domain(), start, len, known_as, access as _);
+                NonNull::new(raw).ok_or_else(io::Error::last_os_error)
+            })
+        }?;
         // SAFETY: the library has just filled it in.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
         Ok(Self {
@@ -189,7 +183,6 @@ impl Buffers {
 pub struct MrTable {
     table: Table<IbvMr, IbvMr>,
     sources: Sources<IbvMr>,
-    has_warned: Cell<bool>,
     nic: Arc<Nic>,
 }
 
@@ -199,7 +192,6 @@ impl MrTable {
         Self {
             table: Table::new(MAX_MRS),
             sources: Sources::default(),
-            has_warned: Cell::new(false),
             nic: nic.clone(),
         }
     }
@@ -241,17 +233,9 @@ impl MrTable {
 
     fn lasting_pin(&mut self, bytes: SourceBuf<'_>) -> Option<Arc<IbvMr>> {
         self.table.pin_any(bytes, |whole| {
+            let make_room = || self.sources.close_idle();
             // SAFETY: only this process's requests use it, on bytes that are lent to them.
-            let pin = || unsafe { IbvMr::new(&self.nic, whole, whole.as_ptr() as u64, PINNED) };
-            let pin = pin().or_else(|error| {
-                if self.sources.close_idle() {
-                    pin()
-                } else {
-                    Err(error)
-                }
-            });
-            pin.inspect_err(|error| warn_of_memory(&self.has_warned, &self.nic, error, whole))
-                .ok()
+            unsafe { register(&self.nic, whole, whole.as_ptr() as u64, PINNED, make_room) }
         })
     }
 
@@ -283,8 +267,7 @@ impl MrTable {
     ///
     /// # Safety
     ///
-    /// The memory must stay valid until [`deregister_mr`](Self::deregister_mr) or the registry's
-    /// drop.
+    /// The memory must stay valid until [`deregister_mr`](Self::deregister_mr) or the table's drop.
     pub unsafe fn register_mr(
         &mut self,
         memory: DestBuf<'_>,
@@ -316,18 +299,10 @@ impl MrTable {
     pub fn register_source(&mut self, memory: SourceBuf<'_>) -> Option<Mr> {
         self.sources.open(memory, || {
             let (rights, address) = (IBV_ACCESS_REMOTE_READ, random_address(memory));
+            let make_room = || self.table.unpin_idle();
             // SAFETY: no request of this process uses it, and peers only read the pinned pages.
-            let open = || unsafe { IbvMr::new(&self.nic, memory, address, rights | PINNED) };
-            let region = open()
-                .or_else(|error| {
-                    if self.table.unpin_idle() {
-                        open()
-                    } else {
-                        Err(error)
-                    }
-                })
-                .inspect_err(|error| warn_of_memory(&self.has_warned, &self.nic, error, memory))
-                .ok()?;
+            let region =
+                unsafe { register(&self.nic, memory, address, rights | PINNED, make_room) }?;
             let remote = region.remote(rights, address);
             Some((region, remote))
         })
@@ -348,24 +323,32 @@ impl MrTable {
         known_as: u64,
         access: c_int,
     ) -> Option<IbvMr> {
+        let make_room = || self.table.unpin_idle() | self.sources.close_idle();
         // SAFETY: the caller vouches for the memory.
-        let register = || unsafe { IbvMr::new(&self.nic, memory, known_as, access) };
-        register()
-            .or_else(|error| {
-                if self.table.unpin_idle() | self.sources.close_idle() {
-                    register()
-                } else {
-                    Err(error)
-                }
-            })
-            .inspect_err(|error| warn_of_memory(&self.has_warned, &self.nic, error, memory))
-            .ok()
+        unsafe { register(&self.nic, memory, known_as, access, make_room) }
     }
+}
 
-    /// Says, the first time, that a failure keeps transfers from using RDMA.
-    pub fn warn_of_frames(&self, doing: &str, error: &io::Error, need: usize) {
-        warn_once(&self.has_warned, || self.nic.explain(doing, error, need));
-    }
+/// Registers memory, and tries once more if `make_room` has ended other registrations.
+///
+/// # Safety
+///
+/// As [`IbvMr::new`].
+unsafe fn register(
+    nic: &Arc<Nic>,
+    memory: SourceBuf<'_>,
+    known_as: u64,
+    access: c_int,
+    make_room: impl FnOnce() -> bool,
+) -> Option<IbvMr> {
+    // SAFETY: the caller vouches for the memory.
+    let attempt = || unsafe { IbvMr::new(nic, memory, known_as, access) };
+    attempt()
+        .or_else(|error| if make_room() { attempt() } else { Err(error) })
+        .inspect_err(|error| {
+            warn_of_frames(&nic.explain("registering memory", error, memory.len()))
+        })
+        .ok()
 }
 
 /// Devices soon use a key again. A random address keeps an old one from fitting, and a peer from
@@ -374,15 +357,9 @@ fn random_address(memory: SourceBuf<'_>) -> u64 {
     memory.as_ptr() as u64 ^ (tautline_transport::random() & RANDOM_BITS)
 }
 
-fn warn_of_memory(has_warned: &Cell<bool>, nic: &Nic, error: &io::Error, memory: SourceBuf<'_>) {
-    warn_once(has_warned, || {
-        nic.explain("registering memory", error, memory.len())
-    });
-}
-
+/// Says, the first time, that a failure keeps transfers from using RDMA.
 #[cold]
-fn warn_once(has_warned: &Cell<bool>, why: impl FnOnce() -> String) {
-    if !has_warned.replace(true) {
-        tracing::warn!("copying through frames instead of RDMA: {}", why());
-    }
+pub(crate) fn warn_of_frames(why: &str) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| tracing::warn!("copying through frames instead of RDMA: {why}"));
 }

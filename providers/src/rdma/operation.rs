@@ -74,7 +74,7 @@ impl Operation {
     pub unsafe fn in_place(
         token: u64,
         operation: OneSided<'_>,
-        registry: &mut MrTable,
+        mr_table: &mut MrTable,
     ) -> Option<(Sge, Self)> {
         let (bytes, is_written) = match operation {
             OneSided::Get(into) => (into.as_source(), true),
@@ -82,7 +82,7 @@ impl Operation {
             OneSided::Atomic(..) => return None,
         };
         // SAFETY: the caller keeps it valid.
-        let (piece, _region) = unsafe { registry.pin(bytes, is_written) }?;
+        let (piece, _region) = unsafe { mr_table.pin(bytes, is_written) }?;
         Some((
             piece,
             Self {

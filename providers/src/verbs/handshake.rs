@@ -53,7 +53,7 @@ impl<Q: Queues> Connected<Q> {
             ));
         }
         let messages = match self.pairs.create(peer, Purpose::Messages) {
-            Err(_) if self.registry.unpin_idle() => self.pairs.create(peer, Purpose::Messages),
+            Err(_) if self.mr_table.unpin_idle() => self.pairs.create(peer, Purpose::Messages),
             made => made,
         };
         let messages = messages.inspect_err(|loss| {

@@ -9,7 +9,7 @@ use super::pairs::refused_post;
 use super::spec::{Control, End, Immediate, limits};
 use super::{Connected, Failure, Purpose, Queues, Request};
 use crate::rdma::abi::*;
-use crate::rdma::{Operation, target_of};
+use crate::rdma::{Operation, target_of, warn_of_frames};
 
 /// The request for an operation, or what ends it at once.
 fn request_for(
@@ -60,7 +60,7 @@ impl<Q: Queues> Connected<Q> {
         };
         let (len, _) = operation.needs();
         let is_atomic = matches!(operation, OneSided::Atomic(..));
-        let is_on_gpu = self.registry.is_on_gpu(operation);
+        let is_on_gpu = self.mr_table.is_on_gpu(operation);
         let is_scattered = len <= Q::MAX_SCATTERED && matches!(operation, OneSided::Get(_));
         if self.overflow.has(peer)
             || len > self.nic.link.max_msg_sz as usize
@@ -93,7 +93,7 @@ impl<Q: Queues> Connected<Q> {
         } else {
             // SAFETY: as above.
             let Some(pinned) =
-                (unsafe { Operation::in_place(token, operation, &mut self.registry) })
+                (unsafe { Operation::in_place(token, operation, &mut self.mr_table) })
             else {
                 return Started::Unsupported;
             };
@@ -265,9 +265,4 @@ impl<Q: Queues> Connected<Q> {
             }
         }
     }
-}
-
-fn warn_of_frames(why: &str) {
-    static ONCE: std::sync::Once = std::sync::Once::new();
-    ONCE.call_once(|| tracing::warn!("copying through frames instead of RDMA: {why}"));
 }

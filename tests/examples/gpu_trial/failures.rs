@@ -234,13 +234,20 @@ pub fn faults(side: &mut Side) {
 
 /// The route says why the driver would not map the peer's memory.
 pub fn refusal(side: &mut Side) {
+    get_is_staged(side, "mapping the peer's GPU memory");
+}
+
+/// The same, for memory that the NIC will not register.
+pub fn nic_refusal(side: &mut Side) {
+    get_is_staged(side, "the NIC refused its dma-buf");
+}
+
+fn get_is_staged(side: &mut Side, why: &str) {
     let buffer = holding(&pattern(1, LEN));
     let (_, theirs) = swap_windows(side, &Memory::Device(buffer.clone()), Access::Read);
     side.run(|it, _| it.post_get(theirs, buffer.clone()));
+    side.meet();
     let route = side.endpoint.device_route(side.peer, &buffer).unwrap();
     let path = route.device_path.unwrap().to_string();
-    assert!(
-        path.starts_with("staged") && path.contains("mapping the peer's GPU memory"),
-        "{path}"
-    );
+    assert!(path.starts_with("staged") && path.contains(why), "{path}");
 }

@@ -40,7 +40,11 @@ const CHECKS: &[(&str, Check)] = &[
 ];
 
 /// These need the model, and run only if they are named.
-const ON_MODEL: &[(&str, Check)] = &[("faults", failures::faults), ("refusal", failures::refusal)];
+const ON_MODEL: &[(&str, Check)] = &[
+    ("faults", failures::faults),
+    ("refusal", failures::refusal),
+    ("nic_refusal", failures::nic_refusal),
+];
 
 fn main() {
     let arguments = Vec::from_iter(std::env::args().skip(1));

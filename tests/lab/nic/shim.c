@@ -128,6 +128,7 @@ static struct ib_uverbs_attr *attribute(struct ib_uverbs_ioctl_hdr *request, int
  * a mapping of that, which is never removed. */
 static int register_dma_buf(const struct device *device, struct ib_uverbs_ioctl_hdr *request) {
 #define GIVEN(name) attribute(request, UVERBS_ATTR_REG_DMABUF_MR_##name)->data
+  if (getenv("NIC_REFUSE_DMA_BUFS")) return errno = EOPNOTSUPP, -1;
   int file = GIVEN(FD);
   off_t start = lseek(file, 0, SEEK_CUR) + GIVEN(OFFSET);
   char *bytes = mmap(NULL, start + GIVEN(LENGTH), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

@@ -11,7 +11,7 @@ use tautline_hw::shared::{DestBuf, SourceBuf};
 use super::heap::{FORKS, Heap};
 use super::monitor::Monitor;
 use super::regions::{Backing, Entry, Regions};
-use crate::os::memory_file;
+use crate::os::{is_turned_off, memory_file};
 
 /// Makes a dma-buf of the pages that hold some bytes of a GPU's, and says where in it those start.
 pub type DmaBufExporter = fn(usize, usize) -> io::Result<(OwnedFd, u64)>;
@@ -81,11 +81,25 @@ impl Domain {
         self.exporter.get().is_some()
     }
 
-    /// A dma-buf that holds `memory`, and the offset of that in it. `None` if it is host memory.
-    pub fn dma_buf(&self, memory: SourceBuf<'_>) -> Option<io::Result<(OwnedFd, u64)>> {
+    /// Gives `register` a dma-buf that holds `memory`, and the offset of that in it. `None` if it is
+    /// host memory. A failure is the region's [refusal](Entry::refusal) until the next success.
+    pub fn register_dma_buf<T>(
+        &self,
+        memory: SourceBuf<'_>,
+        register: impl FnOnce(BorrowedFd<'_>, u64) -> io::Result<T>,
+    ) -> Option<io::Result<T>> {
         let (export, start) = (self.exporter.get()?, memory.as_ptr().addr());
-        let region = self.regions.around(start).1?;
-        (region.backing == Backing::Device).then(|| export(start, memory.len()))
+        let region = (self.regions.around(start).1).filter(|it| it.backing == Backing::Device)?;
+        let outcome =
+            export(start, memory.len()).and_then(|(file, offset)| register(file.as_fd(), offset));
+        let refusal = outcome.as_ref().err().map(|error| {
+            format!(
+                "the NIC refused its dma-buf: {error}; check that the NIC's driver takes dma-bufs, \
+                 and that `nvidia-smi -q` shows free BAR1 memory"
+            )
+        });
+        self.regions.set_refusal(region.start, refusal);
+        Some(outcome)
     }
 
     /// The file that holds all library memory.
@@ -151,7 +165,7 @@ impl Domain {
             );
         };
         *self.monitor.get_or_init(|| {
-            let is_off = std::env::var("TAUTLINE_PIN_CACHE").is_ok_and(|value| value.trim() == "0");
+            let is_off = is_turned_off("TAUTLINE_PIN_CACHE");
             (!is_off).then(|| Monitor::start().inspect_err(warn).ok())?
         })
     }

@@ -19,7 +19,8 @@ pub enum Backing {
     Host,
     /// Library memory, at this offset in the domain's file, which peers on the host can map.
     File(u64),
-    /// A GPU's memory, which the processor cannot touch. See [`Domain::dma_buf`](super::Domain::dma_buf).
+    /// A GPU's memory, which the processor cannot touch. See
+    /// [`Domain::register_dma_buf`](super::Domain::register_dma_buf).
     Device,
 }
 
@@ -37,9 +38,15 @@ pub struct RegionInfo {
 }
 
 #[derive(Debug)]
+struct Listed {
+    region: RegionInfo,
+    refusal: Option<String>,
+}
+
+#[derive(Debug)]
 pub(super) struct Regions {
     pid: u32,
-    by_start: Mutex<BTreeMap<usize, RegionInfo>>,
+    by_start: Mutex<BTreeMap<usize, Listed>>,
     /// Counts additions and removals, which lets a cache do without the lock.
     version: AtomicU64,
 }
@@ -58,7 +65,7 @@ impl Regions {
         self.pid == std::process::id()
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<usize, RegionInfo>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<usize, Listed>> {
         self.by_start.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -71,18 +78,25 @@ impl Regions {
     /// Memory that is empty or overlaps a region is not listed, and so counts as ordinary.
     pub fn add(&'static self, start: usize, len: usize, backing: Backing) -> Entry {
         let mut all = self.lock();
-        let before_end = all.range(..start + len).next_back();
-        if len == 0 || before_end.is_some_and(|(_, other)| other.start + other.len > start) {
+        let before_end = all
+            .range(..start + len)
+            .next_back()
+            .map(|(_, it)| it.region);
+        if len == 0 || before_end.is_some_and(|other| other.start + other.len > start) {
             return Entry(None);
         }
         let id = self.version.fetch_add(1, Release);
+        let region = RegionInfo {
+            id,
+            start,
+            len,
+            backing,
+        };
         all.insert(
             start,
-            RegionInfo {
-                id,
-                start,
-                len,
-                backing,
+            Listed {
+                region,
+                refusal: None,
             },
         );
         Entry(Some((self, start)))
@@ -91,7 +105,7 @@ impl Regions {
     /// The region or the gap between regions that holds an address.
     pub fn around(&self, address: usize) -> (Range<usize>, Option<RegionInfo>) {
         let all = self.lock();
-        let before = all.range(..=address).next_back().map(|(_, region)| *region);
+        let before = all.range(..=address).next_back().map(|(_, it)| it.region);
         let end = before.map_or(0, |region| region.start + region.len);
         match before {
             Some(region) if address < end => (region.start..end, before),
@@ -106,7 +120,15 @@ impl Regions {
     }
 
     pub fn holds(&self, region: &RegionInfo) -> bool {
-        self.lock().get(&region.start) == Some(region)
+        self.lock()
+            .get(&region.start)
+            .is_some_and(|it| it.region == *region)
+    }
+
+    pub fn set_refusal(&self, start: usize, refusal: Option<String>) {
+        if let Some(listed) = self.lock().get_mut(&start) {
+            listed.refusal = refusal;
+        }
     }
 }
 
@@ -117,6 +139,12 @@ pub struct Entry(Option<(&'static Regions, usize)>);
 impl Entry {
     pub(super) fn is_listed(&self) -> bool {
         self.0.is_some()
+    }
+
+    /// Why the last NIC that tried could not register this region of a GPU's.
+    pub fn refusal(&self) -> Option<String> {
+        let (regions, start) = self.0.filter(|(regions, _)| regions.is_ours())?;
+        regions.lock().get(&start)?.refusal.clone()
     }
 }
 

@@ -67,7 +67,9 @@ impl<T: Transport> Engine<T> {
             (Way::Staged(why), _) => DevicePath::Staged(why.into()),
             (_, Some(why)) => DevicePath::Staged(why),
             (Way::Ipc, None) => DevicePath::Ipc,
-            (Way::Link, None) => DevicePath::DmaBuf,
+            (Way::Link, None) => buffer
+                .nic_refusal()
+                .map_or(DevicePath::DmaBuf, |why| DevicePath::Staged(why.into())),
         }
     }
 

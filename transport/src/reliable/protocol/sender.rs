@@ -131,7 +131,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    pub fn is_window_open(&self) -> bool {
+    fn is_window_open(&self) -> bool {
         self.in_flight < self.window.size()
     }
 
