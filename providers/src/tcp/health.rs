@@ -9,6 +9,8 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 /// A path that has brought no acknowledgement for this many milliseconds may be dead.
 const SILENT_MS: u32 = 250;
+/// A host answers the probes of a closed window only twice a second.
+const PROBED_MS: u32 = 1000;
 /// Segment sizes to retreat to: what an Ethernet carries, then what a tunnel and any path do.
 const SEGMENT_SIZES: [u32; 3] = [1440, 1200, 536];
 /// Hosts that are remembered to be behind a black hole.
@@ -18,7 +20,10 @@ const MAX_HOLES: usize = 4096;
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 pub(super) struct Info {
-    states: [u8; 8],
+    states: [u8; 3],
+    /// Those that have had no answer.
+    probes: u8,
+    options: [u8; 4],
     timeouts: [u32; 2],
     pub snd_mss: u32,
     rcv_mss: u32,
@@ -60,10 +65,12 @@ impl Info {
         info
     }
 
-    /// A closed window is the reader's doing, and says nothing of the path.
+    /// A closed window is the reader's doing, and says nothing of the path while its probes are answered.
     pub fn is_stuck(&self) -> bool {
-        let has_room = self.snd_wnd >= self.snd_mss;
-        has_room && (self.unacked > 0 || self.notsent_bytes > 0) && self.last_ack_recv >= SILENT_MS
+        match self.snd_wnd >= self.snd_mss {
+            true => (self.unacked > 0 || self.notsent_bytes > 0) && self.last_ack_recv >= SILENT_MS,
+            false => self.probes > 0 && self.last_ack_recv >= PROBED_MS,
+        }
     }
 }
 

@@ -2,8 +2,10 @@
 //! namespace that has loopback and the two devices `near0` and `other0`.
 
 use std::net::{IpAddr, TcpStream};
+use std::process::Command;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use tautline::{Filter, LossKind};
 use tautline_tests::endpoints::{carry, config, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
@@ -156,10 +158,45 @@ fn tcp_listens_only_on_its_device_and_loopback() {
 
 #[test]
 #[ignore = "lab"]
+fn a_path_that_dies_behind_a_closed_window_is_left_though_the_peer_cannot_call() {
+    let nft = |rules: &str| assert!(Command::new("nft").arg(rules).status().unwrap().success());
+    nft("add table inet wall; add chain inet wall input { type filter hook input priority 0; }");
+    nft("add rule inet wall input tcp flags == syn drop");
+    let far = std::env::var("LAB_FAR").unwrap();
+    let wrapper = [
+        "ip",
+        "netns",
+        "exec",
+        &far,
+        "env",
+        "TAUTLINE_DEVICE=far0,other1",
+    ];
+    let mut child = Child::spawn_under(&wrapper, echo::echo, &[&"tcp"]);
+    let mut endpoint = config("tcp").device("near0,other0").open().unwrap();
+    let peer = endpoint.peer(&child.line.hear()).unwrap();
+    echo::bounce(&mut endpoint, peer, &[8, 8]);
+
+    child.stop();
+    for _ in 0..100 {
+        let send = endpoint.post_send(peer, 1, pattern(1, 8000));
+        endpoint.detach(send);
+    }
+    std::thread::sleep(Duration::from_secs(1));
+    let device = endpoint.route(peer).unwrap().device;
+    nft(&format!("add rule inet wall input iifname {device} drop"));
+    child.signal(Signal::CONT);
+    for _ in 0..100 {
+        assert_eq!(endpoint.recv(1, &mut [0; 8000]).unwrap().len, 8000);
+    }
+    nft("delete table inet wall");
+}
+
+#[test]
+#[ignore = "lab"]
 fn near_and_far_peers_and_a_cable_that_is_pulled() {
     let far = std::env::var("LAB_FAR").unwrap();
     let set_cable = |state| {
-        let mut command = std::process::Command::new("ip");
+        let mut command = Command::new("ip");
         let status = command
             .args(["-n", &far, "link", "set", "far0", state])
             .status();
