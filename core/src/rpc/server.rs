@@ -17,7 +17,7 @@ use super::outbox::{Errand, Outbox, await_parcel};
 use super::request::Request;
 use super::wire::{Garbage, Head, Kind, Limits, Load, MAX_BODY, next_record};
 use crate::endpoint::{Pacer, Turn};
-use crate::{Completion, Config, Endpoint, Event, Peer, Result};
+use crate::{Completion, Config, Endpoint, Event, Filter, Peer, Result};
 
 /// How long the end of a server may hold up its thread for the last replies.
 const LINGER: Duration = Duration::from_millis(250);
@@ -266,6 +266,11 @@ where
                 Some(Event::Gone(gone)) => {
                     if let Some(&number) = self.lines.numbers.get(&gone.peer) {
                         self.lines.close(endpoint, number);
+                    }
+                    // What no call has announced would otherwise be kept for ever.
+                    let strays = Filter::ANY_TAG.from_peer(gone.peer);
+                    while let Ok(Some(stray)) = endpoint.try_claim(strays) {
+                        endpoint.discard_claimed(stray);
                     }
                 }
                 Some(_) => {}

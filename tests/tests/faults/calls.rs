@@ -311,6 +311,38 @@ async fn a_server_drops_a_client_that_lies_and_keeps_deadlines_by_itself() {
 }
 
 #[tokio::test]
+async fn a_call_that_is_read_after_its_client_has_gone_leaves_no_handler() {
+    let (server, at) = spawn_server("tcp");
+    let mut hasty = open("tcp");
+    let peer = hasty.dial(at, None).unwrap();
+    hasty.send(peer, PARCEL, &record(1, 0, 0, 0, 0)).unwrap();
+    hasty.recv(PARCEL, &mut [0; 64]).unwrap();
+    server.stop();
+    for _ in 0..200 {
+        hasty.send(peer, PARCEL, &record(3, 0, 0, 0, 0)).unwrap();
+    }
+    hasty.send(peer, PARCEL, &record(2, 0, 0, HANG, 0)).unwrap();
+    hasty.close().unwrap();
+    server.signal(Signal::CONT);
+    until_hanging(&dial("tcp", at).await, 0).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn what_strangers_leave_behind_does_not_fill_a_server() {
+    let (at, _server) = start(&config("tcp").total_unexpected_limit(16 << 20));
+    for _ in 0..80 {
+        let mut stranger = open("tcp");
+        let server = stranger.dial(at, None).unwrap();
+        (0..40).for_each(|_| stranger.send(server, 1, &[0; 8000]).unwrap());
+        stranger
+            .send(server, PARCEL, &record(1, 0, 0, 0, 0))
+            .unwrap();
+        let answers = Filter::tag(PARCEL).from_peer(server);
+        stranger.recv(answers, &mut [0; 64]).unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_client_fails_cleanly_on_a_server_that_lies() {
     for lie in [
         record(4, 99, 0, 0, 0),
