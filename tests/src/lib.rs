@@ -2,6 +2,7 @@
 
 pub mod checker;
 pub mod endpoints;
+pub mod fuzzing;
 pub mod process;
 pub mod simulation;
 

@@ -47,6 +47,15 @@ pub fn refuse_unlisted_role() {
     assert_eq!(std::env::var_os(ROLE), None, "add it to `roles!`");
 }
 
+/// Makes a panic in any thread or task end this process. It belongs in a child.
+pub fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
 /// One end of the socket between a parent and its child.
 #[derive(Debug)]
 pub struct Line(BufReader<UnixStream>);
@@ -144,6 +153,12 @@ impl Child {
         waitid(WaitId::Pid(self.pid()), WaitIdOptions::STOPPED).unwrap();
     }
 
+    /// Returns once it has been killed, and its sockets have closed.
+    pub fn kill(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+
     /// Waits for it to end, and fails unless it succeeded.
     #[track_caller]
     pub fn finish(mut self) {
@@ -155,8 +170,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        self.kill();
     }
 }
 

@@ -32,6 +32,14 @@ cable() {
     eventually is_up "$4" "$5"
 }
 
+# Makes the hosts `a` and `b`.
+# shellcheck disable=SC2154 # `hosts` sets them.
+two_rails() {
+    hosts a b
+    cable "$a" eth0 192.0.2.1/24 "$b" eth0 192.0.2.2/24
+    cable "$a" eth1 198.51.100.1/24 "$b" eth1 198.51.100.2/24
+}
+
 is_up() { ip -n "$1" -brief link show "$2" | grep -q ' UP '; }
 
 # firewall HOST HOOK [RULE]: the host's one rule, or none.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tautline::providers::udp::spec::SPEC;
-use tautline::{Address, Config, Endpoint, Member, Multipath, Reliable, Wait};
+use tautline::{Address, Config, Endpoint, Member, Multipath, Reliable, Transport, Wait};
 use tautline_transport::datagram::Datagram;
 use tautline_transport::{Device, Identity, Mark, Setup};
 
@@ -75,6 +75,16 @@ impl World {
         cables: &[u32],
         silence: Duration,
     ) -> Endpoint<Multipath<Reliable<Lossy>>> {
+        self.start_multipath_over(cables, silence, |link| link)
+    }
+
+    /// The same, with something of the test's between the router and each link.
+    pub fn start_multipath_over<L: Transport>(
+        &self,
+        cables: &[u32],
+        silence: Duration,
+        mut wrap: impl FnMut(Reliable<Lossy>) -> L,
+    ) -> Endpoint<Multipath<L>> {
         let identity = self.address_on(cables[0]).identity();
         let identity = Identity {
             host: [cables[0] as u8; 6],
@@ -90,7 +100,7 @@ impl World {
             let life = self.network().boot(cable);
             let link = Reliable::over(Wire::new(self.clone(), cable, life), &setup);
             Member {
-                link,
+                link: wrap(link),
                 spec: &SPEC,
                 device: Device::default(),
                 iface_address: cable.to_le_bytes().into(),

@@ -14,6 +14,7 @@ use tautline::{
 };
 use tautline_hw::shared::DestBuf;
 use tautline_tests::endpoints::{loss, pattern};
+use tautline_tests::fuzzing::{mangle, seeds};
 use tautline_transport::os::Clock;
 use tautline_transport::{
     Arm, Busy, Frame, Identity, Mr, OneSided, PeerId, Plan, RemoteKey, Route, Sink, Started,
@@ -60,10 +61,15 @@ impl Wire {
         match rng.u8(..8) {
             0 => return,
             1 => queue.push_back((kind, word, bytes.clone())),
-            2 => kind = rng.u8(0x80..=0x99),
+            2 => {
+                kind = rng
+                    .choice([0x80..=0x9f, 0xc0..=0xc3])
+                    .map_or(0, |kinds| rng.u8(kinds))
+            }
             3 => kind ^= 1 << rng.u8(..8),
             4 => word ^= rng.choice([1, 2, 3, 1 << 32, u64::MAX]).unwrap(),
-            5 => bytes.resize(rng.usize(..60), 0),
+            5 if rng.bool() => bytes.resize(rng.usize(..60), 0),
+            5 | 6 => mangle(rng, &mut bytes),
             _ => {
                 let values = [0, 1, 999, 40_001, u64::MAX, u64::MAX / 2, rng.u64(..)];
                 if let Some(field) = bytes.as_chunks_mut().0.get_mut(rng.usize(..4)) {
@@ -435,8 +441,8 @@ fn settle(sides: &mut [Side; 2], rng: &mut Rng) {
     }
 }
 
-pub fn play_all(seeds: u64, mangling: Option<u32>) {
-    for seed in 0..seeds {
+pub fn play_all(count: u64, mangling: Option<u32>) {
+    for seed in seeds(0..count) {
         let played = catch_unwind(|| play(seed, mangling));
         assert!(played.is_ok(), "seed {seed}, mangling {mangling:?}");
     }

@@ -17,6 +17,7 @@ mod garbage;
 mod kills;
 mod lab;
 mod manners;
+mod meddling;
 mod memory;
 mod misuse;
 mod promises;
@@ -57,14 +58,16 @@ tautline_tests::roles![
     manners::forker,
     manners::guest,
     manners::without_system_calls,
+    meddling::calls,
+    meddling::local_topics,
+    meddling::relayed_topics,
     memory::allocator,
     memory::forking_allocator,
     memory::limited_allocator,
     misuse::logging_badly,
     servers::client,
     servers::server,
-    soak::keeper,
-    soak::partner,
+    soak::node::node,
     topics::holder,
     topics::survivor,
     topics::wayward_publisher,

@@ -1,209 +1,198 @@
-//! Mixed traffic for a long time, with peers killed and restarted. `tests/lab/suites/soak` runs it.
+//! Messages, page lists, topics and calls among four nodes on two hosts, while nodes are stopped, killed
+//! and restarted and the rails between the hosts are cut. `tests/lab/suites/soak` makes the hosts.
+
+mod calls;
+mod feeds;
+mod messages;
+pub mod node;
+mod rails;
+mod visit;
 
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rustix::process::Signal;
-use tautline::{Access, Atomic, Buffer, Endpoint, Filter, Label, Level, LossKind, Target, Wait};
-use tautline_tests::endpoints::{TIMEOUT, config, loss, pattern};
-use tautline_tests::process::{Child, Holdings, Line};
+use tautline_tests::endpoints::TIMEOUT;
+use tautline_tests::process::{Child, Holdings};
 
-use crate::echo;
+use self::rails::{Cut, Rails};
 
-const PROVIDERS: [&str; 2] = ["shm", "tcp"];
-const LONGEST: usize = 1 << 20;
-/// A window starts with a counter.
-const COUNTER: usize = 8;
-/// An endpoint keeps up to 4 MiB of emptied buffers, and the reasons for its latest losses.
-const HEAP_SLACK: usize = 6 << 20;
+/// Even nodes are on one host, and odd ones on the other.
+const NODES: usize = 4;
+/// The first nodes are never killed, so that anything that they leak adds up.
+const LASTING: usize = 2;
+const LONGEST_FAULT_MS: u64 = 3000;
+const ROUNDS_PER_COUNT: u64 = 20;
 
-/// Sleeping at once keeps the whole run to about one core.
-fn open(providers: &str) -> Endpoint {
-    config(providers).wait(Wait::Block).open().unwrap()
-}
+/// What an idle node may keep: emptied buffers, and the reasons for its latest losses.
+const IDLE: Holdings = Holdings {
+    descriptors: 0,
+    mappings: 0,
+    heap: 24 << 20,
+};
+/// What a busy node's holdings vary by, with the lanes in use and the messages under way.
+const BUSY: Holdings = Holdings {
+    descriptors: 16,
+    mappings: 16,
+    heap: 64 << 20,
+};
 
-/// Short lengths are as likely as long ones.
-fn any_len(rng: &mut Rng) -> usize {
-    let bits = rng.u32(..=LONGEST.ilog2());
-    rng.usize(..=1 << bits)
-}
-
-pub fn partner(line: &mut Line) {
-    let mut endpoint = open(&line.hear::<String>());
-    let window = endpoint.alloc(COUNTER + LONGEST).unwrap();
-    let key = u64::from(endpoint.register(&window, Access::ReadWrite));
-    line.say(endpoint.address()).say(key);
-    echo::serve(&mut endpoint);
-}
-
-struct Partner {
-    child: Child,
-    window: Target,
-    count: u64,
+#[derive(Debug)]
+enum Fault {
+    Cut(usize, Cut),
+    Stop(usize),
+    /// It is restarted at once, on the same ports.
+    Kill(usize),
 }
 
 struct Soak {
-    endpoint: Endpoint,
     rng: Rng,
-    operations: u64,
-    bytes: usize,
-    kills: u64,
+    rails: Rails,
+    nodes: Vec<Child>,
 }
 
 impl Soak {
-    fn start(&mut self, provider: &str) -> Partner {
-        let mut child = Child::spawn(partner, &[&provider]);
-        let peer = self.endpoint.peer(&child.line.hear()).unwrap();
-        assert_eq!(self.endpoint.route(peer).unwrap().provider, provider);
-        Partner {
-            window: Target::new(peer, child.line.hear::<u64>()),
-            child,
-            count: 0,
+    fn start(&mut self, node: usize) -> Child {
+        let wrapper = ["ip", "netns", "exec", &self.rails.hosts[node % 2]];
+        let mut child = Child::spawn_under(&wrapper, node::node, &[&node, &self.rng.u64(..)]);
+        child.line.pause();
+        child
+    }
+
+    fn pause(&mut self, most_ms: u64) {
+        std::thread::sleep(Duration::from_millis(self.rng.u64(..most_ms)));
+    }
+
+    fn order(&mut self, node: usize, order: &str, other: usize) {
+        let ip = self.rails.address(other % 2);
+        self.nodes[node].line.say(order).say(other).say(ip);
+    }
+
+    /// Gives an order to the first node of each pair, about the second, and waits until all have obeyed.
+    fn order_pairs(&mut self, order: &str, wanted: impl Fn(usize, usize) -> bool) {
+        let pairs = (0..NODES).flat_map(|node| (0..NODES).map(move |other| (node, other)));
+        let pairs = Vec::from_iter(pairs.filter(|&(a, b)| a != b && wanted(a, b)));
+        for &(node, other) in &pairs {
+            self.order(node, order, other);
+        }
+        for (node, _) in pairs {
+            self.nodes[node].line.pause();
         }
     }
 
-    /// The next operation's number and bytes.
-    fn payload(&mut self) -> (u64, Vec<u8>) {
-        let len = any_len(&mut self.rng);
-        self.operations += 1;
-        self.bytes += len;
-        (self.operations, pattern(self.operations, len))
+    fn choose_faults(&mut self) -> Vec<Fault> {
+        let (rng, mut faults) = (&mut self.rng, Vec::new());
+        let rail = rng.usize(..2);
+        match rng.u8(..6) {
+            0 => {}
+            1 => faults.extend([0, 1].map(|rail| Fault::Cut(rail, Cut::silent(rng)))),
+            // Beside a second cut, resets would rightly be taken for the peer's end.
+            2 => faults.push(Fault::Cut(rail, Cut::Reset(rng.usize(..2)))),
+            _ => faults.push(Fault::Cut(rail, Cut::silent(rng))),
+        }
+        faults.extend(rng.bool().then(|| Fault::Stop(rng.usize(..NODES))));
+        faults.extend((rng.u8(..3) > 0).then(|| Fault::Kill(rng.usize(LASTING..NODES))));
+        rng.shuffle(&mut faults);
+        faults
     }
 
-    fn any_buffer(&mut self, bytes: &[u8]) -> Buffer {
-        match self.rng.u8(..4) {
-            0 => Vec::from_iter(bytes.chunks(70_001).map(Vec::from)).into(),
-            1 if !bytes.is_empty() => {
-                let shared = self.endpoint.alloc(bytes.len()).unwrap();
-                shared.write(0, bytes);
-                shared.into()
+    fn kill(&mut self, node: usize) {
+        self.nodes[node].kill();
+        self.nodes[node] = self.start(node);
+    }
+
+    /// Several faults together, after which all traffic must move again.
+    fn round(&mut self, faults: &[Fault]) {
+        let victim = faults.iter().find_map(|fault| match fault {
+            Fault::Kill(node) => Some(*node),
+            _ => None,
+        });
+        self.order_pairs("mourn", |_, other| Some(other) == victim);
+        for fault in faults {
+            self.pause(400);
+            match *fault {
+                Fault::Cut(rail, cut) => self.rails.cut(rail, cut),
+                Fault::Stop(node) => self.nodes[node].stop(),
+                Fault::Kill(node) => self.kill(node),
             }
-            _ => bytes.to_vec().into(),
+        }
+        self.pause(LONGEST_FAULT_MS);
+        self.nodes.iter().for_each(|node| node.signal(Signal::CONT));
+        self.rails.keep_one_cut_at_most(self.rng.usize(..2));
+        if let Some(victim) = victim {
+            // This life ends while it is connecting.
+            self.order(victim, "meet", self.rng.clone().usize(..LASTING));
+            self.pause(40);
+            // An endpoint offers only the NICs that are up when it opens.
+            self.rails.mend();
+            self.kill(victim);
+            self.order_pairs("leave", |_, other| other == victim);
+            if self.rng.u8(..4) == 0 {
+                let cut = Cut::Swallow(self.rng.usize(..2));
+                self.rails.cut(self.rng.usize(..2), cut);
+            }
+            self.order_pairs("meet", |node, other| [node, other].contains(&victim));
+        }
+        self.order_pairs("check", |_, _| true);
+        self.rails.mend();
+    }
+
+    fn holdings(&mut self, node: usize) -> Holdings {
+        self.order(node, "count", node);
+        let line = &mut self.nodes[node].line;
+        Holdings {
+            descriptors: line.hear(),
+            mappings: line.hear(),
+            heap: line.hear(),
         }
     }
 
-    /// Messages come back whole and in order. Only a kill may cut them short, and leaves no gap.
-    fn burst(&mut self, partner: &Partner, kill: bool) {
-        let peer = partner.window.peer;
-        let mut flying = Vec::new();
-        for _ in 0..self.rng.usize(1..=16) {
-            let (number, bytes) = self.payload();
-            let level = [Level::Local, Level::Delivered, Level::Matched][self.rng.usize(..3)];
-            let (out, back) = (
-                self.any_buffer(&bytes),
-                self.any_buffer(&vec![0; bytes.len()]),
-            );
-            let (filter, label) = (Filter::ANY_TAG.from_peer(peer), Label::tag(number));
-            let receive = self.endpoint.post_recv(filter, back);
-            let send = self.endpoint.post_send(peer, label.until(level), out);
-            flying.push((number, bytes, send, receive));
-        }
-        let fatal = kill.then(|| self.rng.usize(..flying.len()));
-        let (mut killed, mut cut) = (false, false);
-        for (at, (number, bytes, send, receive)) in flying.into_iter().enumerate() {
-            if fatal == Some(at) {
-                partner.child.signal(Signal::KILL);
-                killed = true;
-            }
-            let [sent, back] = [send, receive].map(|ticket| self.endpoint.wait(ticket).unwrap());
-            if let Ok(message) = back.result {
-                assert_eq!(
-                    (message.tag, message.len, cut),
-                    (number, bytes.len(), false)
-                );
-                assert!(back.buffer.into_vec() == bytes, "{number} was changed");
-            }
-            cut |= back.result.is_err();
-            for failed in [sent.result, back.result]
-                .into_iter()
-                .filter(Result::is_err)
+    /// Sockets and buffers are given back during later polls, so this waits for that.
+    fn assert_no_growth(&mut self, before: [Holdings; LASTING], slack: Holdings) {
+        let began = Instant::now();
+        for (node, before) in before.into_iter().enumerate() {
+            let mut now = self.holdings(node);
+            while now.descriptors > before.descriptors + slack.descriptors
+                || now.mappings > before.mappings + slack.mappings
+                || now.heap > before.heap + slack.heap
             {
-                assert!(killed, "{number}: {failed:?}");
-                assert_ne!(loss(failed), LossKind::Misbehaved);
+                assert!(began.elapsed() < TIMEOUT, "{before:?} grew to {now:?}");
+                std::thread::sleep(Duration::from_millis(50));
+                now = self.holdings(node);
             }
+            println!("node {node} held {before:?}, and holds {now:?}");
         }
-    }
-
-    fn put_get_and_count(&mut self, partner: &mut Partner) {
-        let (number, bytes) = self.payload();
-        let offset = COUNTER + self.rng.usize(..=LONGEST - bytes.len());
-        let (place, mut back) = (partner.window.at(offset as u64), vec![0; bytes.len()]);
-        self.endpoint.put(place, &bytes).unwrap();
-        self.endpoint.get(place, &mut back).unwrap();
-        assert!(back == bytes, "put {number} was changed");
-        let before = self.endpoint.atomic(partner.window, Atomic::Add(1u64));
-        assert_eq!(before.unwrap(), partner.count);
-        partner.count += 1;
-    }
-
-    /// One life of a partner for each provider, beside those that last.
-    fn generation(&mut self, lasting: &mut [Partner; 2]) {
-        let mut doomed = PROVIDERS.map(|provider| self.start(provider));
-        for _ in 0..self.rng.usize(..12) {
-            for partner in lasting.iter_mut().chain(&mut doomed) {
-                self.burst(partner, false);
-                self.put_get_and_count(partner);
-            }
-        }
-        for partner in doomed {
-            self.burst(&partner, true);
-            let end = Filter::ANY_TAG.from_peer(partner.window.peer);
-            loss(self.endpoint.recv(end, &mut []));
-            self.kills += 1;
-        }
-        while self.endpoint.try_next_event().is_some() {}
-    }
-}
-
-pub fn keeper(line: &mut Line) {
-    let (began, length) = (Instant::now(), Duration::from_secs(line.hear()));
-    let mut soak = Soak {
-        endpoint: open(&PROVIDERS.join(",")),
-        rng: Rng::with_seed(1),
-        operations: 0,
-        bytes: 0,
-        kills: 0,
-    };
-    let mut lasting = PROVIDERS.map(|provider| soak.start(provider));
-    for partner in &mut lasting {
-        for _ in 0..20 {
-            soak.burst(partner, false);
-            soak.put_get_and_count(partner);
-        }
-    }
-    let first = Holdings::now();
-    loop {
-        soak.generation(&mut lasting);
-        // Sockets and dropped buffers are given back during later polls.
-        let (mut now, ended) = (Holdings::now(), Instant::now());
-        while now.descriptors > first.descriptors
-            || now.mappings > first.mappings
-            || now.heap > first.heap + HEAP_SLACK
-        {
-            assert!(ended.elapsed() < TIMEOUT, "{first:?} grew to {now:?}");
-            std::thread::sleep(Duration::from_millis(1));
-            soak.endpoint.progress();
-            now = Holdings::now();
-        }
-        let is_over = began.elapsed() >= length;
-        line.say(is_over);
-        if is_over {
-            let (operations, mib, kills) = (soak.operations, soak.bytes >> 20, soak.kills);
-            eprintln!("{operations} round trips, {mib} MiB, {kills} kills: {first:?}, {now:?}");
-            break;
-        }
-    }
-    for partner in lasting {
-        echo::dismiss(&mut soak.endpoint, partner.window.peer, partner.child);
     }
 }
 
 #[test]
 #[ignore = "lab"]
 fn nothing_is_lost_and_nothing_grows() {
-    let seconds = std::env::var("LAB_SECONDS").expect("run tests/lab/run soak");
-    let mut child = Child::spawn(keeper, &[&seconds]);
-    // It reports each generation, since a long silence counts as a hang.
-    while !child.line.hear::<bool>() {}
-    child.finish();
+    let setting = |name| std::env::var(name).expect("run tests/lab/run soak");
+    let length = Duration::from_secs(setting("LAB_SECONDS").parse().unwrap());
+    let mut soak = Soak {
+        rng: Rng::with_seed(setting("LAB_SEED").parse().unwrap()),
+        rails: Rails::new(["LAB_NEAR", "LAB_FAR"].map(setting)),
+        nodes: Vec::new(),
+    };
+    soak.nodes = Vec::from_iter((0..NODES).map(|node| soak.start(node)));
+    let idle = std::array::from_fn(|node| soak.holdings(node));
+    soak.order_pairs("meet", |_, _| true);
+    let busy = std::array::from_fn(|node| soak.holdings(node));
+
+    let began = Instant::now();
+    for round in (1..).take_while(|_| began.elapsed() < length) {
+        let faults = soak.choose_faults();
+        println!("{:.1?}: {faults:?}", began.elapsed());
+        soak.round(&faults);
+        if round % ROUNDS_PER_COUNT == 0 {
+            soak.assert_no_growth(busy, BUSY);
+        }
+    }
+    soak.order_pairs("leave", |_, _| true);
+    soak.assert_no_growth(idle, IDLE);
+    for node in 0..LASTING {
+        soak.order(node, "report", node);
+        println!("node {node}: {}", soak.nodes[node].line.hear::<String>());
+    }
 }

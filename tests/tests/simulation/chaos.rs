@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tautline::{Address, Error, Event, Filter, LossKind, Peer, Ticket};
+use tautline_tests::fuzzing::seeds;
 use tautline_tests::simulation::{Conditions, Node, Tally, Wire, World, heap};
 
 const SEEDS: Range<u64> = 0..3000;
@@ -286,16 +287,6 @@ fn run_seed(seed: u64) -> Tally {
             "seed {seed} failed; run it again with TAUTLINE_SEEDS={seed}..{}",
             seed + 1
         )
-    })
-}
-
-/// Those that `TAUTLINE_SEEDS` names, or else the usual ones.
-pub fn seeds(usual: Range<u64>) -> Range<u64> {
-    std::env::var("TAUTLINE_SEEDS").map_or(usual, |text| {
-        let (start, end) = text
-            .split_once("..")
-            .expect("TAUTLINE_SEEDS is like 0..100");
-        start.trim().parse().unwrap()..end.trim().parse().unwrap()
     })
 }
 

@@ -1,6 +1,7 @@
 //! The reliability layer: under the real engine in simulation, and over real UDP sockets.
 
 mod chaos;
+mod mangled_sessions;
 mod paths;
 mod situations;
 mod sockets;

@@ -89,7 +89,7 @@ impl Pair {
 
 #[test]
 fn traffic_leaves_a_dead_path_within_two_seconds_and_comes_back() {
-    for seed in crate::chaos::seeds(0..24) {
+    for seed in tautline_tests::fuzzing::seeds(0..24) {
         let mut rng = Rng::with_seed(seed);
         let mut pair = Pair::new(
             seed,

@@ -168,12 +168,15 @@ fn play<T: Transport>(seed: u64, open: Open<T>, cuts_cables: bool) -> [u64; 2] {
 }
 
 fn play_all<T: Transport>(open: Open<T>, cuts_cables: bool) -> [u64; 2] {
-    crate::chaos::seeds(0..if cuts_cables { 16 } else { 64 }).fold([0; 2], |sums, seed| {
-        let failed = |_| panic!("run it again with TAUTLINE_SEEDS={seed}..{}", seed + 1);
-        let [received, failovers] =
-            std::panic::catch_unwind(|| play(seed, open, cuts_cables)).unwrap_or_else(failed);
-        [sums[0] + received, sums[1] + failovers]
-    })
+    tautline_tests::fuzzing::seeds(0..if cuts_cables { 16 } else { 64 }).fold(
+        [0; 2],
+        |sums, seed| {
+            let failed = |_| panic!("run it again with TAUTLINE_SEEDS={seed}..{}", seed + 1);
+            let [received, failovers] =
+                std::panic::catch_unwind(|| play(seed, open, cuts_cables)).unwrap_or_else(failed);
+            [sums[0] + received, sums[1] + failovers]
+        },
+    )
 }
 
 #[test]
