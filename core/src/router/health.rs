@@ -4,8 +4,8 @@
 
 use std::cmp::Reverse;
 use std::time::Duration;
-use tautline_transport::connection::calling_time;
 
+use tautline_transport::connection::calling_time;
 use tautline_transport::ip::Reach;
 use tautline_transport::{Change, Loss, LossKind, Mark, Transport};
 
@@ -241,24 +241,19 @@ impl Session {
             }
             return;
         }
-        let find = |kinds: &[LossKind]| {
+        let has_met = |kind| {
             let mut losses = self.paths.iter().filter_map(|path| path.loss.as_ref());
-            losses
-                .find(|loss| kinds.contains(&loss.kind))
-                .map(|loss| loss.kind)
+            losses.any(|loss| loss.kind == kind)
         };
         let has_failed = |path: &Path| path.loss.is_some() || !self.may_try(path);
         let search = calling_time(&self.address, silence);
-        let (kind, time) = match (self.answered, find(&[LossKind::Refused, LossKind::Exited])) {
-            (None, _)
-                if find(&[LossKind::Limit]).is_some() && self.paths.iter().all(has_failed) =>
-            {
-                (LossKind::Limit, Duration::ZERO)
-            }
-            (None, refusal) if self.paths.iter().all(has_failed) => {
-                (refusal.unwrap_or(LossKind::Unreachable), GRACE)
-            }
-            (Some(_), Some(_)) => (LossKind::Exited, GRACE),
+        // A firewall refuses calls just as the host of a dead process does, so that proves no exit.
+        let is_refused = has_met(LossKind::Refused) || has_met(LossKind::Exited);
+        let (kind, time) = match (self.answered, self.paths.iter().all(has_failed)) {
+            (None, true) if has_met(LossKind::Limit) => (LossKind::Limit, Duration::ZERO),
+            (None, true) if is_refused => (LossKind::Refused, GRACE),
+            (None, true) => (LossKind::Unreachable, GRACE),
+            (Some(_), _) if is_refused => (LossKind::Unreachable, GRACE),
             _ => (LossKind::Unreachable, search),
         };
         if is_past(self.stood_at, time.min(search)) {
