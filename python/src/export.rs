@@ -8,6 +8,9 @@ use pyo3::prelude::*;
 use crate::arrays::{self, Layout, NOT_CONTIGUOUS, Place};
 use crate::exceptions::bad_buffer;
 
+const HOLDS_OBJECTS: &str =
+    "the array holds Python objects, whose bytes are only pointers; pickle them";
+
 /// While it lives, the object cannot free or move its bytes. Dropping it takes the GIL and may run
 /// any Python code, so no lock may be held then.
 pub struct Export {
@@ -59,6 +62,15 @@ impl Export {
                 explain(object, PyErr::fetch(object.py()))?;
                 return self.hold_array(object);
             }
+            // NumPy's strings have none either, nor has a structure with a time beside an object.
+            let dtype = object.getattr_opt("dtype")?;
+            let has_objects = dtype.map(|it| it.getattr_opt("hasobject")).transpose()?;
+            if has_objects
+                .flatten()
+                .map_or(Ok(false), |it| it.is_truthy())?
+            {
+                return Err(bad_buffer(HOLDS_OBJECTS));
+            }
         }
         let (layout, view) = (&mut self.layout, &self.view);
         (layout.start, layout.len) = (view.buf as usize, view.len as usize);
@@ -67,9 +79,7 @@ impl Export {
             view.itemsize as usize >= size_of::<usize>() && !view.format.is_null();
         // SAFETY: a format is a C string that lives as long as its view.
         if may_hold_pointers && names_objects(unsafe { CStr::from_ptr(view.format) }) {
-            return Err(bad_buffer(
-                "the array holds Python objects, whose bytes are only pointers; pickle them",
-            ));
+            return Err(bad_buffer(HOLDS_OBJECTS));
         }
         Ok(())
     }

@@ -91,9 +91,10 @@ def test_so_is_one_whose_type_has_no_format(pair: Pair) -> None:
         pair[0].post_recv(7, np.zeros(8, "datetime64[s]")[::2])
 
 
-def test_an_array_of_objects_is_refused(pair: Pair) -> None:
+@pytest.mark.parametrize("dtype", [object, "M8[s],O", np.dtypes.StringDType()])
+def test_an_array_of_objects_is_refused(pair: Pair, dtype: Any) -> None:
     with pytest.raises(tautline.BadBuffer, match="Python objects"):
-        pair[0].post_recv(7, np.array([[], {}, None], object))
+        pair[0].post_recv(7, np.empty(3, dtype))
 
 
 def test_text_is_not_a_buffer(pair: Pair) -> None:
