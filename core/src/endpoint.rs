@@ -206,26 +206,13 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// An endpoint on a link that is open already, such as a simulated one. `address` must hold the
-    /// link's identity and entry. The selection settings of `config` play no part.
+    /// link's identity and entry. The selection settings of `config` play no part, and a simulated
+    /// `clock` means manual progress.
     ///
     /// # Errors
     ///
     /// If descriptors have run out.
-    pub fn over(link: T, address: Address, config: &Config) -> Result<Self> {
-        Self::over_with_clock(link, address, config, Clock::default())
-    }
-
-    /// As [`Endpoint::over`], with the time taken from `clock`. A simulated one means manual progress.
-    ///
-    /// # Errors
-    ///
-    /// If descriptors have run out.
-    pub fn over_with_clock(
-        link: T,
-        address: Address,
-        config: &Config,
-        clock: Clock,
-    ) -> Result<Self> {
+    pub fn over(link: T, address: Address, config: &Config, clock: Clock) -> Result<Self> {
         Self::new(link, &[address], Report::default(), config, clock)
     }
 

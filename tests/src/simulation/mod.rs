@@ -64,7 +64,7 @@ impl World {
         let life = self.network().boot(host);
         let link = Reliable::over(Wire::new(self.clone(), host, life), &setup);
         Node {
-            endpoint: Endpoint::over_with_clock(link, address, &config, setup.clock)
+            endpoint: Endpoint::over(link, address, &config, setup.clock)
                 .expect("a descriptor is free"),
         }
     }
@@ -112,8 +112,7 @@ impl World {
             silence,
             setup.clock.clone(),
         );
-        Endpoint::over_with_clock(link, address, &config, setup.clock)
-            .expect("a descriptor is free")
+        Endpoint::over(link, address, &config, setup.clock).expect("a descriptor is free")
     }
 
     fn settings(&self, identity: Identity, silence: Duration) -> (Setup, Config) {

@@ -350,7 +350,7 @@ fn pair(rng: &mut Rng, mangling: Option<u32>) -> ([Side; 2], [Queue; 2]) {
             copies: Vec::new(),
             rng: rng.fork(),
         };
-        let mut endpoint = Endpoint::over_with_clock(
+        let mut endpoint = Endpoint::over(
             wire,
             address(side as u64),
             &config,
