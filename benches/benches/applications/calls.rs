@@ -16,9 +16,9 @@ use crate::sockets::{self, Halves};
 use crate::table::{Goal, compare};
 
 const LONG: usize = 4 << 20;
-const LOOPBACK: &str = "127.0.0.1:0";
+pub const LOOPBACK: &str = "127.0.0.1:0";
 
-fn config(provider: &str) -> Config {
+pub fn config(provider: &str) -> Config {
     Config::new().request(
         select::Request::new()
             .providers(provider)
@@ -43,22 +43,24 @@ async fn serve(kind: String, tell: tokio::sync::oneshot::Sender<String>) -> Resu
             let name = format!("calls-{}", std::process::id());
             let listener = UnixListener::bind(format!("\0{name}"))?;
             let _ = tell.send(name);
-            sockets::serve(unix_halves(listener.accept().await?.0)).await;
+            loop {
+                tokio::spawn(sockets::serve(unix_halves(listener.accept().await?.0)));
+            }
         }
         "TcpStream" => {
             let listener = TcpListener::bind(LOOPBACK).await?;
             let _ = tell.send(listener.local_addr()?.to_string());
-            sockets::serve(tcp_halves(listener.accept().await?.0)).await;
+            loop {
+                tokio::spawn(sockets::serve(tcp_halves(listener.accept().await?.0)));
+            }
         }
         provider => {
             let server = Server::listen(&config(provider), LOOPBACK, None)?;
             let _ = tell.send(server.local_addr().to_string());
-            server
-                .serve(async |request: Request| Ok::<_, Infallible>(request.body))
-                .await;
+            let echo = async |request: Request| Ok::<_, Infallible>(request.body);
+            match server.serve(echo).await {}
         }
     }
-    Ok(())
 }
 
 #[tokio::main(worker_threads = 2)]
@@ -74,13 +76,24 @@ enum Client {
     Socket(sockets::Client),
 }
 
-/// Of mixed calls, 90% have 100 bytes, 9% have 64 KiB and 1% have 4 MiB.
-fn length(mix: &str, number: usize) -> usize {
-    match (mix, number * 37 % 100) {
-        ("4 MiB", _) | ("mixed", 0) => LONG,
-        ("mixed", 1..10) => 64 << 10,
-        _ => 100,
+impl Client {
+    async fn dial(kind: &str, at: &str) -> Result<Self> {
+        let socket = |halves| Self::Socket(sockets::Client::new(halves));
+        Ok(match kind {
+            "UnixStream" => socket(unix_halves(UnixStream::connect(format!("\0{at}")).await?)),
+            "TcpStream" => socket(tcp_halves(TcpStream::connect(at).await?)),
+            provider => Self::Ours(rpc::Client::dial(&config(provider), at, None).await?),
+        })
     }
+}
+
+/// A mix is a number of bytes or `mixed`, where 90% have 100 bytes, 9% have 64 KiB and 1% have 4 MiB.
+fn length(mix: &str, number: usize) -> usize {
+    mix.parse().unwrap_or(match number * 37 % 100 {
+        0 => LONG,
+        1..10 => 64 << 10,
+        _ => 100,
+    })
 }
 
 /// Each caller counts in a cache line of its own.
@@ -91,24 +104,15 @@ struct Count(AtomicU64);
 #[tokio::main(worker_threads = 2)]
 pub async fn client(line: &mut Line) {
     let [kind, at, mix]: [String; 3] = [(); 3].map(|()| line.hear());
-    let client = Arc::new(match &*kind {
-        "UnixStream" => Client::Socket(sockets::Client::new(unix_halves(
-            UnixStream::connect(format!("\0{at}")).await.unwrap(),
-        ))),
-        "TcpStream" => Client::Socket(sockets::Client::new(tcp_halves(
-            TcpStream::connect(at).await.unwrap(),
-        ))),
-        provider => Client::Ours(
-            rpc::Client::dial(&config(provider), at, None)
-                .await
-                .unwrap(),
-        ),
-    });
-    let data: &[u8] = vec![7; LONG].leak();
+    let mut clients = Vec::new();
+    for _ in 0..line.hear::<usize>() {
+        clients.push(Arc::new(Client::dial(&kind, &at).await.unwrap()));
+    }
+    let data: &[u8] = vec![7; length(&mix, 0)].leak();
     let counts: &[Count] = Vec::from_iter((0..line.hear()).map(|_: usize| Count::default())).leak();
     for (caller, count) in counts.iter().enumerate() {
         let (client, lengths) = (
-            Arc::clone(&client),
+            Arc::clone(&clients[caller % clients.len()]),
             Vec::from_iter((0..100).map(|at| length(&mix, caller + at))),
         );
         tokio::spawn(async move {
@@ -140,17 +144,40 @@ pub async fn client(line: &mut Line) {
         .pause();
 }
 
-pub fn measure(provider: &str, socket: &str, goal: f64) -> Result<()> {
-    for (mix, in_flight) in ["100 B", "mixed", "4 MiB"]
-        .into_iter()
-        .flat_map(|mix| [(mix, 1), (mix, 256)])
-    {
-        let what = format!("calls a second, {mix}, {in_flight} in flight, {provider} / {socket}");
+/// A mix, how many clients there are, and how many calls they have in flight between them.
+pub type Load = (&'static str, usize, usize);
+
+pub const USUAL: &[Load] = &[
+    ("100", 1, 1),
+    ("100", 1, 256),
+    ("mixed", 1, 1),
+    ("mixed", 1, 256),
+    ("4194304", 1, 1),
+    ("4194304", 1, 256),
+];
+
+pub const UNUSUAL: &[Load] = &[
+    ("3000", 1, 16),
+    ("5000", 1, 1),
+    ("5000", 1, 16),
+    ("20000", 1, 1),
+    ("20000", 1, 16),
+    ("300000", 1, 1),
+    ("300000", 1, 16),
+    ("100", 10, 10),
+    ("100", 100, 100),
+    ("20000", 100, 100),
+];
+
+pub fn measure(provider: &str, socket: &str, loads: &[Load], goal: f64) -> Result<()> {
+    for (mix, clients, in_flight) in loads {
+        let what =
+            format!("calls a second, {mix}, {in_flight} on {clients}, {provider} / {socket}");
         compare(&what, Goal::AtLeast(goal), 3, |is_ours| {
             let kind = if is_ours { provider } else { socket };
             let mut serving = Child::spawn(server, &[&kind]);
             let at: String = serving.line.hear();
-            Ok(Child::spawn(client, &[&kind, &at, &mix, &in_flight])
+            Ok(Child::spawn(client, &[&kind, &at, mix, clients, in_flight])
                 .line
                 .hear())
         })?;

@@ -1,8 +1,10 @@
 //! Messages in place, feeds and calls, each beside what a program would use instead.
 //!
-//! `cargo bench --bench applications` needs CPUs 0 and 1 to be idle. Words after `--` choose parts.
+//! `cargo bench --bench applications` needs CPUs 0 and 1 to be idle. Words after `--` choose parts,
+//! and `ONLY=TEXT` keeps the rows that contain that text.
 
 mod calls;
+mod crowds;
 mod feeds;
 mod in_place;
 mod sockets;
@@ -24,8 +26,19 @@ fn main() -> Result<()> {
         ("in-place", in_place::measure as fn() -> Result<()>),
         ("fan-out", feeds::measure_fan_out),
         ("tail", feeds::measure_tail),
-        ("calls-shm", || calls::measure("shm", "UnixStream", 2.0)),
-        ("calls-tcp", || calls::measure("tcp", "TcpStream", 1.1)),
+        ("calls-shm", || {
+            calls::measure("shm", "UnixStream", calls::USUAL, 2.0)
+        }),
+        ("calls-tcp", || {
+            calls::measure("tcp", "TcpStream", calls::USUAL, 1.1)
+        }),
+        ("other-calls-shm", || {
+            calls::measure("shm", "UnixStream", calls::UNUSUAL, 1.0)
+        }),
+        ("other-calls-tcp", || {
+            calls::measure("tcp", "TcpStream", calls::UNUSUAL, 1.0)
+        }),
+        ("crowds", crowds::measure),
     ];
     let (names, words) = (parts.map(|(name, _)| name), std::env::args().skip(1));
     let words = Vec::from_iter(words.filter(|word| !word.starts_with('-')));

@@ -27,6 +27,9 @@ pub fn compare(
     turns: usize,
     mut measure: impl FnMut(bool) -> Result<f64>,
 ) -> Result<()> {
+    if !what.contains(&std::env::var("ONLY").unwrap_or_default()) {
+        return Ok(());
+    }
     let pairs = (0..turns).map(|_| Ok((measure(true)?, measure(false)?)));
     let mut pairs = pairs.collect::<Result<Vec<_>>>()?;
     pairs.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
