@@ -75,6 +75,7 @@ mod engine;
 mod error;
 mod event;
 mod line;
+mod locking;
 mod matching;
 mod message;
 mod open;

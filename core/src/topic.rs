@@ -20,8 +20,11 @@
 //! ```
 
 mod bell;
+mod enrolment;
+mod feeds;
 mod handshake;
 mod local;
+mod outlet;
 mod pool;
 mod publisher;
 mod reader;

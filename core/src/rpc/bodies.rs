@@ -1,7 +1,7 @@
 //! Receiving long bodies, into buffers that come back when their `Bytes` are dropped. Fresh pages would
 //! cost more than the transfer.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,6 +10,7 @@ use zerocopy::FromZeros;
 
 use super::outbox::Errand;
 use super::wire::Garbage;
+use crate::locking::lock;
 use crate::{Buffer, Completion, Endpoint, Filter, Peer};
 
 /// How many bytes of idle buffers are kept, and for how long after the last body.
@@ -21,10 +22,6 @@ struct Spares {
     /// By the logarithm of their length.
     classes: Vec<Vec<Vec<u8>>>,
     bytes: usize,
-}
-
-fn lock(spares: &Mutex<Spares>) -> MutexGuard<'_, Spares> {
-    spares.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Lent {

@@ -1,7 +1,7 @@
 //! Making calls, and the task that carries them.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -16,15 +16,12 @@ use super::outbox::{Errand, Outbox, await_parcel};
 use super::request::{Error, Request};
 use super::wire::{Garbage, Head, Kind, Limits, next_record};
 use crate::endpoint::{Dialling, Pacer, Turn};
+use crate::locking::lock;
 use crate::{Completion, Config, Endpoint, Event};
 
 const GARBAGE: crate::Error = crate::Error::Invalid("the server has sent garbage; dial again");
 const NO_RUNTIME: crate::Error =
     crate::Error::Invalid("the runtime that this client was dialled on has shut down");
-
-fn lock(calls: &Mutex<Calls>) -> MutexGuard<'_, Calls> {
-    calls.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Ends the connection when the last client and call have gone.
 #[derive(Debug)]

@@ -21,7 +21,38 @@ const UNCLAIMED: u32 = 4;
 
 /// After this long the publisher wakes the others itself, since that sleeper may have been stopped.
 const HANDOVER: Duration = Duration::from_micros(500);
+/// Reading the clock costs more than a message does, so it may wait for so many more of a quick run.
+const MAX_UNCLOCKED: u32 = 32;
 const ALL: u32 = i32::MAX as u32;
+
+/// A publisher's wait for one sleeper to wake the others.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Handover {
+    since: Instant,
+    /// The messages since then, and how many there will be when the clock is next read.
+    messages: u32,
+    next_look: u32,
+}
+
+impl Handover {
+    fn begin() -> Self {
+        Self {
+            since: Instant::now(),
+            messages: 0,
+            next_look: 0,
+        }
+    }
+
+    /// Follows each message. At a steady rate it is late by an eighth at most.
+    fn is_overdue(&mut self) -> bool {
+        self.messages += 1;
+        if self.messages < self.next_look {
+            return false;
+        }
+        self.next_look = self.messages + (self.messages / 8).min(MAX_UNCLOCKED);
+        self.since.elapsed() > HANDOVER
+    }
+}
 
 #[derive(Debug)]
 #[repr(C)]
@@ -46,22 +77,26 @@ impl Bell {
     /// Follows each message. The publisher wakes one sleeper, who wakes the rest, so that its own cost
     /// does not grow with their number.
     #[inline(always)]
-    pub fn ring(&self, header: &Header, handed_over: &mut Option<Instant>) {
+    pub fn ring(&self, header: &Header, handover: &mut Option<Handover>) {
         // Pairs with the fence in `await_message`.
         fence(SeqCst);
         match self.state.load(Relaxed) {
-            0 => *handed_over = None,
-            state => self.ring_in_earnest(state, header, handed_over),
+            0 => *handover = None,
+            state => self.wake_sleepers(state, header, handover),
         }
     }
 
     #[cold]
-    fn ring_in_earnest(&self, state: u32, header: &Header, handed_over: &mut Option<Instant>) {
-        let now = Instant::now();
-        let since = handed_over.filter(|_| state != ASLEEP).unwrap_or(now);
-        *handed_over = Some(since);
-        if now - since > HANDOVER {
-            *handed_over = None;
+    fn wake_sleepers(&self, state: u32, header: &Header, handover: &mut Option<Handover>) {
+        let is_overdue = match handover.as_mut().filter(|_| state != ASLEEP) {
+            Some(handover) => handover.is_overdue(),
+            None => {
+                *handover = Some(Handover::begin());
+                false
+            }
+        };
+        if is_overdue {
+            *handover = None;
             self.wake_all(header);
         } else if state & ASLEEP != 0 {
             self.state.fetch_and(!ASLEEP, SeqCst);

@@ -29,9 +29,11 @@ fn open(name: &str) -> Result<(Socket, SocketAddrUnix)> {
     Ok((socket, SocketAddrUnix::new_abstract_name(path.as_bytes())?))
 }
 
-pub(super) fn bind(name: &str) -> Result<Socket> {
+pub(super) fn listen(name: &str) -> Result<Socket> {
     let (socket, address) = open(name)?;
-    net::bind(&socket, &address).map(|()| socket)
+    net::bind(&socket, &address)?;
+    // The kernel cuts the backlog down to its own limit.
+    net::listen(&socket, i32::MAX).map(|()| socket)
 }
 
 pub(super) fn dial(name: &str) -> Result<Socket> {

@@ -12,21 +12,27 @@ use rustix::io::Errno;
 use tautline_hw::shared::Mapped;
 use tautline_transport::os::{Socket, coarse_now};
 
+use super::enrolment::Enrolment;
 use super::handshake;
 use super::reader::{Queue, Reader, Taken};
 use super::ring::Ring;
 use super::terms::Terms;
 use super::waiting::{Waiter, Waiting, joining_time};
+use crate::progress::Services;
 use crate::{Config, End, Error, Result};
 
 /// How often an idle subscriber checks that its publisher lives.
 const CHECK: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(10);
+/// A publisher that had no descriptor for a caller looks again only when another comes.
+const ANSWER: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub(super) struct Local {
     pub reader: Reader,
     pub waiter: Waiter,
+    /// A forked child shares the cursor, and must not move it.
+    enrolment: Enrolment,
     socket: Socket,
     next_check: Duration,
     is_lost: bool,
@@ -34,29 +40,27 @@ pub(super) struct Local {
 
 /// Waits for a topic to have a publisher, and for that to answer.
 fn call(name: &str, patience: Duration) -> Result<(Socket, Terms, Vec<OwnedFd>)> {
-    let (began, mut line) = (Instant::now(), None);
+    let began = Instant::now();
     loop {
-        let heard = line
-            .take()
-            .map_or_else(|| handshake::dial(name), Ok)
-            .map(|socket| {
-                let _ = poll(
-                    &mut [PollFd::new(&socket, PollFlags::IN)],
-                    CHECK.try_into().ok().as_ref(),
-                );
-                (handshake::hear(&socket), socket)
-            });
+        let heard = handshake::dial(name).and_then(|socket| {
+            let time = patience
+                .saturating_sub(began.elapsed())
+                .clamp(CHECK, ANSWER);
+            let _ = poll(
+                &mut [PollFd::new(&socket, PollFlags::IN)],
+                time.try_into().ok().as_ref(),
+            );
+            handshake::hear(&socket).map(|(terms, files)| (socket, terms, files))
+        });
         let why = match heard {
-            Ok((Ok((terms, files)), socket)) => return Ok((socket, terms, files)),
-            Ok((Err(Errno::AGAIN | Errno::INTR), socket)) => {
-                line = Some(socket);
-                "has a publisher that does not answer; check that it is not stopped"
+            Ok(answer) => return Ok(answer),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                "has a publisher that does not answer; check that it is not stopped, and its `ulimit -n`"
             }
-            Ok((Err(Errno::CONNRESET), _))
-            | Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => {
+            Err(Errno::CONNRESET | Errno::CONNREFUSED) => {
                 "has no publisher of this user on this host; check the name, or dial its host"
             }
-            Ok((Err(errno), _)) | Err(errno) => return Err(Error::os("subscribing", errno)),
+            Err(errno) => return Err(Error::os("subscribing", errno)),
         };
         if began.elapsed() >= patience {
             return Err(Error::Dial(format!("topic {name:?} {why}").into()));
@@ -84,7 +88,9 @@ impl Local {
                 first,
             ))
         };
+        let services = Services::get(false).map_err(|error| Error::os("subscribing", error))?;
         let local = Self {
+            enrolment: Enrolment::new(services, || {}),
             reader: map().map_err(|error| Error::os("mapping a topic", error))?,
             waiter: Waiter::new(config),
             socket,
@@ -95,10 +101,20 @@ impl Local {
     }
 
     #[inline(always)]
-    pub fn try_take(&mut self) -> Result<Option<Taken>, End> {
-        match self.reader.take()? {
-            None => self.check_publisher().map(|()| None),
-            taken => Ok(taken),
+    pub fn try_take(&mut self) -> Result<Option<Taken>> {
+        self.enrolment.check()?;
+        let taken = match self.reader.take() {
+            Ok(None) => self.check_publisher().map(|()| None),
+            taken => taken,
+        };
+        taken.map_err(Error::Ended)
+    }
+
+    /// Lets go of the message that was taken last.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        if !self.enrolment.is_forked() {
+            self.reader.release();
         }
     }
 
@@ -125,6 +141,7 @@ impl Local {
     #[inline(always)]
     pub fn take(&mut self) -> Result<Taken> {
         let mut waiting = Waiting::default();
+        self.enrolment.check()?;
         self.reader.release();
         loop {
             if self.waiter.spin(|| self.reader.has_news())

@@ -6,18 +6,18 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tautline_hw::shared::Mapped;
 use tautline_transport::memory::Domain;
 use tautline_transport::os::memory_file;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::bell::Bell;
+use super::bell::{Bell, Handover};
+use super::outlet::{NAP, Outlet};
 use super::pool::Pool;
 use super::reader::Queue;
 use super::registrar::Registrar;
-use super::relay::{NAP, Offer, Relay};
 use super::ring::Ring;
 use super::roster::Roster;
 use super::settings::Topic;
@@ -27,14 +27,9 @@ use crate::{Error, Result, SharedBuffer};
 
 const TOO_LONG: Error =
     Error::Invalid("the message is longer than the topic's max_len; raise that");
-const FORKED: Error = Error::Invalid(
-    "this publisher belongs to the process that opened it, and not to a forked child",
-);
 
 /// The longest sleep, in case a wake-up has been spoilt.
 const CHECK: Duration = Duration::from_millis(100);
-/// How long a drop waits for subscribers that have dialled, if they may lose messages and if not.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(8)];
 
 /// The one writer of a [`Topic`].
 ///
@@ -47,8 +42,9 @@ pub struct Publisher {
     head: u64,
     /// It must ask the roster before it publishes this message.
     limit: u64,
-    handed_over: Option<Instant>,
-    relay: Option<Arc<Relay>>,
+    handover: Option<Handover>,
+    /// The way to the subscribers that dial.
+    outlet: Option<Outlet>,
     waiter: Waiter,
     topic: Topic,
     registrar: Registrar,
@@ -82,8 +78,8 @@ impl Topic {
                 } else {
                     u64::MAX
                 },
-                handed_over: None,
-                relay: None,
+                handover: None,
+                outlet: None,
                 waiter: Waiter::new(&self.config),
                 topic: self.clone(),
             })
@@ -106,9 +102,8 @@ impl Publisher {
     /// [`Error::Invalid`] past the topic's `max_len`. Under [`Slow::Wait`], [`Error::TimedOut`].
     #[inline(always)]
     pub fn loan(&mut self, len: usize) -> Result<Loan<'_>> {
-        if self.registrar.is_forked() {
-            return Err(FORKED);
-        } else if self.head >= self.limit {
+        self.registrar.enrolment.check()?;
+        if self.head >= self.limit {
             self.await_room()?;
         }
         let buffer = self.pool.next(self.head, &self.roster);
@@ -158,12 +153,12 @@ impl Publisher {
 
     #[inline(always)]
     fn commit(&mut self, buffer: usize, len: usize) {
-        if self.registrar.is_forked() {
+        if self.registrar.enrolment.is_forked() {
             return;
         }
         let Queue { ring, bell } = &*self.queue;
         ring.write(self.head, buffer, len);
-        bell.ring(ring.header(), &mut self.handed_over);
+        bell.ring(ring.header(), &mut self.handover);
         self.head += 1;
         self.pool.advance();
         // Subscribers have had the next buffer's lines, which takes a while to undo.
@@ -171,8 +166,8 @@ impl Publisher {
             next.prefetch_range(0, len.min(4 * LINE));
             next.skip(len.saturating_sub(1)).prefetch();
         }
-        if let Some(relay) = &self.relay {
-            relay.forward();
+        if let Some(outlet) = &self.outlet {
+            outlet.forward();
         }
     }
 
@@ -180,13 +175,13 @@ impl Publisher {
     fn await_room(&mut self) -> Result<()> {
         let mut waiting = Waiting::default();
         let mut has_room = || {
-            self.relay.iter().for_each(|relay| relay.serve());
+            self.outlet.iter().for_each(Outlet::serve);
             self.limit = self.roster.limit();
             self.head < self.limit
         };
         while !self.waiter.spin(&mut has_room) {
             if let Some(left) = self.waiter.pause(&mut waiting)? {
-                let longest = if self.relay.is_some() { NAP } else { CHECK };
+                let longest = if self.outlet.is_some() { NAP } else { CHECK };
                 let Queue { ring, bell } = &*self.queue;
                 bell.await_room(ring.header(), left.min(longest), &mut has_room);
             }
@@ -203,12 +198,10 @@ impl Publisher {
     ///
     /// As [`Config::open`](crate::Config::open) and [`Endpoint::listen`](crate::Endpoint::listen).
     pub fn listen(&mut self, at: impl ToSocketAddrs, token: Option<&str>) -> Result<SocketAddr> {
-        if self.registrar.is_forked() {
-            return Err(FORKED);
-        } else if self.relay.is_some() {
+        self.registrar.enrolment.check()?;
+        if self.outlet.is_some() {
             return Err(Error::Invalid("this publisher is listening already"));
         }
-        let relay = Relay::get(at, token, &self.topic.config)?;
         let (ring, queue) = (&self.queue.ring, Arc::clone(&self.queue));
         // The buffers after these are for subscribers that stall, and not worth pinning.
         let usual = ring.offset_of(ring.shape.depth + 2 * ring.shape.batch());
@@ -223,16 +216,16 @@ impl Publisher {
             )
         };
         let roster = Arc::clone(&self.roster);
-        relay.offer(self.topic.name()?, Offer { roster, buffers });
-        Ok(self.relay.insert(relay).at)
+        let outlet = Outlet::open(&self.topic, roster, buffers, at, token)?;
+        Ok(self.outlet.insert(outlet).local_addr())
     }
 
     /// How many subscribers there are.
     pub fn subscribers(&self) -> usize {
-        if self.registrar.is_forked() {
+        if self.registrar.enrolment.is_forked() {
             return 0;
         }
-        self.relay.iter().for_each(|relay| relay.serve());
+        self.outlet.iter().for_each(Outlet::serve);
         self.roster.count()
     }
 
@@ -263,18 +256,14 @@ impl Publisher {
 
 impl Drop for Publisher {
     fn drop(&mut self) {
-        if self.registrar.is_forked() {
-            return std::mem::forget(self.relay.take());
+        if self.registrar.enrolment.is_forked() {
+            return std::mem::forget(self.outlet.take());
         }
         let Queue { ring, bell } = &*self.queue;
         ring.close();
         bell.wake_all(ring.header());
-        if let Some(relay) = self.relay.take() {
-            let patience = match ring.shape.slow {
-                Slow::Wait => self.topic.config.timeout.unwrap_or(PATIENCE[1]),
-                _ => PATIENCE[0],
-            };
-            relay.withdraw(&self.roster, patience);
+        if let Some(outlet) = self.outlet.take() {
+            outlet.close(&self.topic);
         }
     }
 }

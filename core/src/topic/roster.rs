@@ -6,13 +6,14 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tautline_hw::shared::Mapped;
 use tautline_transport::os::memory_file;
 
 use super::reader::{Cursor, Queue};
 use super::terms::{Refusal, Slow};
+use crate::locking::lock;
 
 #[derive(Debug, Default)]
 struct Seats {
@@ -44,10 +45,6 @@ impl Roster {
         }
     }
 
-    fn seats(&self) -> MutexGuard<'_, Seats> {
-        self.seats.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// A new seat, and the file that holds its cursor.
     pub fn admit(self: &Arc<Self>) -> Result<(Seat, OwnedFd), Refusal> {
         let open = || -> io::Result<(Cursor, _)> {
@@ -58,7 +55,7 @@ impl Roster {
         // Its page is faulted in before the publisher can be kept waiting.
         cursor.store(0, Relaxed);
         let (cursor, shape) = (Arc::new(cursor), self.queue.ring.shape);
-        let mut seats = self.seats();
+        let mut seats = lock(&self.seats);
         if seats.cursors.len() == shape.max_subscribers {
             return Err(Refusal::Full);
         }
@@ -81,7 +78,7 @@ impl Roster {
     pub fn each_cursor(&self, mut show: impl FnMut(u64)) {
         // Pairs with the fence in `Reader::release`.
         fence(SeqCst);
-        for cursor in &self.seats().cursors {
+        for cursor in &lock(&self.seats).cursors {
             show(cursor.load(Acquire));
         }
     }
@@ -90,7 +87,7 @@ impl Roster {
     /// would be a newcomer's history.
     pub fn limit(&self) -> u64 {
         let (head, shape) = (self.queue.ring.head(), self.queue.ring.shape);
-        let (depth, mut seats) = (shape.depth as u64, self.seats());
+        let (depth, mut seats) = (shape.depth as u64, lock(&self.seats));
         let ends = seats
             .cursors
             .iter()
@@ -115,7 +112,7 @@ impl Roster {
 impl Drop for Seat {
     fn drop(&mut self) {
         let is_another = |cursor: &Arc<Cursor>| !Arc::ptr_eq(cursor, &self.cursor);
-        self.roster.seats().cursors.retain(is_another);
+        lock(&self.roster.seats).cursors.retain(is_another);
         self.roster.queue.bell.tell_of_room();
     }
 }

@@ -28,7 +28,7 @@ enum Source {
     Remote(Box<Remote>),
 }
 
-/// One reader of a [`Topic`]. Dropping it leaves the topic. A forked child must make its own.
+/// One reader of a [`Topic`]. Dropping it leaves the topic. In a forked child its calls fail.
 #[derive(Debug)]
 pub struct Subscriber<Trust = Untrusted> {
     source: Source,
@@ -109,9 +109,9 @@ impl<Trust> Subscriber<Trust> {
     pub fn try_recv(&mut self) -> Result<Option<Sample<'_, Trust>>> {
         let taken = match &mut self.source {
             Source::Local(local) => local.try_take(),
-            Source::Remote(remote) => remote.try_take(),
+            Source::Remote(remote) => remote.try_take().map_err(Error::Ended),
         };
-        Ok(taken.map_err(Error::Ended)?.map(|taken| self.sample(taken)))
+        Ok(taken?.map(|taken| self.sample(taken)))
     }
 
     #[inline(always)]
@@ -223,7 +223,7 @@ impl<Trust> Drop for Sample<'_, Trust> {
     #[inline(always)]
     fn drop(&mut self) {
         if let Source::Local(local) = &mut self.subscriber.source {
-            local.reader.release();
+            local.release();
         }
     }
 }

@@ -68,6 +68,8 @@ tautline_tests::roles![
     servers::client,
     servers::server,
     soak::node::node,
+    topics::crowded_publisher,
+    topics::forking_subscriber,
     topics::holder,
     topics::survivor,
     topics::wayward_publisher,

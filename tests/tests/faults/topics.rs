@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit, waitpid};
 use tautline::topic::{Publisher, Sample, Slow, Subscriber, Topic};
 use tautline::{End, Error, Result, Wait};
 use tautline_tests::endpoints::{config, eventually, pattern, providers};
@@ -151,6 +151,80 @@ fn a_waiting_publisher_loses_nothing_and_is_freed_by_a_death() {
         reader.line.pause();
         assert_eq!((reader.line.hear(), reader.line.hear()), (500, 0));
     }
+}
+
+#[test]
+fn a_waiting_publisher_s_end_outlasts_its_timeout_for_a_subscriber_that_keeps_reading() {
+    const LONG: usize = 1 << 20;
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    let (place, mut publisher) = Place::open("tcp", |it| {
+        let topic = it.config(config("tcp").timeout(TIMEOUT));
+        topic.depth(32).max_len(LONG).slow(Slow::Wait)
+    });
+    let mut subscriber = place.subscribe();
+    (0..32).for_each(|it| publisher.publish(&pattern(it, LONG)[..]).unwrap());
+    let closing = std::thread::spawn(|| drop(publisher));
+    for sequence in 0..32 {
+        std::thread::sleep(TIMEOUT / 20);
+        assert!(subscriber.recv().unwrap().to_vec() == pattern(sequence, LONG));
+    }
+    assert_eq!(end(subscriber.recv()), End::Closed);
+    closing.join().unwrap();
+}
+
+/// Its child tries the subscription while it holds a message itself.
+pub fn forking_subscriber(line: &mut Line) {
+    let mut subscriber = Topic::new(&line.hear::<String>()).subscriber().unwrap();
+    let first = subscriber.recv().unwrap();
+    let Some(child) = crate::manners::fork() else {
+        drop(first);
+        let refusals = [subscriber.try_recv().err(), subscriber.recv().err()];
+        let is_refused = refusals
+            .iter()
+            .all(|it| matches!(it, Some(Error::Invalid(_))));
+        std::process::exit(i32::from(!is_refused));
+    };
+    let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.exit_status(), Some(0));
+    line.say("holding").pause();
+    assert_eq!(check(Ok(first)), (3, 0));
+}
+
+#[test]
+fn a_subscriber_s_forked_child_cannot_let_go_of_its_message() {
+    let (place, mut publisher) = Place::open("shm", |it| it.depth(4).history(1));
+    publish(&mut publisher, 0..4);
+    let mut child = Child::spawn(forking_subscriber, &[&place.name]);
+    child.line.pause();
+    publish(&mut publisher, 4..2000);
+    child.line.say("go");
+    child.finish();
+}
+
+/// Has 300 topics under the usual limit on descriptors, and then for a while has none to spare.
+pub fn crowded_publisher(line: &mut Line) {
+    let (name, maximum): (String, _) = (line.hear(), getrlimit(Resource::Nofile).maximum);
+    let current = Some(1024);
+    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+    let open = |number| Topic::new(&format!("{name} {number}")).publisher().unwrap();
+    let mut publishers = Vec::from_iter((0..300).map(open));
+    let ballast = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+    line.say("full").pause();
+    std::thread::sleep(Duration::from_millis(200));
+    drop(ballast);
+    publishers[299].wait_for_subscribers(1).unwrap();
+    publish(&mut publishers[299], 0..1);
+}
+
+#[test]
+fn hundreds_of_topics_fit_the_usual_descriptors_and_a_caller_outlasts_a_lack_of_them() {
+    let name = format!("test {}", fastrand::u64(..));
+    let mut child = Child::spawn(crowded_publisher, &[&name]);
+    child.line.pause();
+    child.line.say("calling");
+    let mut subscriber = Topic::new(&format!("{name} 299")).subscriber().unwrap();
+    assert_eq!(check(subscriber.recv()), (0, 0));
+    child.finish();
 }
 
 #[test]

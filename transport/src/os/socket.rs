@@ -33,7 +33,12 @@ impl Socket {
         self
     }
 
-    pub(super) fn accept(&self) -> Result<Self> {
+    /// The next caller of a socket that listens.
+    ///
+    /// # Errors
+    ///
+    /// `AGAIN` if there is none, or if descriptors have run out.
+    pub fn accept(&self) -> Result<Self> {
         net::accept_with(self, FLAGS).map(Self)
     }
 
