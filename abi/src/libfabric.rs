@@ -15,6 +15,7 @@ pub use version_2::*;
 mod version_2 {
     crate::mirror! {
         const std::ffi::c_int {
+            FI_PROGRESS_CONTROL_UNIFIED = 3,
             FI_OPT_CUDA_API_PERMITTED = 10,
             FI_OPT_EFA_EMULATED_READ = 1 - (0xefa << 16),
             FI_OPT_EFA_EMULATED_WRITE = 2 - (0xefa << 16),

@@ -28,9 +28,6 @@ const MAX_INJECTED: usize = 4096;
 
 /// What a packet takes in a socket beside its body: our header, the provider's, and its receipt.
 const PACKET_COST: usize = 128;
-/// Completions are collected once this many bytes have been sent, so that the buffers which the next
-/// sends take are still in the cache.
-const WARM_BYTES: usize = 64 << 10;
 
 /// A packet, without its body.
 #[derive(Clone, Copy)]
@@ -70,9 +67,6 @@ pub(super) struct BounceBuffers {
     max_injected: usize,
     /// Unless it is 0, a peer is sent about this many bytes and then nothing until it has read them.
     max_burst: usize,
-    sends_at_once: bool,
-    /// Whether the last sends call for a poll of the port.
-    pub is_unflushed: bool,
     pub addresses: Addresses,
 }
 
@@ -115,8 +109,6 @@ impl BounceBuffers {
             staging: map(MAX_INJECTED)?,
             max_injected: injected,
             max_burst,
-            sends_at_once: spec.limit("sends_at_once") > Some(0),
-            is_unflushed: false,
             addresses: Addresses::new(spec),
         };
         // A send that finds no memory can then always wait for an earlier one.
@@ -238,9 +230,6 @@ impl BounceBuffers {
         let result = unsafe { self.port.send(post, address, level) };
         if result.is_ok() {
             self.sending[index] = Some(sent);
-            // The next run of injected packets waits for the completion of a short one.
-            self.is_unflushed |=
-                !self.sends_at_once || len <= self.max_injected || burst > WARM_BYTES;
             let entry = self.addresses.begin_send(sent.to);
             entry.burst = burst;
             // The first packets all have completions, which is how a failure to connect shows.

@@ -51,7 +51,7 @@ impl Library {
         loaded.as_ref().map_err(Clone::clone)
     }
 
-    fn version(&self) -> u32 {
+    pub fn version(&self) -> u32 {
         // SAFETY: it only returns a number.
         unsafe { (self.version)() }
     }

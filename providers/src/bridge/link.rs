@@ -55,6 +55,7 @@ pub(super) struct Chores {
     completions: Vec<Completion>,
     /// Paths that have failed, each with the packet that showed it.
     failures: Vec<(Path, Option<Header>, Loss)>,
+    is_unflushed: bool,
     nap: Duration,
     paths: u64,
 }
@@ -121,6 +122,7 @@ impl<R> Libfabric<R> {
             Err(FI_EAGAIN) => return Err(Busy),
             Err(error) => self.failed(sent, error),
         }
+        self.chores.is_unflushed = true;
         Ok(())
     }
 
@@ -259,7 +261,7 @@ where
     /// Some providers only queue a send until they are next polled.
     #[inline]
     fn flush(&mut self) {
-        if std::mem::take(&mut self.bounce.is_unflushed) {
+        if std::mem::take(&mut self.chores.is_unflushed) {
             let _blocked = self.sigpipe.block();
             self.bounce.port.poll(&mut self.chores.completions);
         }

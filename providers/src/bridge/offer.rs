@@ -45,10 +45,17 @@ impl Offer {
         // Selection has already applied FI_PROVIDER, if the user meant it for us.
         let flags = OFI_GETINFO_HIDDEN | at.map_or(0, |_| FI_SOURCE);
         let mut info = null_mut();
-        // SAFETY: the hints and strings outlive the call.
-        let status = unsafe {
+        // SAFETY: the hints have their domain attributes, and they and the strings outlive the call.
+        let mut ask = |control_progress| unsafe {
+            (*(*hints.info).domain_attr).control_progress = control_progress;
             (library.getinfo)(library.api(), node, service, flags, hints.info, &mut info)
         };
+        // The promise that no two calls overlap spares each poll a lock, where it is understood.
+        let unified =
+            (library.version() >= version(2, 0)).then(|| ask(FI_PROGRESS_CONTROL_UNIFIED));
+        let status = unified
+            .filter(|status| *status == 0)
+            .unwrap_or_else(|| ask(0));
         if status == -FI_ENODATA {
             return Err(OpenError(format!(
                 "{} has no `{name}` provider that serves {}; see `fi_info -p {name}`, and \

@@ -2,7 +2,7 @@
 
 use tautline_hw::Registers;
 use tautline_hw::ring::{Consumer, Memory};
-use tautline_hw::shared::{DestBuf, SourceBuf};
+use tautline_hw::shared::SourceBuf;
 use tautline_transport::OpenError;
 use tautline_transport::datagram::{Arrivals, MIN_BODY};
 use zerocopy::IntoBytes;
@@ -119,12 +119,12 @@ fn deliver(
     if receipt.errors() != 0 || receipt.kind() != ReceiveType::EAGER {
         return None;
     }
-    let headers = entry.range(usize::from(receipt.header_dword()) * DWORD, BLOCK - PBC)?;
+    let start = usize::from(receipt.header_dword()) * DWORD;
+    let (headers, _) = entry
+        .range(start, BLOCK - PBC)?
+        .read::<[u8; BLOCK - PBC]>()?;
     let mut packet = Packet::new();
-    // Copies of up to two words are inline; longer ones are calls.
-    for (index, pair) in packet.as_mut_bytes()[PBC..].chunks_mut(16).enumerate() {
-        DestBuf::from(pair).copy_from(headers.skip(index * 16));
-    }
+    packet.as_mut_bytes()[PBC..].copy_from_slice(&headers);
     if packet.opcode() != Opcode::TAUTLINE {
         return None;
     }
@@ -133,7 +133,10 @@ fn deliver(
         let buffer = usize::from(receipt.eager_index()) * eager.size;
         (eager.memory).range(buffer + usize::from(receipt.eager_block()) * BLOCK, len)?
     } else {
-        SourceBuf::from(&packet.short_body()[..])
+        entry.range(
+            start + Packet::SHORT_BODY.offset - PBC,
+            Packet::SHORT_BODY.size,
+        )?
     };
     let body = carried.range(0, packet.body_len().into())?;
     arrivals.packet(packet.header(), body, || {

@@ -201,11 +201,11 @@ impl<D: Datagram> Connection<D> {
         }
         let packet = Packet::new(frame.kind, frame.word, len, 0);
         let (sender, mut outlet) = self.split(link);
-        let purpose = sender.next_purpose();
+        let purpose = sender.next_purpose(D::LINK);
         if (outlet.emit(purpose, sender.next_seq(), &packet, frame.body)).is_err() {
             return false;
         }
-        let packet = sender.push_sent(packet, purpose, now, pool);
+        let packet = sender.push_sent(packet, purpose, now, D::LINK, pool);
         if !D::LINK.reliable {
             packet.keep(frame.body, pool);
         }
@@ -298,10 +298,10 @@ impl<D: Datagram> Connection<D> {
                 sender.deadline()
             }
         };
-        sender.transmit(now, &mut emit)?;
+        sender.transmit(now, D::LINK, &mut emit)?;
         if deadline(sender) <= now {
             let should_ask = sender.expire(now, &mut emit)?;
-            sender.transmit(now, &mut emit)?;
+            sender.transmit(now, D::LINK, &mut emit)?;
             if should_ask {
                 self.state.probe();
             }

@@ -1,5 +1,7 @@
 //! What a sender keeps of each packet until it has been delivered.
 
+use std::ops::{Index, IndexMut};
+
 use tautline_hw::shared::{DestBuf, SourceBuf};
 
 use super::Nanos;
@@ -79,5 +81,75 @@ impl Packet {
         } else {
             &self.long
         }
+    }
+}
+
+/// A queue whose packets are written and read where they lie. `VecDeque` moves each through the
+/// stack in a call, which stalls until the link's last store has left the processor.
+#[derive(Debug, Default)]
+pub struct Packets {
+    /// None, or a power of two.
+    slots: Vec<Packet>,
+    first: usize,
+    len: usize,
+}
+
+impl Packets {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, packet: Packet) -> &mut Packet {
+        if self.len == self.slots.len() {
+            self.grow();
+        }
+        let at = self.slot_of(self.len);
+        self.len += 1;
+        self.slots[at] = packet;
+        &mut self.slots[at]
+    }
+
+    /// Removes the first packet, which must exist, and returns its weight.
+    #[inline(always)]
+    pub fn pop(&mut self, pool: &mut Pool) -> usize {
+        let at = self.slot_of(0);
+        (self.first, self.len) = (at + 1, self.len - 1);
+        let packet = &mut self.slots[at];
+        if packet.long.capacity() > 0 {
+            pool.give(std::mem::take(&mut packet.long));
+        }
+        packet.weight as usize
+    }
+
+    #[inline(always)]
+    fn slot_of(&self, at: usize) -> usize {
+        (self.first + at) & self.slots.len().wrapping_sub(1)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.slots.rotate_left(std::mem::take(&mut self.first));
+        (self.slots).resize_with((2 * self.len).max(4), || Packet::new(0, 0, 0, 0));
+    }
+}
+
+impl Index<usize> for Packets {
+    type Output = Packet;
+
+    #[inline(always)]
+    fn index(&self, at: usize) -> &Packet {
+        debug_assert!(at < self.len);
+        &self.slots[self.slot_of(at)]
+    }
+}
+
+impl IndexMut<usize> for Packets {
+    #[inline(always)]
+    fn index_mut(&mut self, at: usize) -> &mut Packet {
+        debug_assert!(at < self.len);
+        let at = self.slot_of(at);
+        &mut self.slots[at]
     }
 }

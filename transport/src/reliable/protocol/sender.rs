@@ -1,9 +1,7 @@
 //! The sending half of a connection: what is unacknowledged, what is lost, and what may go next.
 
-use std::collections::VecDeque;
-
 use super::congestion::{RoundTrip, Window};
-use super::packet::{Cause, Fate, Packet};
+use super::packet::{Cause, Fate, Packet, Packets};
 use super::pool::{Pool, weight};
 use super::wire::{Purpose, mix};
 use super::{NEVER, Nanos, WINDOW, WINDOW_BYTES};
@@ -31,7 +29,7 @@ struct News {
 #[derive(Debug)]
 pub struct Sender {
     /// Every packet that the peer has not delivered, in order.
-    queue: VecDeque<Packet>,
+    queue: Packets,
     /// The sequence number of the first.
     base: u64,
     /// How many have been transmitted.
@@ -43,7 +41,6 @@ pub struct Sender {
     unasked: u32,
     /// On a link that loses nothing, the weight of those.
     unasked_weight: u32,
-    is_lossless: bool,
     /// The stamp of the last transmission.
     stamp: u64,
     /// The highest stamp that is known to have arrived.
@@ -67,7 +64,7 @@ impl Sender {
         // Half of the peer's window stays free, so that sending goes on while a loss is repaired.
         let max = ((WINDOW_BYTES / weight(max_body)).min(WINDOW) / 2) as u32;
         Self {
-            queue: VecDeque::new(),
+            queue: Packets::default(),
             base: first_seq,
             sent: 0,
             weight: 0,
@@ -75,7 +72,6 @@ impl Sender {
             lost: 0,
             unasked: 0,
             unasked_weight: 0,
-            is_lossless: link.reliable,
             stamp: 0,
             confirmed: 0,
             repeated_to: 0,
@@ -106,7 +102,8 @@ impl Sender {
 
     /// The checksum of a packet that the peer has not delivered.
     pub fn sum_of(&self, seq: u64) -> Option<u32> {
-        Some(self.queue.get(seq.checked_sub(self.base)? as usize)?.sum)
+        let at = seq.checked_sub(self.base)? as usize;
+        (at < self.queue.len()).then(|| self.queue[at].sum)
     }
 
     /// Whether `count` more packets of `weight` in all fit the peer's window.
@@ -148,9 +145,10 @@ impl Sender {
         mut packet: Packet,
         purpose: Purpose,
         now: Nanos,
+        link: Link,
         pool: &mut Pool,
     ) -> &mut Packet {
-        self.count_sent(purpose, packet.weight);
+        self.count_sent(purpose, packet.weight, link);
         self.stamp += 1;
         self.waiting_since = now;
         (packet.fate, packet.stamp, packet.sent_at) = (Fate::InFlight, self.stamp, now);
@@ -161,14 +159,14 @@ impl Sender {
     pub fn push(&mut self, packet: Packet, pool: &mut Pool) -> &mut Packet {
         self.weight += packet.weight as usize;
         pool.outgoing += packet.weight as usize;
-        self.queue.push_back_mut(packet)
+        self.queue.push(packet)
     }
 
     /// The purpose of the next new packet. Four acknowledgements a window keep it moving.
     #[inline(always)]
-    pub fn next_purpose(&self) -> Purpose {
+    pub fn next_purpose(&self, link: Link) -> Purpose {
         let quarter = self.window.size() / 4;
-        let is_due = match self.is_lossless {
+        let is_due = match link.reliable {
             true => {
                 self.unasked + 1 >= quarter
                     || self.weight.min(self.unasked_weight as usize) >= WINDOW_BYTES / 4
@@ -184,13 +182,14 @@ impl Sender {
 
     /// Notes that the first unsent packet has been transmitted.
     #[inline(always)]
-    fn count_sent(&mut self, purpose: Purpose, weight: u32) {
-        // What has been acknowledged unasked does not count.
-        let before = self.unasked_weight.min(self.weight as u32);
-        (self.unasked, self.unasked_weight) = match purpose {
-            Purpose::Data => (self.unasked + 1, before + weight),
-            _ => (0, 0),
-        };
+    fn count_sent(&mut self, purpose: Purpose, weight: u32, link: Link) {
+        let is_unasked = purpose == Purpose::Data;
+        self.unasked = if is_unasked { self.unasked + 1 } else { 0 };
+        if link.reliable {
+            // What has been acknowledged unasked does not count.
+            let before = self.unasked_weight.min(self.weight as u32);
+            self.unasked_weight = if is_unasked { before + weight } else { 0 };
+        }
         self.in_flight += 1;
         self.sent += 1;
     }
@@ -212,6 +211,7 @@ impl Sender {
     pub fn transmit(
         &mut self,
         now: Nanos,
+        link: Link,
         mut emit: impl FnMut(Purpose, u64, &Packet) -> Result<(), Busy>,
     ) -> Result<(), Busy> {
         let mut at = 0;
@@ -225,10 +225,10 @@ impl Sender {
             at += 1;
         }
         while self.has_unsent() && self.is_window_open() {
-            let purpose = self.next_purpose();
+            let purpose = self.next_purpose(link);
             emit(purpose, self.next_seq(), &self.queue[self.sent])?;
             self.launch(self.sent, Cause::New, now);
-            self.count_sent(purpose, self.queue[self.sent].weight);
+            self.count_sent(purpose, self.queue[self.sent].weight, link);
         }
         Ok(())
     }
@@ -248,20 +248,15 @@ impl Sender {
         if count == 0 || count > self.in_flight.into() {
             return;
         }
-        let (mut weight, mut latest) = (0, (0, 0));
+        let latest = (!link.reliable).then(|| &self.queue[count as usize - 1]);
+        let latest = latest.map(|packet| (packet.stamp, packet.sent_at));
+        let mut weight = 0;
         for _ in 0..count {
-            let Some(packet) = self.queue.pop_front() else {
-                break;
-            };
-            weight += packet.weight as usize;
-            latest = (packet.stamp, packet.sent_at);
-            if packet.long.capacity() > 0 {
-                pool.give(packet.long);
-            }
+            weight += self.queue.pop(pool);
         }
         self.weight -= weight;
         pool.outgoing -= weight;
-        if !link.reliable {
+        if let Some(latest) = latest {
             self.note_news(latest.0, now);
             self.time_trip(latest, now);
             self.window.arrived(count as u32, self.in_flight);
@@ -282,9 +277,9 @@ impl Sender {
         let mut news = News::default();
         while self.base < ack {
             self.note_arrival(0, now, &mut news, pool);
-            let weight = self.queue.pop_front().map_or(0, |gone| gone.weight);
-            self.weight -= weight as usize;
-            pool.outgoing -= weight as usize;
+            let weight = self.queue.pop(pool);
+            self.weight -= weight;
+            pool.outgoing -= weight;
             self.base += 1;
             self.sent -= 1;
         }
@@ -373,7 +368,8 @@ impl Sender {
     fn find_losses(&mut self, now: Nanos) {
         self.overdue_at = NEVER;
         let timeout = self.trip.overdue();
-        for packet in self.queue.range_mut(..self.sent) {
+        for at in 0..self.sent {
+            let packet = &mut self.queue[at];
             if packet.fate != Fate::InFlight || packet.stamp >= self.confirmed {
                 continue;
             }
@@ -416,10 +412,8 @@ impl Sender {
             self.find_losses(now);
             return Ok(false);
         }
-        let sent = self.queue.range(..self.sent).enumerate();
-        let in_flight = sent.filter(|(_, packet)| packet.fate == Fate::InFlight);
-        let latest = in_flight.max_by_key(|(_, packet)| packet.stamp);
-        let latest = latest.map(|(at, _)| at);
+        let in_flight = (0..self.sent).filter(|at| self.queue[*at].fate == Fate::InFlight);
+        let latest = in_flight.max_by_key(|at| self.queue[*at].stamp);
         if let Some(at) = latest {
             emit(Purpose::Repeat, self.base + at as u64, &self.queue[at])?;
             self.launch(at, Cause::Timeout, now);
@@ -437,8 +431,8 @@ impl Sender {
 
     /// Frees the queue's memory if it is empty.
     pub fn shrink(&mut self) {
-        if self.queue.is_empty() {
-            self.queue = VecDeque::new();
+        if self.queue.len() == 0 {
+            self.queue = Packets::default();
         }
     }
 }
@@ -479,7 +473,7 @@ mod tests {
         fn send(&mut self, count: usize) {
             for _ in 0..count {
                 let packet = Packet::new(1, 0, 0, 0);
-                (self.sender).push_sent(packet, Purpose::Data, self.now, &mut self.pool);
+                (self.sender).push_sent(packet, Purpose::Data, self.now, LOSSY, &mut self.pool);
             }
         }
 
