@@ -7,15 +7,34 @@ use std::collections::VecDeque;
 use tautline_transport::Frame;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::wire::{Record, span};
+use super::wire::{Record, WINDOW, span};
 
 /// A chunk takes frames until it has this many bytes.
 const CHUNK: usize = 64 << 10;
-/// Empty chunks that an endpoint keeps.
-const MAX_SPARE: usize = 128;
 
 /// Empty chunks, which all of an endpoint's logs share. The warmest is used first.
-pub(super) type Spare = Vec<Vec<u8>>;
+#[derive(Debug, Default)]
+pub(super) struct Spare {
+    chunks: Vec<Vec<u8>>,
+    /// Their capacity, which is what is limited, since one long frame makes a chunk grow for good.
+    bytes: usize,
+}
+
+impl Spare {
+    fn take(&mut self) -> Vec<u8> {
+        let chunk = self.chunks.pop().unwrap_or_default();
+        self.bytes -= chunk.capacity();
+        chunk
+    }
+
+    fn keep(&mut self, mut chunk: Vec<u8>) {
+        if self.bytes + chunk.capacity() <= WINDOW as usize {
+            chunk.clear();
+            self.bytes += chunk.capacity();
+            self.chunks.push(chunk);
+        }
+    }
+}
 
 #[derive(Debug)]
 struct Chunk {
@@ -42,7 +61,7 @@ impl Log {
             Some(last) => last,
             None => self.chunks.push_back_mut(Chunk {
                 start: self.end,
-                bytes: spare.pop().unwrap_or_default(),
+                bytes: spare.take(),
             }),
         };
         chunk.bytes.extend_from_slice(Record::of(frame).as_bytes());
@@ -57,10 +76,9 @@ impl Log {
     pub fn acknowledge(&mut self, position: u64, spare: &mut Spare) {
         self.acked = self.acked.max(position);
         while self.chunks.get(1).map_or(self.end, |next| next.start) <= self.acked
-            && let Some(Chunk { mut bytes, .. }) = self.chunks.pop_front()
+            && let Some(chunk) = self.chunks.pop_front()
         {
-            bytes.clear();
-            spare.extend((spare.len() < MAX_SPARE).then_some(bytes));
+            spare.keep(chunk.bytes);
         }
     }
 
@@ -82,5 +100,20 @@ impl Log {
         frames.filter_map(move |(start, end, record, bytes)| {
             (end > position).then_some((start, record, bytes))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::wire::frame;
+    use super::*;
+
+    #[test]
+    fn long_frames_leave_no_more_than_a_window_of_spare_chunks() {
+        let (mut log, mut spare, piece) = (Log::default(), Spare::default(), vec![0; 512 << 10]);
+        (0..64).for_each(|_| log.push(&frame(Frame::STREAM, 0, &piece), &mut spare));
+        log.acknowledge(log.end, &mut spare);
+        let kept: usize = spare.chunks.iter().map(Vec::capacity).sum();
+        assert!((WINDOW / 2..=WINDOW).contains(&(kept as u64)), "{kept}");
     }
 }

@@ -89,7 +89,7 @@ impl Table {
             listed: Vec::new(),
             strays: Vec::new(),
             is_active: false,
-            spare: Spare::new(),
+            spare: Spare::default(),
             copying: HashMap::default(),
             fallbacks: 0,
         }
