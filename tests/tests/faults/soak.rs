@@ -24,17 +24,18 @@ const LASTING: usize = 2;
 const LONGEST_FAULT_MS: u64 = 3000;
 const ROUNDS_PER_COUNT: u64 = 20;
 
-/// What an idle node may keep: emptied buffers, and the reasons for its latest losses.
+/// What an idle node may keep: each of its three endpoints has up to 20 MiB of emptied buffers, and the
+/// reasons for its latest losses.
 const IDLE: Holdings = Holdings {
     descriptors: 0,
     mappings: 0,
-    heap: 24 << 20,
+    heap: 64 << 20,
 };
 /// What a busy node's holdings vary by, with the lanes in use and the messages under way.
 const BUSY: Holdings = Holdings {
     descriptors: 16,
     mappings: 16,
-    heap: 64 << 20,
+    heap: 128 << 20,
 };
 
 #[derive(Debug)]

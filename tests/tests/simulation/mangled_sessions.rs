@@ -17,6 +17,8 @@ const SILENCE: Duration = Duration::from_secs(5);
 const CABLES: [[u32; 2]; 2] = [[0, 100], [1, 101]];
 /// The kinds of the router's own frames.
 const ROUTER: std::ops::RangeInclusive<u8> = 0xe0..=0xe7;
+/// A tag that no mangled message of an earlier session has.
+const FRESH: u64 = 0xf2e5_4f2e_54f2;
 /// Several times what is ever sent.
 const MAX_HEAP: isize = 64 << 20;
 
@@ -189,11 +191,11 @@ fn play(seed: u64) {
     pair.part();
     pair.run(SILENCE);
     assert_eq!(pair.pending, 0, "an operation outlasts its peer");
-    let [_, receive] = pair.post(0, 2, 300_000);
+    let [_, receive] = pair.post(0, FRESH, 300_000);
     pair.run(Duration::from_secs(1));
     let received = pair.ends[1].test(receive).expect("they cannot meet again");
     received.result.unwrap();
-    assert!(received.buffer.into_vec() == pattern(2, 300_000));
+    assert!(received.buffer.into_vec() == pattern(FRESH, 300_000));
 }
 
 #[test]
