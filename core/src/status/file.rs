@@ -151,4 +151,30 @@ mod tests {
         last.skip(300).copy_from(b"torn"[..].into());
         assert_eq!(peers(), Some(1));
     }
+
+    #[test]
+    fn garbage_with_the_right_checksum_is_refused_or_harmless() {
+        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), [0; 2]);
+        let file = File::from(Writer::new().unwrap().file);
+        for _ in 0..2000 {
+            let peers = rng.choice([0, 1, 2, 2, 2, 1000, u32::MAX]).unwrap();
+            let mut body = vec![0; size_of::<Summary>() + 2 * size_of::<PeerStatus>()];
+            for _ in 0..rng.u8(..100) {
+                *rng.choice(&mut body).unwrap() = rng.u8(..);
+            }
+            let len = size_of::<Summary>() + peers.min(2) as usize * size_of::<PeerStatus>();
+            let checksum = crc32fast::hash(&body[..len]);
+            let bytes = [Header { peers, checksum }.as_bytes(), &body].concat();
+            file.write_all_at(&bytes, 0).unwrap();
+            let status = read(&file);
+            accepted[usize::from(status.is_some())] += 1;
+            if let Some(Status { endpoint, peers }) = status {
+                let oldest = peers.iter().filter_map(PeerStatus::oldest);
+                let times = Vec::from_iter(oldest.map(|waiting| waiting.time()));
+                let text = format!("{endpoint:?} {} {peers:?} {times:?}", endpoint.is_stale());
+                assert!(!text.contains(char::is_control), "{text}");
+            }
+        }
+        assert!(!accepted.contains(&0), "{accepted:?}");
+    }
 }

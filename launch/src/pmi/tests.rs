@@ -65,6 +65,42 @@ fn serve(
 }
 
 #[test]
+fn mangled_replies_give_an_error_or_a_value_for_each_rank() {
+    let script = format!(
+        "{GREETING}cmd=put_result rc=0\ncmd=barrier_out\ncmd=get_result value=z01\n\
+         cmd=get_result value=m0203\ncmd=get_result value=z\n"
+    );
+    let wrong = [
+        "",
+        "\n",
+        "=",
+        " ",
+        "-1",
+        "0",
+        "99999999999999999999",
+        "\u{e9}",
+        "m",
+        "z",
+    ];
+    let mut outcomes = [0; 2];
+    for seed in 0..1000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut replies = script.clone().into_bytes();
+        for _ in 0..rng.u8(1..3) {
+            let at = rng.usize(..replies.len() - 3);
+            replies.splice(at..at + rng.usize(..3), rng.choice(wrong).unwrap().bytes());
+        }
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(&replies).unwrap();
+        theirs.shutdown(std::net::Shutdown::Write).unwrap();
+        let gathered = join(ours, 0, 2).and_then(|mut job| job.all_gather(&[1]));
+        outcomes[usize::from(gathered.is_ok())] += 1;
+        assert_eq!(gathered.map_or(2, |all| all.len()), 2, "seed {seed}");
+    }
+    assert!(!outcomes.contains(&0), "{outcomes:?}");
+}
+
+#[test]
 fn ranks_exchange_values_longer_than_the_launchers_limit() {
     let (store, barrier) = (&Mutex::default(), &Barrier::new(3));
     thread::scope(|scope| {

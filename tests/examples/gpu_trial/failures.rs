@@ -7,6 +7,7 @@ use tautline::cuda::{Device, DeviceBuffer};
 use tautline::{Access, Atomic, Denial, Error, Piece};
 use tautline_cuda::ipc;
 use tautline_tests::endpoints::{eventually, loss, pattern};
+use tautline_tests::fuzzing::{mangle_number, seeds};
 
 use crate::memory::{Kind, Memory, SEGMENT, Segments, assert_same, holding, library};
 use crate::side::Side;
@@ -131,6 +132,37 @@ pub fn reuse(side: &mut Side) {
         let buffer = unsafe { DeviceBuffer::from_raw(segments.start, LEN, segments.clone()) };
         carry(side, buffer.unwrap(), round);
     }
+}
+
+/// A wrong IPC key reaches nothing, or nothing outside the allocation that was granted.
+pub fn mangled_keys(side: &mut Side) {
+    if side.path != "ipc" {
+        return;
+    }
+    let buffer = holding(&pattern(1, LEN));
+    let grant = ipc::grant(&buffer).unwrap();
+    let mut right = grant.key();
+    (right.index, right.key) = (side.swap(right.index), side.swap(right.key));
+    (right.address, right.extra[0]) = (side.swap(right.address), side.swap(right.extra[0]));
+    for seed in seeds(0..500) {
+        let (rng, mut key) = (&mut fastrand::Rng::with_seed(seed), right);
+        match rng.u8(..4) {
+            0 => key.index = mangle_number(rng, key.index.into()) as u32,
+            1 => key.key = mangle_number(rng, key.key),
+            2 => key.address = mangle_number(rng, key.address),
+            _ => key.extra[1] = mangle_number(rng, key.extra[1]),
+        }
+        let reach = ipc::reach(key, &buffer).unwrap();
+        let is_granted = (key.index, key.key) == (right.index, right.key);
+        assert_eq!(reach.is_some(), is_granted, "seed {seed}");
+        let (offset, len) = (mangle_number(rng, 0), mangle_number(rng, 1) as usize);
+        if let Some(address) = reach.as_ref().and_then(|it| it.address_of(offset, len)) {
+            // SAFETY: it only checks that the range is in one allocation, and is never used.
+            let range = unsafe { DeviceBuffer::from_raw(address, len, ()) };
+            assert!(len == 0 || range.is_ok(), "seed {seed}");
+        }
+    }
+    side.meet();
 }
 
 pub fn killed(side: &mut Side) {

@@ -36,6 +36,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("denials", failures::denials),
     ("owners", failures::owners),
     ("reuse", failures::reuse),
+    ("mangled_keys", failures::mangled_keys),
     ("killed", failures::killed),
 ];
 
