@@ -31,10 +31,11 @@ const IDLE: Holdings = Holdings {
     mappings: 0,
     heap: 64 << 20,
 };
-/// What a busy node's holdings vary by, with the lanes in use and the messages under way.
+/// What a busy node's holdings vary by, with the lanes in use and the messages under way. Its two endpoints
+/// for messages each keep up to 1,024 mappings of a neighbour's memory, until that one goes.
 const BUSY: Holdings = Holdings {
-    descriptors: 16,
-    mappings: 16,
+    descriptors: 32,
+    mappings: 2 * 1024 + 32,
     heap: 128 << 20,
 };
 
