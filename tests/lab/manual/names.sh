@@ -30,7 +30,7 @@ names_exist() {
                     [[ $word == --quick || -x $LAB_ROOT/tests/lab/suites/$word ]]
                 done
                 ;;
-            target/*) ;;
+            target/* | *NAME*) ;;
             */*) [[ ! -d $LAB_ROOT/${words[0]%%/*} || ${words[0]} == /* || -e $LAB_ROOT/${words[0]} ]] ;;
             esac
         done
