@@ -16,7 +16,7 @@ use super::table::Table;
 /// the paths that work, stripes long transfers over them, and outlasts their failures. Any other peer gets
 /// one connection on the first link that reaches it.
 #[derive(Debug)]
-pub struct Multipath<L> {
+pub struct Multipath<L: Transport> {
     pub(super) links: Vec<Link<L>>,
     pub(super) table: Table,
     pub(super) silence: Duration,

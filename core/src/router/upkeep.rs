@@ -9,9 +9,10 @@ use tautline_transport::{Change, Mark, PeerId, Route, Sink, Started, Transport};
 use super::dialling::PROVIDER_LEAD;
 use super::health::{CALL_TIME, CHECK_GAP, GRACE};
 use super::lane::{Lane, Leaving};
-use super::links::MAX_OFFERS;
+use super::links::{Link, MAX_OFFERS};
 use super::multipath::Multipath;
 use super::path;
+use super::session::Session;
 use super::wire::{self, Join};
 
 /// The longest one-sided copy where two NICs may share a message.
@@ -308,16 +309,9 @@ impl<L: Transport> Multipath<L> {
     }
 
     pub(super) fn end_session(&mut self, key: usize) {
-        let session = self.table.remove_session(key);
-        for mut lane in session.lanes {
-            if lane.is_sound() && lane.has_joined && session.told != session.inbox.received {
-                let link = &mut self.links[usize::from(lane.link)];
-                let _ = lane.say(
-                    link,
-                    wire::frame(wire::ACK, session.inbox.received, &[]),
-                    false,
-                );
-            }
+        let mut session = self.table.remove_session(key);
+        session.acknowledge_last(&mut self.links);
+        for lane in session.lanes {
             self.close(lane.id);
             lane.copies
                 .into_iter()
@@ -329,5 +323,27 @@ impl<L: Transport> Multipath<L> {
         self.links[self.table.remove_connection(id)]
             .link
             .disconnect(id);
+    }
+}
+
+impl<L: Transport> Drop for Multipath<L> {
+    fn drop(&mut self) {
+        for (_, session) in &mut self.table.sessions {
+            session.acknowledge_last(&mut self.links);
+        }
+    }
+}
+
+impl Session {
+    /// Says what has arrived, before the lanes end. The peer may have repeated a frame on a lane that
+    /// will never acknowledge it, and its flush would then fail for a message that was delivered.
+    fn acknowledge_last<L: Transport>(&mut self, links: &mut [Link<L>]) {
+        let received = self.inbox.received;
+        for lane in &mut self.lanes {
+            if lane.is_sound() && lane.has_joined && self.told != received {
+                let link = &mut links[usize::from(lane.link)];
+                let _ = lane.say(link, wire::frame(wire::ACK, received, &[]), false);
+            }
+        }
     }
 }
