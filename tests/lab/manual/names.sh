@@ -8,14 +8,11 @@ manual_targets=$(cargo metadata --manifest-path "$LAB_ROOT/Cargo.toml" --no-deps
 # that exist. A word in capitals or brackets stands for the reader's own, and ends the check.
 names_exist() {
     local words word previous
-    sed -E 's/ && /\n/g' | sed -E 's/ +#.*//; s/^([A-Z_]+=\S+ )+//; s/ (\[|[A-Z]{2}|>).*//' |
+    sed -E 's/ && /\n/g' | sed -E 's/ +[#>[].*//; s/^([A-Z_]+=\S+ )+//; s/( -\S+)? [A-Z]{2}.*//' |
         while read -ra words; do
             echo "${words[*]}"
             case ${words[0]:-} in
-            tautline)
-                [[ ${words[-1]} != -* ]] || unset 'words[-1]' # It may have lost its value.
-                "${words[@]}" --help >/dev/null
-                ;;
+            tautline) "${words[@]}" --help >/dev/null ;;
             cargo)
                 for word in "${words[@]}"; do
                     [[ $word != -- ]] || break
