@@ -8,6 +8,7 @@ mod atomic;
 mod copy;
 mod lines;
 mod mapping;
+mod processor;
 mod view;
 
 pub use atomic::{Atomic, Width};

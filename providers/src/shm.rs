@@ -1,7 +1,7 @@
 //! Shared memory between the processes of one user on one host.
 //!
-//! Each endpoint owns one anonymous memory file of a fixed layout, and is the only writer of the
-//! FIFOs and the pool in it. A sender therefore needs nothing from its receiver to start, a peer
+//! Each endpoint owns one anonymous memory file of a fixed layout, and puts its frames in the
+//! FIFOs and the pool there. A sender therefore needs nothing from its receiver to start, a peer
 //! that stops or writes garbage holds up nobody else, and a killed process leaves nothing behind.
 //! A Unix socket for each pair passes the files, carries wake-ups and reports the end. Each pair
 //! also shares one slot, the reply slot, to answer each other in.
@@ -16,6 +16,7 @@ mod grants;
 mod handshake;
 mod inbound;
 mod outbound;
+mod private_blocks;
 mod reach;
 mod reply_slot;
 mod segment;

@@ -55,14 +55,14 @@ impl State {
     #[inline(never)]
     fn unpack_all(&mut self) {
         while let Some(packed) = self.overflow.pop() {
-            let (from, bytes) = (packed.from, self.overflow.bytes(&packed));
+            let (from, bytes) = (packed.from(), self.overflow.bytes(&packed));
             let len = bytes.len();
             let Some(mut copy) = self.store.vector(len) else {
                 self.turn_away(from);
                 continue;
             };
             copy.extend_from_slice(bytes);
-            let message = (from, packed.label, len, packed.arrival);
+            let message = (from, packed.label(), len, packed.arrival);
             if let Err(violation) = self.enter(message, len + MESSAGE_COST, Body::Bytes(copy)) {
                 self.lost(from, Loss::misbehaved(violation));
             }

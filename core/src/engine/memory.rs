@@ -89,15 +89,6 @@ impl Lent<'_> {
             _ => None,
         }
     }
-
-    /// A copy for a call out of line. Passing the original would make the fast path store it too.
-    #[inline(always)]
-    pub fn behind_barrier(self) -> Self {
-        match self {
-            Lent::One(view) => Lent::One(std::hint::black_box(view)),
-            other => other,
-        }
-    }
 }
 
 /// An operation's bytes, in one piece or several.

@@ -18,23 +18,31 @@ const MAX_COST: usize = 1 << 20;
 const WALKED: usize = 64;
 const WALKED_IN_VAIN: usize = 8;
 
-#[derive(Clone, Copy, Debug)]
+/// It has no padding, which would be copied in pieces that stall.
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Packed {
-    pub label: Label,
+    tag: u64,
+    data: u64,
     pub arrival: u64,
-    pub from: PeerId,
+    marks: u32,
+    from: u32,
     start: u32,
     end: u32,
 }
 
-impl Default for Packed {
-    fn default() -> Self {
-        Self {
-            label: Label::UNTAGGED,
-            arrival: 0,
-            from: PeerId(0),
-            start: 0,
-            end: 0,
+impl Packed {
+    #[inline(always)]
+    pub fn from(&self) -> PeerId {
+        PeerId(self.from)
+    }
+
+    #[inline(always)]
+    pub fn label(&self) -> Label {
+        Label {
+            tag: self.tag,
+            data: self.data,
+            marks: self.marks as u8,
+            ..Label::UNTAGGED
         }
     }
 }
@@ -83,9 +91,11 @@ impl Overflow {
         bytes.append_to(&mut self.bytes);
         let end = self.bytes.len() as u32;
         self.messages.push(Packed {
-            label,
+            tag: label.tag,
+            data: label.data,
             arrival,
-            from,
+            marks: label.marks.into(),
+            from: from.0,
             start,
             end,
         });
@@ -95,7 +105,7 @@ impl Overflow {
     /// Takes out the oldest message that matches. Its bytes stay until the next push.
     #[inline(always)]
     pub fn take(&mut self, pattern: Pattern) -> Found {
-        let matches = |it: &Packed| pattern.matches(Envelope::new(it.from.0, it.label));
+        let matches = |it: &Packed| pattern.matches(Envelope::new(it.from, it.label()));
         match self.messages.front() {
             Some(oldest) if matches(&oldest) => {
                 self.messages.advance(1);

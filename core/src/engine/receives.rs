@@ -6,7 +6,7 @@ use super::delivery::count_received;
 use super::overflow::{Found, Packed};
 use tautline_transport::{PeerId, Transport};
 
-use super::memory::Lent;
+use super::memory::{Lent, View};
 use super::ops::{OpId, Stage, Task};
 use super::state::State;
 use super::unexpected::UnexpectedId;
@@ -23,7 +23,10 @@ impl<T: Transport> Engine<T> {
         let has_room = state.ops.has_room() && state.posted.of(filter.class).has_room();
         if !(is_watched && has_room && state.store.queue.is_empty() && state.overflow.is_empty()) {
             std::hint::cold_path();
-            return self.post_in_full(filter.behind_barrier(), lent.behind_barrier());
+            return match lent {
+                Lent::One(view) => self.post_one_in_full(filter.behind_barrier(), view),
+                _ => self.post_any_in_full(filter.behind_barrier(), lent),
+            };
         }
         let (id, op) = state.ops.begin(Task::Receive, Stage::Posted, source, lent);
         op.class = filter.class;
@@ -31,7 +34,18 @@ impl<T: Transport> Engine<T> {
         id
     }
 
+    /// A view is passed in registers, where a [`Lent`] would be stored in parts and loaded whole.
     #[inline(never)]
+    fn post_one_in_full(&mut self, filter: Filter, view: View) -> OpId {
+        self.post_in_full(filter, Lent::One(view))
+    }
+
+    #[inline(never)]
+    fn post_any_in_full(&mut self, filter: Filter, lent: Lent<'_>) -> OpId {
+        self.post_in_full(filter, lent)
+    }
+
+    #[inline(always)]
     fn post_in_full(&mut self, filter: Filter, lent: Lent<'_>) -> OpId {
         let state = &mut self.state;
         let (id, op) = state
@@ -58,10 +72,10 @@ impl<T: Transport> Engine<T> {
     fn take_packed(&mut self, index: u32, packed: Packed) {
         let state = &mut self.state;
         let (peer, connection) =
-            (state.peers.current(packed.from)).expect("a peer's end empties the overflow");
+            (state.peers.current(packed.from())).expect("a peer's end empties the overflow");
         let bytes = state.overflow.bytes(&packed);
-        state.ops[index].fill((peer, packed.label, packed.arrival), bytes.into());
-        state.posted.note_late(packed.label.class());
+        state.ops[index].fill((peer, packed.label(), packed.arrival), bytes.into());
+        state.posted.note_late(packed.label().class());
         // The sender may be waiting for credit, and the program may not poll soon.
         let is_due = count_received(connection, &mut state.counters, 1, bytes.len());
         #[cfg(feature = "cuda")]
@@ -70,7 +84,7 @@ impl<T: Transport> Engine<T> {
         }
         if is_due {
             std::hint::cold_path();
-            state.attend(packed.from);
+            state.attend(packed.from());
             self.starting(index, |engine| _ = engine.serve());
         }
     }
@@ -181,7 +195,7 @@ impl<T: Transport> Engine<T> {
     /// Starts a wait for a message that [`Engine::look`] has not found. Each new message ends one
     /// wait, whose owner must then [pass it on](Engine::pass_on).
     pub fn watch(&mut self, filter: Filter) -> OpId {
-        let lent = Lent::One(super::View::EMPTY);
+        let lent = Lent::One(View::EMPTY);
         let (id, op) = self
             .state
             .ops

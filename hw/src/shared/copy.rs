@@ -3,6 +3,7 @@
 use std::arch::asm;
 
 use super::lines::LINE;
+use super::processor::PROCESSOR;
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 compile_error!("Tautline supports x86-64 and aarch64");
@@ -202,16 +203,49 @@ unsafe fn quarters(to: *mut u8, from: *const u8, len: usize) {
 const PIECE: usize = 2048;
 /// Past this length its string instruction is the faster, even for lines in another core's cache.
 const LONG: usize = 8192;
+/// From this length it is the faster way to write lines that another core has read, if it is quick at all.
+const MIN_REPLACED: usize = 3072;
 /// The processor first compares addresses by their remainders of this.
 const ALIASING: usize = 4096;
+
+/// On AMD's processors the string instruction is several times slower if the destination is a few bytes
+/// further into its page than the source, as memory from `malloc` is.
+#[inline(always)]
+fn crawls(to: *mut u8, from: *const u8) -> bool {
+    (1..LINE).contains(&(to.addr().wrapping_sub(from.addr()) % ALIASING))
+}
+
+/// As [`copy`] for ranges that do not overlap, but replaces whole lines without fetching them. If that
+/// would be slower, it copies nothing and returns false.
+///
+/// # Safety
+///
+/// As [`copy`].
+#[inline]
+pub(super) unsafe fn replace_lines(to: *mut u8, from: *const u8, len: usize) -> bool {
+    let pays = len >= MIN_REPLACED
+        && !cfg!(address_sanitizer)
+        && !crawls(to, from)
+        && PROCESSOR.has_quick_strings;
+    #[cfg(target_arch = "x86_64")]
+    if pays {
+        // SAFETY: it touches only the ranges that the caller vouches for. Later stores are ordered
+        // after all of a string instruction's.
+        unsafe {
+            asm!(
+                "rep movsb",
+                inout("rdi") to => _, inout("rsi") from => _, inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+    pays
+}
 
 #[inline(never)]
 unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) {
     let overlaps = to.addr().abs_diff(from.addr()) < len;
-    // On AMD's processors that instruction is several times slower if the destination is a few bytes
-    // further into its page than the source, as memory from `malloc` is.
-    let crawls = (1..LINE).contains(&(to.addr().wrapping_sub(from.addr()) % ALIASING));
-    let piece = if (len > LONG && !crawls) || overlaps {
+    let piece = if (len > LONG && !crawls(to, from)) || overlaps {
         len
     } else {
         PIECE

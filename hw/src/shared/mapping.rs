@@ -2,7 +2,7 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
@@ -258,21 +258,22 @@ impl<T: Atomics> Mapped<T> {
         })
     }
 
-    /// Makes the pages from `offset` on read-only, so that a stray write in this process cannot
-    /// damage them for others.
+    /// Says whether the pages at these offsets can be written. If not, a stray write in this process
+    /// cannot damage them for others.
     ///
     /// # Safety
     ///
-    /// Nothing but loads may touch them afterwards.
+    /// Nothing but loads may touch them while they are read-only.
     ///
     /// # Errors
     ///
-    /// If `offset` is not on a page boundary, or the process has too many mappings.
-    pub unsafe fn protect_from(self, offset: usize) -> io::Result<Self> {
-        let rest = self.mapping.view().skip(offset);
-        // SAFETY: the range is inside our mapping, and the caller will not write to it.
-        unsafe { mprotect(rest.as_ptr().cast(), rest.len(), MprotectFlags::READ) }?;
-        Ok(self)
+    /// If the range does not start on a page boundary, or the process has too many mappings.
+    pub unsafe fn set_writable(&self, range: Range<usize>, is_writable: bool) -> io::Result<()> {
+        let pages = self.mapping.view().take(range.end).skip(range.start);
+        let mut flags = MprotectFlags::READ;
+        flags.set(MprotectFlags::WRITE, is_writable);
+        // SAFETY: the range is inside our mapping, and the caller keeps to the protection.
+        Ok(unsafe { mprotect(pages.as_ptr().cast(), pages.len(), flags) }?)
     }
 }
 

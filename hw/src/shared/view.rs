@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU64;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::atomic::{Atomic, Width};
-use super::copy::{copy, copy_past_caches, load};
+use super::copy::{copy, copy_past_caches, load, replace_lines};
 use super::lines::{LINE, prefetch_for_read, prefetch_for_write};
+use super::processor::PROCESSOR;
 
 /// Bytes that can be read but may be changing. Copy first, then check, then use.
 #[derive(Clone, Copy, Debug)]
@@ -180,6 +181,29 @@ impl<'a> DestBuf<'a> {
         len
     }
 
+    /// As [`DestBuf::copy_from`], without fetching the lines that another processor has read. If that
+    /// would be slower, it copies nothing and returns false.
+    #[inline]
+    #[must_use]
+    pub fn replace_lines(self, from: SourceBuf<'_>) -> bool {
+        // SAFETY: both views are valid for at least that many bytes.
+        unsafe { replace_lines(self.start, from.start, self.len.min(from.len)) }
+    }
+
+    /// Readies bytes that have been read for another processor's next write, and may spoil them.
+    ///
+    /// On AMD's processors, taking a line that was written here costs a third of taking one that was
+    /// only read.
+    #[inline]
+    pub fn hand_back(self) {
+        if PROCESSOR.takes_written_lines {
+            for offset in (0..self.len).step_by(LINE) {
+                // SAFETY: the byte is inside the view.
+                unsafe { copy(self.start.add(offset), &0, 1) };
+            }
+        }
+    }
+
     /// Starts to take the first cache line from other processors, ahead of a write.
     #[inline(always)]
     pub fn prefetch(self) {
@@ -286,6 +310,19 @@ mod tests {
         for (offset, len) in (0..70).flat_map(|offset| [0, 63, 64, 200].map(|len| (offset, len))) {
             let mut target = [0; 300];
             DestBuf::from(&mut target[offset..]).copy_past_caches(source[..len].into());
+            assert_eq!(target[offset..offset + len], source[..len]);
+            assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
+        }
+    }
+
+    #[test]
+    fn replacing_lines_copies_all_or_nothing() {
+        let source: Vec<u8> = (1..=250).cycle().take(9000).collect();
+        for (offset, len) in (0..70).flat_map(|offset| [100, 4097, 9000].map(|len| (offset, len))) {
+            let mut target = vec![0; 9100];
+            let has_copied =
+                DestBuf::from(&mut target[offset..]).replace_lines(source[..len].into());
+            let len = if has_copied { len } else { 0 };
             assert_eq!(target[offset..offset + len], source[..len]);
             assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
         }

@@ -140,6 +140,7 @@ impl Connection {
                         cursor,
                         consumed: 0,
                         timing: Default::default(),
+                        private_blocks: Default::default(),
                     },
                     peer_index,
                     sleeps: private.sleeps(),

@@ -2,12 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
+
 use super::spec::limits::{BLOCKS, BLOCKS_PER_PEER, MAX_PEERS, WIDE_FIFOS};
 
 /// Those that nobody holds.
 #[derive(Debug)]
 pub(super) struct FreeList {
-    fifos: Vec<usize>,
+    fifos: BTreeSet<usize>,
     /// One bit for each free block.
     blocks: u128,
     /// The blocks that some peer has had.
@@ -18,7 +20,7 @@ pub(super) struct FreeList {
 impl FreeList {
     pub fn new() -> Self {
         Self {
-            fifos: (MAX_PEERS..MAX_PEERS + WIDE_FIFOS).rev().collect(),
+            fifos: (MAX_PEERS..MAX_PEERS + WIDE_FIFOS).collect(),
             blocks: const { u128::MAX >> (u128::BITS as usize - BLOCKS) },
             used: 0,
             fifo_wanted: false,
@@ -48,8 +50,11 @@ impl FreeList {
         Some(number as usize)
     }
 
+    /// A private block stays with its FIFO.
     pub fn return_block(&mut self, number: usize) {
-        self.blocks |= 1 << number;
+        if number < BLOCKS {
+            self.blocks |= 1 << number;
+        }
     }
 
     /// Makes the blocks that a peer has had as good as new, since it is gone.
@@ -59,10 +64,11 @@ impl FreeList {
 
     pub fn take_fifo(&mut self) -> Option<usize> {
         self.fifo_wanted |= self.fifos.is_empty();
-        self.fifos.pop()
+        // Those with blocks have the lowest numbers.
+        self.fifos.pop_first()
     }
 
     pub fn return_fifo(&mut self, number: usize) {
-        self.fifos.push(number);
+        self.fifos.insert(number);
     }
 }

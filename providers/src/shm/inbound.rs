@@ -7,15 +7,17 @@ use tautline_hw::shared::{DestBuf, Mapped};
 use tautline_transport::{Frame, PeerId, Received, Sink};
 
 use super::chooser::Timing;
+use super::private_blocks::PrivateBlocks;
 use super::reply_slot::ReplySlot;
 use super::segment::{Cursor, LINE, PAYLOAD_ALIGN, Segment, SlotWords, takes_two_lines};
+use super::spec::limits::MIN_COLD_PAYLOAD;
 use super::spec::{Marker, Slot};
 
 /// Slots read from one peer before the others get their turn.
 const BUDGET: u64 = 64;
 
 /// How many slots ahead of itself the reader of a FIFO prefetches.
-const LOOKAHEAD: usize = 6;
+const LOOKAHEAD: usize = 2;
 /// It does so after this many in a row. Sooner, it would take lines that the writer is about to use.
 const STEADY: usize = 2;
 
@@ -48,6 +50,7 @@ pub(super) struct Inbound {
     /// Entries read, from the reply slot, this FIFO and earlier ones.
     pub consumed: u64,
     pub timing: Timing,
+    pub private_blocks: PrivateBlocks,
 }
 
 /// The entry as a frame, if it is one and its payload is in its slot.
@@ -207,6 +210,9 @@ impl Inbound {
                 self.cursor,
             )
             else {
+                if entry.marker() == Marker::MOVE_ON {
+                    self.private_blocks.close(&self.theirs);
+                }
                 self.consume(is_reply_slot, progress);
                 return self.follow(entry.marker(), entry.word());
             };
@@ -234,7 +240,7 @@ impl Inbound {
         let slots = theirs.rest_of_lap(cursor, BUDGET as usize);
         let frames = slots.iter().map_while(
             #[inline(always)]
-            move |slot| {
+            |slot| {
                 let entry = slot
                     .peek(cursor)
                     .filter(|entry| entry.kind() != Frame::STREAM)?;
@@ -255,7 +261,23 @@ impl Inbound {
                 Some(frame)
             },
         );
-        sink.frames(from, Run(frames))
+        let count = sink.frames(from, Run(frames));
+        if pooled > 0 {
+            self.hand_back(&slots[..count]);
+        }
+        count
+    }
+
+    /// Follows the reading of these slots, from the cursor on.
+    fn hand_back(&self, slots: &[SlotWords]) {
+        for entry in slots.iter().filter_map(|slot| slot.peek(self.cursor)) {
+            let len = usize::from(entry.length());
+            // The writer of a longer payload need not fetch the lines.
+            if (Slot::PAYLOAD.size + 1..MIN_COLD_PAYLOAD).contains(&len) {
+                let start = entry.place() as usize * PAYLOAD_ALIGN;
+                self.private_blocks.hand_back(&self.theirs, start, len);
+            }
+        }
     }
 
     #[cold]
@@ -267,6 +289,7 @@ impl Inbound {
                 let next = Cursor::start_of_fifo(word as usize)
                     .filter(|to| to.slots() != self.cursor.slots());
                 self.cursor = next.ok_or(Interruption::Garbage)?;
+                self.private_blocks.open(&self.theirs, self.cursor);
                 Ok(())
             }
             _ => Err(Interruption::Garbage),
@@ -293,6 +316,7 @@ mod tests {
             cursor,
             consumed: 0,
             timing: Timing::default(),
+            private_blocks: PrivateBlocks::default(),
         };
         writer.pass(Slot::new().with_word(1), 0);
         reader.theirs.publish(cursor, Slot::new().with_word(2));

@@ -13,7 +13,7 @@ use super::chooser::{Chooser, Method, Runs};
 use super::free_list::FreeList;
 use super::reply_slot::ReplySlot;
 use super::segment::{Cursor, PAYLOAD_ALIGN, Segment, SlotWords};
-use super::spec::limits::{BLOCK_SIZE, BLOCKS_PER_PEER, MIN_COLD_PAYLOAD};
+use super::spec::limits::{BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, MIN_COLD_PAYLOAD};
 use super::spec::{Marker, Slot};
 
 /// Slots kept back from frames, for one marker of each kind.
@@ -37,8 +37,6 @@ pub(super) struct Outbound {
     end: usize,
     /// The slot after the one that answers the peer's last frame.
     burst_from: u64,
-    /// The slots before this one have been prefetched.
-    prepared: u64,
     /// What the next payload would occupy if it were like the last, less what has been prefetched.
     likely_next: Range<usize>,
     /// Whether the last frame offered found no room.
@@ -73,7 +71,6 @@ impl Outbound {
             free: 0,
             end: 0,
             burst_from: 0,
-            prepared: 0,
             likely_next: 0..0,
             blocked: false,
             runs: Box::default(),
@@ -152,11 +149,14 @@ impl Outbound {
             }
         };
         self.free += len.next_multiple_of(PAYLOAD_ALIGN);
+        if !frame.head.is_empty() {
+            place.copy_from(frame.head.into());
+        }
+        let body = place.skip(frame.head.len());
         if is_cold {
-            let head = place.copy_from(frame.head.into());
-            place.skip(head).copy_past_caches(frame.body);
-        } else {
-            frame.copy_to(place);
+            body.copy_past_caches(frame.body);
+        } else if !(self.is_in_private_burst() && body.replace_lines(frame.body)) {
+            body.copy_from(frame.body);
             self.expect_more_payloads(segment, len);
         }
         Some(entry.with_place((start / PAYLOAD_ALIGN) as u32))
@@ -213,14 +213,16 @@ impl Outbound {
 
     /// Secures what a payload of `len` bytes needs, as far as the free list allows.
     pub fn provide(&mut self, len: usize, segment: &Segment, free_list: &mut FreeList) {
-        let outgrown = self.index >= u64::from(self.cursor.slots()) - MARKER_SLOTS;
+        let fits = len <= Slot::PAYLOAD.size.max(self.end - self.free);
+        let outgrown = self.index >= u64::from(self.cursor.slots()) - MARKER_SLOTS
+            || (!fits && self.blocks.len() > 1);
         if self.fifo == self.peer_index
             && outgrown
             && let Some(wide) = free_list.take_fifo()
         {
             self.move_to(wide, segment);
         }
-        if len <= Slot::PAYLOAD.size.max(self.end - self.free) {
+        if fits {
             return;
         }
         let written = self.written();
@@ -228,7 +230,7 @@ impl Outbound {
             newest.until = newest.until.min(written);
         }
         (self.free, self.end) = (0, 0);
-        if let Some(number) = free_list.take_block(self.blocks.len(), &mut self.familiar) {
+        if let Some(number) = self.take_block(free_list) {
             let until = u64::MAX;
             self.blocks.push_back(InUse { number, until });
             (self.free, self.end) = (number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE);
@@ -238,13 +240,27 @@ impl Outbound {
         }
     }
 
+    fn take_block(&mut self, free_list: &mut FreeList) -> Option<usize> {
+        let (mut private, held) = (self.cursor.private_blocks(), self.blocks.len());
+        match held < private.len() {
+            true => private.find(|number| self.blocks.iter().all(|it| it.number != *number)),
+            false => free_list.take_block(held, &mut self.familiar),
+        }
+    }
+
+    /// Whether the next payload is one of a burst, and goes in a private block.
+    #[inline(always)]
+    fn is_in_private_burst(&self) -> bool {
+        self.index >= self.burst_from && self.free > BLOCKS * BLOCK_SIZE
+    }
+
     fn move_to(&mut self, fifo: usize, segment: &Segment) {
         let cursor = own_fifo(fifo);
         segment.clear(cursor);
         let marker = Slot::new().with_marker(Marker::MOVE_ON);
         self.publish_marker(segment, marker.with_word(fifo as u64));
         (self.base, self.index) = (self.written(), 0);
-        (self.burst_from, self.prepared) = (0, 0);
+        self.burst_from = 0;
         (self.fifo, self.cursor) = (fifo, cursor);
         self.limit = u64::from(cursor.slots()) - MARKER_SLOTS;
     }

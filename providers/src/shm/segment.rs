@@ -1,7 +1,7 @@
 //! The layout of an endpoint's memory file. Its size is fixed, and pages appear as they are used.
 
 use std::io;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -10,16 +10,19 @@ use tautline_hw::ring::spsc;
 use tautline_hw::shared::{Atomics, DestBuf, Mapped};
 
 use super::spec::limits::{
-    BLOCK_SIZE, BLOCKS, MAX_FRAME, MAX_MRS, MAX_PEERS, MAX_STREAM_FRAME, NARROW_SLOTS, WIDE_FIFOS,
-    WIDE_SLOTS,
+    BLOCK_SIZE, BLOCKS, BLOCKS_PER_PEER, FIFOS_WITH_BLOCKS, MAX_FRAME, MAX_MRS, MAX_PEERS,
+    MAX_STREAM_FRAME, NARROW_SLOTS, WIDE_FIFOS, WIDE_SLOTS,
 };
 use super::spec::{Fifo, Grant, Slot};
 
 const WORD: usize = size_of::<u64>();
-const LARGEST_PAGE: usize = 64 << 10;
+pub(super) const LARGEST_PAGE: usize = 64 << 10;
 const NARROW_TOTAL: usize = MAX_PEERS * NARROW_SLOTS;
 /// The number of slots, rounded up to a power of two.
 const LAP: u32 = (NARROW_TOTAL + WIDE_FIFOS * WIDE_SLOTS).next_power_of_two() as u32;
+
+/// The common blocks, and then the private ones.
+const ALL_BLOCKS: usize = BLOCKS + FIFOS_WITH_BLOCKS * BLOCKS_PER_PEER;
 
 /// Payloads start on a pair of cache lines, so that writing one does not disturb reading another.
 pub(super) const PAYLOAD_ALIGN: usize = 2 * LINE;
@@ -76,7 +79,7 @@ impl SlotWords {
     }
 }
 
-/// Peers write only `asleep` and `bell`, and the worst that garbage there costs is a wake-up.
+/// Peers write `asleep` and `bell`, where garbage costs at most a wake-up, and their private blocks.
 #[derive(Debug)]
 #[repr(C, align(4096))]
 pub(super) struct Segment {
@@ -86,7 +89,7 @@ pub(super) struct Segment {
     _gap: [Apart; LARGEST_PAGE / size_of::<Apart>() - 2],
     slots: [SlotWords; LAP as usize],
     /// The blocks, then each peer's reserve.
-    pub pool: [AtomicU64; (BLOCKS * BLOCK_SIZE + MAX_PEERS * MAX_STREAM_FRAME) / WORD],
+    pub pool: [AtomicU64; (ALL_BLOCKS * BLOCK_SIZE + MAX_PEERS * MAX_STREAM_FRAME) / WORD],
     pub grants: [[AtomicU64; Grant::SIZE / WORD]; MAX_MRS],
     cold: [AtomicU64; MAX_PEERS],
     consumed: [Apart; MAX_PEERS],
@@ -99,8 +102,10 @@ unsafe impl Atomics for Segment {}
 impl Segment {
     /// Maps a peer's segment. What it writes for its other peers is safe from this process's bugs.
     pub fn of_peer(file: impl AsFd) -> io::Result<Mapped<Self>> {
-        // SAFETY: only the owner stores to anything past the gap.
-        unsafe { Mapped::<Self>::new(file)?.protect_from(LARGEST_PAGE) }
+        let theirs = Mapped::<Self>::new(file)?;
+        // SAFETY: past the gap, a peer stores only through `PrivateBlocks`.
+        unsafe { theirs.set_writable(LARGEST_PAGE..size_of::<Self>(), false) }?;
+        Ok(theirs)
     }
 
     #[inline(always)]
@@ -129,7 +134,7 @@ impl Segment {
     /// The start and end in the pool of a peer's own room for one frame.
     pub fn reserve(peer_index: usize) -> (usize, usize) {
         const { assert!(MAX_FRAME <= MAX_STREAM_FRAME) };
-        let start = BLOCKS * BLOCK_SIZE + peer_index * MAX_STREAM_FRAME;
+        let start = ALL_BLOCKS * BLOCK_SIZE + peer_index * MAX_STREAM_FRAME;
         (start, start + MAX_STREAM_FRAME)
     }
 
@@ -198,6 +203,17 @@ impl Cursor {
     #[inline(always)]
     pub fn slots(self) -> u32 {
         self.mask + 1
+    }
+
+    /// The numbers of the blocks that go with this FIFO. Most have none.
+    pub fn private_blocks(self) -> Range<usize> {
+        let wide = ((self.at % LAP) as usize).checked_sub(NARROW_TOTAL);
+        match wide.map(|slot| slot / WIDE_SLOTS) {
+            Some(wide @ ..FIFOS_WITH_BLOCKS) => {
+                BLOCKS + wide * BLOCKS_PER_PEER..BLOCKS + (wide + 1) * BLOCKS_PER_PEER
+            }
+            _ => 0..0,
+        }
     }
 
     /// `steps` must be at least one, and no more than is left of the lap.

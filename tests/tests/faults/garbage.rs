@@ -154,12 +154,17 @@ fn the_tcp_parser_survives_random_frames_cut_at_random_places() {
     carry(&mut bystander, &mut endpoint, 1 << 20);
 }
 
+/// So many messages of 1,000 bytes earn their reader blocks that it can write.
+const BURST: usize = 100;
+
 /// Overwrites all the shared memory that this process can write, as a stray pointer might.
 pub fn scribbler(line: &mut Line) {
     let (mut endpoint, seed) = (manual("shm"), line.hear());
     let peer = endpoint.peer(&line.hear()).unwrap();
     line.say(endpoint.address());
-    endpoint.recv(1, &mut []).unwrap();
+    for _ in 0..BURST {
+        endpoint.recv(1, &mut [0; 1000]).unwrap();
+    }
     endpoint.send(peer, 1, &[]).unwrap();
     line.pause();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
@@ -180,20 +185,26 @@ pub fn scribbler(line: &mut Line) {
 
 #[test]
 fn garbage_in_shared_memory_ends_that_connection_and_spares_the_others() {
-    let (mut endpoint, mut bystander) = (open("shm"), open("shm"));
+    let (mut endpoint, mut bystander) = (open("shm"), manual("shm"));
     let (near, _) = carry(&mut endpoint, &mut bystander, 8);
     for seed in 0..10u64 {
         let mut child = Child::spawn(scribbler, &[&seed, &endpoint.address()]);
         let peer = endpoint.peer(&child.line.hear()).unwrap();
-        endpoint.send(peer, 1, &[]).unwrap();
+        for _ in 0..BURST {
+            endpoint.send(peer, 1, &[0; 1000]).unwrap();
+        }
         endpoint.recv(1, &mut []).unwrap();
-        endpoint.send(near, 2, &pattern(seed, 3000)).unwrap();
+        for _ in 0..BURST {
+            endpoint.send(near, 2, &pattern(seed, 1000)).unwrap();
+        }
         child.line.say("go").pause();
         let broken = eventually(|| endpoint.send(peer, 1, &[]).err());
         assert_eq!(loss::<()>(Err(broken)), LossKind::Misbehaved);
-        let mut bytes = vec![0; 3000];
-        bystander.recv(2, &mut bytes).unwrap();
-        assert_eq!(bytes, pattern(seed, 3000));
+        for _ in 0..BURST {
+            let mut bytes = vec![0; 1000];
+            bystander.recv(2, &mut bytes).unwrap();
+            assert_eq!(bytes, pattern(seed, 1000));
+        }
         carry(
             &mut bystander,
             &mut endpoint,

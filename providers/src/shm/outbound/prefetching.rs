@@ -18,9 +18,6 @@ const MAX_ANSWER_PREFETCH: usize = 1024;
 const MAX_PREPARED: usize = 4096;
 /// A processor drops prefetches that come faster than it can serve them.
 const IDLE_PREFETCH: usize = 6 * LINE;
-const SLOTS_PER_IDLE_POLL: u64 = 4;
-/// How long a burst an idle writer prepares for.
-const PREPARED_SLOTS: u64 = 64;
 
 impl Outbound {
     /// Follows a frame of `len` bytes at this place in the FIFO.
@@ -74,20 +71,13 @@ impl Outbound {
         }
     }
 
-    /// Uses an idle poll to take over a few lines, so that the next frames need not wait for them.
+    /// Uses an idle poll to take over a few lines, so that the next payload need not wait for them. Doing
+    /// the same for slots only holds up the frame that is awaited.
     #[inline(always)]
     pub fn prepare(&mut self, segment: &Segment) {
         if self.likely_next.start < self.likely_next.end {
             DestBuf::of(&segment.pool).prefetch_range(self.likely_next.start, IDLE_PREFETCH);
             self.likely_next.start += IDLE_PREFETCH;
-        } else if self.prepared < self.limit.min(self.index + PREPARED_SLOTS) {
-            std::hint::cold_path();
-            // The reader is polling the very next slot.
-            let first = self.prepared.max(self.index + 1);
-            self.prepared = self.limit.min(first + SLOTS_PER_IDLE_POLL);
-            for index in first..self.prepared {
-                prefetch_slot(segment, self.cursor.ahead((index - self.index) as u32), 0);
-            }
         }
     }
 }
