@@ -185,8 +185,10 @@ fn a_path_that_dies_behind_a_closed_window_is_left_though_the_peer_cannot_call()
     let device = endpoint.route(peer).unwrap().device;
     nft(&format!("add rule inet wall input iifname {device} drop"));
     child.signal(Signal::CONT);
+    // Naming the peer has it pinged, in case its host took everything and the window stayed open.
+    let echoes = Filter::tag(1).from_peer(peer);
     for _ in 0..100 {
-        assert_eq!(endpoint.recv(1, &mut [0; 8000]).unwrap().len, 8000);
+        assert_eq!(endpoint.recv(echoes, &mut [0; 8000]).unwrap().len, 8000);
     }
     nft("delete table inet wall");
 }
