@@ -39,6 +39,7 @@ mod stalls;
 mod state;
 mod stream;
 mod unexpected;
+mod unreported;
 mod window_table;
 mod windows;
 mod wire;

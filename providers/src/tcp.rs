@@ -275,9 +275,9 @@ impl Transport for Tcp {
     }
 
     fn is_stuck(&mut self, peer: PeerId) -> bool {
-        self.connections
-            .get(peer)
-            .is_some_and(|connection| connection.is_stuck(&mut self.holes))
+        self.connections.get(peer).is_some_and(|connection| {
+            connection.is_stuck(&mut self.holes, self.setup.clock.coarse())
+        })
     }
 
     fn counters(&self) -> LinkCounters {

@@ -316,7 +316,7 @@ impl<T: Transport + 'static> AsyncEndpoint<T> {
                 flushed => break flushed.map(drop),
             }
         };
-        self.with(|endpoint| endpoint.enter()?.engine.state.take_unreported(Some(peer)))
+        self.with(|endpoint| endpoint.enter()?.engine.state.unreported.take(Some(peer)))
             .and(flushed)
     }
 }

@@ -30,7 +30,7 @@ impl<T: Transport> Endpoint<T> {
     pub fn flush(&mut self, peer: Peer) -> Result<()> {
         let mut worker = self.enter()?;
         let flushed = worker.flush(peer);
-        worker.engine.state.take_unreported(Some(peer)).and(flushed)
+        worker.engine.state.unreported.take(Some(peer)).and(flushed)
     }
 
     /// [`Endpoint::flush`] for every peer.
@@ -133,7 +133,8 @@ impl<T: Transport> Worker<T> {
         let flushed = self.within(self.waiter.timeout.unwrap_or(Duration::MAX), flush);
         let state = &mut self.engine.state;
         state
-            .take_unreported(None)
+            .unreported
+            .take(None)
             .and(state.check_uncollected())
             .and(flushed)
     }

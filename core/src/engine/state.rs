@@ -14,16 +14,14 @@ use super::budget::{Budget, Limits};
 use super::ops::{OpId, Ops};
 use super::peers::Peers;
 use super::unexpected::UnexpectedStore;
+use super::unreported::Unreported;
 use super::window_table::Windows;
 use crate::line::Line;
 use crate::matching::{Links, Posted};
-use crate::{Counters, Error, Event, Peer, Result};
+use crate::{Counters, Error, Event, Peer};
 
 /// Arrivals and departures that are kept for a program that does not read them.
 pub(super) const MAX_PEER_EVENTS: usize = 1 << 14;
-
-/// Peers whose failures are kept for a program that does not flush.
-pub(super) const MAX_UNREPORTED: usize = 1024;
 
 /// A receive from any source that waits for the bytes of one sender's message.
 #[derive(Clone, Copy, Debug)]
@@ -83,8 +81,7 @@ pub(crate) struct State {
     /// Finished operations that are reported as events.
     pub finished: Line<OpId>,
     pub peer_events: VecDeque<Event>,
-    /// Each peer's first failure that nobody waited for, for its next flush.
-    pub(super) unreported: VecDeque<(Peer, Error)>,
+    pub unreported: Unreported,
     /// Set when the last peer has gone, until a wildcard receiver has been told.
     pub deserted: Option<Error>,
     /// Set while a limit keeps new peers out.
@@ -124,7 +121,7 @@ impl State {
             deregistering: Vec::new(),
             finished: Line::default(),
             peer_events: VecDeque::new(),
-            unreported: VecDeque::new(),
+            unreported: Unreported::default(),
             deserted: None,
             out_of_resources: None,
             happenings: 0,
@@ -159,25 +156,7 @@ impl State {
 
     #[cold]
     pub(super) fn keep_for_flush(&mut self, peer: Peer, error: Error) {
-        if self.unreported.iter().all(|(other, _)| *other != peer) {
-            if self.unreported.len() == MAX_UNREPORTED {
-                self.unreported.pop_front();
-            }
-            self.unreported.push_back((peer, error));
-        }
-    }
-
-    /// Forgets the failures that nobody has seen, one peer's or all, and gives the first.
-    pub fn take_unreported(&mut self, of: Option<Peer>) -> Result<()> {
-        let mut first = Ok(());
-        self.unreported.retain(|(peer, error)| {
-            let wanted = of.is_none_or(|of| of == *peer);
-            if wanted && first.is_ok() {
-                first = Err(error.clone());
-            }
-            !wanted
-        });
-        first
+        (self.unreported).keep(peer, error, |peer| self.peers.entry(peer).is_err());
     }
 
     #[inline(always)]

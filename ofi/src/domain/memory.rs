@@ -98,7 +98,8 @@ impl Domain {
             counter: None,
         };
         self.regions.open.insert(key, region);
-        self.expose_everywhere(key).map(|()| Some(key))
+        // The endpoints that did open it must not outlast the program's memory.
+        (self.expose_everywhere(key).map(|()| Some(key))).inspect_err(|_| self.close_window(key))
     }
 
     fn choose_key(&mut self, address: u64) -> Status<u64> {

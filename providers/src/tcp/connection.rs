@@ -1,6 +1,7 @@
 //! The socket, or for a while the two sockets, that join us to one peer.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use tautline_hw::shared::SourceBuf;
@@ -116,7 +117,7 @@ impl Connection {
         sockets::ip_of(rustix::net::getsockname(self.writing()?).ok())
     }
 
-    pub fn is_stuck(&self, holes: &mut BlackHoles) -> bool {
+    pub fn is_stuck(&self, holes: &mut BlackHoles, now: Duration) -> bool {
         let Some(socket) = self.writing().filter(|_| self.dialling.is_none()) else {
             return true;
         };
@@ -124,7 +125,7 @@ impl Connection {
         if info.is_stuck()
             && let Some(to) = sockets::ip_of(rustix::net::getpeername(socket).ok().flatten())
         {
-            holes.examine(to, &info, writer::unacknowledged(socket).unwrap_or(0));
+            holes.examine(to, &info, writer::unacknowledged(socket).unwrap_or(0), now);
         }
         info.is_stuck()
     }

@@ -19,7 +19,8 @@ impl Tcp {
         let is_local = to.identity().host == self.setup.identity.host;
         let connection = Connection::new(self.manager.connect(to, own), is_local);
         let connection = self.connections.insert(peer, connection);
-        connection.dial(at, self.holes.segment_size(at.ip()), &self.manager);
+        let segment_size = self.holes.segment_size(at.ip(), self.setup.clock.coarse());
+        connection.dial(at, segment_size, &self.manager);
         connection.resume(peer, &self.setup, &mut self.watch);
         connection.note_end(peer, &mut self.ended);
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use tautline_transport::os::Socket;
@@ -15,6 +16,8 @@ const PROBED_MS: u32 = 1000;
 const SEGMENT_SIZES: [u32; 3] = [1440, 1200, 536];
 /// Hosts that are remembered to be behind a black hole.
 const MAX_HOLES: usize = 4096;
+/// A cut just after connecting looks the same, so one is forgotten, as Linux forgets a path's MTU.
+const HOLE_LIFE: Duration = Duration::from_secs(600);
 
 /// The start of `tcp_info`. An older kernel leaves its end alone.
 #[derive(FromBytes, IntoBytes)]
@@ -74,18 +77,22 @@ impl Info {
     }
 }
 
-/// The hosts whose paths drop long packets and say nothing, with the segment size to try.
+/// The hosts whose paths drop long packets and say nothing, with the segment size to try and until when.
 #[derive(Debug, Default)]
-pub(super) struct BlackHoles(HashMap<IpAddr, u32>);
+pub(super) struct BlackHoles(HashMap<IpAddr, (u32, Duration)>);
 
 impl BlackHoles {
-    pub fn segment_size(&self, to: IpAddr) -> Option<u32> {
-        self.0.get(&to).copied()
+    pub fn segment_size(&self, to: IpAddr, now: Duration) -> Option<u32> {
+        let &(size, until) = self.0.get(&to)?;
+        (now < until).then_some(size)
     }
 
     /// Looks at a connection that is stuck with `queued` bytes. It is the mark of a black hole that the
     /// short ones at its start got through, and no full segment ever has.
-    pub fn examine(&mut self, to: IpAddr, info: &Info, queued: usize) {
+    pub fn examine(&mut self, to: IpAddr, info: &Info, queued: usize, now: Duration) {
+        if self.0.len() == MAX_HOLES {
+            self.0.retain(|_, (_, until)| now < *until);
+        }
         let mss = info.snd_mss;
         // Options take up to 40 bytes of a segment.
         let smaller = SEGMENT_SIZES.into_iter().find(|size| size + 40 < mss);
@@ -93,14 +100,34 @@ impl BlackHoles {
             (2..u64::from(mss) + 1024).contains(&info.bytes_acked) && queued > *size as usize
         };
         if let Some(size) = smaller.filter(is_hole)
-            && self.segment_size(to).is_none_or(|tried| size < tried)
+            && self.segment_size(to, now).is_none_or(|tried| size < tried)
             && self.0.len() < MAX_HOLES
         {
-            self.0.insert(to, size);
+            self.0.insert(to, (size, now + HOLE_LIFE));
             tracing::warn!(
                 "short packets reach {to} and segments of {mss} bytes do not, as in an MTU black hole; trying \
                  {size}. Give the path one MTU, or let ICMP's \"too big\" through"
             );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_black_hole_is_forgotten_and_can_be_found_again() {
+        let (mut holes, to) = (BlackHoles::default(), IpAddr::from([192, 0, 2, 1]));
+        let info = Info {
+            snd_mss: 8948,
+            bytes_acked: 100,
+            ..Info::new_zeroed()
+        };
+        for now in [Duration::ZERO, HOLE_LIFE] {
+            assert_eq!(holes.segment_size(to, now), None);
+            holes.examine(to, &info, 20_000, now);
+            assert_eq!(holes.segment_size(to, now + HOLE_LIFE / 2), Some(1440));
         }
     }
 }

@@ -128,12 +128,13 @@ pub fn without_system_calls(_: &mut Line) {
         .progress(tautline::Progress::Manual);
     let mut pair = [(); 2].map(|()| config.open().unwrap());
     let [a, b] = &mut pair;
-    let (to_b, _) = carry(a, b, 8);
-    carry(b, a, 8);
+    let ((to_b, _), (to_a, _)) = (carry(a, b, 8), carry(b, a, 8));
     let mut trips = |count| {
         for len in [0, 8, 48, 256, 4096].into_iter().cycle().take(count) {
             a.send(to_b, 1, &[7; 4096][..len]).unwrap();
             b.recv(1, &mut [0; 4096]).unwrap();
+            b.send(to_a, 1, &[7; 4096][..len / 2]).unwrap();
+            a.recv(1, &mut [0; 4096]).unwrap();
         }
     };
     trips(10_000);

@@ -14,20 +14,22 @@ fn zeroed(len: usize) -> Void {
     memory
 }
 
-pub unsafe fn boxed<T>(value: T) -> *mut T {
-    const { assert!(size_of::<T>() <= ROOM / 2) };
+pub fn boxed<T>(value: T) -> *mut T {
+    const { assert!(size_of::<T>() <= ROOM / 2 && align_of::<T>() <= align_of::<libc::max_align_t>()) };
     let memory = zeroed(ROOM).cast::<T>();
-    memory.write(value);
+    // SAFETY: it is fresh, and was just shown to be long and aligned enough.
+    unsafe { memory.write(value) };
     memory
 }
 
 /// A zero follows them.
-pub unsafe fn bytes(bytes: &[u8]) -> Void {
+pub fn bytes(bytes: &[u8]) -> Void {
     let memory = zeroed(bytes.len() + 1);
-    std::ptr::copy_nonoverlapping(bytes.as_ptr(), memory.cast(), bytes.len());
+    // SAFETY: it is fresh, and longer than the bytes.
+    unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), memory.cast(), bytes.len()) };
     memory
 }
 
-pub unsafe fn string(text: &str) -> *mut c_char {
+pub fn string(text: &str) -> *mut c_char {
     bytes(text.as_bytes()).cast()
 }
