@@ -116,7 +116,11 @@ impl<T: Transport> Endpoint<T> {
 
     /// Starts an [`atomic`](Endpoint::atomic), whose result is
     /// [`Completion::fetched`](super::Completion::fetched).
+    #[inline]
     pub fn post_atomic<I: Integer>(&mut self, at: Target, operation: Atomic<I>) -> Ticket {
-        self.post(|worker| worker.start_atomic(at, operation))
+        self.post(
+            #[inline(always)]
+            |worker| worker.start_atomic(at, operation),
+        )
     }
 }

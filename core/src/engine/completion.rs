@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::connection::Offered;
-use super::ops::{Op, OpId, Rematch, Reporting, Stage, Task};
+use super::ops::{Op, OpId, Rematch, Reporting, Stage, Task, Transfer};
 use super::state::State;
 use crate::line::Line;
 use crate::{Completion, Error, Result};
@@ -161,7 +161,7 @@ impl State {
         self.delist(index);
         let op = &mut self.ops[index];
         let rematch = op.transfer.rematch;
-        op.transfer = Default::default();
+        op.transfer = Transfer::NONE;
         // A program that collects tickets in turn would find its messages out of order, or wait for
         // this one while later ones are full. Events come in the order of their ends anyway.
         let goes_on = |it: &Rematch| match op.error.as_deref().filter(|_| it.is_reposted) {

@@ -141,7 +141,7 @@ pub(super) struct Rematch {
 }
 
 /// What only long and one-sided operations need.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Transfer {
     /// The peer's operation or attempt, the window's key, or the number of a claimed message.
     pub theirs: u64,
@@ -183,6 +183,32 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
+    /// A derived default would be built on the stack, and its copy would stall.
+    pub const NONE: Self = Self {
+        theirs: 0,
+        attempt: 0,
+        fills_in_order: false,
+        needs_receive: false,
+        rematch: None,
+        place: 0,
+        offset: 0,
+        extents: None,
+        notifies: false,
+        has_begun: false,
+        needs_asking: false,
+        replies_due: 0,
+        remote: None,
+        mr: None,
+        copy: 0..0,
+        started: 0,
+        in_flight: 0,
+        refusal: None,
+        missing: 0,
+        steps: 0,
+        emulated: false,
+        hint: 0,
+    };
+
     /// Where in the peer's memory a position lies, and how many bytes follow it there.
     #[inline]
     pub fn locate(&self, at: usize) -> (u64, usize) {
@@ -349,7 +375,7 @@ impl Ops {
             buffer: Buffer::Empty,
             error: None,
             context: 0,
-            transfer: Transfer::default(),
+            transfer: Transfer::NONE,
         };
         &mut table.push_mut(Entry(op, [0; _])).0
     }

@@ -22,7 +22,7 @@ impl State {
         op.memory.clear();
         op.transfer = Transfer {
             has_begun: true,
-            ..Transfer::default()
+            ..Transfer::NONE
         };
         self.queue_send(id);
     }

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use tautline_abi::libfabric::*;
 
 use super::{code, post};
-use crate::domain::{Call, Family, Operands, Place, atomic_limits};
+use crate::domain::{Call, Family, Operands, atomic_limits};
 use crate::status::ensure;
 
 type Ep = *mut fid_ep;
@@ -81,13 +81,7 @@ unsafe fn list<'a>(vector: Iocs, len: usize) -> &'a [fi_ioc] {
     }
 }
 
-#[inline(never)]
-unsafe fn start(ep: Ep, call: Call, place: Place, what: What, buffers: Buffers) -> isize {
-    post(ep, |session| {
-        session.atomic(call, place, operands(what, buffers))
-    })
-}
-
+#[inline(always)]
 fn operands<'a>(
     (datatype, operation): What,
     (values, expected, results): Buffers<'a>,
@@ -132,7 +126,9 @@ macro_rules! calls {
         unsafe extern "C" fn $name(
             ep: Ep, $($argument: $type,)* to: fi_addr_t, at: u64, key: u64, datatype: c_int, op: c_int, context: Void,
         ) -> isize {
-            start(ep, Call::plain(to, context), (at, key), (datatype, op), $buffers)
+            post(ep, move |session| {
+                session.atomic(Call::plain(to, context), (at, key), operands((datatype, op), $buffers))
+            })
         }
     )*};
 }
@@ -162,13 +158,14 @@ unsafe extern "C" fn inject(
     datatype: c_int,
     op: c_int,
 ) -> isize {
-    start(
-        ep,
-        Call::inject(to),
-        (at, key),
-        (datatype, op),
-        (&one(value, count), None, None),
-    )
+    post(ep, move |session| {
+        let values = one(value, count);
+        session.atomic(
+            Call::inject(to),
+            (at, key),
+            operands((datatype, op), (&values, None, None)),
+        )
+    })
 }
 
 unsafe extern "C" fn writemsg(ep: Ep, message: *const fi_msg_atomic, flags: u64) -> isize {

@@ -2,69 +2,61 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
-
-use foldhash::HashMap;
 use tautline::{Peer, Ticket};
 
-/// A lane that falls idle is kept while there are no more than this.
-const KEPT_LANES: usize = 64;
-
-/// A request's serial number and bytes.
-pub type Request = (u64, Vec<u8>);
+/// A request's target, serial number and bytes.
+pub type Request = (Peer, u64, Vec<u8>);
 
 /// The atomics that are under way with one peer.
 #[derive(Default)]
 pub struct Lane {
     /// The engine's. One starts only while there is no request.
-    pub native: usize,
-    pub requests: usize,
+    pub native: u32,
+    pub requests: u32,
     /// Those of the requests that wait for the engine's to end.
-    pub held: VecDeque<Request>,
+    pub held: Vec<Request>,
 }
 
 #[derive(Default)]
 pub struct Lanes {
-    lanes: HashMap<Peer, Lane>,
-    /// By [`Ticket::index`]: the peer, and whether it is the engine's.
-    owners: Vec<Option<(Peer, bool)>>,
+    /// By [`Peer::index`].
+    lanes: Vec<Lane>,
+    /// The lane of each operation, by [`Ticket::index`].
+    owners: Vec<usize>,
     pub last_serial: u64,
 }
 
+#[inline(always)]
+fn place<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= table.len() {
+        std::hint::cold_path();
+        table.resize_with(index + 1, T::default);
+    }
+    &mut table[index]
+}
+
 impl Lanes {
-    pub fn requests(&self, peer: Peer) -> usize {
-        self.lanes.get(&peer).map_or(0, |lane| lane.requests)
+    #[inline(always)]
+    pub fn requests(&self, peer: Peer) -> u32 {
+        self.lanes.get(peer.index()).map_or(0, |lane| lane.requests)
     }
 
-    pub fn begin(&mut self, ticket: Ticket, peer: Peer, is_native: bool) -> &mut Lane {
-        if ticket.index() >= self.owners.len() {
-            self.owners.resize(ticket.index() + 1, None);
-        }
-        self.owners[ticket.index()] = Some((peer, is_native));
-        let lane = self.lanes.entry(peer).or_default();
-        lane.native += usize::from(is_native);
-        lane.requests += usize::from(!is_native);
-        lane
+    /// The lane of an operation that has begun.
+    #[inline(always)]
+    pub fn enter(&mut self, ticket: Ticket, peer: Peer) -> &mut Lane {
+        *place(&mut self.owners, ticket.index()) = peer.index();
+        place(&mut self.lanes, peer.index())
     }
 
-    /// Gives the requests that may now leave, and their peer.
-    pub fn end(&mut self, ticket: Ticket) -> Option<(Peer, VecDeque<Request>)> {
-        let (peer, is_native) = self.owners.get_mut(ticket.index())?.take()?;
-        let is_crowded = self.lanes.len() > KEPT_LANES;
-        let lane = self.lanes.get_mut(&peer)?;
-        lane.native -= usize::from(is_native);
-        lane.requests -= usize::from(!is_native);
-        let free = (lane.native == 0 && !lane.held.is_empty())
-            .then(|| (peer, std::mem::take(&mut lane.held)));
-        if lane.native + lane.requests == 0 && is_crowded {
-            self.lanes.remove(&peer);
-        }
-        free
+    /// Follows [`Lanes::enter`].
+    #[inline(always)]
+    pub fn of(&mut self, ticket: Ticket) -> &mut Lane {
+        &mut self.lanes[self.owners[ticket.index()]]
     }
 
     /// Gives every request that is held.
-    pub fn release_all(&mut self) -> Vec<(Peer, VecDeque<Request>)> {
-        let lanes = self.lanes.drain();
-        lanes.map(|(peer, lane)| (peer, lane.held)).collect()
+    pub fn release_all(&mut self) -> Vec<Request> {
+        let held = self.lanes.iter_mut().flat_map(|lane| lane.held.drain(..));
+        held.collect()
     }
 }

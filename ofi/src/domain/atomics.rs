@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use tautline::{Atomic, Error, Filter, Label, Message, Peer, RawBytes, Target, Ticket};
+use tautline::{Atomic, Error, Filter, Label, Message, RawBytes, Target, Ticket};
 use tautline_abi::libfabric::*;
 use tautline_hw::shared::SourceBuf;
 use zerocopy::IntoBytes;
@@ -19,7 +19,7 @@ use crate::attributes::MAX_ATOMIC_BYTES;
 use crate::status::{Status, ensure};
 
 /// Requests that may be under way with one peer before the next meets `FI_EAGAIN`.
-const MAX_REQUESTS: usize = 1024;
+const MAX_REQUESTS: u32 = 1024;
 
 /// libfabric's three sets of atomic calls.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +39,7 @@ pub struct Operands<'a> {
     pub results: &'a [fi_ioc],
 }
 
+#[inline(always)]
 fn arithmetic(family: Family, datatype: c_int, operation: c_int) -> Status<Arithmetic> {
     let fits = |it: &Arithmetic| match family {
         Family::Write => it.has_operand() && !it.compares(),
@@ -58,6 +59,7 @@ pub fn atomic_limits(family: Family, datatype: c_int, operation: c_int) -> Statu
 }
 
 /// The engine's operation on one value, with the lists that its numbers are in.
+#[inline(always)]
 fn native<'a>(operands: &Operands<'a>) -> Option<Atomic<&'a [fi_ioc]>> {
     let is_integer = operands.datatype < FI_FLOAT;
     let is_unsigned = matches!(operands.datatype, FI_UINT32 | FI_UINT64);
@@ -79,6 +81,7 @@ fn native<'a>(operands: &Operands<'a>) -> Option<Atomic<&'a [fi_ioc]>> {
 
 impl Operands<'_> {
     /// How many values each list has.
+    #[inline(always)]
     pub fn count(&self) -> Status<usize> {
         let total = |list: &[fi_ioc]| (list.iter()).fold(0, |sum, it| it.count.saturating_add(sum));
         let lists = [
@@ -94,6 +97,7 @@ impl Operands<'_> {
 }
 
 /// Where a list's first value is.
+#[inline(always)]
 fn first(list: &[fi_ioc]) -> Void {
     let piece = list.iter().find(|piece| piece.count > 0);
     piece.map_or(std::ptr::null_mut(), |piece| piece.addr)
@@ -113,6 +117,7 @@ impl Session<'_> {
     /// # Safety
     ///
     /// The operands must be readable now, and the results writable until the completion.
+    #[inline(always)]
     pub unsafe fn atomic(&mut self, mut call: Call, place: Place, operands: Operands) -> Status {
         let arithmetic = arithmetic(operands.family, operands.datatype, operands.operation)?;
         let (size, count) = (arithmetic.size(), operands.count()?);
@@ -140,11 +145,26 @@ impl Session<'_> {
             report.buffer = first(operands.results);
             // SAFETY: the caller's promise.
             let ticket = unsafe { self.post_native(target, atomic.map(first), size) };
-            self.books.lanes.begin(ticket, target.peer, true);
+            self.books.lanes.enter(ticket, target.peer).native += 1;
             self.track(ticket, report, Kind::Atomic, is_injected);
             return Ok(());
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.request_atomic(target, operands, (arithmetic, count), report) }
+    }
 
+    /// # Safety
+    ///
+    /// As for [`Session::atomic`].
+    #[inline(never)]
+    unsafe fn request_atomic(
+        &mut self,
+        target: Target,
+        operands: Operands,
+        (arithmetic, count): (Arithmetic, usize),
+        report: CqInfo,
+    ) -> Status {
+        let (size, fetches) = (arithmetic.size(), operands.family != Family::Write);
         if self.books.lanes.requests(target.peer) >= MAX_REQUESTS {
             self.progress();
             return Err(FI_EAGAIN);
@@ -170,10 +190,11 @@ impl Session<'_> {
         // SAFETY: the caller's promise.
         let ticket = unsafe { self.engine.post_recv_raw(filter, &results) };
         self.track(ticket, report, Kind::AtomicReply, false);
-        let lane = self.books.lanes.begin(ticket, target.peer, false);
+        let lane = self.books.lanes.enter(ticket, target.peer);
+        lane.requests += 1;
         match lane.native {
-            0 => self.send_requests(target.peer, [(serial, request)]),
-            _ => lane.held.push_back((serial, request)),
+            0 => self.send_requests([(target.peer, serial, request)]),
+            _ => lane.held.push((target.peer, serial, request)),
         }
         Ok(())
     }
@@ -181,6 +202,7 @@ impl Session<'_> {
     /// # Safety
     ///
     /// Each operand must be a readable value of `size` bytes.
+    #[inline(always)]
     unsafe fn post_native(&mut self, at: Target, atomic: Atomic<Void>, size: usize) -> Ticket {
         // SAFETY: the caller's promise.
         unsafe {
@@ -193,8 +215,8 @@ impl Session<'_> {
         }
     }
 
-    pub(super) fn send_requests(&mut self, to: Peer, requests: impl IntoIterator<Item = Request>) {
-        for (serial, bytes) in requests {
+    pub(super) fn send_requests(&mut self, requests: impl IntoIterator<Item = Request>) {
+        for (to, serial, bytes) in requests {
             let ticket =
                 (self.engine).post_send(to, Label::notice(REQUEST).with_data(serial), bytes);
             // If the peer goes, the receive of the reply fails too.
@@ -202,12 +224,7 @@ impl Session<'_> {
         }
     }
 
-    fn end_atomic(&mut self, ticket: Ticket) {
-        if let Some((peer, requests)) = self.books.lanes.end(ticket) {
-            self.send_requests(peer, requests);
-        }
-    }
-
+    #[inline(always)]
     pub(super) fn native_ended(
         &mut self,
         (ticket, report): (Ticket, CqInfo),
@@ -225,7 +242,12 @@ impl Session<'_> {
             }
         }
         self.finish(report, result);
-        self.end_atomic(ticket);
+        let lane = self.books.lanes.of(ticket);
+        lane.native -= 1;
+        if lane.native == 0 && !lane.held.is_empty() {
+            let held = std::mem::take(&mut lane.held);
+            self.send_requests(held);
+        }
     }
 
     pub(super) fn replied(
@@ -240,6 +262,6 @@ impl Session<'_> {
             }
             Ok(_) => self.fail_as(self.entry(report, None), report, FI_EIO),
         }
-        self.end_atomic(ticket);
+        self.books.lanes.of(ticket).requests -= 1;
     }
 }

@@ -105,9 +105,8 @@ impl Domain {
     pub fn remove_endpoint(&mut self, index: usize) -> Option<tautline::Endpoint> {
         if let Ok(mut session) = self.session(index) {
             // Some may have been injected, and the program counts on those.
-            for (peer, requests) in session.books.lanes.release_all() {
-                session.send_requests(peer, requests);
-            }
+            let held = session.books.lanes.release_all();
+            session.send_requests(held);
         }
         let Endpoint { engine, books, .. } = self.endpoints.remove(index);
         for (_, queue) in &mut self.outputs.queues {

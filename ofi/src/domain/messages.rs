@@ -66,8 +66,9 @@ impl Session<'_> {
         let Some(&Some(peer)) = self.books.peers.get(to as usize) else {
             return false;
         };
+        // Dropping a whole `Result` would be a call, also on success.
         self.books.outlets[OpClass::Send as usize].counter.is_none()
-            && self.engine.try_send(peer, label, bytes).is_ok()
+            && (self.engine.try_send(peer, label, bytes).map_err(drop)).is_ok()
     }
 
     /// # Safety

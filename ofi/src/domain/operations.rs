@@ -128,11 +128,12 @@ impl Session<'_> {
         if self.books.outlets[OpClass::Receive as usize].queue != Some(reader.queue()) {
             return self.progress();
         }
+        let had_events = self.engine.has_events();
         if let Some(success) = self.engine.catch_success() {
             if !self.hand_over(success, reader) || !self.engine.has_events() {
                 return self.report_events() | true;
             }
-        } else {
+        } else if had_events || !self.engine.has_events() {
             let moved = self.engine.progress();
             if !self.engine.has_events() {
                 return moved;
@@ -158,7 +159,7 @@ impl Session<'_> {
         };
         let Some(report) = self.books.pending.remove_if(index, is_direct) else {
             std::hint::cold_path();
-            self.conclude(index, Ok(message), 0);
+            self.conclude(index, Ok(&{ message }), 0);
             return self.outputs.queues[reader.queue()].is_empty();
         };
         let received = Some(&message).filter(|_| report.way == OpClass::Receive);
@@ -178,7 +179,7 @@ impl Session<'_> {
     #[inline(never)]
     fn take_events(&mut self) {
         while let Some((index, message)) = self.engine.take_success() {
-            self.conclude(index, Ok(message), 0);
+            self.conclude(index, Ok(&message), 0);
         }
         while let Some(event) = self.engine.take_event() {
             if let Event::Done {
@@ -186,25 +187,21 @@ impl Session<'_> {
                 completion,
             } = event
             {
-                match self
-                    .books
-                    .pending
-                    .remove_if(context, |one| one.kind == Kind::AtomicRequest)
-                {
+                let is_request = |one: &Pending| one.kind == Kind::AtomicRequest;
+                match self.books.pending.remove_if(context, is_request) {
                     Some(_) => self.serve_atomic(completion),
-                    None => self.conclude(context, completion.result, completion.fetched),
+                    None => self.conclude(context, completion.result.as_ref(), completion.fetched),
                 }
             }
         }
     }
 
     #[inline(never)]
-    fn conclude(&mut self, index: u64, result: Result<Message, Error>, fetched: u64) {
+    fn conclude(&mut self, index: u64, result: Result<&Message, &Error>, fetched: u64) {
         let Some(pending) = self.books.pending.remove(index) else {
             return;
         };
         self.books.copies -= usize::from(pending.holds_copy);
-        let result = result.as_ref();
         match pending.kind {
             Kind::Simple | Kind::Plain => self.finish(pending.report, result),
             Kind::Cancelled => {

@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 /// A slower answer gains too little from keeping the line.
-const MAX_STEPS: u8 = 32;
+const MAX_STEPS: u8 = 96;
 /// An answer that took no more empty looks than this would have repaid a longer wait.
 const CLOSE_LOOKS: u8 = 12;
 /// An answer that needs no work takes no more than this.
@@ -87,7 +87,7 @@ mod tests {
             (2, 2),
             (25, 25),
             (0, 0),
-            (40, MAX_STEPS),
+            (104, MAX_STEPS),
             (200, 0),
         ] {
             let waits = waits(&mut backoff, answer_time);

@@ -110,9 +110,12 @@ impl ReplySlot {
         }
     }
 
+    /// A poll between an answer and the next pass says nothing of how long answers take.
     #[inline(always)]
     pub fn found_nothing(&mut self) {
-        self.backoff.found_nothing();
+        if !self.is_held() {
+            self.backoff.found_nothing();
+        }
     }
 
     /// The peer's frame, if it is the one that follows `consumed` others.
