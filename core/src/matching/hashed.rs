@@ -8,7 +8,7 @@ use super::list::{self, Ends, Links};
 use super::{Envelope, Pattern, Shape, Waiting};
 use crate::message::Class;
 
-const FIRST_BUCKETS: usize = 256;
+const FIRST_BUCKETS: usize = 1024;
 
 /// Each bucket is in the order of posting. The hash is seeded, so no choice of tags crowds one.
 #[derive(Debug, Default)]

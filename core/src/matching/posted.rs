@@ -58,6 +58,7 @@ impl Posted {
                 return Some(first);
             }
             None if queue.hashed.is_empty() => return None,
+            None if queue.fresh.is_empty() => queue.hashed.take(envelope)?,
             _ => queue.search(envelope)?,
         };
         queue.note_matched(&waiting);
