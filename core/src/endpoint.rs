@@ -137,6 +137,7 @@ impl<T: Transport> Endpoint<T> {
             engine: Engine::new(link, addresses, config.limits()),
             server: None,
             loan: None,
+            unhurried_calls: 0,
             exit_began: None,
             publisher,
         };

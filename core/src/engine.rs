@@ -153,6 +153,7 @@ impl<T: Transport> Engine<T> {
         self.serving.clear();
         moved |= self.deregister_finished();
         self.link.flush();
+        self.state.services += u64::from(moved);
         moved
     }
 

@@ -206,6 +206,10 @@ impl<R: Registry> Transport for Auto<R> {
 }
 
 impl<R: Registry> Bulk for Auto<R> {
+    fn is_better_offered(&mut self, to: PeerId, len: usize) -> bool {
+        serving!(&mut (self), to, link => link.is_better_offered(to, len))
+    }
+
     fn plan(
         &mut self,
         from: PeerId,

@@ -463,6 +463,14 @@ unsafe impl Rma for Shm {
 impl tautline_transport::RemoteAtomics for Shm {}
 
 impl Bulk for Shm {
+    fn is_better_offered(&mut self, to: PeerId, len: usize) -> bool {
+        let connection = self.peers.get_mut(to);
+        len > limits::MAX_STREAM_FRAME
+            && connection.is_some_and(|it| {
+                it.may_read_directly() && !it.takes_stream(len, &mut self.free_list)
+            })
+    }
+
     /// Each side copies what it can map, and half if both can. Between private buffers the way is
     /// the one that has been fastest.
     fn plan(
@@ -482,11 +490,11 @@ impl Bulk for Shm {
             (Some(true), true, _) => (len / 2 / PAGE * PAGE, 0),
             (Some(true), false, _) => (len, 0),
             (Some(false), false, Some(far)) => {
-                let chooser = &mut far.inbound.timing.chooser;
+                let timing = &mut far.inbound.timing;
                 if !far.reach.may_read_directly() {
-                    chooser.rule_out_kernel();
+                    timing.chooser.rule_out_kernel();
                 }
-                match chooser.choose(len) {
+                match timing.choose(len) {
                     Method::Kernel => (len, 0),
                     method => (0, method.hint()),
                 }

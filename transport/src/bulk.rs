@@ -37,6 +37,12 @@ impl Plan {
 
 /// A link's policy for long messages. The default suits one on which registering is cheap.
 pub trait Bulk {
+    /// Whether a posted message within the eager limit would have to wait for room here, although the
+    /// receiver could read it without the sender's help.
+    fn is_better_offered(&mut self, _to: PeerId, _len: usize) -> bool {
+        false
+    }
+
     /// Plans a message of `len` bytes whose receive has matched. `source` is the sender's memory if
     /// that is registered, and `into` the receive's if that is in one piece.
     fn plan(

@@ -47,6 +47,7 @@ macro_rules! forward {
         ) -> $crate::Started;
     } };
     (Bulk, $to:tt) => { $crate::forward! { @methods $to #[inline]
+        [&mut] fn is_better_offered(to: $crate::PeerId, len: usize) -> bool;
         [&mut] fn plan(
             from: $crate::PeerId, source: ::core::option::Option<$crate::RemoteKey>,
             into: ::core::option::Option<$crate::DestBuf<'_>>, len: usize

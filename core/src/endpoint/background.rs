@@ -11,6 +11,7 @@ use tautline_transport::{Arm, Transport};
 
 use super::worker::{Loan, Worker};
 use crate::config::DEFAULT_SILENCE;
+use crate::engine::State;
 use crate::progress::{Member, Presence, QUICK};
 
 /// How long one endpoint keeps the thread from the others.
@@ -19,6 +20,15 @@ const SLICE: Duration = Duration::from_micros(500);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 /// Timers stretch to this while nothing moves, or a link that cannot wake us would cost 1% of a core.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
+
+/// A timer that is due after the kernel's next tick is cheap. An earlier one has the processor's own
+/// set again, which in a virtual machine takes longer than a hundred messages.
+const UNHURRIED: Duration = Duration::from_millis(5);
+/// So many calls take about that much longer while they may be the one that has to set it.
+const UNHURRIED_CALLS: u8 = 128;
+
+/// Fewer frames than this fit in any link, and so would have kept no peer waiting.
+const USEFUL_WORK: u64 = 12;
 
 pub(super) type Hook = Arc<dyn Fn() -> bool + Send + Sync>;
 
@@ -116,7 +126,9 @@ impl<T: Transport> Shared<T> {
         let mut pause = worker.stand_in(|| self.gate.is_recalled());
         // A hook takes the endpoint back, which would slow a long transfer for nothing.
         watch.is_hook_due |= !worker.engine.state.finished.is_empty();
-        if !watch.listen(&worker, token) {
+        if watch.listen(&worker, token) {
+            self.presence.listens();
+        } else {
             pause = pause.into_iter().chain([QUICK]).min();
         }
         self.presence.look_after(pause);
@@ -173,11 +185,15 @@ impl<T: Transport> Member for Shared<T> {
 impl<T: Transport> Worker<T> {
     /// Makes progress for the program. It says how long it may sleep.
     fn stand_in(&mut self, is_recalled: impl Fn() -> bool) -> Option<Duration> {
-        let now = fine_now();
+        let work = |state: &State| {
+            let whole = state.counters.messages_received + state.counters.unexpected;
+            whole + state.happenings + state.services * USEFUL_WORK
+        };
+        let (now, before, mut turns) = (fine_now(), work(&self.engine.state), 0);
         let mut is_moving = self.tick_and_turn(self.waiter.clock.coarse());
         let has_moved = is_moving;
         while is_moving && !is_recalled() && fine_now() < now + SLICE {
-            is_moving = self.engine.turn();
+            (is_moving, turns) = (self.engine.turn(), turns + 1);
         }
         self.waiter.is_quiet &= !has_moved && self.loan.is_some();
         if has_moved || self.loan.is_none() {
@@ -193,7 +209,9 @@ impl<T: Transport> Worker<T> {
         let loan = self.loan.get_or_insert(Loan {
             began: now,
             moved_at: None,
+            work: 0,
         });
+        loan.work += turns + work(&self.engine.state).saturating_sub(before);
         if has_moved {
             loan.moved_at = Some(now);
             self.waiter.tell_of_news();
@@ -210,10 +228,37 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// A program that only sends is back at once, and gains nothing from frequent looks.
-    fn left(&mut self) {
-        let was_of_use = |loan: Loan| loan.moved_at.is_some() && fine_now() > loan.began + QUICK;
-        self.presence.left(self.loan.take().is_some_and(was_of_use));
+    /// Sees to the progress thread's next look. False if that can wait for a later call, because no
+    /// work is left and any arrival still wakes the thread.
+    fn left(&mut self) -> bool {
+        let loan = self.loan.take();
+        if let Some(loan) = loan {
+            self.unhurried_calls = UNHURRIED_CALLS;
+            match loan.work {
+                0 => {}
+                1..USEFUL_WORK => {
+                    self.unhurried_calls = 0;
+                    self.presence.was_disturbed();
+                }
+                // A program that only sends is back at once, and gains nothing from frequent looks.
+                _ if fine_now() <= loan.began + QUICK => {}
+                _ => self.presence.was_helped(),
+            }
+        }
+        let can_wait = self.unhurried_calls > 0
+            && self.waiter.armed
+            && self.presence.is_listening()
+            && self.engine.state.is_idle();
+        if !can_wait {
+            self.unhurried_calls = 0;
+            self.presence.left();
+            return true;
+        }
+        self.unhurried_calls -= 1;
+        if loan.is_some() {
+            self.presence.look_within(UNHURRIED);
+        }
+        false
     }
 
     /// Whether the process may end: every send that succeeded is safe, or has had its time.

@@ -255,7 +255,7 @@ impl<T: Transport> Worker<T> {
         if to.id() == OWN {
             return self.send_to_self(to, label, lent);
         }
-        let id = self.engine.post_send(to, label, lent);
+        let id = self.engine.start_send(to, label, lent, true);
         self.see_through(id)?;
         self.clear_backlog(to)
     }

@@ -18,6 +18,8 @@ pub(super) struct Worker<T> {
     pub server: Option<Server>,
     /// The progress thread's time with it, if the program has not called since.
     pub loan: Option<Loan>,
+    /// How many more calls may end with the progress thread left listening, and no look due soon.
+    pub unhurried_calls: u8,
     /// When the exit handler first asked about it.
     pub exit_began: Option<Duration>,
     pub publisher: Publisher,
@@ -27,4 +29,6 @@ pub(super) struct Worker<T> {
 pub(super) struct Loan {
     pub began: Duration,
     pub moved_at: Option<Duration>,
+    /// A measure of what it has moved, in frames and polls.
+    pub work: u64,
 }

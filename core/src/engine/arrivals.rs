@@ -113,7 +113,11 @@ impl State {
         } else if self.budget.is_exhausted() {
             self.turn_away(from);
         } else {
-            self.store_unexpected(from, label, len, MESSAGE_COST, Body::Rendezvous(offer))?;
+            let body = Body::Rendezvous(offer);
+            let index = self.store_unexpected(from, label, len, MESSAGE_COST, body)?;
+            if rts.is_eager != 0 {
+                self.keep_offer(index, false);
+            }
         }
         Ok(())
     }

@@ -1,26 +1,25 @@
 //! Fetching a rendezvous message into the store, with no receive of the program's.
 //!
-//! That frees a sender which this endpoint is itself waiting for, and keeps the bytes that a
-//! receive had got when it gave up.
+//! That frees a sender which this endpoint is itself waiting for, or whose eager message found the link
+//! full, and keeps the bytes that a receive had got when it gave up.
 
 #![forbid(unsafe_code)]
 
 use tautline_transport::PeerId;
-use zerocopy::FromZeros;
 
 use super::connection::Offered;
 use super::memory::Lent;
 use super::ops::{OpId, Reporting, Stage, Task};
 use super::state::State;
 use super::stream::Destination;
-use super::unexpected::{Body, Offer};
+use super::unexpected::{Body, Offer, Unexpected};
 use super::wire;
 use crate::Completion;
 
 impl State {
     /// Gives a rendezvous message a receive of the store's, which has yet to ask for it.
     fn provide_for(&mut self, index: u32) -> Option<(OpId, Offer)> {
-        let unexpected = &mut self.store.messages[index as usize];
+        let unexpected = &self.store.messages[index as usize];
         let (from, label, len) = (unexpected.from, unexpected.label, unexpected.len);
         let offer = match unexpected.body {
             Body::Rendezvous(offer) if !offer.needs_receive && self.budget.has_room_for(len) => {
@@ -28,7 +27,7 @@ impl State {
             }
             _ => return None,
         };
-        let bytes = Lent::Owned(u8::new_vec_zeroed(len).ok()?.into());
+        let bytes = Lent::Owned(self.store.zeroes(len)?.into());
         let (id, op) = self.ops.begin(
             Task::Receive,
             Stage::Fetching,
@@ -36,6 +35,7 @@ impl State {
             bytes,
         );
         (op.label, op.len, op.report, op.context) = (label, len, Reporting::Store, index.into());
+        let unexpected = &mut self.store.messages[index as usize];
         unexpected.body = Body::Fetching {
             by: id,
             taker: None,
@@ -69,17 +69,16 @@ impl State {
                     }),
             );
         waiting.sort_unstable_by_key(|index| self.store.messages[*index as usize].arrival);
-        waiting.into_iter().fold(false, |any, index| {
-            let (held, len) = (
-                self.peers.at(from).held,
-                self.store.messages[index as usize].len,
-            );
-            let fits = self.budget.has_share_for(held, len, stretches);
-            let kept = fits.then(|| self.provide_for(index)).flatten();
-            kept.map(|(id, offer)| self.fetch(id.index, offer))
-                .is_some()
-                || any
-        })
+        (waiting.into_iter()).fold(false, |any, index| self.keep_offer(index, stretches) | any)
+    }
+
+    /// Fetches one of them, if its peer's share has room. True if it does.
+    pub(super) fn keep_offer(&mut self, index: u32, stretches: bool) -> bool {
+        let Unexpected { from, len, .. } = self.store.messages[index as usize];
+        let fits = (self.budget).has_share_for(self.peers.at(from).held, len, stretches);
+        let kept = fits.then(|| self.provide_for(index)).flatten();
+        kept.map(|(id, offer)| self.fetch(id.index, offer))
+            .is_some()
     }
 
     /// Has the store go on with the message that a receive was fetching, if there is room.
@@ -137,6 +136,7 @@ impl State {
             self.ops[taker.index]
                 .memory
                 .write(0, bytes.as_slice().into());
+            self.store.recycle(bytes);
             self.end(taker.index);
         }
     }

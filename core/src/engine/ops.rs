@@ -163,6 +163,8 @@ pub(super) struct Transfer {
     pub has_begun: bool,
     /// Whether a send from a GPU goes by rendezvous, whatever the route's eager limit.
     pub needs_asking: bool,
+    /// Whether the program waits in the call that made the send, and so will see to a full link.
+    pub is_blocking: bool,
     pub replies_due: u32,
     pub remote: Option<RemoteKey>,
     pub mr: Option<Mr>,
@@ -196,6 +198,7 @@ impl Transfer {
         notifies: false,
         has_begun: false,
         needs_asking: false,
+        is_blocking: false,
         replies_due: 0,
         remote: None,
         mr: None,

@@ -160,13 +160,25 @@ impl<T: Transport> Engine<T> {
     }
 
     #[inline(always)]
-    pub fn post_send(&mut self, to: Peer, label: Label, mut lent: Lent<'_>) -> OpId {
+    pub fn post_send(&mut self, to: Peer, label: Label, lent: Lent<'_>) -> OpId {
+        self.start_send(to, label, lent, false)
+    }
+
+    #[inline(always)]
+    pub fn start_send(
+        &mut self,
+        to: Peer,
+        label: Label,
+        mut lent: Lent<'_>,
+        is_blocking: bool,
+    ) -> OpId {
         // The operation is entered while the message is on its way.
         let whole = lent.whole();
         let went = whole.is_some_and(|it| self.send_at_once(to, label, it.dest_buf().as_source()));
         let (id, op) = self.state.ops.begin(Task::Send, Stage::Done, to, lent);
         (op.label, op.len) = (label, op.memory.len());
         if !went {
+            op.transfer.is_blocking = is_blocking;
             self.send_in_turn(id, to);
         }
         id
@@ -178,7 +190,13 @@ impl<T: Transport> Engine<T> {
             return self.state.fail(id.index, error);
         }
         self.state.queue_send(id);
-        self.starting(id.index, |engine| engine.serve_now(to.id()));
+        self.starting(id.index, |engine| {
+            // An eager message goes as far as the link lets it, since the program may not call again soon.
+            while engine.serve_peer(to.id()) && engine.state.ops[id.index].stage == Stage::Streaming
+            {
+            }
+            engine.flush_unless_batching();
+        });
     }
 
     pub(super) fn send_outbox(&mut self, to: PeerId, pass: &mut Pass) {
@@ -198,9 +216,14 @@ impl<T: Transport> Engine<T> {
             let (len, sizes) = (op.len, connection.sizes);
             let unasked =
                 len <= sizes.eager && op.label.level != Level::Matched && !op.transfer.needs_asking;
+            let may_offer =
+                !op.transfer.is_blocking && to != super::OWN && op.memory.whole().is_some();
             let went = if unasked && connection.affords(len) {
                 match connection.sends_whole(op.label, len) {
                     true => self.send_queued(to, id, pass),
+                    false if may_offer && self.link.is_better_offered(to, len) => {
+                        self.send_rts(to, id, true, pass)
+                    }
                     false => {
                         connection.is_stream_wanted = !connection.may_start_stream();
                         !connection.is_stream_wanted
@@ -211,7 +234,7 @@ impl<T: Transport> Engine<T> {
                 // Announcing a small message would save no credit.
                 false
             } else {
-                (!unasked || self.is_peer_full(to, pass)) && self.send_rts(to, id, pass)
+                (!unasked || self.is_peer_full(to, pass)) && self.send_rts(to, id, false, pass)
             };
             match self.state.peers.connection(to) {
                 Some(connection) if went => connection.outbox.pop_front(),
@@ -297,7 +320,7 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    fn send_rts(&mut self, to: PeerId, id: OpId, pass: &mut Pass) -> bool {
+    fn send_rts(&mut self, to: PeerId, id: OpId, is_eager: bool, pass: &mut Pass) -> bool {
         let op = &mut self.state.ops[id.index];
         let (label, len) = (op.label, op.len);
         if op.transfer.mr.is_none() && to != super::OWN && len > wire::SMALL {
@@ -316,6 +339,7 @@ impl<T: Transport> Engine<T> {
             data: label.data.into(),
             op: u64::from(id).into(),
             needs_receive: (label.level == Level::Matched).into(),
+            is_eager: is_eager.into(),
         };
         let head = Head::of(&rts).and(reachable.as_ref());
         let went = self.emit(

@@ -88,6 +88,8 @@ pub(crate) struct State {
     pub out_of_resources: Option<Error>,
     /// Grows with whatever a program may be waiting for, but whole messages, which `counters` has.
     pub happenings: u64,
+    /// Grows with whatever a peer may be waiting for: each time that [`Engine::serve`] moves something.
+    pub services: u64,
     pub(super) closing: bool,
     /// Whether the last frame took the last posted receive of its class.
     pub(super) stops_polling: bool,
@@ -125,6 +127,7 @@ impl State {
             deserted: None,
             out_of_resources: None,
             happenings: 0,
+            services: 0,
             closing: false,
             stops_polling: false,
             last_whole: super::wire::WHOLE,
@@ -157,6 +160,11 @@ impl State {
     #[cold]
     pub(super) fn keep_for_flush(&mut self, peer: Peer, error: Error) {
         (self.unreported).keep(peer, error, |peer| self.peers.entry(peer).is_err());
+    }
+
+    /// Whether nothing is left to do until something arrives.
+    pub fn is_idle(&self) -> bool {
+        self.attention.is_empty() && self.finished.is_empty()
     }
 
     #[inline(always)]

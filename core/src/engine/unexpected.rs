@@ -4,6 +4,7 @@
 
 use slab::Slab;
 use tautline_transport::{PeerId, RemoteKey};
+use zerocopy::FromZeros;
 
 use super::ops::OpId;
 use super::wire::{MAX_EAGER, MESSAGE_COST};
@@ -133,6 +134,16 @@ impl UnexpectedStore {
         }
         let mut new = Vec::new();
         new.try_reserve_exact(capacity).ok().map(|()| new)
+    }
+
+    /// As [`UnexpectedStore::vector`], but full and of any length.
+    pub fn zeroes(&mut self, len: usize) -> Option<Vec<u8>> {
+        if len > MAX_EAGER {
+            return u8::new_vec_zeroed(len).ok();
+        }
+        let mut bytes = self.vector(len)?;
+        bytes.resize(len, 0);
+        Some(bytes)
     }
 
     #[inline]

@@ -37,7 +37,7 @@ pub(super) const WHOLE: u8 = 0x10;
 /// [`Opening`], then the first bytes. Stream frames bring the rest. Unless `confirm` is 0, that
 /// operation is told when the last has arrived.
 pub(super) const OPENING: u8 = 0x20;
-/// [`Rts`], then perhaps a [`Reachable`].
+/// [`Rts`], then perhaps a [`Reachable`]. An eager message is fetched even if it has no receive.
 pub(super) const RTS: u8 = 0x30;
 pub(super) const FORM: u8 = 0xf8;
 
@@ -199,7 +199,7 @@ macro_rules! layouts {
 
 layouts! {
     Opening { len: U64, data: U64, confirm: U64 }
-    Rts { len: U64, data: U64, op: U64, needs_receive: u8 }
+    Rts { len: U64, data: U64, op: U64, needs_receive: u8, is_eager: u8 }
     Cts { attempt: U64, offset: U64, len: U64, hint: u8 }
     ListRequest { key: U64, position: U64, span: U64 }
     Extent { offset: U64, end: U64 }

@@ -54,6 +54,14 @@ fn place(lane: &Lane) -> (u8, PeerId, u8) {
 }
 
 impl<L: Transport> Bulk for Multipath<L> {
+    fn is_better_offered(&mut self, to: PeerId, len: usize) -> bool {
+        (self.serving(to)).is_some_and(|(link, id, _)| {
+            self.links[usize::from(link)]
+                .link
+                .is_better_offered(id, len)
+        })
+    }
+
     fn plan(
         &mut self,
         from: PeerId,

@@ -78,8 +78,11 @@ pub(super) unsafe extern "C" fn open(
             counts_remote: asked.wanted() & FI_RMA_EVENT != 0,
             takes_gpu_memory: asked.wants_gpu(),
         };
-        let gate =
-            |own: &Weak<_>| Gate::new(Domain::new(selected.request, dialect, own.clone()), |_| ());
+        let gate = |own: &Weak<_>| {
+            Gate::new(Domain::new(selected.request, dialect, own.clone()), |_| {
+                true
+            })
+        };
         let member = Member {
             gate: Arc::new_cyclic(gate),
             objects: Arc::default(),

@@ -14,6 +14,8 @@ const EXPLORE_EVERY: u32 = 64;
 /// The ways are tried in turn for so many messages at first.
 const TRIALS: u32 = 6;
 const SMALLEST_LOG: u32 = 14;
+/// Waking a sender may take this long. It would have to be woken after the kernel's copy too.
+const MIN_ABSENCE: Duration = Duration::from_micros(50);
 const RUN: usize = 1 << 20;
 /// One run in so many stays in the caches, since leaving them costs much once the cores share one.
 const CACHED_EVERY: u8 = 16;
@@ -47,9 +49,24 @@ pub(super) struct Timing {
     pub chooser: Chooser,
     /// When the present stream began, its length and the bytes that it has left.
     stream: Option<(Instant, usize, usize)>,
+    absence: Absence,
 }
 
 impl Timing {
+    /// Chooses for a message whose sender has yet to be asked.
+    pub fn choose(&mut self, len: usize) -> Method {
+        let method = self.chooser.choose(len);
+        if method != Method::Kernel && self.stream.is_none() {
+            self.absence.asked(Instant::now());
+        }
+        method
+    }
+
+    pub fn record_kernel_copy(&mut self, len: usize, took: Duration) {
+        self.absence.spoil();
+        self.chooser.record(Method::Kernel, len, took);
+    }
+
     /// Runs `read` on a stream frame of `len` bytes.
     #[inline(never)]
     pub fn around(&mut self, word: u64, len: usize, read: impl FnOnce()) {
@@ -65,6 +82,7 @@ impl Timing {
             return read();
         };
         let (began, whole, _) = going.unwrap_or_else(|| (Instant::now(), left, left));
+        self.absence.answered(began);
         read();
         if len < left {
             self.stream = Some((began, whole, left - len));
@@ -74,7 +92,38 @@ impl Timing {
             let took = began
                 .elapsed()
                 .mul_f32(1.0 + len as f32 / 2.0 / whole as f32);
-            self.chooser.record(method, whole, took);
+            self.chooser
+                .record(method, whole, took + self.absence.charge);
+        }
+    }
+}
+
+/// The wait for a sender that computes, which frames need and the kernel does not.
+#[derive(Debug, Default)]
+struct Absence {
+    /// When the sender was asked for a stream, and for how many since.
+    asked: Option<(Instant, u32)>,
+    /// Each stream's part of the last wait.
+    charge: Duration,
+}
+
+impl Absence {
+    fn asked(&mut self, now: Instant) {
+        let (_, count) = self.asked.get_or_insert((now, 0));
+        *count = count.saturating_add(1);
+    }
+
+    fn answered(&mut self, now: Instant) {
+        if let Some((at, count)) = self.asked.take() {
+            // Half, since the sender may have been writing those very messages.
+            self.charge = (now - at).saturating_sub(MIN_ABSENCE) / count / 2;
+        }
+    }
+
+    /// A wait that was spent copying says nothing, and the last that did is forgotten by degrees.
+    fn spoil(&mut self) {
+        if self.asked.take().is_some() {
+            self.charge /= 4;
         }
     }
 }
@@ -251,6 +300,24 @@ mod tests {
             }
             assert!(right > 85_000, "{right} frames went as {faster:?}");
         }
+    }
+
+    #[test]
+    fn streams_are_charged_for_an_absent_sender_but_not_for_the_readers_own_copies() {
+        let (mut absence, now) = (Absence::default(), Instant::now());
+        let mut charge = |streams, wait, is_copying| {
+            (0..streams).for_each(|_| absence.asked(now));
+            if is_copying {
+                absence.spoil();
+            }
+            absence.answered(now + Duration::from_micros(wait));
+            absence.charge.as_micros()
+        };
+        assert_eq!(charge(1, 20, false), 0);
+        assert_eq!(charge(1, 900, true), 0);
+        assert_eq!(charge(8, 1650, false), 100);
+        assert_eq!(charge(1, 900, true), 25);
+        assert_eq!(charge(8, 2, false), 0);
     }
 
     #[test]

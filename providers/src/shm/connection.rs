@@ -395,6 +395,14 @@ impl Connection {
         }
     }
 
+    /// Whether so many bytes are likely to find blocks without a wait.
+    pub fn takes_stream(&mut self, len: usize, free_list: &mut FreeList) -> bool {
+        len <= self.outbound.spare_bytes(free_list) || {
+            self.reclaim(free_list);
+            len <= self.outbound.spare_bytes(free_list)
+        }
+    }
+
     pub fn make_room(&mut self, len: usize, own: &Segment, free_list: &mut FreeList) {
         self.reclaim(free_list);
         self.outbound.provide(len, own, free_list);
@@ -454,7 +462,7 @@ impl Connection {
         match &mut self.far {
             Some(far) => far.reach.perform(
                 &far.inbound.theirs,
-                &mut far.inbound.timing.chooser,
+                &mut far.inbound.timing,
                 remote,
                 offset,
                 operation,

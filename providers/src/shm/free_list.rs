@@ -35,10 +35,15 @@ impl FreeList {
         std::mem::take(&mut self.fifo_wanted)
     }
 
-    /// A peer's share shrinks with the free list, so that peers who stop reading cannot drain it.
-    /// It gets blocks that it has had before, whose pages it has mapped and perhaps cached.
+    /// The blocks that a peer may hold. It shrinks with the free list, so that peers who stop reading
+    /// cannot drain that.
+    pub fn share(&self) -> usize {
+        (self.blocks.count_ones() as usize / 8).clamp(1, BLOCKS_PER_PEER)
+    }
+
+    /// A peer gets blocks that it has had before, whose pages it has mapped and perhaps cached.
     pub fn take_block(&mut self, held: usize, familiar: &mut u128) -> Option<usize> {
-        let share = (self.blocks.count_ones() as usize / 8).clamp(1, BLOCKS_PER_PEER);
+        let share = self.share();
         let choices = [*familiar, !self.used, u128::MAX].map(|wanted| wanted & self.blocks);
         let number = choices
             .into_iter()

@@ -93,6 +93,12 @@ impl Outbound {
         self.index < self.limit && len <= Slot::PAYLOAD.size.max(self.end - self.free)
     }
 
+    /// What the pool could take before the reader frees anything.
+    pub fn spare_bytes(&self, free_list: &FreeList) -> usize {
+        let blocks = self.cursor.private_blocks().len().max(free_list.share());
+        blocks.saturating_sub(self.blocks.len()) * BLOCK_SIZE + self.end - self.free
+    }
+
     /// Publishes a frame in the FIFO, if the room already secured is enough.
     #[inline(always)]
     pub fn push(&mut self, segment: &Segment, frame: Frame<'_>) -> bool {

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use tautline_hw::shared::{Anchor, DestBuf, Mapping};
 use tautline_transport::{Access, OneSided, Plan, RemoteKey, Started};
 
-use super::chooser::{Chooser, Method};
+use super::chooser::Timing;
 use super::grants;
 use super::segment::Segment;
 use super::spec::Grant;
@@ -76,7 +76,7 @@ impl Reach {
     pub fn perform(
         &mut self,
         theirs: &Segment,
-        chooser: &mut Chooser,
+        timing: &mut Timing,
         remote: RemoteKey,
         offset: u64,
         operation: OneSided<'_>,
@@ -85,7 +85,7 @@ impl Reach {
         if key != self.recent.key
             && let Some(outcome) = self.look_up(
                 theirs,
-                chooser,
+                timing,
                 (index, key),
                 offset,
                 operation.behind_barrier(),
@@ -135,7 +135,7 @@ impl Reach {
     fn look_up(
         &mut self,
         theirs: &Segment,
-        chooser: &mut Chooser,
+        timing: &mut Timing,
         (index, key): (u32, u64),
         offset: u64,
         operation: OneSided<'_>,
@@ -170,7 +170,7 @@ impl Reach {
                 let began = (len >= Plan::MIN_PUSH / 2).then(Instant::now);
                 let outcome = self.read_private(grant.start().wrapping_add(offset), into, &grant);
                 if let (Some(began), Started::Done(_)) = (began, outcome) {
-                    chooser.record(Method::Kernel, len, began.elapsed());
+                    timing.record_kernel_copy(len, began.elapsed());
                 }
                 outcome
             }

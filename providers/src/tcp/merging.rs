@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustix::net::sockopt;
 use tautline_transport::os::{Socket, fine_now};
 
+use super::sockets::set_option;
 use super::spec::limits::{ANSWER_GAP_NS, BURST_GAP_NS, GATHERING_NS, MAX_MERGED};
 
 /// After a burst of so many writes, the next is merged from its start.
@@ -128,9 +129,10 @@ impl Acknowledging {
         let mut is_due = |now| now >= *self.due.get_or_insert(now + nanos(GATHERING_NS));
         if self.is_owed && (is_urgent || is_due(fine_now())) {
             self.forget();
-            // Left on, it would acknowledge each write as it comes, and none would be held.
-            for is_quick in [true, false] {
-                let _ = sockopt::set_tcp_quickack(socket, is_quick);
+            // Left on, it would acknowledge each write as it comes, and none would be held. An even
+            // value turns it off before the next can come, but only if an acknowledgement was due.
+            for value in [2, 0] {
+                set_option(socket, (libc::SOL_TCP, libc::TCP_QUICKACK), value);
             }
         }
     }

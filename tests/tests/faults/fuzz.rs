@@ -153,6 +153,10 @@ impl Transport for Wire {
 }
 
 impl tautline_transport::Bulk for Wire {
+    fn is_better_offered(&mut self, _: PeerId, _: usize) -> bool {
+        self.rng.bool()
+    }
+
     fn plan(
         &mut self,
         _: PeerId,

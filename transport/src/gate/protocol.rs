@@ -19,7 +19,7 @@ const CLOSED: u8 = 2;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Tenure {
     Owned,
-    /// The owner is inside, and somebody wants to know when it leaves.
+    /// Somebody wants to know when the owner next leaves.
     Asked,
     /// The owner is outside, and will take the mutex before it enters.
     Lent,
@@ -40,7 +40,7 @@ pub struct Gate<V> {
     /// The owner waits for the mutex, which is not fair.
     is_recalled: AtomicBool,
     terms: Mutex<Terms>,
-    on_leave: fn(&mut V),
+    on_leave: fn(&mut V) -> bool,
     value: UnsafeCell<V>,
 }
 
@@ -49,8 +49,8 @@ unsafe impl<V: Send> Sync for Gate<V> {}
 
 impl<V> Gate<V> {
     /// `on_leave` runs when the owner leaves, if it had taken the value back or had kept out a
-    /// borrower.
-    pub fn new(value: V, on_leave: fn(&mut V)) -> Self {
+    /// borrower. If it gives false, it runs on the next leaving too.
+    pub fn new(value: V, on_leave: fn(&mut V) -> bool) -> Self {
         let (tenure, is_biased) = (Tenure::Lent, has_heavy_fence());
         Self {
             is_inside: AtomicBool::new(false),
@@ -98,13 +98,14 @@ impl<V> Gate<V> {
         let Some(mut terms) = self.terms().filter(|terms| terms.tenure != Tenure::Lent) else {
             return;
         };
+        // SAFETY: the owner is here, and the mutex keeps the others out.
+        if terms.tenure == Tenure::Asked && !(self.on_leave)(unsafe { &mut *self.value.get() }) {
+            return;
+        }
+        terms.tenure = Tenure::Owned;
         if terms.is_biased {
             // It fails only if the gate has been closed.
             let _ = (self.state).compare_exchange(CONTESTED, FREE, Relaxed, Relaxed);
-        }
-        if std::mem::replace(&mut terms.tenure, Tenure::Owned) == Tenure::Asked {
-            // SAFETY: the owner is here, and the mutex keeps the others out.
-            (self.on_leave)(unsafe { &mut *self.value.get() });
         }
     }
 

@@ -55,6 +55,11 @@ impl Counts {
         })
     }
 
+    fn uses(&self) -> u32 {
+        // SAFETY: as above.
+        self.uses.with(|uses| unsafe { *uses })
+    }
+
     fn note_leaving(&self, has_left: bool) -> bool {
         // SAFETY: as above.
         self.has_left
@@ -66,14 +71,20 @@ type Model = model::protocol::Gate<Counts>;
 
 /// Runs an owner that enters twice beside `other`, which says how often it got in.
 fn beside_an_owner(other: fn(&Model) -> u32, after: fn(&Counts, u32)) {
-    for has_fence in [true, false] {
+    // The second of these stays on call after every other use.
+    let on_leave: [fn(&mut Counts) -> bool; 2] = [
+        |counts| counts.note_leaving(true) | true,
+        |counts| (counts.note_leaving(true), counts.uses().is_multiple_of(2)).1,
+    ];
+    for (has_fence, on_leave) in [true, false]
+        .into_iter()
+        .flat_map(|it| on_leave.map(|hook| (it, hook)))
+    {
         model::primitives::HAS_FENCE.set(has_fence);
         let mut search = loom::model::Builder::new();
         search.preemption_bound = Some(3);
         search.check(move || {
-            let gate = Arc::new(Model::new(Counts::default(), |counts| {
-                _ = counts.note_leaving(true)
-            }));
+            let gate = Arc::new(Model::new(Counts::default(), on_leave));
             // SAFETY: this thread is the only owner, and drops each guard at once.
             let enter = || unsafe { gate.enter() }.unwrap();
             drop(enter());
@@ -109,7 +120,7 @@ fn loom_finds_no_race_with_a_borrower_that_returns() {
 
 #[test]
 fn the_kernel_s_fence_loses_no_update() {
-    let (gate, is_done) = (Gate::new(0, |_| ()), AtomicBool::new(false));
+    let (gate, is_done) = (Gate::new(0, |_| true), AtomicBool::new(false));
     let add = |value: &mut usize| {
         let before = *value;
         (0..50).for_each(|_| std::hint::spin_loop());
@@ -135,7 +146,7 @@ fn the_kernel_s_fence_loses_no_update() {
 
 #[test]
 fn a_closed_gate_stays_shut() {
-    let gate = Gate::new((), |()| ());
+    let gate = Gate::new((), |()| true);
     // SAFETY: there is one thread, and each guard ends before the next begins.
     let enter = || unsafe { gate.enter() };
     let inside = enter();
