@@ -52,6 +52,75 @@ fn transfers_and_one_sided_operations_need_no_call_of_the_other_side() {
 }
 
 #[test]
+fn whichever_call_after_a_pause_leaves_work_the_progress_thread_does_it() {
+    for provider in providers() {
+        let (mut sender, mut receiver) = (open(&provider), open(&provider));
+        let (peer, _) = carry(&mut sender, &mut receiver, 8);
+        for short in [0, 1, 5, 200] {
+            std::thread::sleep(Duration::from_millis(30));
+            let lengths = [vec![8; short], vec![8000; 100]].concat();
+            for len in &lengths {
+                let send = sender.post_send(peer, 1, pattern(1, *len));
+                sender.detach(send);
+            }
+            for len in lengths {
+                assert_eq!(receiver.recv(1, &mut [0; 8000]).unwrap().len, len);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_eager_shm_message_needs_no_second_call_of_its_sender() {
+    let (mut sender, mut receiver) = (manual("shm"), manual("shm"));
+    let (peer, _) = carry(&mut sender, &mut receiver, 8);
+    for len in [20_000, 100_000] {
+        let (send, mut into) = (sender.post_send(peer, 1, pattern(1, len)), vec![0; len]);
+        receiver.recv(1, &mut into).unwrap();
+        assert!(into == pattern(1, len));
+        sender.finish(send).unwrap();
+    }
+}
+
+#[test]
+fn eager_sends_that_find_the_link_full_are_offered_and_still_need_no_receive() {
+    let (mut sender, mut receiver) = (manual("shm"), manual("shm"));
+    let (peer, _) = carry(&mut sender, &mut receiver, 8);
+    let len = sender.route(peer).unwrap().max_eager;
+    let sends = Vec::from_iter((0..12).map(|seed| sender.post_send(peer, 1, pattern(seed, len))));
+    assert!((8..12).contains(&sender.counters().rendezvous));
+    for send in sends {
+        let done = eventually(|| (receiver.progress(), sender.test(send)).1);
+        done.result.unwrap();
+    }
+    drop(sender);
+    for seed in 0..12 {
+        let mut into = vec![0; len];
+        receiver.recv(1, &mut into).unwrap();
+        assert!(into == pattern(seed, len));
+    }
+}
+
+#[test]
+fn a_receiver_learns_to_read_the_long_messages_of_a_sender_that_stays_away() {
+    let (mut sender, mut receiver) = (manual("shm"), manual("shm"));
+    let (peer, _) = carry(&mut sender, &mut receiver, 8);
+    let unaided = (0..40).filter(|_| {
+        let send = sender.post_send(peer, 1, vec![7; 200_000]);
+        let receive = receiver.post_recv(1, vec![1; 200_000]);
+        let done = receiver.within(Duration::from_millis(20), |it| it.wait(receive));
+        if done.is_err() {
+            eventually(|| (sender.progress(), receiver.test(receive)).1)
+                .result
+                .unwrap();
+        }
+        sender.finish(send).unwrap();
+        done.is_ok()
+    });
+    assert!(unaided.count() >= 30);
+}
+
+#[test]
 fn with_manual_progress_nothing_moves_between_calls() {
     let (mut here, mut away) = (open("shm"), manual("shm"));
     let (peer, _) = carry(&mut here, &mut away, 8);

@@ -39,6 +39,8 @@ pub(crate) struct Pacer {
     fd: Option<AsyncFd<OwnedFd>>,
     policy: Wait,
     gave_way: Instant,
+    /// Whether other tasks had much to do when it last did.
+    is_crowded: bool,
     idle_since: Option<Instant>,
     has_slept: bool,
     /// It does not sleep before then.
@@ -63,6 +65,7 @@ impl Pacer {
             fd: fd.transpose().map_err(failed)?,
             policy,
             gave_way: Instant::now(),
+            is_crowded: false,
             idle_since: None,
             has_slept: false,
             awake_until: Instant::now(),
@@ -97,7 +100,7 @@ impl Pacer {
             Wait::Block => Duration::ZERO,
         };
         if is_busy || now - *self.idle_since.get_or_insert(now) < spin {
-            if !turn.woke && now - self.gave_way < SLICE {
+            if !turn.woke && now - self.gave_way < SLICE && (is_busy || !self.is_crowded) {
                 return;
             }
         } else if let Some(fd) = self.fd.as_ref().filter(|_| now >= self.awake_until) {
@@ -124,5 +127,6 @@ impl Pacer {
         }
         tokio::task::yield_now().await;
         self.gave_way = Instant::now();
+        self.is_crowded = self.gave_way - now > 4 * SLICE;
     }
 }
