@@ -1,5 +1,6 @@
 //! Steady traffic allocates nothing.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tautline::select::Request;
@@ -105,7 +106,14 @@ impl Pair {
     }
 }
 
+/// Memory that one test allocates or frees would have the others' links look at the regions again.
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn allocations_in_steady_state(provider: &str) -> u64 {
+    let _alone = alone();
     let mut pair = Pair::open(provider);
     (0..200).for_each(|number| pair.round(number));
     let before = allocations();
@@ -126,6 +134,7 @@ fn tcp_allocates_nothing() {
 
 #[test]
 fn a_feed_allocates_nothing() {
+    let _alone = alone();
     for provider in ["shm", "tcp"] {
         let name = format!("allocation {provider} {}", std::process::id());
         let topic = Topic::new(&name)

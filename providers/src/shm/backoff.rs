@@ -87,8 +87,9 @@ mod tests {
             (2, 2),
             (25, 25),
             (0, 0),
-            (104, MAX_STEPS),
-            (200, 0),
+            (55, 55),
+            (105, MAX_STEPS),
+            (250, 0),
         ] {
             let waits = waits(&mut backoff, answer_time);
             let right = waits[9000..].iter().filter(|steps| **steps == settled);

@@ -86,6 +86,8 @@ fn an_eager_shm_message_needs_no_second_call_of_its_sender() {
 fn eager_sends_that_find_the_link_full_are_offered_and_still_need_no_receive() {
     let (mut sender, mut receiver) = (manual("shm"), manual("shm"));
     let (peer, _) = carry(&mut sender, &mut receiver, 8);
+    // The answer comes behind the credit.
+    carry(&mut receiver, &mut sender, 8);
     let len = sender.route(peer).unwrap().max_eager;
     let sends = Vec::from_iter((0..12).map(|seed| sender.post_send(peer, 1, pattern(seed, len))));
     assert!((8..12).contains(&sender.counters().rendezvous));
