@@ -33,7 +33,7 @@ impl Pair {
             .timeout(Duration::from_secs(60));
         let (mut sender, mut receiver) = (config.open().unwrap(), config.open().unwrap());
         let peer = sender.peer(&receiver.address()).unwrap();
-        let exposed = receiver.alloc(4096).unwrap();
+        let exposed = receiver.alloc(20_000).unwrap();
         let window = Target::new(peer, receiver.register(&exposed, Access::ReadWrite));
         let sizes = [0, 8, 256, 4096, 20_000, 300_000];
         let mut buffers = Vec::from(sizes.map(|len| (vec![1; len].into(), vec![0; len].into())));
@@ -96,11 +96,12 @@ impl Pair {
         for tag in (0..40).rev() {
             receiver.recv(Filter::tag(tag), &mut [0; 8]).unwrap();
         }
-        let (out, into) = &mut buffers[2];
-        let put = sender.post_put(*window, std::mem::take(out));
-        *out = Self::finish(sender, receiver, put);
-        let get = sender.post_get(*window, std::mem::take(into));
-        *into = Self::finish(sender, receiver, get);
+        for (out, into) in &mut buffers[2..5] {
+            let put = sender.post_put(*window, std::mem::take(out));
+            *out = Self::finish(sender, receiver, put);
+            let get = sender.post_get(*window, std::mem::take(into));
+            *into = Self::finish(sender, receiver, get);
+        }
         let add = sender.post_atomic(*window, Atomic::Add(1u64));
         Self::finish(sender, receiver, add);
     }
