@@ -16,6 +16,7 @@ mod messages;
 mod operations;
 mod outputs;
 mod pending;
+mod pools;
 mod region;
 mod vector;
 

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
-use foldhash::HashMap;
-use tautline::{Claim, Peer};
+use foldhash::{HashMap, HashSet};
+use tautline::{Claim, Filter, Peer};
 
 use super::atomic_order::Lanes;
 use super::dialling::Dialling;
 use super::outputs::Outlet;
-use super::pending::{Pendings, Pool};
+use super::pending::Pendings;
+use super::pools::Untagged;
 use super::region::Tally;
 use crate::dialect::Dialect;
 
@@ -29,8 +30,10 @@ pub struct Books {
     pub(super) pending: Pendings,
     /// How many of those hold a copy of the program's buffer.
     pub(super) copies: usize,
-    /// Multi-receive buffers, oldest first.
-    pub(super) pools: VecDeque<Pool>,
+    /// Multi-receive buffers and the receives that wait behind them, oldest first.
+    pub(super) pools: VecDeque<Untagged>,
+    /// Room for the filters of those.
+    pub(super) covered: HashSet<Filter>,
     /// By the address of the context that claimed them.
     pub(super) claims: HashMap<usize, Claim>,
     pub(super) lanes: Lanes,

@@ -1,12 +1,13 @@
 //! Sends and receives, tagged or not.
 
-use tautline::{Error, Filter, Label, Level, Message, Peer, RawBytes, Ticket};
+use tautline::{Error, Filter, Label, Level, Peer, RawBytes, Ticket};
 use tautline_abi::libfabric::*;
 use tautline_hw::shared::SourceBuf;
 
 use super::call::{Call, OpClass};
 use super::operations::Session;
-use super::pending::{CqInfo, Kind, Pool};
+use super::pending::{CqInfo, Kind};
+use super::pools::Room;
 use crate::attributes::INJECT_SIZE;
 use crate::status::{self, Status, ensure};
 
@@ -188,18 +189,16 @@ impl Session<'_> {
             self.peek(call, report, filter);
             return Ok(());
         }
-        if call.has(FI_MULTI_RECV) && tag.is_none() {
-            let &[rest] = pieces else {
-                return Err(FI_EINVAL);
+        if tag.is_none() && !is_claimed && (call.has(FI_MULTI_RECV) || self.is_behind_pool(filter))
+        {
+            let room = match (call.has(FI_MULTI_RECV), pieces) {
+                (true, &[whole]) => Room::Pool(whole),
+                (true, _) => return Err(FI_EINVAL),
+                (false, _) => Room::Single(pieces.to_vec()),
             };
             self.regions.devices.find(pieces)?;
-            self.books.pools.push_back(Pool {
-                report,
-                filter,
-                rest,
-                ticket: None,
-            });
-            self.fill_pool(filter);
+            // SAFETY: the caller's promise.
+            unsafe { self.queue_untagged(report, filter, room) };
             return Ok(());
         }
         let ticket = if is_claimed {
@@ -264,58 +263,6 @@ impl Session<'_> {
                 }
             }
             Err(error) => self.fail(report, &error),
-        }
-    }
-
-    /// Makes sure that the oldest multi-receive buffer for a source has its receive.
-    fn fill_pool(&mut self, filter: Filter) {
-        let oldest = self
-            .books
-            .pools
-            .iter_mut()
-            .find(|pool| pool.filter == filter);
-        if let Some(pool) = oldest.filter(|pool| pool.ticket.is_none()) {
-            let ticket = match self.regions.devices.find(&[pool.rest]) {
-                Ok(Some(buffer)) => self.engine.post_recv(filter, buffer),
-                // SAFETY: the caller of `receive` keeps the buffer, and any registration, until it is released.
-                _ => unsafe { self.engine.post_recv_raw(filter, &[pool.rest]) },
-            };
-            pool.ticket = Some(ticket);
-            let report = pool.report;
-            self.track(ticket, report, Kind::Pooled, false);
-        }
-    }
-
-    pub(super) fn pooled(&mut self, ticket: Ticket, result: Result<&Message, &Error>) {
-        let pools = &mut self.books.pools;
-        let Some(at) = pools.iter().position(|pool| pool.ticket == Some(ticket)) else {
-            return;
-        };
-        let pool = &mut pools[at];
-        let (mut report, filter) = (pool.report, pool.filter);
-        report.buffer = pool.rest.start.cast();
-        let used = result.map_or(pool.rest.len, |message| message.len);
-        pool.rest = RawBytes::new(pool.rest.start.wrapping_add(used), pool.rest.len - used);
-        pool.ticket = None;
-        if pool.rest.len < self.books.min_multi_recv.max(1) {
-            pools.remove(at);
-            report.flags |= FI_MULTI_RECV;
-            report.wants_entry = true;
-        }
-        self.finish(report, result);
-        self.fill_pool(filter);
-    }
-
-    pub(super) fn cancel_idle_pool(&mut self, context: Void) {
-        let pools = &mut self.books.pools;
-        let is_named = |pool: &Pool| pool.report.context == context && pool.ticket.is_none();
-        if let Some(mut pool) = pools
-            .iter()
-            .position(is_named)
-            .and_then(|at| pools.remove(at))
-        {
-            pool.report.flags |= FI_MULTI_RECV;
-            self.fail(pool.report, &Error::Cancelled);
         }
     }
 }

@@ -294,7 +294,7 @@ impl Session<'_> {
         let is_named = |one: &&mut Pending| one.report.context == context && !one.holds_copy;
         let named = self.books.pending.iter_mut().find(is_named);
         let Some(pending) = named.filter(|_| !context.is_null()) else {
-            return self.cancel_idle_pool(context);
+            return self.cancel_held(context);
         };
         match pending.kind {
             Kind::Simple | Kind::Plain => pending.kind = Kind::Cancelled,

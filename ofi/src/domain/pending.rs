@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tautline::{Filter, RawBytes, Ticket};
+use tautline::Ticket;
 use tautline_abi::libfabric::Void;
 
 use super::call::OpClass;
@@ -103,13 +103,4 @@ impl Pendings {
     pub fn iter(&self) -> impl Iterator<Item = &Pending> {
         self.0.iter().flatten()
     }
-}
-
-/// A multi-receive buffer. The engine has one receive at a time, for what is left of it.
-pub(super) struct Pool {
-    pub(super) report: CqInfo,
-    pub(super) filter: Filter,
-    pub(super) rest: RawBytes,
-    /// `None` while an older buffer for the same source is being filled.
-    pub(super) ticket: Option<Ticket>,
 }

@@ -93,6 +93,19 @@ static void multi_receive(void) {
         CHECK(next_error(b).op_context == out + at);
     }
     CHECK(is_empty(a) && fi_cntr_read(a.counter) == 4);
+
+    /* Ordinary receives wait behind an older buffer, and can be cancelled there. */
+    OK(fi_recvmsg(b.ep, &(struct fi_msg){&(struct iovec){in, 350}, NULL, 1, ANY, out, 0}, FI_MULTI_RECV));
+    for (int at = 1; at < 3; at++)
+        OK(fi_recv(b.ep, in + 1000 * at, 100, NULL, ANY, out + at));
+    OK(fi_cancel(&b.ep->fid, out + 1));
+    CHECK(next_error(b).op_context == out + 1);
+    for (int at = 0; at < 4; at++)
+        POST(fi_inject(a.ep, out + at, 100, b.address));
+    for (int at = 0; at < 4; at++) {
+        struct fi_cq_tagged_entry entry = next(b);
+        CHECK(entry.op_context == out + at / 3 * 2 && !memcmp(entry.buf, out + at, 100));
+    }
 }
 
 static void selective_completion_and_levels(void) {

@@ -27,7 +27,7 @@ static OPS: Ops = Ops {
 
 pub unsafe fn describe(port: &Port) -> *mut fid_nic {
     let (hardware, details) = (&port.hardware, port.details());
-    let optional = |text: Option<&str>| text.map_or(null_mut(), |text| string(text));
+    let optional = |text: Option<&str>| text.map_or(null_mut(), string);
     let detail = |names: &[&str]| {
         let found = details.attributes.iter().find(|it| names.contains(&it.0));
         optional(found.map(|(_, value)| value.as_str()))
