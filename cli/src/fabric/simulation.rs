@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use zerocopy::{IntoBytes, TryFromBytes};
 
 use super::heat_map::HeatMap;
 use super::reading::{Failure, Place, Reading};
@@ -176,6 +177,29 @@ fn a_rank_without_a_processor_is_given_more_room() {
         run(&hosts(5, 1), link).faults().len()
     };
     assert_eq!((starved_at(RATE / 3.0), starved_at(RATE / 30.0)), (0, 4));
+}
+
+#[test]
+fn damaged_readings_still_give_a_report() {
+    let mut rng = Rng::with_seed(1);
+    let odd = [0.0, -1.0, f32::NAN, f32::INFINITY, f32::MAX, 1e-45];
+    for _ in 0..300 {
+        let places = hosts(rng.usize(2..6), rng.usize(1..3));
+        let outcome = run(&places, |_, _, _| {
+            let mut reading = at(RATE);
+            match rng.u8(..4) {
+                0 => reading.rate = odd[rng.usize(..odd.len())],
+                1 => reading.latency = odd[rng.usize(..odd.len())],
+                _ => {}
+            }
+            let mut bytes = reading.as_bytes().to_vec();
+            bytes[rng.usize(..size_of::<Reading>())] ^= 1 << rng.u8(..8);
+            Reading::try_read_from_bytes(&bytes).unwrap_or(reading)
+        });
+        let pairs = outcome.json["pairs"].as_array().unwrap();
+        assert_eq!(pairs.len(), places.len() * (places.len() - 1) / 2);
+        assert!(pairs.iter().all(|pair| pair["tries"].as_u64() <= Some(3)));
+    }
 }
 
 #[test]

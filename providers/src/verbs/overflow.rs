@@ -198,8 +198,8 @@ impl<S: Sink, F: Fn(PeerId) -> bool> Sink for Joining<'_, S, F> {
             return;
         };
         let (kind, len) = ((word >> 32) as u8, word as u32 as usize);
-        if len > limits::BUFFER_SIZE || arriving.len() + payload.len() > len {
-            return (self.sink).lost(from, Loss::misbehaved("a frame that is too long"));
+        if !(WORD..=limits::BUFFER_SIZE).contains(&len) || arriving.len() + payload.len() > len {
+            return (self.sink).lost(from, Loss::misbehaved("a frame of a wrong length"));
         }
         payload.append_to(arriving);
         if let Some((word, payload)) = arriving
@@ -222,5 +222,66 @@ impl<S: Sink, F: Fn(PeerId) -> bool> Sink for Joining<'_, S, F> {
 
     fn out_of_resources(&mut self, why: String) {
         self.sink.out_of_resources(why);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each frame as its kind and its bytes, with its word first. `None` is the peer's loss.
+    #[derive(Default)]
+    struct Record(Vec<Option<(u8, Vec<u8>)>>);
+
+    impl Sink for Record {
+        fn admit(&mut self, _: &Address) -> Option<PeerId> {
+            None
+        }
+
+        fn frame(&mut self, _: PeerId, kind: u8, word: u64, payload: SourceBuf<'_>) {
+            let mut bytes = word.to_le_bytes().to_vec();
+            payload.append_to(&mut bytes);
+            self.0.push(Some((kind, bytes)));
+        }
+
+        fn finished(&mut self, _: u64, _: Started) {}
+
+        fn lost(&mut self, _: PeerId, _: Loss) {
+            self.0.push(None);
+        }
+
+        fn out_of_resources(&mut self, _: String) {}
+    }
+
+    #[test]
+    fn pieces_make_their_frame_or_end_the_peer() {
+        const FROM: PeerId = PeerId(1);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut bytes = vec![0; 2 * limits::BUFFER_SIZE];
+        rng.fill(&mut bytes);
+        for _ in 0..5000 {
+            let (mut record, mut peers) = (Record::default(), Peers::default());
+            peers.by_number.insert(FROM, Peer::default());
+            let mut sink = Joining {
+                sink: &mut record,
+                peers: &mut peers,
+                newcomers: &mut Vec::new(),
+                is_connected: |_| false,
+            };
+            let near = [WORD, 1000, limits::BUFFER_SIZE][rng.usize(..3)];
+            let (kind, len) = (rng.u8(..), rng.usize(near - WORD..near + WORD));
+            let stated = [len, len, len.saturating_sub(1), rng.u32(..) as usize][rng.usize(..4)];
+            let word = WRAPPED | u64::from(kind) << 32 | stated as u64;
+            // No cut falls where the frame is said to end.
+            let mut cuts = Vec::from_iter((0..rng.u8(..4)).map(|_| rng.usize(..len.max(2) - 1)));
+            cuts.extend([0, len]);
+            cuts.sort();
+            for cut in cuts.windows(2) {
+                sink.frame(FROM, Frame::STREAM, word, bytes[cut[0]..cut[1]].into());
+            }
+            let is_valid = stated == len && (WORD..=limits::BUFFER_SIZE).contains(&len);
+            let expected = is_valid.then(|| (kind, bytes[..len].to_vec()));
+            assert!(record.0.first() == Some(&expected), "{len} as {stated}");
+        }
     }
 }

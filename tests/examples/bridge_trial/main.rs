@@ -6,6 +6,7 @@
 
 mod conformance;
 mod floods;
+mod notes;
 mod peer;
 mod speed;
 mod trials;
@@ -76,6 +77,7 @@ fn main() -> Result {
         "writes" => trial.writes(),
         "reopens" => trial.reopens(),
         "bodies" => trial.bodies(),
+        "notes" => trial.notes(),
         "strangers" => trial.strangers(),
         "stranger" => trial.stranger(),
         "speed" => trial.speed(),
