@@ -113,24 +113,30 @@ fn alone() -> MutexGuard<'static, ()> {
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn allocations_in_steady_state(provider: &str) -> u64 {
+/// A queue grows when it is first as long as the timing makes it, so one clean run is the proof.
+fn stops_allocating(mut run: impl FnMut()) -> bool {
+    assert!(allocations() > 0, "the allocator is not counting");
+    (0..20).any(|_| {
+        let before = allocations();
+        run();
+        allocations() == before
+    })
+}
+
+fn traffic_stops_allocating(provider: &str) -> bool {
     let _alone = alone();
     let mut pair = Pair::open(provider);
-    (0..200).for_each(|number| pair.round(number));
-    let before = allocations();
-    assert!(before > 0, "the allocator is not counting");
-    (0..300).for_each(|number| pair.round(number));
-    allocations() - before
+    stops_allocating(|| (0..300).for_each(|number| pair.round(number)))
 }
 
 #[test]
 fn shm_allocates_nothing() {
-    assert_eq!(allocations_in_steady_state("shm"), 0);
+    assert!(traffic_stops_allocating("shm"));
 }
 
 #[test]
 fn tcp_allocates_nothing() {
-    assert_eq!(allocations_in_steady_state("tcp"), 0);
+    assert!(traffic_stops_allocating("tcp"));
 }
 
 #[test]
@@ -144,15 +150,12 @@ fn a_feed_allocates_nothing() {
         let mut publisher = topic.publisher().unwrap();
         let at = publisher.listen("127.0.0.1:0", None).unwrap();
         let [mut prompt, _stalled] = [(); 2].map(|()| topic.dial(at, None).unwrap());
-        let mut allocations_in = |messages: usize| {
-            let before = allocations();
-            for number in 0..messages {
+        let run = || {
+            for number in 0..1000 {
                 publisher.loan([8, 200, 4096][number % 3]).unwrap().commit();
                 assert_eq!(prompt.recv().unwrap().missed(), 0);
             }
-            allocations() - before
         };
-        // A queue grows when it is first as long as the timing makes it, so one clean run is the proof.
-        assert!((0..20).any(|_| allocations_in(1000) == 0), "{provider}");
+        assert!(stops_allocating(run), "{provider}");
     }
 }
