@@ -71,6 +71,8 @@ struct Peer {
 
 struct Send {
     ask: Note,
+    /// By then the asker has given up, if the provider has not taken it.
+    start_by: Duration,
     /// Once the provider has it.
     posted: Option<(fi_addr_t, Pin)>,
 }
@@ -278,6 +280,7 @@ impl Bodies {
             (ASK, _) => {
                 let send = Send {
                     ask: note,
+                    start_by: coarse_now() + START_TIMEOUT,
                     posted: None,
                 };
                 self.waiting.push_back(self.sends.insert(send));
@@ -362,7 +365,7 @@ impl Bodies {
         };
         match attempt() {
             Some(Ok(posted)) => self.sends[index].posted = Some(posted),
-            Some(Err(FI_EAGAIN)) => return false,
+            Some(Err(FI_EAGAIN)) if coarse_now() < self.sends[index].start_by => return false,
             _ => {
                 self.sends.remove(index);
                 self.answer(&ask, VOID);

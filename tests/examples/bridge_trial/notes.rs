@@ -8,7 +8,8 @@ use tautline_tests::fuzzing::{mangle, mangle_number, seeds};
 use tautline_transport::datagram::{Arrivals, Datagram, Header};
 use tautline_transport::os::coarse_now;
 use tautline_transport::{
-    Address, Driver, Identity, Loss, Memory, OneSided, PeerId, RemoteKey, Rma, Setup, Started,
+    Address, Arm, Driver, Identity, Loss, Memory, OneSided, PeerId, RemoteKey, Rma, Setup, Started,
+    Wait,
 };
 
 use crate::{AnySpec, Result, Trial};
@@ -139,6 +140,11 @@ impl Trial {
             }
             served += usize::from(outcome == Started::Done(0));
         }
+        // Requests from ports that do not exist are given up.
+        heard.until(&mut links, |_, [owner, _]| {
+            let is_idle = matches!(owner.arm(), Arm::Sleep(Some(nap)) if nap.as_millis() > 0);
+            is_idle.then_some(())
+        });
         println!("{served} served, {} notes rejected", heard.rejected);
         assert!(served > 0 && heard.rejected > 0);
         Ok(())
