@@ -128,6 +128,10 @@ impl Session {
         if let Some(path) = lane.path.map(|path| &mut self.paths[path]) {
             path.loss = lane.loss.clone().filter(|_| has_failed);
         }
+        if lane.answered.is_some() {
+            // An idle session may not have been judged for long.
+            (self.stood_at, self.judged_at) = (now, now);
+        }
         if lane.answered.is_none() || !has_failed {
             return;
         }
@@ -207,6 +211,9 @@ impl Session {
 
     /// Fails the session if the peer has gone, or no way to it has been found in time.
     pub fn judge(&mut self, now: Duration, silence: Duration) {
+        // A process that was stopped must still get to try its other paths.
+        let gap = now.saturating_sub(std::mem::replace(&mut self.judged_at, now));
+        self.stood_at += gap.saturating_sub(GRACE / 4);
         let is_past = |moment: Duration, time| now.saturating_sub(moment) >= time;
         let is_quiet = || {
             self.lanes

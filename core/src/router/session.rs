@@ -61,8 +61,9 @@ pub(super) struct Session {
     pub born: Duration,
     /// When the peer first answered.
     pub answered: Option<Duration>,
-    /// When it last had a lane that stood.
+    /// When it last had a lane that stood, moved on by the time since then in which it made no call.
     pub stood_at: Duration,
+    pub judged_at: Duration,
     /// When it last carried anything, and the sum of its positions then.
     pub active: (Duration, u64),
     /// When the peer last closed a lane unannounced, as its end does.
@@ -102,6 +103,7 @@ impl Session {
             born: now,
             answered: None,
             stood_at: now,
+            judged_at: now,
             active: (now, 0),
             closed_at: None,
             superseded: None,

@@ -245,8 +245,11 @@ pub fn survivor(line: &mut Line) {
         })
     });
     // For reuse, the store keeps up to 4 MiB of emptied buffers, the overflow 2, and a link its own.
-    assert!(after.heap < baseline.heap + (9 << 20), "{after:?}");
-    eprintln!("{provider}: {rounds} kills, the slowest noticed in {slowest:?}");
+    assert!(
+        after.heap < baseline.heap + (9 << 20),
+        "{provider}: {baseline:?} grew to {after:?}"
+    );
+    eprintln!("{provider}: {rounds} kills, the slowest noticed in {slowest:?}; {after:?}");
 }
 
 pub fn kill_peers(rounds: usize) {
