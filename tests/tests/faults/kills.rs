@@ -245,8 +245,9 @@ pub fn survivor(line: &mut Line) {
         })
     });
     // For reuse, the store keeps up to 4 MiB of emptied buffers, the overflow 2, and a link its own.
+    // The last 1,024 losses keep their reasons too.
     assert!(
-        after.heap < baseline.heap + (9 << 20),
+        after.heap < baseline.heap + (12 << 20),
         "{provider}: {baseline:?} grew to {after:?}"
     );
     eprintln!("{provider}: {rounds} kills, the slowest noticed in {slowest:?}; {after:?}");
