@@ -25,7 +25,9 @@ guest_run() {
     (cd "$root" && find . | cpio -o -H newc --quiet) >"$root.cpio"
 
     # On a busy host the kernel's check of its timer fails, and it panics.
-    qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 2048 -nic none -display none -serial stdio -no-reboot \
+    # With a thread for each CPU, QEMU can run code that the kernel has just patched away, and it panics too.
+    qemu-system-x86_64 -accel tcg,thread=single -cpu max -smp 2 -m 2048 \
+        -nic none -display none -serial stdio -no-reboot \
         -kernel "$kernel"/boot/vmlinuz-* -initrd "$root.cpio" \
         -append 'console=ttyS0 loglevel=1 panic=-1 mitigations=off no_timer_check' \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null |
