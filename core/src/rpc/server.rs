@@ -298,18 +298,19 @@ where
                 let parcel = completion.buffer.into_vec();
                 let heard = match completion.result {
                     Ok(message) => {
-                        Some((message.peer, Bytes::copy_from_slice(&parcel[..message.len])))
+                        let records = Bytes::copy_from_slice(&parcel[..message.len]);
+                        Some((message.peer, Ok(records)))
                     }
                     Err(crate::Error::Truncated { message, .. }) => {
-                        endpoint.abort(message.peer);
-                        None
+                        Some((message.peer, Err(Garbage)))
                     }
                     Err(_) => None,
                 };
                 await_parcel(endpoint, None, parcel);
                 let Some((peer, records)) = heard else { return };
                 let number = self.lines.open(peer);
-                (number, self.unpack(endpoint, number, records))
+                let outcome = records.and_then(|records| self.unpack(endpoint, number, records));
+                (number, outcome)
             }
         };
         self.lines.unflushed.push(number);
