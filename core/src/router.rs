@@ -15,6 +15,8 @@ mod sending;
 mod session;
 mod sides;
 mod table;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod wire;
 

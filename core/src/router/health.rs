@@ -23,6 +23,8 @@ const PATIENCE: Duration = Duration::from_millis(350);
 pub(super) const CALL_TIME: Duration = Duration::from_secs(2);
 /// How long refusals must last to be believed. A firewall may be reloading, or the peer about to call.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
+/// How a call ends that has reached the peer's host, and not the peer.
+const REFUSALS: [LossKind; 2] = [LossKind::Refused, LossKind::Exited];
 /// A server may be unable to call its client, which therefore tests a quiet lane, ever more rarely.
 const HEARTBEATS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(10)];
 
@@ -43,6 +45,8 @@ impl Session {
             !self.address.has_mark(Mark::Attentive),
         );
         let mut due = is_client.then_some(heartbeat / 2);
+        let answered = self.lanes.iter().filter(|lane| lane.answered.is_some());
+        let suspicion = answered.filter_map(|lane| lane.suspect).max();
         for at in 0..self.lanes.len() {
             let lane = &mut self.lanes[at];
             let (link, is_main) = (
@@ -55,7 +59,8 @@ impl Session {
                 lane.told != lane.brought || (is_main && self.told != self.inbox.received);
             let quiet = now.saturating_sub(lane.heard_at);
             let is_unsure = !lane.copies.is_empty() && quiet > CHECK_GAP
-                || is_client && is_main && quiet >= heartbeat;
+                || is_client && is_main && quiet >= heartbeat
+                || Some(lane.heard_at) <= suspicion;
             lane.owes_probe |= is_unsure && lane.waiting.is_none() && lane.is_sound();
             // A program that makes its own progress answers packets only when it polls.
             let may_be_computing = is_manual && !link.has_sockets && self.answered.is_none();
@@ -90,8 +95,9 @@ impl Session {
                 }
             }
         }
-        let is_settled =
-            self.has_sound_lane() && self.notice.is_none() && self.superseded.is_none();
+        let is_settled = self.has_sound_lane()
+            && self.notice.is_none()
+            && [self.superseded, self.closed_at, self.broken_at] == [None; 3];
         if is_settled { due } else { Some(CHECK_GAP) }
     }
 
@@ -128,17 +134,25 @@ impl Session {
         if let Some(path) = lane.path.map(|path| &mut self.paths[path]) {
             path.loss = lane.loss.clone().filter(|_| has_failed);
         }
+        let kind = lane.loss.as_ref().map(|loss| loss.kind);
+        let was_closed = lane.answered.is_some() && kind == Some(LossKind::Exited);
+        if has_failed && lane.has_joined && !was_closed {
+            self.broken_at = Some(now);
+        }
         if lane.answered.is_some() {
             // An idle session may not have been judged for long.
             (self.stood_at, self.judged_at) = (now, now);
+        } else if kind.is_some_and(|kind| REFUSALS.contains(&kind)) {
+            self.refused_at = Some(now);
         }
         if lane.answered.is_none() || !has_failed {
             return;
         }
-        match &lane.loss {
-            Some(loss) if loss.kind == LossKind::Misbehaved => self.fail(loss.clone()),
-            Some(loss) if loss.kind == LossKind::Exited => self.closed_at = Some(now),
-            _ => {}
+        if let Some(loss) = (lane.loss.as_ref()).filter(|loss| loss.kind == LossKind::Misbehaved) {
+            self.fail(loss.clone());
+        }
+        if was_closed || self.closed_at.is_some() {
+            self.closed_at = Some(now);
         }
         self.probe_all_but(lane.id);
         if self.main == Some(lane.id) || lane.carried > self.log.acked || !lane.copies.is_empty() {
@@ -213,25 +227,35 @@ impl Session {
     pub fn judge(&mut self, now: Duration, silence: Duration) {
         // A process that was stopped must still get to try its other paths.
         let gap = now.saturating_sub(std::mem::replace(&mut self.judged_at, now));
-        self.stood_at += gap.saturating_sub(GRACE / 4);
+        let unused = gap.saturating_sub(GRACE / 4);
+        self.stood_at += unused;
+        self.closed_at = self.closed_at.map(|at| at + unused);
         let is_past = |moment: Duration, time| now.saturating_sub(moment) >= time;
+        if self.has_sound_lane() {
+            self.closed_at.take_if(|at| is_past(*at, GRACE));
+            self.broken_at.take_if(|at| is_past(*at, GRACE));
+        } else if let Some(at) = &mut self.broken_at {
+            *at = now;
+        }
+        // A firewall refuses calls just as the host of a dead process does, so that alone proves no exit.
+        let is_refused = self.refused_at.is_some_and(|at| !is_past(at, PATIENCE));
         let is_quiet = || {
             self.lanes
                 .iter()
                 .all(|lane| !lane.was_heard && is_past(lane.heard_at, GRACE))
         };
-        let has_closed =
-            self.closed_at.is_some_and(|at| !is_past(at, GRACE)) && !self.has_sound_lane();
+        // A live peer also closes a lane, for another that it has heard, and its `LEAVE` may find no room.
+        let rivals =
+            || (self.lanes.iter()).filter(|lane| lane.has_joined || lane.answered.is_some());
+        let has_closed = self.closed_at.is_some_and(|at| {
+            let is_alone = self.broken_at.is_none() && rivals().next().is_none();
+            is_alone
+                || (is_refused && is_past(at, GRACE) && rivals().all(|lane| lane.suspect.is_some()))
+        });
         let has_moved_on = self
             .superseded
             .is_some_and(|at| self.lanes.is_empty() || is_past(at, GRACE) && is_quiet());
-        // A lane that is being given up may still have frames to bring.
-        let is_draining = self.lanes.iter().any(|lane| {
-            lane.leaving != Leaving::No
-                && lane.suspect.is_none()
-                && !is_past(lane.heard_at, PATIENCE)
-        });
-        if (has_closed && !is_draining) || has_moved_on {
+        if has_closed || has_moved_on {
             return self.fail(Loss::exited());
         }
         let stands =
@@ -254,11 +278,9 @@ impl Session {
         };
         let has_failed = |path: &Path| path.loss.is_some() || !self.may_try(path);
         let search = calling_time(&self.address, silence);
-        // A firewall refuses calls just as the host of a dead process does, so that proves no exit.
-        let is_refused = has_met(LossKind::Refused) || has_met(LossKind::Exited);
         let (kind, time) = match (self.answered, self.paths.iter().all(has_failed)) {
             (None, true) if has_met(LossKind::Limit) => (LossKind::Limit, Duration::ZERO),
-            (None, true) if is_refused => (LossKind::Refused, GRACE),
+            (None, true) if REFUSALS.into_iter().any(has_met) => (LossKind::Refused, GRACE),
             (None, true) => (LossKind::Unreachable, GRACE),
             (Some(_), _) if is_refused => (LossKind::Unreachable, GRACE),
             _ => (LossKind::Unreachable, search),

@@ -411,7 +411,7 @@ impl Session {
         if let Some(path) = lane.path.map(|path| &mut self.paths[path]) {
             (path.has_worked, path.tries, path.loss, path.nics) = (true, 0, None, lane.nics);
         }
-        self.peer_epoch = epoch;
+        (self.peer_epoch, self.closed_at) = (epoch, None);
         self.answered.get_or_insert(now);
         // The peer may have dialled because it has given up on another.
         let id = lane.id;

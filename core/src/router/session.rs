@@ -66,8 +66,12 @@ pub(super) struct Session {
     pub judged_at: Duration,
     /// When it last carried anything, and the sum of its positions then.
     pub active: (Duration, u64),
-    /// When the peer last closed a lane unannounced, as its end does.
+    /// When the peer last closed a lane unannounced, as its end does, and when a lane that it may have
+    /// heard last failed otherwise. Each is forgotten once another lane has outlasted it for a while.
     pub closed_at: Option<Duration>,
+    pub broken_at: Option<Duration>,
+    /// When a call was last refused.
+    pub refused_at: Option<Duration>,
     /// When the peer was found to have begun another session.
     pub superseded: Option<Duration>,
     pub loss: Option<Loss>,
@@ -106,6 +110,8 @@ impl Session {
             judged_at: now,
             active: (now, 0),
             closed_at: None,
+            broken_at: None,
+            refused_at: None,
             superseded: None,
             loss: None,
             is_reported: false,

@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 /// A path that has brought no acknowledgement for this many milliseconds may be dead.
 const SILENT_MS: u32 = 250;
-/// A host answers the probes of a closed window only twice a second.
-const PROBED_MS: u32 = 1000;
+/// A host ignores a probe of its closed window within 500 ms of the last, and the next takes twice as long.
+const PROBED_MS: u32 = 1600;
 /// Segment sizes to retreat to: what an Ethernet carries, then what a tunnel and any path do.
 const SEGMENT_SIZES: [u32; 3] = [1440, 1200, 536];
 /// Hosts that are remembered to be behind a black hole.
@@ -69,10 +69,11 @@ impl Info {
     }
 
     /// A closed window is the reader's doing, and says nothing of the path while its probes are answered.
+    /// The kernel counts no probes while a segment is out, such as the one that fills the window's last bytes.
     pub fn is_stuck(&self) -> bool {
         match self.snd_wnd >= self.snd_mss {
             true => (self.unacked > 0 || self.notsent_bytes > 0) && self.last_ack_recv >= SILENT_MS,
-            false => self.probes > 0 && self.last_ack_recv >= PROBED_MS,
+            false => (self.probes > 0 || self.unacked > 0) && self.last_ack_recv >= PROBED_MS,
         }
     }
 }
@@ -115,6 +116,22 @@ impl BlackHoles {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_closed_window_is_stuck_only_if_something_goes_unanswered() {
+        for (probes, unacked, is_stuck) in [(0, 0, false), (1, 0, true), (0, 1, true)] {
+            let info = Info {
+                snd_mss: 1448,
+                snd_wnd: 512,
+                notsent_bytes: 9000,
+                last_ack_recv: PROBED_MS,
+                probes,
+                unacked,
+                ..Info::new_zeroed()
+            };
+            assert_eq!(info.is_stuck(), is_stuck, "{probes} {unacked}");
+        }
+    }
 
     #[test]
     fn a_black_hole_is_forgotten_and_can_be_found_again() {

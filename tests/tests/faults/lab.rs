@@ -1,12 +1,13 @@
 //! Tests that need root, much memory or minutes. `tests/lab/suites/faults` runs them in a network
 //! namespace that has loopback and the two devices `near0` and `other0`.
 
+pub mod firewalls;
+
 use std::net::{IpAddr, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
-use rustix::process::Signal;
-use tautline::{Endpoint, Filter, LossKind, Peer};
+use tautline::{Filter, LossKind};
 use tautline_tests::endpoints::{carry, config, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
 
@@ -154,72 +155,6 @@ fn tcp_listens_only_on_its_device_and_loopback() {
         let (peer, _) = carry(&mut neighbour, &mut endpoint, 1 << 20);
         assert_eq!(neighbour.route(peer).unwrap().device, "lo");
     }
-}
-
-fn nft(rules: &str) {
-    assert!(Command::new("nft").arg(rules).status().unwrap().success());
-}
-
-/// An echo over both cables, with calls stopped at this host's `hook` once it has answered.
-fn echo_behind_a_wall(hook: &str) -> (Endpoint, Child, Peer) {
-    nft("add table inet wall");
-    for hook in ["input", "output"] {
-        nft(&format!(
-            "add chain inet wall {hook} {{ type filter hook {hook} priority 0; }}"
-        ));
-    }
-    let far = std::env::var("LAB_FAR").unwrap();
-    let wrapper = [
-        "ip",
-        "netns",
-        "exec",
-        &far,
-        "env",
-        "TAUTLINE_DEVICE=far0,other1",
-    ];
-    let mut child = Child::spawn_under(&wrapper, echo::echo, &[&"tcp"]);
-    let mut endpoint = config("tcp").device("near0,other0").open().unwrap();
-    let peer = endpoint.peer(&child.line.hear()).unwrap();
-    echo::bounce(&mut endpoint, peer, &[8, 8]);
-    nft(&format!("add rule inet wall {hook} tcp flags == syn drop"));
-    (endpoint, child, peer)
-}
-
-#[test]
-#[ignore = "lab"]
-fn a_peer_that_wakes_to_a_reset_and_a_refusal_tries_its_other_path() {
-    let (mut endpoint, child, peer) = echo_behind_a_wall("output");
-    child.stop();
-    let device = endpoint.route(peer).unwrap().device;
-    nft(&format!(
-        "add rule inet wall input iifname {device} reject with tcp reset"
-    ));
-    endpoint.send(peer, 1, &[7; 8]).unwrap();
-    std::thread::sleep(Duration::from_secs(3));
-    child.signal(Signal::CONT);
-    assert_eq!(endpoint.recv(1, &mut [0; 8]).unwrap().len, 8);
-    nft("delete table inet wall");
-}
-
-#[test]
-#[ignore = "lab"]
-fn a_path_that_dies_behind_a_closed_window_is_left_though_the_peer_cannot_call() {
-    let (mut endpoint, child, peer) = echo_behind_a_wall("input");
-    child.stop();
-    for _ in 0..100 {
-        let send = endpoint.post_send(peer, 1, pattern(1, 8000));
-        endpoint.detach(send);
-    }
-    std::thread::sleep(Duration::from_secs(1));
-    let device = endpoint.route(peer).unwrap().device;
-    nft(&format!("add rule inet wall input iifname {device} drop"));
-    child.signal(Signal::CONT);
-    // Naming the peer has it pinged, in case its host took everything and the window stayed open.
-    let echoes = Filter::tag(1).from_peer(peer);
-    for _ in 0..100 {
-        assert_eq!(endpoint.recv(echoes, &mut [0; 8000]).unwrap().len, 8000);
-    }
-    nft("delete table inet wall");
 }
 
 #[test]

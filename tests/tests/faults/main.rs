@@ -54,6 +54,7 @@ tautline_tests::roles![
     kills::survivor,
     kills::victim,
     kills::window_owner,
+    lab::firewalls::sink,
     lab::giant,
     manners::forker,
     manners::guest,

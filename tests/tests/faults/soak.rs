@@ -87,7 +87,7 @@ impl Soak {
         let rail = rng.usize(..2);
         match rng.u8(..6) {
             0 => {}
-            1 => faults.extend([0, 1].map(|rail| Fault::Cut(rail, Cut::silent(rng)))),
+            1 | 3 => faults.extend([0, 1].map(|rail| Fault::Cut(rail, Cut::silent(rng)))),
             // Beside a second cut, resets would rightly be taken for the peer's end.
             2 => faults.push(Fault::Cut(rail, Cut::Reset(rng.usize(..2)))),
             _ => faults.push(Fault::Cut(rail, Cut::silent(rng))),
