@@ -7,7 +7,7 @@ use std::time::Duration;
 use tautline_transport::{Change, Mark, PeerId, Route, Sink, Started, Transport};
 
 use super::dialling::PROVIDER_LEAD;
-use super::health::{CALL_TIME, CHECK_GAP, GRACE};
+use super::health::{CALL_TIME, CHECK_GAP};
 use super::lane::{Lane, Leaving};
 use super::links::{Link, MAX_OFFERS};
 use super::multipath::Multipath;
@@ -199,10 +199,7 @@ impl<L: Transport> Multipath<L> {
         };
         // The lanes of a peer that has ended close one by one, which is no failover.
         let is_proven = match notice.change {
-            Change::Failover(_) => {
-                main.heard_at >= notice.since
-                    && session.closed_at.is_none_or(|at| now >= at + GRACE)
-            }
+            Change::Failover(_) => main.heard_at >= notice.since && session.closed_at.is_none(),
             Change::Settled | Change::Recovery => true,
         };
         if main.is_sound() && is_proven {

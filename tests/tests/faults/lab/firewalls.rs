@@ -61,24 +61,35 @@ fn a_peer_that_wakes_to_a_reset_and_a_refusal_tries_its_other_path() {
     nft("delete table inet wall");
 }
 
-#[test]
-#[ignore = "lab"]
-fn a_path_that_dies_behind_a_closed_window_is_left_though_the_peer_cannot_call() {
-    let (mut endpoint, child, peer) = echo_behind_a_wall("input");
-    child.stop();
+/// Sends more than the host of a stopped echo will take.
+fn fill_window(endpoint: &mut Endpoint, peer: Peer) {
     for _ in 0..100 {
         let send = endpoint.post_send(peer, 1, pattern(1, 8000));
         endpoint.detach(send);
     }
-    std::thread::sleep(Duration::from_secs(1));
-    let device = endpoint.route(peer).unwrap().device;
-    nft(&format!("add rule inet wall input iifname {device} drop"));
-    child.signal(Signal::CONT);
+}
+
+/// Receives what [`fill_window`] sent.
+#[track_caller]
+fn assert_all_echoed(endpoint: &mut Endpoint, peer: Peer) {
     // Naming the peer has it pinged, in case its host took everything and the window stayed open.
     let echoes = Filter::tag(1).from_peer(peer);
     for _ in 0..100 {
         assert_eq!(endpoint.recv(echoes, &mut [0; 8000]).unwrap().len, 8000);
     }
+}
+
+#[test]
+#[ignore = "lab"]
+fn a_path_that_dies_behind_a_closed_window_is_left_though_the_peer_cannot_call() {
+    let (mut endpoint, child, peer) = echo_behind_a_wall("input");
+    child.stop();
+    fill_window(&mut endpoint, peer);
+    std::thread::sleep(Duration::from_secs(1));
+    let device = endpoint.route(peer).unwrap().device;
+    nft(&format!("add rule inet wall input iifname {device} drop"));
+    child.signal(Signal::CONT);
+    assert_all_echoed(&mut endpoint, peer);
     nft("delete table inet wall");
 }
 
@@ -90,10 +101,7 @@ fn refusals_are_not_believed_while_a_stopped_peer_s_host_holds_a_call() {
     child.stop();
     let device = endpoint.route(peer).unwrap().device;
     nft("add rule inet wall output meta l4proto tcp oifname != lo reject with tcp reset");
-    for _ in 0..100 {
-        let send = endpoint.post_send(peer, 1, pattern(1, 8000));
-        endpoint.detach(send);
-    }
+    fill_window(&mut endpoint, peer);
     // The other call gets through late, so that its window has just closed when the grace ends.
     std::thread::sleep(Duration::from_millis(500));
     nft(&format!(
@@ -101,10 +109,7 @@ fn refusals_are_not_believed_while_a_stopped_peer_s_host_holds_a_call() {
     ));
     std::thread::sleep(Duration::from_secs(3));
     child.signal(Signal::CONT);
-    let echoes = Filter::tag(1).from_peer(peer);
-    for _ in 0..100 {
-        assert_eq!(endpoint.recv(echoes, &mut [0; 8000]).unwrap().len, 8000);
-    }
+    assert_all_echoed(&mut endpoint, peer);
     nft("delete table inet wall");
 }
 
@@ -124,10 +129,11 @@ pub fn sink(line: &mut Line) {
     }
 }
 
-fn has_socket(filter: &str) -> bool {
+/// Whether a socket here has been closed, and its end has yet to be acknowledged.
+fn has_closing_socket() -> bool {
     let mut ss = Command::new("ss");
-    let output = ss.arg("-Htn").args(filter.split(' ')).output().unwrap();
-    assert!(output.status.success(), "{filter}");
+    let output = ss.args(["-Htn", "state", "fin-wait-1"]).output().unwrap();
+    assert!(output.status.success());
     !output.stdout.is_empty()
 }
 
@@ -156,10 +162,10 @@ fn the_late_close_of_a_path_that_was_given_up_is_no_exit() {
     // The spare connection is closed while it is full, so the peer cannot be told why.
     cut(spare);
     deliver(&mut endpoint);
-    assert!(has_socket("state fin-wait-1"));
+    assert!(has_closing_socket());
     child.stop();
     cut(main);
-    eventually(|| (!has_socket("state fin-wait-1")).then_some(()));
+    eventually(|| (!has_closing_socket()).then_some(()));
     child.signal(Signal::CONT);
     std::thread::sleep(Duration::from_millis(1500));
 
