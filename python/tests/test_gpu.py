@@ -68,10 +68,12 @@ def test_a_send_follows_the_stream(pair: Pair, way: str) -> None:
 
 
 def test_a_tensor_is_asked_to_order_its_work_before_each_use(pair: Pair) -> None:
+    here, peer, there = pair
     region = tautline.Region(tensor := Tensor(Array(bytes(8))))
     tensor.streams.clear()
     for _ in range(2):
-        pair[0].send(pair[1], 7, region[:4])
+        here.send(peer, 7, region[:4])
+        assert there.recv(7, bytearray(8)).len == 4
     assert tensor.streams == [1, 1]
 
 
