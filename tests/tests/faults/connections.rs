@@ -3,7 +3,9 @@
 use std::net::TcpListener;
 
 use tautline::{Endpoint, Error, Event, Filter, LossKind, Transport};
-use tautline_tests::endpoints::{carry, config, eventually, loss, open, pattern, providers};
+use tautline_tests::endpoints::{
+    carry, config, eventually, loss, manual, open, pattern, providers,
+};
 use tautline_tests::process::{Child, Holdings, Line};
 use tautline_transport::ip::from_iface_address;
 
@@ -54,7 +56,7 @@ fn simultaneous_connects_keep_order_however_the_polls_fall() {
 #[test]
 fn every_visit_counts_although_the_host_was_not_polling() {
     for provider in ["shm", "tcp"] {
-        let (mut visitor, mut host) = (open(provider), open(provider));
+        let (mut visitor, mut host) = (manual(provider), manual(provider));
         host.listen("127.0.0.1:0", None).unwrap();
         for visit in 0..5 {
             let peer = visitor.peer(&host.address()).unwrap();
@@ -74,7 +76,7 @@ fn every_visit_counts_although_the_host_was_not_polling() {
 fn a_call_that_crosses_a_redial_loses_and_reorders_nothing() {
     let len = |number| [8, 8000][number as usize % 2];
     for provider in ["shm", "tcp"].repeat(8) {
-        let (mut visitor, mut host) = (open(provider), open(provider));
+        let (mut visitor, mut host) = (manual(provider), manual(provider));
         host.listen("127.0.0.1:0", None).unwrap();
         let mut sent = 0;
         let mut send_some = |visitor: &mut Endpoint, peer| {

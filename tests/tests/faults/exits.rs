@@ -1,7 +1,7 @@
 //! A process that ends right after sending loses nothing.
 
 use rustix::process::{Signal, getpid, kill_process};
-use tautline::{Filter, Label, Level, LossKind, Wait};
+use tautline::{Filter, Label, Level, LossKind, Progress, Wait};
 use tautline_tests::endpoints::{carry, config, eventually, loss, open, pattern, providers};
 use tautline_tests::process::{Child, Line};
 
@@ -115,7 +115,8 @@ fn a_message_that_a_dead_peer_never_got_is_reported_by_its_own_flush() {
 fn a_matched_send_ends_although_its_receiver_never_calls_again() {
     for provider in providers() {
         for _ in 0..8 {
-            let mut receiver = config(&provider).wait(Wait::Block).open().unwrap();
+            let config = config(&provider).progress(Progress::Manual);
+            let mut receiver = config.wait(Wait::Block).open().unwrap();
             let mut sender = open(&provider);
             let peer = sender.peer(&receiver.address()).unwrap();
             std::thread::scope(|threads| {

@@ -114,7 +114,7 @@ fn a_mapped_file_is_one_region_for_two_endpoints() {
 #[test]
 fn library_memory_is_reached_directly_through_any_endpoint_of_the_process() {
     let memory = open("tcp").alloc(64).unwrap();
-    let (mut client, mut owner) = (open("shm"), open("shm"));
+    let (mut client, mut owner) = (open("shm"), manual("shm"));
     let at = known_window(&mut client, &mut owner, &memory);
     // The owner does not poll.
     client.put(at.at(8), b"direct").unwrap();

@@ -3,8 +3,10 @@
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use tautline::{Endpoint, Error, Filter, LossKind};
-use tautline_tests::endpoints::{carry, config, eventually, loss, open, pattern, providers};
+use tautline::{Endpoint, Error, Filter, LossKind, Progress};
+use tautline_tests::endpoints::{
+    carry, config, eventually, loss, manual, open, pattern, providers,
+};
 
 use crate::echo::{self, SIZES};
 
@@ -66,8 +68,9 @@ fn silence_past_the_deadline_is_unreachable() {
 fn a_peer_that_polls_or_is_not_awaited_may_say_nothing() {
     const LIMIT: Duration = Duration::from_millis(400);
     for provider in ["shm", "tcp"] {
-        let mut endpoint = config(provider).unreachable_after(LIMIT).open().unwrap();
-        let (mut polling, mut idle) = (open(provider), open(provider));
+        let config = config(provider).progress(Progress::Manual);
+        let mut endpoint = config.unreachable_after(LIMIT).open().unwrap();
+        let (mut polling, mut idle) = (manual(provider), manual(provider));
         let (awaited, _) = carry(&mut endpoint, &mut polling, 8);
         let (unawaited, _) = carry(&mut endpoint, &mut idle, 8);
         let receive = endpoint.post_recv(Filter::tag(1).from_peer(awaited), Vec::<u8>::new());
@@ -84,7 +87,7 @@ fn a_peer_that_polls_or_is_not_awaited_may_say_nothing() {
 #[test]
 fn shm_peers_that_hold_every_block_and_fifo_hold_up_nobody() {
     let (mut endpoint, mut bystander) = (open("shm"), open("shm"));
-    let mut stopped = Vec::from_iter((0..60).map(|_| open("shm")));
+    let mut stopped = Vec::from_iter((0..60).map(|_| manual("shm")));
     let mut counts = Vec::new();
     for other in &mut stopped {
         let (peer, _) = carry(&mut endpoint, other, 8);
